@@ -1,0 +1,90 @@
+"""Masked diffusion: the reply starts as mask tokens, and each step commits some for good."""
+
+from collections.abc import Generator
+from dataclasses import replace
+
+import numpy as np
+
+from denoised.decoding.picking import Picks, pick
+from denoised.decoding.reply import Reply
+from denoised.decoding.schedule import Block, blocks, quota
+from denoised.decoding.task import MaskedSampler, Task
+from denoised.steps import Adjustment, Attention, HostOutput, Ints, Output, Rows
+
+# Far below any logit, yet finite, so that no arithmetic on it gives NaN.
+_NEVER = -1e9
+
+
+class MaskedDecoder:
+    def __init__(self, task: Task, sampler: MaskedSampler) -> None:
+        self.reply = Reply(task)
+        self._task = task
+        self._sampler = sampler
+        self._mask = task.traits.mask_token
+        self._rng = np.random.default_rng(task.seed)
+        masks = np.full(task.max_tokens, self._mask, np.int32)
+        self._sequence = np.concatenate([task.prompt, masks])
+        self._slots = self._sequence[len(task.prompt) :]
+        # Guidance runs two sequences through one context, so neither can keep its K/V.
+        self._caching = sampler.dual_cache and task.traits.has_cache and not sampler.guidance_scale
+
+    def steps(self) -> Generator[Rows, Output, None]:
+        for block in blocks(self._sampler, len(self._slots)):
+            yield from self._fill(block)
+            self.reply.blocks += 1
+            if self._may_stop():
+                return
+
+    def _fill(self, block: Block) -> Generator[Rows, Output, None]:
+        sampler, cached = self._sampler, False
+        for step in range(block.steps):
+            in_block = self._slots[block.start : block.end]
+            masked = (block.start + np.flatnonzero(in_block == self._mask)).astype(np.int32)
+            if not len(masked) or self._may_stop():
+                return
+            least = quota(sampler, len(masked), step, block.steps, self._rng)
+            if sampler.confidence_threshold:
+                least = max(least, 1)
+            elif not least:
+                continue  # the pass would change nothing
+            output = yield from self._predict(self._rows(block, masked, cached))
+            self._commit(masked, pick(output, len(masked), sampler, self._ban(), self._rng), least)
+            cached = self._caching
+
+    def _rows(self, block: Block, masked: Ints, cached: bool) -> Rows:
+        prompt, shift = len(self._task.prompt), int(self._task.traits.shifted)
+        visible = len(self._sequence)
+        if self._sampler.short_tail:
+            visible = min(visible, prompt + block.end + self._sampler.tail_length)
+        start, end = (prompt + block.start - shift, prompt + block.end) if cached else (0, visible)
+        outputs = masked + (prompt - shift - start)
+        return Rows(self._sequence[start:end].copy(), start, visible, Attention.TWO_WAY, outputs)
+
+    def _predict(self, rows: Rows) -> Generator[Rows, Output, Output]:
+        output = yield rows
+        if not self._sampler.guidance_scale:
+            return output
+        every = np.arange(len(rows.outputs), dtype=np.int32)
+        guided = output.logits(every)
+        without_prompt = rows.tokens.copy()
+        without_prompt[: len(self._task.prompt)] = self._mask
+        unguided = (yield replace(rows, tokens=without_prompt)).logits(every)
+        return HostOutput(guided + np.float32(self._sampler.guidance_scale) * (guided - unguided))
+
+    def _ban(self) -> Adjustment:
+        """A mask that won a slot would keep its block open."""
+        return Adjustment(
+            np.array([self._mask], np.int32), np.full(1, _NEVER, np.float32), np.ones(1, np.float32)
+        )
+
+    def _commit(self, masked: Ints, picks: Picks, least: int) -> None:
+        chosen = picks.confidence >= (self._sampler.confidence_threshold or np.inf)
+        if chosen.sum() < least:
+            chosen[np.argsort(-picks.rank, kind="stable")[:least]] = True
+        self._slots[masked[chosen]] = picks.tokens[chosen]
+        ahead = self._slots[len(self.reply.tokens) :]
+        still_masked = np.flatnonzero(ahead == self._mask)
+        self.reply.extend(ahead[: still_masked[0]] if len(still_masked) else ahead)
+
+    def _may_stop(self) -> bool:
+        return self._sampler.early_stop and self.reply.finish is not None

@@ -1,0 +1,49 @@
+"""Everything that decoding one reply needs to know."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from denoised.steps import Ints
+
+Ranking = Literal["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"]
+
+
+@dataclass(frozen=True)
+class MaskedSampler:
+    """The fields that a user may set have the names of their options."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    ranking: Ranking = "confidence"
+    schedule: Literal["even", "dream"] = "even"
+    diffusion_steps: int = 0  # 0 is one for each slot
+    guidance_scale: float = 0.0
+    block_length: int = 0  # 0 is one of the next two
+    reference_block_length: int = 0  # 0 is the whole reply
+    fast_block_length: int = 32
+    confidence_threshold: float = 0.9
+    dual_cache: bool = True
+    short_tail: bool = True
+    tail_length: int = 96
+    early_stop: bool = True
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What decoding needs to know of the model."""
+
+    vocabulary_size: int
+    end_tokens: frozenset[int]
+    mask_token: int = -1
+    shifted: bool = False  # row i - 1 predicts slot i
+    has_cache: bool = True
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: Ints
+    max_tokens: int
+    seed: int
+    sampler: MaskedSampler
+    traits: Traits

@@ -1,0 +1,111 @@
+"""Every failure that a user can meet.
+
+DenoisedError
+├── StartupError              one line on stderr, and a non-zero exit
+│   └── UnsupportedByGraph
+└── RequestError              an error reply, and a closing audit record
+    ├── InvalidRequest
+    │   ├── ContextLengthExceeded
+    │   ├── NeverFits
+    │   └── LimitExceeded
+    │       └── BodyTooLarge
+    ├── QueueFull
+    ├── Unavailable
+    │   ├── QueueTimeout
+    │   ├── OutOfMemory
+    │   ├── NotReady
+    │   └── Draining
+    ├── GenerationFailed
+    │   └── EngineLost
+    └── ClientLeft
+"""
+
+
+class DenoisedError(Exception):
+    pass
+
+
+class StartupError(DenoisedError):
+    """The message is one line that says what is wrong and what to do."""
+
+
+class UnsupportedByGraph(StartupError):
+    """The file holds something that our graph would not read as llama.cpp does."""
+
+
+class RequestError(DenoisedError):
+    """`message` and `numbers` are logged, so they never hold a user's text; `detail` may."""
+
+    code = "server_error"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        param: str | None = None,
+        detail: str = "",
+        numbers: dict[str, int] | None = None,
+        retry_after: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.detail = detail
+        self.numbers = numbers or {}
+        self.retry_after = retry_after
+
+
+class InvalidRequest(RequestError):
+    code = "invalid_request"
+
+
+class ContextLengthExceeded(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class NeverFits(InvalidRequest):
+    code = "memory_limit_exceeded"
+
+
+class LimitExceeded(InvalidRequest):
+    code = "limit_exceeded"
+
+
+class BodyTooLarge(LimitExceeded):
+    code = "body_too_large"
+
+
+class QueueFull(RequestError):
+    code = "queue_full"
+
+
+class Unavailable(RequestError):
+    pass
+
+
+class QueueTimeout(Unavailable):
+    code = "queue_timeout"
+
+
+class OutOfMemory(Unavailable):
+    code = "out_of_memory"
+
+
+class NotReady(Unavailable):
+    code = "model_loading"
+
+
+class Draining(Unavailable):
+    code = "shutting_down"
+
+
+class GenerationFailed(RequestError):
+    code = "generation_failed"
+
+
+class EngineLost(GenerationFailed):
+    code = "engine_lost"
+
+
+class ClientLeft(RequestError):
+    code = "cancelled"

@@ -1,0 +1,71 @@
+"""What a loaded model takes of each device's memory, in plain numbers."""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass
+
+MIB = 1 << 20
+HOST = "CPU"
+
+# Contexts and key counts come in multiples of this: CUDA's flash attention needs it.
+ROW_MULTIPLE = 256
+
+# By device name. Counters add, and their subtraction stops at zero.
+Bytes = Counter[str]
+
+
+def times(sizes: Bytes, factor: int) -> Bytes:
+    return Bytes({name: size * factor for name, size in sizes.items()})
+
+
+def padded(rows: int) -> int:
+    return -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE
+
+
+def doublings(longest: int) -> list[int]:
+    """Sizes at which to sample a `Curve`, up to `longest` tokens."""
+    sizes = [ROW_MULTIPLE]
+    while sizes[-1] < longest:
+        sizes.append(min(2 * sizes[-1], padded(longest)))
+    return sizes
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Bytes against tokens, straight between samples, so never below a convex truth."""
+
+    samples: dict[int, Bytes]
+
+    def at(self, tokens: int) -> Bytes:
+        tokens = padded(tokens)
+        sizes = [0, *sorted(self.samples)]
+        index = min(max(bisect_left(sizes, tokens), 1), len(sizes) - 1)
+        low, high = sizes[index - 1], sizes[index]
+        below, above = self.samples.get(low, Bytes()), self.samples[high]
+        return Bytes(
+            {
+                name: below[name] + (above[name] - below[name]) * (tokens - low) // (high - low)
+                for name in above
+            }
+        )
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: Bytes
+    mapped: int  # the host's share of the weights that the system counts as reclaimable
+    context: Curve
+    scratch: Curve  # for the largest step of a sequence; all requests share it
+
+    def pool(self, size: int, tokens: int) -> Bytes:
+        """That many contexts, and the scratch that stands ready for them."""
+        return times(self.context.at(tokens), size) + self.scratch.at(tokens if size else 0)
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    name: str
+    description: str
+    pci_id: str | None
+    total: int
+    free: int

@@ -1,0 +1,83 @@
+"""What the header of a file says about the model in it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from denoised.decoding.task import MaskedSampler, Traits
+from denoised.errors import StartupError
+from denoised.models import dream, llada, llada_moe, rnd1
+from denoised.models.family import Family
+from denoised.runtime.gguf_file import GgufFile, read_gguf
+from denoised.runtime.vocabulary import Vocabulary
+
+FAMILIES = {module.FAMILY.architecture: module.FAMILY for module in (llada, llada_moe, dream, rnd1)}
+
+# A CPU pays for each row of a step, so narrow windows win. On a GPU rows are nearly free.
+_CPU_BLOCK_LENGTH, _CPU_TAIL_LENGTH = 8, 24
+
+
+@dataclass(frozen=True)
+class Description:
+    file: GgufFile
+    family: Family
+
+    @property
+    def name(self) -> str:
+        return str(self.file.metadata.get("general.name") or self.file.path.name)
+
+    @property
+    def layers(self) -> int:
+        return int(self.file.required(f"{self.file.architecture}.block_count"))
+
+    @property
+    def context_length(self) -> int:
+        return int(self.file.required(f"{self.file.architecture}.context_length"))
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.file.metadata.get("tokenizer.chat_template")
+
+    def load_vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.file.path, self.file.architecture)
+
+    def sampler(self, *, on_gpu: bool) -> MaskedSampler:
+        sampler = self.family.sampler
+        if on_gpu:
+            return sampler
+        return replace(sampler, fast_block_length=_CPU_BLOCK_LENGTH, tail_length=_CPU_TAIL_LENGTH)
+
+    def traits(
+        self, vocabulary: Vocabulary, mask_token: int | None = None, shifted: bool | None = None
+    ) -> Traits:
+        """The last two arguments correct a mislabelled conversion."""
+        metadata, special = self.file.metadata, vocabulary.control | vocabulary.user_defined
+        ends = {special[marker] for marker in self.family.end_markers if marker in special}
+        if mask_token is None:
+            mask_token = metadata.get("tokenizer.ggml.mask_token_id", self.family.mask_token)
+        if mask_token is None or not 0 <= mask_token < vocabulary.size:
+            raise StartupError(
+                f"{self.file.path} has no mask token among its {vocabulary.size} tokens; "
+                "give its id with --mask-token"
+            )
+        if shifted is None:
+            shifted = metadata.get("diffusion.shift_logits", True) not in (False, "false")
+        return Traits(vocabulary.size, vocabulary.ends | ends, mask_token, shifted)
+
+
+def describe(path: Path) -> Description:
+    file = read_gguf(path)
+    if file.architecture in FAMILIES:
+        return Description(file, FAMILIES[file.architecture])
+    causal = file.metadata.get(f"{file.architecture}.attention.causal", True)
+    diffusion = not causal or any(
+        word in file.architecture for word in ("diffus", "llada", "dream")
+    )
+    known = ", ".join(FAMILIES)
+    if diffusion or not file.architecture:
+        raise StartupError(
+            f"{path} has the unknown architecture {file.architecture!r}; use a file of: {known}"
+        )
+    raise StartupError(
+        f"{path} has the architecture {file.architecture!r}, which is not a diffusion model that "
+        f"denoised knows; serve it with llama-server, or use a file of: {known}"
+    )

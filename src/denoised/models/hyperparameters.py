@@ -1,0 +1,49 @@
+"""The keys of a file under its architecture's name."""
+
+from typing import Any
+
+from denoised.errors import StartupError
+from denoised.runtime.gguf_file import GgufFile
+from denoised.runtime.graph import Rope
+
+
+class Hyperparameters:
+    def __init__(self, file: GgufFile) -> None:
+        self._file = file
+        self._prefix = f"{file.architecture}."
+        self.vocabulary_size = len(file.required("tokenizer.ggml.tokens"))
+        self.layers = self.count("block_count")
+        self.width = self.count("embedding_length")
+        self.epsilon = float(self.get("attention.layer_norm_rms_epsilon"))
+
+    def get(self, key: str, default: Any = None, layer: int = 0) -> Any:
+        """A key may hold one value, or one for each layer."""
+        name = self._prefix + key
+        value = (
+            self._file.required(name) if default is None else self._file.metadata.get(name, default)
+        )
+        if not isinstance(value, list):
+            return value
+        if layer >= len(value):
+            raise StartupError(f"{self._file.path}: {name} lacks layer {layer}; convert it again")
+        return value[layer]
+
+    def count(self, key: str, default: int | None = None, layer: int = 0) -> int:
+        value = self.get(key, default, layer)
+        if not isinstance(value, int) or value < 1:
+            raise StartupError(
+                f"{self._file.path}: {self._prefix}{key} is not a positive number; convert it again"
+            )
+        return value
+
+    def rope(self, mode: int) -> Rope:
+        kind = self.get("rope.scaling.type", "linear")
+        factor = self.get("rope.scaling.factor", self.get("rope.scale_linear", 0.0)) or 1.0
+        original = self.get("rope.scaling.original_context_length", self.get("context_length"))
+        return Rope(
+            mode,
+            base=self.get("rope.freq_base", 10000.0),
+            scale=1.0 if kind == "none" else 1 / factor,
+            magnitude=self.get("rope.scaling.attn_factor", 1.0),
+            yarn_context=original if kind == "yarn" else 0,
+        )

@@ -1,0 +1,22 @@
+"""LLaDA: a Llama body that attends both ways."""
+
+from functools import partial
+
+from denoised.decoding.task import MaskedSampler
+from denoised.models.family import Family
+from denoised.models.layers import FeedForward, Scope, SelfAttention
+from denoised.models.transformer import Layer, Transformer
+from denoised.runtime.graph import ROPE_NEIGHBOURS
+
+
+def _layer(scope: Scope) -> Layer:
+    return Layer(scope, SelfAttention(scope, scope.hyper.rope(ROPE_NEIGHBOURS)), FeedForward(scope))
+
+
+FAMILY = Family(
+    architecture="llada",
+    network=partial(Transformer, make_layer=_layer),
+    sampler=MaskedSampler(reference_block_length=32),
+    mask_token=126336,
+    end_markers=("<|endoftext|>", "<|eot_id|>"),
+)

@@ -1,0 +1,55 @@
+"""The pre-norm stack that all masked families share."""
+
+from collections.abc import Callable
+
+from denoised.models.hyperparameters import Hyperparameters
+from denoised.models.layers import Norm, Scope, SelfAttention
+from denoised.runtime.batch import Batch
+from denoised.runtime.ggml import Tensor
+from denoised.runtime.graph import Graph
+from denoised.runtime.kv_cache import CacheLayout
+from denoised.runtime.placement import OUTPUT
+from denoised.runtime.weights import Weights
+
+
+class Layer:
+    def __init__(
+        self,
+        scope: Scope,
+        attention: SelfAttention,
+        feed_forward: Callable[[Graph, Tensor], Tensor],
+    ) -> None:
+        self.attention = attention
+        self._feed_forward = feed_forward
+        self._attention_norm = Norm(scope, "attn_norm")
+        self._feed_forward_norm = Norm(scope, "ffn_norm")
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        g = batch.graph
+        x = g.add(self.attention(batch, self._attention_norm(g, x)), x)
+        return g.add(self._feed_forward(g, self._feed_forward_norm(g, x)), x)
+
+
+class Transformer:
+    def __init__(self, weights: Weights, make_layer: Callable[[Scope], Layer]) -> None:
+        hyper = Hyperparameters(weights.file)
+        self.width, self.vocabulary_size = sizes = hyper.width, hyper.vocabulary_size
+        self._embeddings = weights.table("token_embd.weight", *sizes)
+        self._layers = [
+            make_layer(Scope(weights, hyper, index, f"blk.{index}."))
+            for index in range(hyper.layers)
+        ]
+        self.layout = CacheLayout([layer.attention.kv_width for layer in self._layers])
+        head = Scope(weights, hyper, OUTPUT)
+        self._norm = Norm(head, "output_norm")
+        tied = not head.has("output.weight")
+        self._output = head.matrix("token_embd.weight" if tied else "output.weight", *sizes)
+
+    def hidden(self, batch: Batch) -> Tensor:
+        x = batch.graph.get_rows(self._embeddings, batch.tokens)
+        for layer in self._layers:
+            x = layer(batch, x)
+        return x
+
+    def logits(self, graph: Graph, hidden: Tensor) -> Tensor:
+        return graph.matmul(self._output, self._norm(graph, hidden))

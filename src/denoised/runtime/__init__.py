@@ -1,0 +1,1 @@
+"""Two back ends behind one interface. The only package that uses ctypes."""

@@ -1,0 +1,40 @@
+"""The interface that both back ends offer to the engine."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from denoised.footprint import Footprint
+from denoised.runtime.placement import Placement
+from denoised.steps import Output, Rows
+
+
+class Context(Protocol):
+    """The memory that one request works in."""
+
+    def clear(self) -> None: ...
+
+    def free(self) -> None: ...
+
+
+class Backend(Protocol):
+    name: str
+    threads: int
+    placement: Placement
+
+    def footprint(self, longest: int) -> Footprint:
+        """Sizes for sequences of up to `longest` tokens. It needs no `load`."""
+
+    def load(self) -> None: ...
+
+    def reserve(self, tokens: int) -> None:
+        """Grows or shrinks the shared scratch to serve a sequence this long."""
+
+    def warm_up(self, context: Any, tokens: int) -> None:
+        """Takes a step, so that the first request pays for nothing that happens only once."""
+
+    def new_context(self, tokens: int) -> Context: ...
+
+    def run(self, work: Sequence[tuple[Any, Rows]]) -> list[Output]:
+        """One step for each pair of a context from `new_context` and its rows."""
+
+    def free(self) -> None: ...

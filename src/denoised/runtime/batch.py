@@ -1,0 +1,86 @@
+"""The rows of one step as a family's graph sees them: joined for products, apart for attention."""
+
+from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from denoised.runtime.ggml import I32, Tensor, head
+from denoised.runtime.graph import Graph, shape
+from denoised.runtime.kv_cache import KVCache
+from denoised.runtime.store import write
+from denoised.steps import Rows
+
+Work = Sequence[tuple[KVCache, Rows]]
+Fill = Callable[[Work], NDArray[np.generic]]
+
+
+def signature(work: Work) -> Hashable:
+    """Steps with equal signatures run the same graph, with other inputs."""
+    return tuple((cache.serial, len(rows.tokens), rows.visible) for cache, rows in work)
+
+
+class Batch:
+    def __init__(self, graph: Graph, work: Work, *, flash: bool) -> None:
+        self.graph = graph
+        self.work = work
+        self._flash = flash
+        self._inputs: dict[Hashable, tuple[Tensor, Fill]] = {}
+        *self.starts, self.size = accumulate((len(rows.tokens) for _, rows in work), initial=0)
+        self.tokens = self._joined("tokens", lambda rows: rows.tokens)
+        self.positions = self._joined("positions", lambda rows: rows.positions)
+
+    def feed(self, work: Work) -> None:
+        """Sets every input: the allocator may have written over any of them."""
+        for tensor, fill in self._inputs.values():
+            if head(tensor).buffer:
+                write(tensor, fill(work))
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Takes [head size, heads, rows], keeps K and V, and returns [all heads, rows]."""
+        g = self.graph
+        head_size, heads = shape(q)[:2]
+        g.run(q, k, v)
+        q, k, v = (g.reshape(x, head_size * shape(x)[1], self.size) for x in (q, k, v))
+        results = []
+        for index, (cache, rows) in enumerate(self.work):
+            start, count = self.starts[index], len(rows.tokens)
+            slots = self._slots(index)
+            keys = g.set_rows(cache.keys[layer], g.rows(k, start, count), slots)
+            values = g.set_rows(cache.values[layer], g.rows(v, start, count), slots)
+            g.run(keys, values)
+            attended = self._attention(
+                g.heads(q, head_size, start, count),
+                g.heads(keys, head_size, 0, rows.visible),
+                g.heads(values, head_size, 0, rows.visible),
+                None,
+                scale,
+            )
+            results.append(g.reshape(attended, head_size * heads, count))
+        return g.concat(results, axis=1)
+
+    def _attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    ) -> Tensor:
+        g = self.graph
+        q, k, v = (g.swap_middle_axes(x) for x in (q, k, v))
+        if self._flash:
+            return g.flash_attention(q, k, v, mask, scale)
+        weights = g.softmax(g.matmul_f32(k, q), scale, mask)
+        return g.contiguous(g.swap_middle_axes(g.matmul(g.contiguous(g.transpose(v)), weights)))
+
+    def _slots(self, index: int) -> Tensor:
+        count = len(self.work[index][1].tokens)
+        return self._input(("slots", index), I32, (count,), lambda work: work[index][1].positions)
+
+    def _joined(self, name: str, part: Callable[[Rows], NDArray[np.generic]]) -> Tensor:
+        def fill(work: Work) -> NDArray[np.generic]:
+            return np.concatenate([part(rows) for _, rows in work], dtype=np.int32)
+
+        return self._input(name, I32, (self.size,), fill)
+
+    def _input(self, key: Hashable, kind: int, sizes: tuple[int, ...], fill: Fill) -> Tensor:
+        if key not in self._inputs:
+            self._inputs[key] = self.graph.input(kind, *sizes), fill
+        return self._inputs[key][0]

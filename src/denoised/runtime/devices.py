@@ -1,0 +1,104 @@
+"""The devices that this build of ggml can compute on."""
+
+import ctypes
+import os
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from denoised.errors import StartupError
+from denoised.footprint import HOST, GpuReading
+from denoised.runtime.ggml import LIBRARY_FOLDER, DeviceProperties, ggml
+
+_CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Device:
+    handle: int
+    name: str
+    kind: int
+    library: str  # CUDA, Vulkan, RPC and so on
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind in (_GPU, _INTEGRATED_GPU)
+
+    @property
+    def is_integrated(self) -> bool:
+        return self.kind == _INTEGRATED_GPU
+
+    @property
+    def memory(self) -> str:
+        """Whose books its buffers go on: unified memory is the host's."""
+        return self.name if self.kind == _GPU and self.library != "MTL" else HOST
+
+    @property
+    def buffer_type(self) -> int:
+        return int(ggml.backend_dev_buffer_type(self.handle))
+
+    def reading(self) -> GpuReading:
+        found = _properties(self.handle)
+        pci_id = found.device_id.decode() if found.device_id else None
+        description = found.description.decode(errors="replace")
+        return GpuReading(self.name, description, pci_id, found.memory_total, found.memory_free)
+
+    def supports(self, operation: int) -> bool:
+        return bool(ggml.backend_dev_supports_op(self.handle, operation))
+
+    def repacking_buffer_types(self) -> list[int]:
+        pointers = ctypes.POINTER(ctypes.c_void_p)
+        function = self._extension(b"ggml_backend_dev_get_extra_bufts", pointers, ctypes.c_void_p)
+        listed = function(self.handle) if function else None
+        types: list[int] = []
+        while listed and listed[len(types)]:
+            types.append(listed[len(types)])
+        return types
+
+    def open(self, threads: int) -> int:
+        backend = ggml.backend_dev_init(self.handle, None)
+        if not backend:
+            raise StartupError(f"cannot open the device {self.name}; try -ngl 0 for the CPU")
+        name = b"ggml_backend_set_n_threads"
+        if set_threads := self._extension(name, None, ctypes.c_void_p, ctypes.c_int):
+            set_threads(backend, threads)
+        return int(backend)
+
+    def _extension(self, name: bytes, *signature: Any) -> Any:
+        return _extension(ggml.backend_dev_backend_reg(self.handle), name, *signature)
+
+
+def all_devices() -> list[Device]:
+    _load_libraries()
+    devices = []
+    for index in range(ggml.backend_dev_count()):
+        handle = ggml.backend_dev_get(index)
+        found = _properties(handle)
+        library = ggml.backend_reg_name(ggml.backend_dev_backend_reg(handle)).decode()
+        devices.append(Device(handle, found.name.decode(), found.type, library))
+    return devices
+
+
+@cache
+def cpu() -> Device:
+    for device in all_devices():
+        if device.kind == _CPU:
+            return device
+    raise StartupError(f"no ggml CPU library in {LIBRARY_FOLDER} runs on this processor")
+
+
+@cache
+def _load_libraries() -> None:
+    # Finds back ends built as plug-ins, and the one that GGML_BACKEND_PATH names.
+    ggml.backend_load_all_from_path(os.fsencode(LIBRARY_FOLDER))
+
+
+def _extension(registry: int, name: bytes, *signature: Any) -> Any:
+    address = ggml.backend_reg_get_proc_address(registry, name)
+    return ctypes.CFUNCTYPE(*signature)(address) if address else None
+
+
+def _properties(handle: int) -> DeviceProperties:
+    found = DeviceProperties()
+    ggml.backend_dev_get_props(handle, ctypes.byref(found))
+    return found

@@ -1,0 +1,224 @@
+"""The functions we use of the ggml that llama-cpp-python ships, in one table."""
+
+import ctypes
+import os
+from collections import deque
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NewType
+
+import llama_cpp
+import structlog
+from llama_cpp._ctypes_extensions import load_shared_library
+
+from denoised.errors import StartupError
+
+log = structlog.get_logger()
+
+Tensor = NewType("Tensor", int)
+
+F32, F16, I32 = 0, 1, 26
+PRECISION_F32 = 10
+USAGE_WEIGHTS = 1
+
+LIBRARY_FOLDER = Path(
+    os.environ.get("LLAMA_CPP_LIB_PATH") or Path(llama_cpp.__file__).parent / "lib"
+)
+
+
+class TensorHead(ctypes.Structure):
+    """The first fields of `ggml_tensor`, for which ggml has no accessors."""
+
+    _fields_ = (("type", c_int), ("buffer", c_void_p), ("ne", c_int64 * 4), ("nb", c_size_t * 4))
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class GgufParams(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
+
+
+class DeviceProperties(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("description", c_char_p),
+        ("memory_free", c_size_t),
+        ("memory_total", c_size_t),
+        ("type", c_int),
+        ("device_id", c_char_p),
+        ("caps", c_bool * 16),
+    )
+
+
+_TYPES: dict[str, Any] = {
+    "-": None,
+    "p": c_void_p,
+    "s": c_char_p,
+    "b": c_bool,
+    "i": c_int,
+    "l": c_int64,
+    "z": c_size_t,
+    "f": c_float,
+    "L": POINTER(c_int64),
+    "I": InitParams,
+    "G": GgufParams,
+}
+
+# "result:arguments", in the letters above.
+_GGML = {
+    "version": "s:",
+    "init": "p:I",
+    "free": "-:p",
+    "tensor_overhead": "z:",
+    "graph_overhead_custom": "z:zb",
+    "new_graph_custom": "p:pzb",
+    "build_forward_expand": "-:pp",
+    "graph_n_nodes": "i:p",
+    "graph_node": "p:pi",
+    "new_tensor_4d": "p:pillll",
+    "nbytes": "z:p",
+    "op_desc": "s:p",
+    "type_name": "s:i",
+    "set_input": "-:p",
+    "set_output": "-:p",
+    "prec_set_acc": "b:pi",
+    **dict.fromkeys(("argmax", "cont", "cumsum", "geglu", "log", "relu"), "p:pp"),
+    **dict.fromkeys(("step", "sum_rows", "tanh", "transpose"), "p:pp"),
+    **dict.fromkeys(("add", "sub", "mul", "div", "cpy", "get_rows", "mul_mat"), "p:ppp"),
+    **dict.fromkeys(("geglu_split", "swiglu_split"), "p:ppp"),
+    "argsort_top_k": "p:ppi",
+    "cast": "p:ppi",
+    "clamp": "p:ppff",
+    "concat": "p:pppi",
+    "flash_attn_ext": "p:pppppfff",
+    "mul_mat_id": "p:pppp",
+    "permute": "p:ppiiii",
+    "reshape_4d": "p:ppllll",
+    "rms_norm": "p:ppf",
+    "rope_ext": "p:ppppiiiffffff",
+    "scale": "p:ppf",
+    "set_rows": "p:pppp",
+    "soft_max_ext": "p:pppff",
+    "top_k": "p:ppi",
+    "view_2d": "p:ppllzz",
+    "view_3d": "p:pplllzzz",
+    "backend_load": "p:s",
+    "backend_load_all_from_path": "-:s",
+    "backend_register": "-:p",
+    "backend_reg_by_name": "p:s",
+    "backend_reg_get_proc_address": "p:ps",
+    "backend_reg_name": "s:p",
+    "backend_dev_count": "z:",
+    "backend_dev_get": "p:z",
+    "backend_dev_get_props": "-:pp",
+    "backend_dev_backend_reg": "p:p",
+    "backend_dev_buffer_type": "p:p",
+    "backend_dev_init": "p:ps",
+    "backend_dev_supports_op": "b:pp",
+    "backend_free": "-:p",
+    "backend_buft_alloc_buffer": "p:pz",
+    "backend_buft_get_alloc_size": "z:pp",
+    "backend_alloc_ctx_tensors_from_buft": "p:pp",
+    "backend_cpu_buffer_from_ptr": "p:pz",
+    "backend_buffer_clear": "-:pi",
+    "backend_buffer_free": "-:p",
+    "backend_buffer_set_usage": "-:pi",
+    "backend_tensor_alloc": "i:ppp",
+    "backend_tensor_get": "-:ppzz",
+    "backend_tensor_set": "-:ppzz",
+    "backend_sched_new": "p:ppizbb",
+    "backend_sched_free": "-:p",
+    "backend_sched_reset": "-:p",
+    "backend_sched_reserve": "b:pp",
+    "backend_sched_reserve_size": "-:ppp",
+    "backend_sched_alloc_graph": "b:pp",
+    "backend_sched_graph_compute": "i:pp",
+    "backend_sched_get_tensor_backend": "p:pp",
+}
+_GGUF = {
+    "init_from_file": "p:sG",
+    "free": "-:p",
+    "get_data_offset": "z:p",
+    "get_n_kv": "l:p",
+    "get_key": "s:pl",
+    "get_kv_type": "i:pl",
+    "get_val_data": "p:pl",
+    "get_val_str": "s:pl",
+    "get_arr_type": "i:pl",
+    "get_arr_n": "z:pl",
+    "get_arr_data": "p:pl",
+    "get_n_tensors": "l:p",
+    "get_tensor_name": "s:pl",
+    "get_tensor_ne": "L:pl",
+    "get_tensor_offset": "z:pl",
+    "get_tensor_size": "z:pl",
+    "get_tensor_type": "i:pl",
+}
+
+
+def _libraries() -> list[ctypes.CDLL]:
+    # A wheel holds copies of each library under several names, and loading one by name would give
+    # us a second ggml. libllama's handle finds the symbols of its own, except on Windows.
+    if os.name == "nt":
+        return [load_shared_library(name, LIBRARY_FOLDER) for name in ("ggml-base", "ggml")]
+    return [load_shared_library("llama", LIBRARY_FOLDER)]
+
+
+def _bind(prefix: str, table: dict[str, str]) -> SimpleNamespace:
+    libraries = _libraries()
+    bound = SimpleNamespace()
+    for name, signature in table.items():
+        symbol = f"{prefix}_{name}"
+        library = next((each for each in libraries if hasattr(each, symbol)), None)
+        if library is None:
+            raise StartupError(
+                f"the ggml in {LIBRARY_FOLDER} has no {symbol}; "
+                "install the version of llama-cpp-python that denoised pins"
+            )
+        function = library[symbol]
+        function.restype = _TYPES[signature[0]]
+        function.argtypes = [_TYPES[letter] for letter in signature[2:]]
+        setattr(bound, name, function)
+    return bound
+
+
+ggml = _bind("ggml", _GGML)
+gguf = _bind("gguf", _GGUF)
+
+head = TensorHead.from_address
+
+
+def new_context(tensors: int, extra_bytes: int = 0) -> int:
+    """Room for the descriptions of that many tensors; their data lives elsewhere."""
+    size = tensors * ggml.tensor_overhead() + extra_bytes
+    return int(ggml.init(InitParams(size, None, True)))
+
+
+def new_tensor(context: int, kind: int, shape: tuple[int, ...]) -> Tensor:
+    return Tensor(ggml.new_tensor_4d(context, kind, *(*shape, 1, 1, 1)[:4]))
+
+
+_ERROR_LEVEL = 4
+_errors: deque[str] = deque(maxlen=8)
+
+
+def take_error() -> str:
+    """The first complaint of ggml or llama.cpp since the last call: their only way to explain."""
+    first = _errors[0] if _errors else "no reason given"
+    _errors.clear()
+    return first
+
+
+def _on_log(level: int, text: bytes, _: object) -> None:
+    line = " ".join(text.decode(errors="replace").split())
+    if level == _ERROR_LEVEL:
+        _errors.append(line)
+    if level > 1 and len(line) > 1:  # not its debugging, nor its dots of progress
+        log.debug(line)
+
+
+_log_callback = llama_cpp.llama_log_callback(_on_log)
+llama_cpp.llama_log_set(_log_callback, c_void_p())

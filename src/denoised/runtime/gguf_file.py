@@ -1,0 +1,130 @@
+"""A GGUF's header, read and checked without touching the weights."""
+
+import ctypes
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from denoised.errors import StartupError
+from denoised.runtime.ggml import GgufParams, gguf, take_error
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {
+    0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4",
+    6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8",
+}  # fmt: skip
+_LONGEST_KEPT_ARRAY = 4096
+_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    kind: int
+    shape: tuple[int, ...]  # in ggml's order, always four long
+    path: Path
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    paths: list[Path]
+    metadata: dict[str, Any]  # an array of strings, or a long one, stands as a range of its length
+    tensors: dict[str, StoredTensor]
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    def required(self, key: str) -> Any:
+        if key not in self.metadata:
+            raise StartupError(f"{self.path} has no key {key}; convert or download it again")
+        return self.metadata[key]
+
+
+def split_paths(path: Path) -> list[Path]:
+    """All the parts of a split file, given any of them."""
+    match = _SPLIT_NAME.fullmatch(path.name)
+    if not match or not int(match[2]):
+        return [path]
+    stem, count = match[1], int(match[2])
+    return [path.with_name(f"{stem}-{i + 1:05}-of-{count:05}.gguf") for i in range(count)]
+
+
+def read_gguf(path: Path) -> GgufFile:
+    paths = split_paths(path)
+    parts = [_read_part(part) for part in paths]
+    metadata = parts[0].metadata
+    if metadata.get("split.count", 1) > len(paths):
+        raise StartupError(
+            f"{path} is one of {metadata['split.count']} parts; "
+            "keep them in one folder, with names that end like -00001-of-00002.gguf"
+        )
+    return GgufFile(paths, metadata, {k: v for part in parts for k, v in part.tensors.items()})
+
+
+def _read_part(path: Path) -> GgufFile:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise StartupError(
+            f"cannot read the model {path}: {error.strerror}; "
+            "give a GGUF file with -m, or a repository with -hf"
+        ) from None
+    if magic != b"GGUF":
+        raise StartupError(f"{path} is not a GGUF file; download a .gguf conversion of the model")
+    handle = gguf.init_from_file(os.fsencode(path), GgufParams(True, None))
+    if not handle:
+        raise StartupError(
+            f"{path} is truncated, damaged or too new ({take_error()}); download it again"
+        )
+    try:
+        metadata = {
+            gguf.get_key(handle, index).decode(errors="replace"): _value(handle, index)
+            for index in range(gguf.get_n_kv(handle))
+        }
+        tensors = dict(_tensor(handle, i, path) for i in range(gguf.get_n_tensors(handle)))
+    finally:
+        gguf.free(handle)
+    expected = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
+    if (size := path.stat().st_size) < expected:
+        raise StartupError(
+            f"{path} is truncated: it has {size:,} of {expected:,} bytes; download it again"
+        )
+    return GgufFile([path], metadata, tensors)
+
+
+def _value(handle: int, index: int) -> Any:
+    kind = gguf.get_kv_type(handle, index)
+    if kind == _STRING:
+        return gguf.get_val_str(handle, index).decode(errors="replace")
+    if kind != _ARRAY:
+        return _numbers(gguf.get_val_data(handle, index), kind, 1)[0]
+    kind, count = gguf.get_arr_type(handle, index), gguf.get_arr_n(handle, index)
+    if kind not in _NUMBERS or not 0 < count <= _LONGEST_KEPT_ARRAY:
+        return range(count)
+    return _numbers(gguf.get_arr_data(handle, index), kind, count)
+
+
+def _numbers(address: int, kind: int, count: int) -> list[Any]:
+    dtype = np.dtype(_NUMBERS[kind])
+    return list(np.frombuffer(ctypes.string_at(address, count * dtype.itemsize), dtype).tolist())
+
+
+def _tensor(handle: int, index: int, path: Path) -> tuple[str, StoredTensor]:
+    return gguf.get_tensor_name(handle, index).decode(errors="replace"), StoredTensor(
+        kind=gguf.get_tensor_type(handle, index),
+        shape=tuple(gguf.get_tensor_ne(handle, index)[:4]),
+        path=path,
+        offset=gguf.get_data_offset(handle) + gguf.get_tensor_offset(handle, index),
+        size=gguf.get_tensor_size(handle, index),
+    )

@@ -1,0 +1,145 @@
+"""A compute graph under construction. Shapes are in ggml's order: the fastest axis first."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from denoised.runtime.ggml import PRECISION_F32, Tensor, ggml, head, new_context, new_tensor
+
+Unary = Callable[[Tensor], Tensor]
+Binary = Callable[[Tensor, Tensor], Tensor]
+Ternary = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+ROPE_NEIGHBOURS, ROPE_HALVES = 0, 2  # which elements of a head turn together
+
+
+@dataclass(frozen=True)
+class Rope:
+    mode: int
+    base: float
+    scale: float = 1.0
+    magnitude: float = 1.0
+    yarn_context: int = 0  # the length before scaling, where YaRN is used
+    divisors: Tensor | None = None
+
+
+def shape(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(head(tensor).ne)
+
+
+class Graph:
+    def __init__(self, capacity: int) -> None:
+        context = new_context(capacity, ggml.graph_overhead_custom(capacity, False))
+        self._context = context
+        self.handle: int = ggml.new_graph_custom(context, capacity, False)
+
+        self.argmax: Unary = partial(ggml.argmax, context)
+        self.contiguous: Unary = partial(ggml.cont, context)
+        self.cumsum: Unary = partial(ggml.cumsum, context)
+        self.geglu_halves: Unary = partial(ggml.geglu, context)
+        self.log: Unary = partial(ggml.log, context)
+        self.relu: Unary = partial(ggml.relu, context)
+        self.step: Unary = partial(ggml.step, context)
+        self.sum_rows: Unary = partial(ggml.sum_rows, context)
+        self.tanh: Unary = partial(ggml.tanh, context)
+        self.transpose: Unary = partial(ggml.transpose, context)
+        self.add: Binary = partial(ggml.add, context)
+        self.sub: Binary = partial(ggml.sub, context)
+        self.mul: Binary = partial(ggml.mul, context)
+        self.div: Binary = partial(ggml.div, context)
+        self.copy_into: Binary = partial(ggml.cpy, context)
+        self.get_rows: Binary = partial(ggml.get_rows, context)
+        self.matmul: Binary = partial(ggml.mul_mat, context)
+        self.geglu: Binary = partial(ggml.geglu_split, context)
+        self.swiglu: Binary = partial(ggml.swiglu_split, context)
+        self.matmul_experts: Ternary = partial(ggml.mul_mat_id, context)
+        self.set_rows: Ternary = partial(ggml.set_rows, context)
+        self.cast: Callable[[Tensor, int], Tensor] = partial(ggml.cast, context)
+        self.scale: Callable[[Tensor, float], Tensor] = partial(ggml.scale, context)
+        self.clamp: Callable[[Tensor, float, float], Tensor] = partial(ggml.clamp, context)
+        self.top_k_unsorted: Callable[[Tensor, int], Tensor] = partial(ggml.top_k, context)
+        self.top_k_of_few: Callable[[Tensor, int], Tensor] = partial(ggml.argsort_top_k, context)
+
+    def free(self) -> None:
+        ggml.free(self._context)
+
+    def nodes(self) -> Iterator[Tensor]:
+        return (ggml.graph_node(self.handle, i) for i in range(ggml.graph_n_nodes(self.handle)))
+
+    def input(self, kind: int, *sizes: int) -> Tensor:
+        tensor = new_tensor(self._context, kind, sizes)
+        ggml.set_input(tensor)
+        return tensor
+
+    def run(self, *tensors: Tensor) -> None:
+        """Has these computed, with all that they depend on, before whatever is added later."""
+        for tensor in tensors:
+            ggml.build_forward_expand(self.handle, tensor)
+
+    def output(self, tensor: Tensor) -> Tensor:
+        ggml.set_output(tensor)
+        self.run(tensor)
+        return tensor
+
+    def reshape(self, x: Tensor, *sizes: int) -> Tensor:
+        return Tensor(ggml.reshape_4d(self._context, x, *(*sizes, 1, 1, 1)[:4]))
+
+    def split_heads(self, x: Tensor, head_size: int) -> Tensor:
+        width, rows = shape(x)[:2]
+        return self.reshape(x, head_size, width // head_size, rows)
+
+    def swap_middle_axes(self, x: Tensor) -> Tensor:
+        return Tensor(ggml.permute(self._context, x, 0, 2, 1, 3))
+
+    def rows(self, x: Tensor, start: int, count: int) -> Tensor:
+        """A view of some rows of a matrix."""
+        found = head(x)
+        if count == found.ne[1]:
+            return x
+        stride = found.nb[1]
+        return Tensor(ggml.view_2d(self._context, x, found.ne[0], count, stride, start * stride))
+
+    def columns(self, x: Tensor, start: int, count: int) -> Tensor:
+        """A view of the same stretch of each row of a matrix."""
+        found = head(x)
+        offset = start * found.nb[0]
+        return Tensor(ggml.view_2d(self._context, x, count, found.ne[1], found.nb[1], offset))
+
+    def heads(self, x: Tensor, head_size: int, start: int, count: int) -> Tensor:
+        """A view of some rows of a matrix, as [head size, heads, rows]."""
+        found = head(x)
+        sizes = head_size, found.ne[0] // head_size, count
+        strides = head_size * found.nb[0], found.nb[1]
+        return Tensor(ggml.view_3d(self._context, x, *sizes, *strides, start * found.nb[1]))
+
+    def concat(self, parts: list[Tensor], axis: int) -> Tensor:
+        return reduce(lambda a, b: Tensor(ggml.concat(self._context, a, b, axis)), parts)
+
+    def gather(self, x: Tensor, indices: Tensor) -> Tensor:
+        """For each row of `x`, its elements at that row of `indices`, as [1, count, rows]."""
+        width, rows = shape(x)[:2]
+        return self.get_rows(self.reshape(x, 1, width, rows), indices)
+
+    def matmul_f32(self, a: Tensor, b: Tensor) -> Tensor:
+        """A product that a GPU must not accumulate in F16."""
+        product = self.matmul(a, b)
+        ggml.prec_set_acc(product, PRECISION_F32)
+        return product
+
+    def rms_norm(self, x: Tensor, epsilon: float) -> Tensor:
+        return Tensor(ggml.rms_norm(self._context, x, epsilon))
+
+    def softmax(self, x: Tensor, scale: float = 1.0, mask: Tensor | None = None) -> Tensor:
+        return Tensor(ggml.soft_max_ext(self._context, x, mask, scale, 0.0))
+
+    def rope(self, x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+        yarn = float(rope.yarn_context > 0), rope.magnitude, 32.0, 1.0
+        turning = head(x).ne[0], rope.mode, rope.yarn_context, rope.base, rope.scale
+        return Tensor(ggml.rope_ext(self._context, x, positions, rope.divisors, *turning, *yarn))
+
+    def flash_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    ) -> Tensor:
+        result = ggml.flash_attn_ext(self._context, q, k, v, mask, scale, 0.0, 0.0)
+        ggml.prec_set_acc(result, PRECISION_F32)
+        return Tensor(result)

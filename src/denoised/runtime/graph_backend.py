@@ -1,0 +1,180 @@
+"""Our own graphs on ggml: K/V caches, batches of requests, and sampling on the device."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from denoised.errors import UnsupportedByGraph
+from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
+from denoised.runtime.batch import Batch, Work, signature
+from denoised.runtime.ggml import F32, Tensor
+from denoised.runtime.gguf_file import GgufFile
+from denoised.runtime.head import DeviceOutput
+from denoised.runtime.kv_cache import KVCache
+from denoised.runtime.network import Network
+from denoised.runtime.placement import OUTPUT, Placement
+from denoised.runtime.scheduler import Scheduler
+from denoised.runtime.store import TensorStore
+from denoised.runtime.weights import Weights
+from denoised.steps import Adjustment, Attention, Ints, Output, Question, Rows
+
+_NODES_A_LAYER = 256
+_HEAD_NODES = 512
+# How many logits the head holds at once. A GPU is fastest on wide products.
+_HEAD_BYTES_ON_CPU, _HEAD_BYTES_ON_GPU = 16 * MIB, 64 * MIB
+_SMALL_STEP = 8
+
+
+@dataclass
+class _Scratch:
+    """All that the steps of every request share."""
+
+    tokens: int
+    layers: Scheduler
+    head: Scheduler
+    store: TensorStore
+    hidden: Tensor  # carries the last layer's rows over to the head
+
+    def free(self) -> None:
+        self.layers.free()
+        self.head.free()
+        self.store.free()
+
+
+class GraphBackend:
+    name = "graph"
+
+    def __init__(
+        self,
+        file: GgufFile,
+        build_network: Callable[[Weights], Network],
+        placement: Placement,
+        *,
+        threads: int,
+        flash: bool | None,
+        repack: bool,
+    ) -> None:
+        self.placement = placement
+        self.threads = threads
+        self._flash = flash is not False
+        self._weights = Weights(file, placement, repack=repack)
+        self._network = build_network(self._weights)
+        if self._weights.unread:
+            raise UnsupportedByGraph(
+                f"{file.path} has the tensor {min(self._weights.unread)}, which we do not know"
+            )
+        self._scratch = self._new_scratch(_SMALL_STEP)
+        self._live: tuple[Hashable, Batch] | None = None
+
+    def footprint(self, longest: int) -> Footprint:
+        contexts, scratch = {}, {}
+        for tokens in doublings(longest):
+            cache = KVCache(self._network.layout, self.placement, tokens)
+            trial = self._new_scratch(tokens)
+            self._build_largest(trial, cache)
+            contexts[tokens] = cache.store.sizes()
+            layers = trial.layers.measure()
+            # The CPU converts a product's input in a buffer that the scheduler does not report.
+            unreported = Bytes({HOST: layers[HOST] // 8})
+            scratch[tokens] = layers + unreported + trial.head.measure() + trial.store.sizes()
+            trial.free()
+            cache.free()
+        weights = self._weights
+        return Footprint(weights.sizes(), weights.mapped_bytes, Curve(contexts), Curve(scratch))
+
+    def load(self) -> None:
+        self._weights.load()
+
+    def reserve(self, tokens: int) -> None:
+        if padded(tokens) == self._scratch.tokens:
+            return
+        self._live = None
+        self._scratch.free()
+        self._scratch = scratch = self._new_scratch(padded(tokens))
+        cache = KVCache(self._network.layout, self.placement, tokens)
+        try:
+            scratch.store.allocate()
+            self._build_largest(scratch, cache)
+            scratch.layers.reserve()
+            scratch.head.reserve()
+        finally:
+            cache.free()
+
+    def warm_up(self, context: KVCache, tokens: int) -> None:
+        # A GPU's libraries take scratch of their own at the first large step. The CPU's do not,
+        # and such a step can take it minutes.
+        rows = self._largest_rows(tokens if self.placement.gpus else min(tokens, _SMALL_STEP))
+        (output,) = self.run([(context, rows)])
+        output.summary(self._hardest_question(len(rows.outputs)))
+        context.clear()
+
+    def new_context(self, tokens: int) -> KVCache:
+        cache = KVCache(self._network.layout, self.placement, tokens)
+        cache.store.allocate()
+        return cache
+
+    def run(self, work: Work) -> list[Output]:
+        scratch, key = self._scratch, signature(work)
+        if self._live is None or self._live[0] != key:
+            self._live = None
+            batch = self._build(scratch, work)
+            scratch.layers.allocate()
+            self._live = key, batch
+        batch = self._live[1]
+        batch.feed(work)
+        scratch.layers.compute()
+        return [
+            self._output(scratch, start + rows.outputs)
+            for start, (_, rows) in zip(batch.starts, work, strict=True)
+        ]
+
+    def free(self) -> None:
+        self._scratch.free()
+        self._weights.free()
+
+    def _new_scratch(self, tokens: int) -> _Scratch:
+        gpus, store = self.placement.gpus, TensorStore()
+        capacity = _NODES_A_LAYER * len(self.placement.layers)
+        return _Scratch(
+            tokens,
+            layers=Scheduler(gpus, self.threads, capacity),
+            head=Scheduler(gpus, self.threads, _HEAD_NODES),
+            store=store,
+            hidden=store.new(self.placement.layers[OUTPUT], F32, (self._network.width, tokens)),
+        )
+
+    def _build(self, scratch: _Scratch, work: Work) -> Batch:
+        graph = scratch.layers.new_graph()
+        batch = Batch(graph, work, flash=self._flash)
+        hidden = self._network.hidden(batch)
+        graph.run(graph.copy_into(hidden, graph.rows(scratch.hidden, 0, batch.size)))
+        return batch
+
+    def _output(self, scratch: _Scratch, rows: Ints) -> DeviceOutput:
+        on_gpu = self.placement.layers[OUTPUT].is_gpu
+        budget = _HEAD_BYTES_ON_GPU if on_gpu else _HEAD_BYTES_ON_CPU
+        chunk = min(max(budget // (4 * self._network.vocabulary_size), 16), 64)
+        return DeviceOutput(scratch.head, self._network, scratch.hidden, rows, chunk)
+
+    def _build_largest(self, scratch: _Scratch, cache: KVCache) -> None:
+        rows = self._largest_rows(scratch.tokens)
+        self._build(scratch, [(cache, rows)])
+        output = self._output(scratch, rows.outputs)
+        first = rows.outputs[: output.chunk]
+        output.build(first).summarise(self._hardest_question(len(first)))
+
+    def _largest_rows(self, tokens: int) -> Rows:
+        everything = np.arange(tokens, dtype=np.int32)
+        return Rows(np.zeros_like(everything), 0, tokens, Attention.TWO_WAY, everything)
+
+    def _hardest_question(self, rows: int) -> Question:
+        twos = np.full(1, 2, np.float32)
+        return Question(
+            temperature=0.5,
+            uniforms=np.full(rows, 0.5, np.float32),
+            adjustment=Adjustment(np.zeros(1, np.int32), twos, twos),
+            confidence=True,
+            entropy=True,
+            candidates=64,
+        )

@@ -1,0 +1,138 @@
+"""From hidden rows to a few numbers each, on the device: the fast path of `Output`.
+
+The head is a graph of its own, so that which rows need logits never changes the layers' graph.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from denoised.runtime.ggml import F32, I32, Tensor
+from denoised.runtime.graph import Graph
+from denoised.runtime.network import Network
+from denoised.runtime.scheduler import Scheduler
+from denoised.runtime.store import read, write
+from denoised.steps import Adjustment, Floats, Ints, Question, Summary, summarise_in_chunks
+
+
+class HeadGraph:
+    def __init__(self, graph: Graph, network: Network, hidden: Tensor, rows: Ints) -> None:
+        self._graph = graph
+        self._vocabulary_size = network.vocabulary_size
+        self.count = len(rows)
+        self.inputs: dict[Tensor, NDArray[np.generic]] = {}
+        self.outputs: dict[str, Tensor] = {}
+        self._logits = network.logits(graph, graph.get_rows(hidden, self._input(I32, rows)))
+
+    def keep_logits(self) -> None:
+        self.outputs = {"logits": self._graph.output(self._logits)}
+
+    def summarise(self, question: Question) -> None:
+        g = self._graph
+        logits = self._adjusted(question.adjustment) if question.adjustment else self._logits
+        tempered = g.softmax(logits, 1 / question.temperature)
+        plain = tempered if question.temperature == 1 else g.softmax(logits)
+        best = self._token(g.cast(g.argmax(logits), F32))
+        drawn = best if question.uniforms is None else self._draw(tempered, question.uniforms)
+        found = {"best": best, "drawn": drawn, "probability": g.gather(tempered, drawn)}
+        if question.confidence:
+            found["confidence"] = g.gather(plain, drawn)
+        if question.entropy:
+            surprise = g.log(g.clamp(tempered, 1e-30, 1.0))
+            found["entropy"] = g.scale(g.sum_rows(g.mul(surprise, tempered)), -1.0)
+        if question.candidates:
+            top = g.top_k_unsorted(logits, min(question.candidates, self._vocabulary_size))
+            top = self._valid(g.cast(top, F32))
+            found["candidates"] = top
+            found["candidate_probability"] = g.gather(tempered, top)
+            found["candidate_confidence"] = g.gather(plain, top)
+        self.outputs = {name: g.output(tensor) for name, tensor in found.items()}
+
+    def _draw(self, probabilities: Tensor, uniforms: Floats) -> Tensor:
+        """Counts the running sums that lie below a uniform share of their total."""
+        g = self._graph
+        running = g.cumsum(probabilities)
+        total = g.contiguous(g.columns(running, self._vocabulary_size - 1, 1))
+        target = g.mul(total, g.reshape(self._input(F32, uniforms), 1, self.count))
+        return self._token(g.sum_rows(g.step(g.scale(g.sub(running, target), -1.0))))
+
+    def _token(self, index: Tensor) -> Tensor:
+        return self._valid(self._graph.reshape(index, 1, self.count))
+
+    def _valid(self, index: Tensor) -> Tensor:
+        # On a row of NaN a GPU's index can be anything, and it is about to be used as an address.
+        return self._graph.cast(self._graph.clamp(index, 0, self._vocabulary_size - 1), I32)
+
+    def _adjusted(self, change: Adjustment) -> Tensor:
+        g, logits = self._graph, self._logits
+
+        def dense(values: NDArray[np.floating], elsewhere: float) -> Tensor:
+            row = np.full(self._vocabulary_size, elsewhere, np.float32)
+            row[change.tokens] = values
+            return self._input(F32, row)
+
+        if (change.repetition != 1).any():
+            above_zero = g.mul(g.relu(logits), dense(1 / change.repetition - change.repetition, 0))
+            logits = g.add(g.mul(logits, dense(change.repetition, 1)), above_zero)
+        return g.add(logits, dense(change.bias, 0))
+
+    def _input(self, kind: int, values: NDArray[np.generic]) -> Tensor:
+        tensor = self._graph.input(kind, len(values))
+        self.inputs[tensor] = values.astype(np.int32 if kind == I32 else np.float32)
+        return tensor
+
+
+@dataclass(frozen=True)
+class DeviceOutput:
+    scheduler: Scheduler
+    network: Network
+    hidden: Tensor
+    rows: Ints  # of `hidden`
+    chunk: int
+
+    def summary(self, question: Question) -> Summary:
+        return summarise_in_chunks(self._summary, question, len(self.rows), self.chunk)
+
+    def logits(self, rows: Ints) -> Floats:
+        parts = []
+        for start in range(0, len(rows), self.chunk):
+            head = self.build(self.rows[rows[start : start + self.chunk]])
+            head.keep_logits()
+            parts.append(self._compute(head)["logits"])
+        return np.concatenate(parts)
+
+    def build(self, rows: Ints) -> HeadGraph:
+        return HeadGraph(self.scheduler.new_graph(), self.network, self.hidden, rows)
+
+    def _compute(self, head: HeadGraph) -> dict[str, NDArray[Any]]:
+        self.scheduler.allocate()
+        for tensor, values in head.inputs.items():
+            write(tensor, values)
+        self.scheduler.compute()
+        return {name: read(tensor).reshape(head.count, -1) for name, tensor in head.outputs.items()}
+
+    def _summary(self, part: slice, question: Question) -> Summary:
+        head = self.build(self.rows[part])
+        head.summarise(question)
+        return _as_summary(self._compute(head))
+
+
+def _as_summary(found: dict[str, NDArray[Any]]) -> Summary:
+    zeros = np.zeros((len(found["best"]), 1), np.float32)
+    order = np.argsort(-found.get("candidate_confidence", zeros[:, :0]), axis=1, kind="stable")
+
+    def likeliest_first(name: str) -> NDArray[Any]:
+        return np.take_along_axis(found.get(name, zeros[:, :0]), order, axis=1)
+
+    return Summary(
+        best=found["best"][:, 0],
+        drawn=found["drawn"][:, 0],
+        confidence=found.get("confidence", zeros)[:, 0],
+        entropy=found.get("entropy", zeros)[:, 0],
+        probability=found["probability"][:, 0],
+        candidates=likeliest_first("candidates").astype(np.int32),
+        candidate_probability=likeliest_first("candidate_probability"),
+        candidate_confidence=likeliest_first("candidate_confidence"),
+    )

@@ -1,0 +1,145 @@
+"""llama.cpp's own contexts: full passes only. It is the oracle of our graphs, and the way out."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+
+import llama_cpp
+import numpy as np
+
+from denoised.errors import GenerationFailed, OutOfMemory, StartupError
+from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
+from denoised.runtime.devices import cpu
+from denoised.runtime.ggml import take_error
+from denoised.runtime.gguf_file import GgufFile
+from denoised.runtime.placement import OUTPUT, Placement
+from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Rows
+
+_FLASH = {
+    None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
+_MOST_OUTPUTS = 512  # of one pass; more rows of logits take another
+_CONTEXT_OVERHEAD = 64 * MIB  # its graph, and our sampling in NumPy
+
+
+class LlamaContext:
+    def __init__(self, handle: llama_cpp.llama_context_p, tokens: int) -> None:
+        self.handle = handle
+        self.batch = llama_cpp.llama_batch_init(tokens, 0, 1)
+
+    def clear(self) -> None:
+        """A context without a cache carries nothing from one pass to the next."""
+
+    def free(self) -> None:
+        llama_cpp.llama_batch_free(self.batch)
+        llama_cpp.llama_free(self.handle)
+
+
+class LlamaBackend:
+    name = "llama"
+
+    def __init__(
+        self,
+        file: GgufFile,
+        placement: Placement,
+        *,
+        threads: int,
+        flash: bool | None,
+        repack: bool,
+    ) -> None:
+        self.placement = placement
+        self._file = file
+        self.threads = threads
+        self._flash = flash
+        self._repack = repack
+        self._vocabulary_size = len(file.required("tokenizer.ggml.tokens"))
+        self._model: llama_cpp.llama_model_p | None = None
+
+    def footprint(self, longest: int) -> Footprint:
+        weights = Bytes()
+        for name, tensor in self._file.tensors.items():
+            layer = int(name.split(".")[1]) if name.startswith("blk.") else OUTPUT
+            device = self.placement.layers[layer]
+            weights[HOST if name == "token_embd.weight" else device.memory] += tensor.size
+        contexts = {tokens: self._context_size(tokens) for tokens in doublings(longest)}
+        return Footprint(weights, weights[HOST], Curve(contexts), Curve({longest: Bytes()}))
+
+    def _context_size(self, tokens: int) -> Bytes:
+        """A bound from the model's sizes: llama.cpp's C interface does not report its buffers."""
+        tensors, architecture = self._file.tensors, self._file.architecture
+        width = self._file.required(f"{architecture}.embedding_length")
+        heads = np.max(self._file.required(f"{architecture}.attention.head_count"))
+        experts = np.max(self._file.metadata.get(f"{architecture}.expert_used_count", 1))
+        inner = max(t.shape[1] for name, t in tensors.items() if ".ffn_up" in name)
+        scores = tokens * (2 if self._flash is not False else 2 + heads)
+        layer = int(4 * tokens * (experts * (4 * inner + 2 * width) + 6 * width + scores))
+        logits = 4 * min(tokens, _MOST_OUTPUTS) * self._vocabulary_size
+        size = Bytes({device.memory: layer for device in self.placement.layers})
+        size[self.placement.layers[OUTPUT].memory] += logits
+        size[HOST] += logits + _CONTEXT_OVERHEAD
+        return size
+
+    def load(self) -> None:
+        cpu()  # has ggml load its plug-ins
+        gpus = self.placement.gpus
+        devices = (ctypes.c_void_p * (len(gpus) + 1))(*(gpu.handle for gpu in gpus))
+        shares = [self.placement.layers.count(gpu) for gpu in gpus]
+        params = llama_cpp.llama_model_default_params()
+        params.devices = ctypes.addressof(devices)
+        params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*shares)
+        params.n_gpu_layers = self.placement.offloaded
+        params.use_extra_bufts = self._repack
+        self._model = llama_cpp.llama_model_load_from_file(os.fsencode(self._file.path), params)
+        if not self._model:
+            raise StartupError(
+                f"llama.cpp cannot load {self._file.path} ({take_error()}); download it again"
+            )
+
+    def reserve(self, tokens: int) -> None:
+        """Each context has scratch of its own."""
+
+    def warm_up(self, context: LlamaContext, tokens: int) -> None:
+        first = np.zeros(1, np.int32)
+        self.run([(context, Rows(np.zeros(2, np.int32), 0, 2, Attention.TWO_WAY, first))])
+
+    def new_context(self, tokens: int) -> LlamaContext:
+        params = llama_cpp.llama_context_default_params()
+        # llama.cpp aborts unless one micro-batch holds the whole sequence.
+        params.n_ctx = params.n_batch = params.n_ubatch = padded(tokens)
+        params.n_outputs_max = min(params.n_batch, _MOST_OUTPUTS)
+        params.n_threads = params.n_threads_batch = self.threads
+        params.flash_attn_type = _FLASH[self._flash]
+        handle = llama_cpp.llama_init_from_model(self._model, params) if self._model else None
+        if not handle:
+            raise OutOfMemory(f"no memory for a context of {tokens} tokens ({take_error()})")
+        return LlamaContext(handle, padded(tokens))
+
+    def run(self, work: Sequence[tuple[LlamaContext, Rows]]) -> list[Output]:
+        return [self._output(context, rows) for context, rows in work]
+
+    def free(self) -> None:
+        if self._model:
+            llama_cpp.llama_model_free(self._model)
+
+    def _output(self, context: LlamaContext, rows: Rows) -> HostOutput:
+        parts = np.array_split(rows.outputs, -(-len(rows.outputs) // _MOST_OUTPUTS))
+        if len(parts) == 1:
+            return HostOutput(self._pass(context, rows, rows.outputs))
+        return HostOutput(np.concatenate([self._pass(context, rows, p).copy() for p in parts]))
+
+    def _pass(self, context: LlamaContext, rows: Rows, outputs: Ints) -> Floats:
+        """The result is the context's own buffer, good until its next pass."""
+        batch, count = context.batch, len(rows.tokens)
+        batch.n_tokens = count
+        np.ctypeslib.as_array(batch.token, (count,))[:] = rows.tokens
+        np.ctypeslib.as_array(batch.pos, (count,))[:] = rows.positions
+        np.ctypeslib.as_array(batch.n_seq_id, (count,))[:] = 1
+        np.ctypeslib.as_array(batch.logits, (count,))[:] = np.isin(np.arange(count), outputs)
+        for index in range(count):
+            batch.seq_id[index][0] = 0
+        if status := llama_cpp.llama_decode(context.handle, batch):
+            raise GenerationFailed(f"llama.cpp failed a step with status {status}")
+        logits = llama_cpp.llama_get_logits(context.handle)
+        return np.ctypeslib.as_array(logits, (len(outputs), self._vocabulary_size))

@@ -1,0 +1,100 @@
+"""Tensors that outlive a step. They are described first, so sizes are known before allocation."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from denoised.errors import OutOfMemory
+from denoised.footprint import MIB, Bytes
+from denoised.runtime.devices import Device
+from denoised.runtime.ggml import (
+    F32,
+    USAGE_WEIGHTS,
+    Tensor,
+    ggml,
+    head,
+    new_context,
+    new_tensor,
+)
+
+_MOST_TENSORS = 4096
+
+
+@cache
+def placeholder(buffer_type: int) -> int:
+    """An empty buffer. It tells the scheduler where a tensor will be, before it is there."""
+    buffer = ggml.backend_buft_alloc_buffer(buffer_type, 0)
+    ggml.backend_buffer_set_usage(buffer, USAGE_WEIGHTS)
+    return int(buffer)
+
+
+class _Shelf:
+    """The tensors of one buffer."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.context = new_context(_MOST_TENSORS)
+        self.tensors: list[Tensor] = []
+        self.size = 0
+        self.buffer: int | None = None
+
+
+class TensorStore:
+    def __init__(self) -> None:
+        self._shelves: dict[int, _Shelf] = {}
+
+    def new(
+        self, device: Device, kind: int, shape: tuple[int, ...], buffer_type: int | None = None
+    ) -> Tensor:
+        buffer_type = buffer_type or device.buffer_type
+        if buffer_type not in self._shelves:
+            self._shelves[buffer_type] = _Shelf(device)
+        shelf = self._shelves[buffer_type]
+        tensor = new_tensor(shelf.context, kind, shape)
+        shelf.size += ggml.backend_buft_get_alloc_size(buffer_type, tensor)
+        shelf.tensors.append(tensor)
+        head(tensor).buffer = placeholder(buffer_type)
+        return tensor
+
+    def sizes(self) -> Bytes:
+        total = Bytes()
+        for shelf in self._shelves.values():
+            total[shelf.device.memory] += shelf.size
+        return total
+
+    def allocate(self, *, weights: bool = False) -> None:
+        for buffer_type, shelf in self._shelves.items():
+            for tensor in shelf.tensors:
+                head(tensor).buffer = None
+            shelf.buffer = ggml.backend_alloc_ctx_tensors_from_buft(shelf.context, buffer_type)
+            if not shelf.buffer:
+                self.free()
+                raise OutOfMemory(f"{shelf.device.name} refused {shelf.size // MIB} MiB")
+            if weights:
+                ggml.backend_buffer_set_usage(shelf.buffer, USAGE_WEIGHTS)
+        if not weights:
+            self.clear()  # also takes the pages now, so that the books are true at once
+
+    def clear(self) -> None:
+        for shelf in self._shelves.values():
+            ggml.backend_buffer_clear(shelf.buffer, 0)
+
+    def free(self) -> None:
+        for shelf in self._shelves.values():
+            ggml.backend_buffer_free(shelf.buffer)
+            ggml.free(shelf.context)
+        self._shelves = {}
+
+
+def write(tensor: Tensor, values: NDArray[np.generic]) -> None:
+    values = np.ascontiguousarray(values)
+    ggml.backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
+
+
+def read(tensor: Tensor) -> NDArray[np.generic]:
+    """A flat copy of an F32 or I32 tensor."""
+    size = ggml.nbytes(tensor)
+    values = np.empty(size // 4, np.float32 if head(tensor).type == F32 else np.int32)
+    ggml.backend_tensor_get(tensor, values.ctypes.data, 0, size)
+    return values

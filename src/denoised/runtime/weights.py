@@ -1,0 +1,154 @@
+"""A model's weights: each is checked as a family asks for it, and all are loaded together."""
+
+import mmap
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from denoised import system
+from denoised.errors import StartupError
+from denoised.footprint import HOST, Bytes
+from denoised.runtime.devices import Device, cpu
+from denoised.runtime.ggml import (
+    F32,
+    I32,
+    USAGE_WEIGHTS,
+    Tensor,
+    ggml,
+    head,
+    new_context,
+    new_tensor,
+)
+from denoised.runtime.gguf_file import GgufFile, StoredTensor
+from denoised.runtime.placement import Placement
+from denoised.runtime.store import TensorStore, placeholder, write
+
+_PROBE_ROWS = 32
+
+
+class Weights:
+    def __init__(self, file: GgufFile, placement: Placement, *, repack: bool) -> None:
+        self.file = file
+        self.placement = placement
+        self._repacking_types = cpu().repacking_buffer_types() if repack else []
+        self._store = TensorStore()
+        self._copied: dict[Tensor, StoredTensor] = {}
+        self._mapped: dict[str, Tensor] = {}
+        self._mapped_context = new_context(len(file.tensors) + 1)
+        self._mappings: dict[Path, _Mapping] = {}
+        self._derived: list[Callable[[], None]] = []
+        self.unread = set(file.tensors)
+
+    def has(self, name: str) -> bool:
+        return name in self.file.tensors
+
+    def table(self, name: str, *shape: int) -> Tensor:
+        """A table whose rows are looked up. It stays mapped: a step reads little of it."""
+        return self._map(name, self._stored(name, shape))
+
+    def vector(self, name: str, layer: int, length: int) -> Tensor:
+        stored = self._stored(name, (length,))
+        if stored.kind != F32:
+            kind = ggml.type_name(stored.kind).decode()
+            raise self._refusal(f"the tensor {name} has type {kind}, not f32")
+        device = self.placement.layers[layer]
+        return self._copy(stored, device) if device.is_gpu else self._map(name, stored)
+
+    def matrix(self, name: str, layer: int, *shape: int) -> Tensor:
+        """A matrix, or a stack of one for each expert, in the first buffer that can multiply it."""
+        stored = self._stored(name, shape)
+        kind = ggml.type_name(stored.kind).decode()
+        if kind in ("i8", "i16", "i32", "i64", "f64", "q8_1", "q8_K"):
+            raise self._refusal(f"the tensor {name} has type {kind}, which is not one for weights")
+        stacked = len(shape) == 3
+        device = self.placement.of_experts(layer) if stacked else self.placement.layers[layer]
+        choices = [(device, device.buffer_type)] if device.is_gpu else []
+        choices += [(cpu(), buffer_type) for buffer_type in self._repacking_types]
+        for candidate, buffer_type in choices:
+            if _can_multiply(candidate, buffer_type, stored):
+                return self._copy(stored, candidate, buffer_type)
+        return self._map(name, stored)
+
+    def sizes(self) -> Bytes:
+        return self._store.sizes() + Bytes({HOST: self.mapped_bytes})
+
+    @property
+    def mapped_bytes(self) -> int:
+        return sum(self.file.tensors[name].size for name in self._mapped)
+
+    def load(self) -> None:
+        self._mappings = {path: _Mapping(path) for path in self.file.paths}
+        self._store.allocate(weights=True)
+        for tensor, stored in self._copied.items():
+            self._mappings[stored.path].copy(stored, tensor)
+        for name, tensor in self._mapped.items():
+            stored = self.file.tensors[name]
+            self._mappings[stored.path].attach(stored, tensor)
+        for fill in self._derived:
+            fill()
+
+    def free(self) -> None:
+        self._store.free()
+        ggml.free(self._mapped_context)
+        for mapping in self._mappings.values():
+            ggml.backend_buffer_free(mapping.buffer)
+        self._mappings = {}
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        stored = self.file.tensors.get(name)
+        if stored is None:
+            raise self._refusal(f"the tensor {name} is missing")
+        if stored.shape != (*shape, 1, 1, 1)[:4]:
+            found = [size for i, size in enumerate(stored.shape) if i < len(shape) or size > 1]
+            raise self._refusal(f"the tensor {name} has shape {found}, not {list(shape)}")
+        self.unread.discard(name)
+        return stored
+
+    def _refusal(self, reason: str) -> StartupError:
+        return StartupError(f"{self.file.path}: {reason}; convert or download the file again")
+
+    def _map(self, name: str, stored: StoredTensor) -> Tensor:
+        if name not in self._mapped:
+            self._mapped[name] = new_tensor(self._mapped_context, stored.kind, stored.shape)
+            head(self._mapped[name]).buffer = placeholder(cpu().buffer_type)
+        return self._mapped[name]
+
+    def _copy(self, stored: StoredTensor, device: Device, buffer_type: int | None = None) -> Tensor:
+        tensor = self._store.new(device, stored.kind, stored.shape, buffer_type)
+        self._copied[tensor] = stored
+        return tensor
+
+
+class _Mapping:
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._bytes = np.frombuffer(self._pages, np.uint8)
+        self.buffer = ggml.backend_cpu_buffer_from_ptr(self._bytes.ctypes.data, len(self._bytes))
+        ggml.backend_buffer_set_usage(self.buffer, USAGE_WEIGHTS)
+
+    def attach(self, stored: StoredTensor, tensor: Tensor) -> None:
+        head(tensor).buffer = None
+        ggml.backend_tensor_alloc(self.buffer, tensor, self._bytes.ctypes.data + stored.offset)
+        # Read it in now, or the first request would wait for the disk.
+        self._bytes[stored.offset : stored.offset + stored.size : mmap.PAGESIZE].max()
+
+    def copy(self, stored: StoredTensor, tensor: Tensor) -> None:
+        write(tensor, self._bytes[stored.offset : stored.offset + stored.size])
+        system.release_pages(self._pages, stored.offset, stored.size)
+
+
+def _can_multiply(device: Device, buffer_type: int, stored: StoredTensor) -> bool:
+    context = new_context(4)
+    weight = new_tensor(context, stored.kind, stored.shape)
+    head(weight).buffer = placeholder(buffer_type)
+    if stored.shape[2] == 1:
+        rows = new_tensor(context, F32, (stored.shape[0], _PROBE_ROWS))
+        product = ggml.mul_mat(context, weight, rows)
+    else:
+        rows = new_tensor(context, F32, (stored.shape[0], 1, _PROBE_ROWS))
+        product = ggml.mul_mat_id(context, weight, rows, new_tensor(context, I32, (2, _PROBE_ROWS)))
+    supported = device.supports(product)
+    ggml.free(context)
+    return supported

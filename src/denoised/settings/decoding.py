@@ -1,0 +1,52 @@
+"""Options that are both flags of the server and fields of a request."""
+
+from dataclasses import fields, replace
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field
+
+from denoised.settings.option import Also, Options
+
+MOST_TOKENS = 1 << 31
+
+Sampler = TypeVar("Sampler", bound=Any)
+
+
+class DecodingOptions(Options):
+    """Decoding"""
+
+    seed: Annotated[int | None, Field(ge=-(1 << 63), lt=1 << 64)] = None
+    """The same seed gives the same reply. Unset or -1 is a fresh one for each request."""
+    temperature: Annotated[float | None, Also("--temp"), Field(ge=0, le=10)] = None
+    """Masked models: 0 takes the likeliest token. Unset is the family's own."""
+    top_p: Annotated[float | None, Field(ge=0, le=1)] = None
+    """Masked models: draw from the likeliest tokens that hold this much probability."""
+    top_k: Annotated[int | None, Field(ge=-1, le=MOST_TOKENS)] = None
+    """Masked models: draw from this many likeliest tokens. 0 or -1 is all."""
+    diffusion_steps: Annotated[int | None, Field(ge=1, le=1 << 16)] = None
+    """Masked models: the most steps for a whole reply. Unset is one a token (RND1: 256)."""
+    ranking: Literal["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"] | None = None
+    """Masked models: which slots a step commits first. Unset is the family's own."""
+    guidance_scale: Annotated[float | None, Field(ge=0, le=20)] = None
+    """Masked models: classifier-free guidance. It takes two full passes a step."""
+    block_length: Annotated[int | None, Field(ge=1, le=MOST_TOKENS)] = None
+    """Masked models: slots that are filled together. Unset is 8 on a CPU and 32 on a GPU, or
+    the family's own when the dual cache and the short tail are both off."""
+    confidence_threshold: Annotated[float | None, Field(ge=0, le=1)] = None
+    """Masked models: commit every slot that is this sure. 0 turns it off. Unset is 0.9."""
+    dual_cache: bool | None = None
+    """Masked models: after a block's first step, recompute only the block. Unset is on."""
+    short_tail: bool | None = None
+    """Masked models: leave out masks far beyond the block. Unset is on."""
+    tail_length: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
+    """Masked models: masks that the short tail keeps. Unset is 24 on a CPU and 96 on a GPU."""
+    early_stop: bool | None = None
+    """Masked models: stop once all before the first end token is settled. Unset is on."""
+
+    def applied_to(self, sampler: Sampler) -> Sampler:
+        """A sampler takes the options that it has a field for, where they are set."""
+        names = {field.name for field in fields(sampler)} & DecodingOptions.model_fields.keys()
+        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        if given.get("top_k") == -1:
+            given["top_k"] = 0
+        return replace(sampler, **given)

@@ -1,0 +1,68 @@
+"""The options as command-line flags."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from denoised.settings import Settings
+from denoised.settings.option import Options, spellings
+
+
+def groups() -> Iterator[tuple[str, dict[str, FieldInfo]]]:
+    for group in Settings.__bases__:
+        assert issubclass(group, Options)
+        yield group.__doc__ or "", group.model_fields
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flags(name: str, field: FieldInfo) -> list[str]:
+    others = spellings(field).flags.split()
+    return sorted([flag(name), *others], key=lambda each: each.startswith("--"))
+
+
+def off_flags(name: str, field: FieldInfo) -> list[str]:
+    if not is_switch(field):
+        return []
+    return [flag(f"no_{name}"), *spellings(field).off.split()]
+
+
+def is_switch(field: FieldInfo) -> bool:
+    return field.annotation in (bool, bool | None)
+
+
+def value_name(field: FieldInfo) -> str:
+    kinds = [field.annotation, *get_args(field.annotation)]
+    choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
+    names = {int: "N", float: "X", Path: "FILE"}
+    usual = "|".join([names[kind] for kind in kinds if kind in names] + choices)
+    return spellings(field).metavar or usual or "TEXT"
+
+
+def help_text(field: FieldInfo) -> str:
+    text = " ".join((field.description or "").split())
+    if field.default in (None, [], ""):
+        return text
+    default = {True: "on", False: "off"}[field.default] if is_switch(field) else field.default
+    return f"{text} Default: {default}."
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Values stay strings: the settings check them, wherever they came from."""
+    for title, fields in groups():
+        group = parser.add_argument_group(title)
+        for name, field in fields.items():
+            shared: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+            text = help_text(field).replace("%", "%%")
+            if is_switch(field):
+                group.add_argument(*flags(name, field), action="store_true", help=text, **shared)
+                group.add_argument(*off_flags(name, field), action="store_false", **shared)
+            else:
+                group.add_argument(
+                    *flags(name, field), metavar=value_name(field), help=text, **shared
+                )

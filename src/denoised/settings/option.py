@@ -1,0 +1,27 @@
+"""How an option is declared: once, as a field of a group."""
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.fields import FieldInfo
+
+
+@dataclass(frozen=True)
+class Also:
+    """Spellings beyond the option's own name."""
+
+    flags: str = ""
+    off: str = ""  # flags that turn a switch off
+    metavar: str | None = None
+
+
+class Options(BaseModel):
+    """A field's docstring is its help."""
+
+    model_config = ConfigDict(
+        frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, protected_namespaces=()
+    )
+
+
+def spellings(field: FieldInfo) -> Also:
+    return next((each for each in field.metadata if isinstance(each, Also)), Also())

@@ -1,0 +1,34 @@
+"""Calls that not every operating system has."""
+
+import mmap
+import os
+import signal
+from pathlib import Path
+
+import psutil
+
+
+def release_pages(pages: mmap.mmap, offset: int, size: int) -> None:
+    """Stops counting a stretch of a mapped file as ours, once it has been copied."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        start = offset - offset % mmap.PAGESIZE
+        pages.madvise(mmap.MADV_DONTNEED, start, size + offset - start)
+
+
+def usable_cores() -> int:
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return cores
+
+
+def leave_signals_to_parent() -> None:
+    """A terminal or a service manager signals the whole group, and the parent must drain first."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
+    return (Path(base) if base else Path.home() / ".cache") / "denoised"
