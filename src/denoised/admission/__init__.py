@@ -1,0 +1,1 @@
+"""One queue for memory, concurrency and pooled contexts."""

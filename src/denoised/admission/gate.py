@@ -1,0 +1,163 @@
+"""Who may run now. Plain numbers in and out: no clock, no event loop, no model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from denoised.errors import NeverFits, QueueFull
+from denoised.footprint import MIB, Bytes
+
+# Without FIFO, a waiter that this many have passed holds back all behind it.
+MOST_PASSES = 8
+
+Obstacle = Literal[
+    "engine", "concurrency", "context_pool", "memory_limit", "free_memory", "queue_order"
+]
+
+
+@dataclass(frozen=True)
+class Rules:
+    budget: Bytes  # what requests may take of each device, all together
+    margin: int = 0
+    pool_size: int = 0
+    max_running: int = 0  # 0 is no limit, here and in the next two
+    max_waiting: int = 0
+    max_waiting_bytes: int = 0
+    fifo: bool = True
+
+
+@dataclass(frozen=True)
+class Reading:
+    total: int
+    free: int
+    taken_at: float = 0.0
+
+
+@dataclass(eq=False)
+class Ticket:
+    cost: Bytes
+    pooled: bool
+    request_id: int = 0
+    arrived_at: float = 0.0
+    number: int = 0
+    place: int = 0  # how many were waiting when it came
+    slot: int | None = None
+    waits_for: Obstacle | None = None
+    waited_for: set[Obstacle] = field(default_factory=set)
+    passes: int = 0
+    allocated_at: float | None = None  # readings taken later include its cost
+
+
+class Gate:
+    def __init__(self, rules: Rules, readings: Callable[[], Mapping[str, Reading]] = dict) -> None:
+        self.rules = rules
+        self._readings = readings
+        self.next_number = 1
+        self.open = True
+        self.waiting: list[Ticket] = []
+        self.running: list[Ticket] = []
+        self.free_slots = list(range(rules.pool_size))
+        self.booked = Bytes()
+
+    def arrive(self, tickets: list[Ticket]) -> None:
+        """Queues the choices of one request, all or none. Call `admit` before, and after."""
+        for ticket in tickets:
+            self.refuse_if_impossible(ticket.cost)
+        if self._obstacle(tickets[0]) or any(map(self._holds_back, self.waiting)):
+            self._refuse_if_full(tickets[0])
+        for ticket in tickets:
+            ticket.number, ticket.place = self.next_number, len(self.waiting)
+            self.next_number += 1
+            self.waiting.append(ticket)
+
+    def admit(self) -> list[Ticket]:
+        """Lets in all who may run now, and tells the others what they wait for."""
+        admitted: list[Ticket] = []
+        passed: list[Ticket] = []
+        blocked = False
+        for ticket in self.waiting:
+            ticket.waits_for = "queue_order" if blocked else self._obstacle(ticket)
+            if ticket.waits_for:
+                ticket.waited_for.add(ticket.waits_for)
+                passed.append(ticket)
+                blocked = blocked or self._holds_back(ticket)
+                continue
+            self._book(ticket)
+            admitted.append(ticket)
+            for earlier in passed:
+                earlier.passes += 1
+            blocked = any(map(self._holds_back, passed))
+        self.waiting = passed
+        return admitted
+
+    def leave(self, ticket: Ticket) -> None:
+        if ticket in self.waiting:
+            self.waiting.remove(ticket)
+        elif ticket in self.running:
+            self.running.remove(ticket)
+            self.booked -= ticket.cost
+            if ticket.slot is not None:
+                self.free_slots.append(ticket.slot)
+
+    def rooms(self) -> dict[Obstacle, Bytes]:
+        """What one more request may take of each device: by the books, and by the readings."""
+        by_books = Bytes(
+            {name: size - self.booked[name] for name, size in self.rules.budget.items()}
+        )
+        by_readings = Bytes(by_books)
+        for name, reading in self._readings().items():
+            unseen = sum(
+                ticket.cost[name]
+                for ticket in self.running
+                if ticket.allocated_at is None or ticket.allocated_at >= reading.taken_at
+            )
+            by_readings[name] = max(reading.free - unseen - self.rules.margin, 0)
+        return {"memory_limit": by_books, "free_memory": by_readings}
+
+    def refuse_if_impossible(self, cost: Bytes) -> None:
+        for name, size in cost.items():
+            if size > (budget := self.rules.budget[name]):
+                raise NeverFits(
+                    f"this request needs {size / MIB:.1f} MiB of {name} memory, and requests can "
+                    f"have at most {budget / MIB:.1f} MiB; shorten it or ask for a smaller context",
+                    numbers={"needed_bytes": size, "budget_bytes": budget},
+                )
+
+    @property
+    def waiting_bytes(self) -> int:
+        return sum(ticket.cost.total() for ticket in self.waiting)
+
+    def _obstacle(self, ticket: Ticket) -> Obstacle | None:
+        if not self.open:
+            return "engine"
+        if 0 < self.rules.max_running <= len(self.running):
+            return "concurrency"
+        if ticket.pooled and not self.free_slots:
+            return "context_pool"
+        return next((name for name, room in self.rooms().items() if ticket.cost - room), None)
+
+    def _holds_back(self, ticket: Ticket) -> bool:
+        return self.rules.fifo or ticket.passes >= MOST_PASSES
+
+    def _book(self, ticket: Ticket) -> None:
+        self.running.append(ticket)
+        self.booked += ticket.cost
+        if ticket.pooled:
+            ticket.slot = self.free_slots.pop(0)
+
+    def _refuse_if_full(self, ticket: Ticket) -> None:
+        if 0 < (limit := self.rules.max_waiting) <= len(self.waiting):
+            raise QueueFull(
+                f"the queue is full: {len(self.waiting)} requests wait, and the limit is {limit}",
+                numbers={"queued_requests": len(self.waiting), "max_queue_requests": limit},
+            )
+        if (
+            0
+            < (limit := self.rules.max_waiting_bytes)
+            < (size := self.waiting_bytes + ticket.cost.total())
+        ):
+            raise QueueFull(
+                f"the queue is full: it would hold requests for {size / MIB:.1f} MiB, "
+                f"and the limit is {limit / MIB:.1f} MiB",
+                numbers={"queued_bytes": size, "max_queue_memory_bytes": limit},
+            )

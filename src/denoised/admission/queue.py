@@ -1,0 +1,81 @@
+"""The gate on the event loop: waiting, waking and timing out."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from typing import NoReturn
+
+from denoised.admission.gate import Gate, Ticket
+from denoised.errors import QueueFull, QueueTimeout, RequestError
+
+_RECHECK_SECONDS = 0.25  # other programs free memory too, and do not say so
+_LONGEST_RETRY_AFTER = 60  # the OpenAI SDK ignores a longer one
+
+
+class Queue:
+    def __init__(self, gate: Gate, timeout: float | None = None) -> None:
+        self.gate = gate
+        self._timeout = timeout
+        self._verdicts: dict[Ticket, asyncio.Future[RequestError | None]] = {}
+        self._admitted_at: dict[Ticket, float] = {}
+        self._service_times: deque[float] = deque([1.0], maxlen=32)
+        self.peak_booked = self.peak_waiting = self.pool_hits = self.pool_misses = 0
+
+    def join(self, tickets: list[Ticket]) -> None:
+        """Every ticket that joins must `leave`."""
+        self.wake()
+        try:
+            self.gate.arrive(tickets)
+        except QueueFull as error:
+            error.retry_after = self.retry_after()
+            raise
+        for ticket in tickets:
+            self._verdicts[ticket] = asyncio.get_running_loop().create_future()
+        self.wake()
+
+    async def turn(self, ticket: Ticket, *, patient: bool = False) -> None:
+        verdict = self._verdicts[ticket]
+        if not verdict.done():
+            limit = None if patient else self._timeout
+            left = None if limit is None else ticket.arrived_at + limit - time.monotonic()
+            await asyncio.wait([verdict], timeout=left)
+        if not verdict.done():
+            waited, limit_ms = (
+                time.monotonic() - ticket.arrived_at,
+                int(1000 * (self._timeout or 0)),
+            )
+            raise QueueTimeout(
+                f"not admitted within {limit_ms} ms: the request waited for {ticket.waits_for}",
+                numbers={"waited_ms": int(1000 * waited), "queue_timeout_ms": limit_ms},
+                retry_after=self.retry_after(),
+            )
+        if refusal := verdict.result():
+            raise refusal
+
+    def leave(self, ticket: Ticket) -> None:
+        self.gate.leave(ticket)
+        self._verdicts.pop(ticket, None)
+        if (admitted_at := self._admitted_at.pop(ticket, None)) is not None:
+            self._service_times.append(time.monotonic() - admitted_at)
+        self.wake()
+
+    def wake(self) -> None:
+        for ticket in self.gate.admit():
+            self._admitted_at[ticket] = time.monotonic()
+            self._verdicts[ticket].set_result(None)
+            self.pool_hits += ticket.pooled
+            self.pool_misses += bool(self.gate.rules.pool_size) and not ticket.pooled
+        self.peak_booked = max(self.peak_booked, self.gate.booked.total())
+        self.peak_waiting = max(self.peak_waiting, self.gate.waiting_bytes)
+
+    async def keep_waking(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_RECHECK_SECONDS)
+            self.wake()
+
+    def retry_after(self) -> int:
+        """About how long the present queue takes to clear."""
+        usual = sum(self._service_times) / len(self._service_times)
+        seconds = usual * (len(self.gate.waiting) + 1) / max(len(self.gate.running), 1)
+        return min(max(math.ceil(seconds), 1), _LONGEST_RETRY_AFTER)

@@ -1,0 +1,32 @@
+"""The one place where an error gets its status and its shape on the wire."""
+
+from typing import Any
+
+from fastapi.responses import JSONResponse
+
+from denoised import errors
+from denoised.errors import RequestError
+
+_STATUS: dict[type, tuple[int, str]] = {
+    errors.InvalidRequest: (400, "invalid_request_error"),
+    errors.BodyTooLarge: (413, "invalid_request_error"),
+    errors.QueueFull: (429, "rate_limit_error"),
+    errors.ClientLeft: (499, "invalid_request_error"),
+    errors.Unavailable: (503, "server_error"),
+    RequestError: (500, "server_error"),
+}
+
+
+def status_and_type(error: RequestError) -> tuple[int, str]:
+    return next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    message = f"{error.message}: {error.detail}" if error.detail else error.message
+    kind = status_and_type(error)[1]
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: RequestError, status: int | None = None) -> JSONResponse:
+    headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
+    return JSONResponse(error_body(error), status or status_and_type(error)[0], headers)

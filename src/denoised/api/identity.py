@@ -1,0 +1,28 @@
+"""Gives every exchange an `x-request-id`: the client's own, if it sent a sane one."""
+
+import re
+import uuid
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_SANE = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
+
+
+class RequestIds:
+    # Plain ASGI, because Starlette's BaseHTTPMiddleware can hide a client's departure.
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        given = Headers(scope=scope).get("x-request-id", "")
+        name = scope["request_id"] = given if _SANE.fullmatch(given) else uuid.uuid4().hex
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = name
+            await send(message)
+
+        return await self._app(scope, receive, send_with_id)

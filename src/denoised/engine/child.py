@@ -1,0 +1,76 @@
+"""One engine process, as asyncio sees it."""
+
+import asyncio
+import multiprocessing
+import queue
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import structlog
+
+from denoised.engine import process
+from denoised.engine.messages import FromEngine, Logged, ToEngine
+from denoised.errors import EngineLost
+from denoised.runtime.backend import Backend
+
+log = structlog.get_logger()
+
+
+class Child:
+    """Threads do the reading and writing: a pipe blocks while the engine is in a step."""
+
+    def __init__(self, plan: Callable[[], Backend], longest: int) -> None:
+        spawning = multiprocessing.get_context("spawn")
+        self._pipe, theirs = spawning.Pipe()
+        self._process = spawning.Process(
+            target=process.main, args=(theirs, plan, longest), name="denoised-engine"
+        )
+        self._process.start()
+        theirs.close()
+        self.pid = self._process.pid
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[FromEngine | EngineLost] = asyncio.Queue()
+        self._outbox: queue.SimpleQueue[ToEngine | None] = queue.SimpleQueue()
+        self._ended = asyncio.Event()
+        threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=self._write, daemon=True).start()
+
+    def send(self, message: ToEngine) -> None:
+        self._outbox.put(message)
+
+    async def receive(self) -> FromEngine:
+        message = await self._inbox.get()
+        if isinstance(message, EngineLost):
+            raise message
+        return message
+
+    async def stop(self) -> None:
+        self._process.kill()  # it holds nothing that must be saved
+        await self._ended.wait()
+
+    def _read(self) -> None:
+        with suppress(RuntimeError):  # the event loop has closed
+            with suppress(EOFError, OSError):
+                while True:
+                    message = self._pipe.recv()
+                    if isinstance(message, Logged):
+                        getattr(log, message.level)(message.text)
+                    else:
+                        self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
+            self._process.join()
+            self._outbox.put(None)
+            lost = EngineLost(f"the engine {_fate(self._process.exitcode or 0)}")
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, lost)
+            self._loop.call_soon_threadsafe(self._ended.set)
+
+    def _write(self) -> None:
+        while (message := self._outbox.get()) is not None:
+            with suppress(OSError):  # the reader reports the end
+                self._pipe.send(message)
+        self._pipe.close()
+
+
+def _fate(code: int) -> str:
+    return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"

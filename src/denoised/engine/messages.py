@@ -1,0 +1,84 @@
+"""All that passes between the HTTP process and the engine's."""
+
+from dataclasses import dataclass, field
+
+from denoised.decoding.reply import FinishReason
+from denoised.decoding.task import Task
+from denoised.errors import DenoisedError, RequestError
+from denoised.footprint import Bytes, Footprint, GpuReading
+
+
+@dataclass(frozen=True)
+class Load:
+    pool_size: int
+    pool_tokens: int
+
+
+@dataclass(frozen=True)
+class Start:
+    job: int
+    task: Task
+    slot: int | None  # of the pool; None is a fresh context
+    context_tokens: int
+    needed_tokens: int
+
+
+@dataclass(frozen=True)
+class Cancel:
+    job: int
+
+
+@dataclass(frozen=True)
+class Planned:
+    """The first message of an engine: its sizes, before it allocates anything."""
+
+    backend: str
+    footprint: Footprint
+    gpus: list[GpuReading]
+    offloaded_layers: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    unreported: Bytes  # what the devices' libraries took beyond the footprint
+
+
+@dataclass(frozen=True)
+class Refused:
+    error: DenoisedError
+
+
+@dataclass
+class Effort:
+    steps: int = 0
+    blocks: int = 0
+    context_seconds: float = 0.0
+    encoding_seconds: float = 0.0
+    denoising_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Sent when a job has its context, and after each of its steps."""
+
+    job: int
+    effort: Effort
+    tokens: list[int] = field(default_factory=list)
+    finish: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class Failed:
+    job: int
+    error: RequestError
+
+
+@dataclass(frozen=True)
+class Logged:
+    level: str
+    text: str
+
+
+ToEngine = Load | Start | Cancel
+FromEngine = Planned | Ready | Refused | Progress | Failed | Logged

@@ -1,0 +1,92 @@
+"""The engine's process, from its start to its end."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import structlog
+
+from denoised import system
+from denoised.engine.loop import Loop
+from denoised.engine.messages import FromEngine, Load, Logged, Planned, Ready, Refused
+from denoised.engine.pool import ContextPool
+from denoised.errors import DenoisedError
+from denoised.footprint import Bytes, Footprint, GpuReading
+from denoised.runtime.backend import Backend
+
+
+class Pipe(Protocol):
+    def send(self, message: Any, /) -> None: ...
+    def recv(self) -> Any: ...
+    def poll(self, timeout: float | None = 0.0) -> bool: ...
+    def close(self) -> None: ...
+
+
+def main(pipe: Pipe, plan: Callable[[], Backend], longest: int) -> None:
+    system.leave_signals_to_parent()
+    # Before it aborts, ggml would run a debugger for seconds to print a backtrace.
+    os.environ.setdefault("GGML_NO_BACKTRACE", "1")
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    send = _serialised(pipe.send)
+    _send_logs_to(send)
+    try:
+        _serve(pipe, _start(pipe, send, plan(), longest))
+    except DenoisedError as error:
+        send(Refused(error))
+    except (EOFError, ConnectionError):
+        pass  # the HTTP process has closed its end
+
+
+def _start(pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, longest: int) -> Loop:
+    footprint, before = backend.footprint(longest), _readings(backend)
+    send(Planned(backend.name, footprint, before, backend.placement.offloaded, backend.threads))
+    load = pipe.recv()
+    backend.load()
+    pool = ContextPool(backend, load)
+    send(Ready(_unreported(footprint, load, before, _readings(backend))))
+    return Loop(backend, pool, send)
+
+
+def _serve(pipe: Pipe, loop: Loop) -> None:
+    while True:
+        while not loop.busy or pipe.poll():
+            loop.handle(pipe.recv())
+        loop.step()
+
+
+def _readings(backend: Backend) -> list[GpuReading]:
+    return [gpu.reading() for gpu in backend.placement.gpus if gpu.memory == gpu.name]
+
+
+def _unreported(
+    footprint: Footprint, load: Load, before: list[GpuReading], after: list[GpuReading]
+) -> Bytes:
+    taken = Bytes({old.name: old.free - new.free for old, new in zip(before, after, strict=True)})
+    return taken - footprint.weights - footprint.pool(load.pool_size, load.pool_tokens)
+
+
+def _exit_with_parent() -> None:
+    """An engine that outlived a killed server would hold the GPU."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _serialised(send: Callable[[FromEngine], None]) -> Callable[[FromEngine], None]:
+    lock = threading.Lock()  # ggml may log from a thread of its own
+
+    def locked(message: FromEngine) -> None:
+        with lock:
+            send(message)
+
+    return locked
+
+
+def _send_logs_to(send: Callable[[FromEngine], None]) -> None:
+    def forward(_: object, level: str, record: structlog.typing.EventDict) -> str:
+        send(Logged(level, record["event"]))
+        raise structlog.DropEvent
+
+    structlog.configure(processors=[forward])

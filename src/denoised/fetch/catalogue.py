@@ -1,0 +1,29 @@
+"""Short names for the published diffusion models."""
+
+from denoised.footprint import MIB
+
+SHORT_NAMES = {
+    "diffusiongemma": "unsloth/diffusiongemma-26B-A4B-it-GGUF:Q4_K_M",
+    "llada-moe": "mradermacher/LLaDA-MoE-7B-A1B-Instruct-GGUF:Q4_K_M",
+    "llada": "mradermacher/LLaDA-8B-Instruct-GGUF:Q4_K_M",
+    "llada-1.5": "mradermacher/LLaDA-1.5-GGUF:Q4_K_M",
+    "dream": "bartowski/Dream-org_Dream-v0-Instruct-7B-GGUF:Q4_K_M",
+    "dream-coder": "mradermacher/Dream-Coder-v0-Instruct-7B-GGUF:Q4_K_M",
+    "rnd1": "vikramkr/RND1-Base-0910-Q8_0-GGUF:Q8_0",
+}
+_GIB = 1024 * MIB
+
+
+def resolve(name: str) -> tuple[str, str | None]:
+    """The repository and quantisation that `REPO[:QUANT]` or `SHORT[:QUANT]` stands for."""
+    repository, _, quant = name.partition(":")
+    repository, _, usual = SHORT_NAMES.get(repository.lower(), repository).partition(":")
+    return repository, quant or usual or None
+
+
+def suggestion(gpu_bytes: int, host_bytes: int) -> str:
+    if gpu_bytes >= 21 * _GIB:
+        return "This machine's GPU suits DiffusionGemma (16.8 GB): -hf diffusiongemma"
+    if max(gpu_bytes, host_bytes) >= 7 * _GIB:
+        return "This machine suits LLaDA-MoE (4.5 GB): -hf llada-moe"
+    return "The smallest real model, LLaDA-MoE (-hf llada-moe), wants 8 GB of memory"

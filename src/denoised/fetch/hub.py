@@ -1,0 +1,95 @@
+"""Files from the Hugging Face hub, or from its cache when the hub cannot be reached."""
+
+import re
+from pathlib import Path
+
+import huggingface_hub as hub
+import structlog
+from huggingface_hub import errors
+
+from denoised.errors import StartupError
+
+log = structlog.get_logger()
+
+_DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
+_TIMEOUT_SECONDS = 15
+_PART = re.compile(r"-\d{5}-of-\d{5}$")
+
+
+def download_gguf(repository: str, quant: str | None) -> Path:
+    """Fetches every part of one quantisation, and returns the first."""
+    try:
+        # Not list_repo_files, which retries for half a minute when the machine is offline.
+        files = hub.HfApi().model_info(repository, timeout=_TIMEOUT_SECONDS).siblings or []
+    except Exception as error:  # the client's own errors, and those of whichever HTTP library
+        if cached := _cached_gguf(repository, quant):
+            log.info(f"using the cached copy of {repository}: {_reason(error)}")
+            return cached
+        raise _failure(repository, error) from None
+    names = [file.rfilename for file in files]
+    chosen = _choose(names, quant)
+    if not chosen:
+        offered = sorted({re.split(r"[.-]", _stem(name))[-1] for name in _weights(names)})
+        advice = f"name one of its own after a colon: {', '.join(offered)}"
+        raise StartupError(
+            f"{repository} has no {quant or _DEFAULT_QUANTS[0]} GGUF file; "
+            + (advice if offered else "use a repository of GGUF conversions")
+        )
+    return [download(repository, name) for name in chosen][0]  # noqa: RUF015
+
+
+def download(repository: str, name: str) -> Path:
+    try:
+        return Path(hub.hf_hub_download(repository, name))
+    except Exception as error:
+        raise _failure(repository, error) from None
+
+
+def _weights(names: list[str]) -> list[str]:
+    helpers = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+    return sorted(n for n in names if n.lower().endswith(".gguf") and not helpers.search(n))
+
+
+def _stem(name: str) -> str:
+    return _PART.sub("", name[: -len(".gguf")])
+
+
+def _choose(names: list[str], quant: str | None) -> list[str]:
+    models: dict[str, list[str]] = {}
+    for name in _weights(names):
+        models.setdefault(_stem(name), []).append(name)
+    for wanted in (quant,) if quant else _DEFAULT_QUANTS:
+        pattern = re.compile(rf"(^|[./-]){re.escape(wanted)}$", re.IGNORECASE)
+        if matching := [stem for stem in models if pattern.search(stem)]:
+            return models[min(matching, key=len)]  # "Q4_K_M", not "UD-Q4_K_M"
+    return next(iter(models.values())) if len(models) == 1 and not quant else []
+
+
+def _cached_gguf(repository: str, quant: str | None) -> Path | None:
+    try:
+        repositories = hub.scan_cache_dir().repos
+    except errors.CacheNotFound:
+        return None
+    revisions = [r for each in repositories if each.repo_id == repository for r in each.revisions]
+    for revision in sorted(revisions, key=lambda each: each.last_modified, reverse=True):
+        folder = revision.snapshot_path
+        names = [file.file_path.relative_to(folder).as_posix() for file in revision.files]
+        if chosen := _choose(names, quant):
+            return folder / chosen[0]
+    return None
+
+
+def _reason(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+def _failure(repository: str, error: Exception) -> StartupError:
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return StartupError(
+            f"the hub has no repository {repository} that you may read; "
+            "check the name, or set HF_TOKEN if it is private or gated"
+        )
+    return StartupError(
+        f"cannot download {repository} ({_reason(error)}); "
+        "check the network and the disk, or give a local file with -m"
+    )

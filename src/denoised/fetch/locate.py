@@ -1,0 +1,32 @@
+"""From the model options to a path."""
+
+from pathlib import Path
+
+from denoised.errors import StartupError
+from denoised.fetch.catalogue import SHORT_NAMES, resolve
+from denoised.settings.model import ModelOptions
+
+
+def locate(options: ModelOptions) -> Path:
+    # Importing the hub's client takes longer than loading a small model, so it is done late.
+    if options.hf_repo:
+        return _from_hub(options.hf_repo)
+    if options.model is None:
+        from denoised.fetch.starter import starter_path
+
+        return starter_path()
+    if str(options.model).partition(":")[0].lower() in SHORT_NAMES and not options.model.exists():
+        return _from_hub(str(options.model))
+    return options.model
+
+
+def _from_hub(name: str) -> Path:
+    from denoised.fetch.hub import download_gguf
+
+    repository, quant = resolve(name)
+    if "/" not in repository:
+        raise StartupError(
+            f"-hf takes OWNER/REPO[:QUANT] or a short name, not {name!r}; "
+            f"the short names are {', '.join(SHORT_NAMES)}"
+        )
+    return download_gguf(repository, quant)

@@ -1,0 +1,1 @@
+"""The path of a request, whatever dialect it came in."""

@@ -1,0 +1,32 @@
+"""What a running request tells the API. Every dialect reads this one stream."""
+
+from dataclasses import dataclass
+
+from denoised.chat.parser import Piece
+
+
+@dataclass(frozen=True)
+class Admitted:
+    pass
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Part:
+    choice: int
+    content: Piece | Finish
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The last event."""
+
+    prompt_tokens: int
+    completion_tokens: int
+
+
+Event = Admitted | Part | Usage

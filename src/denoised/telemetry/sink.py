@@ -1,0 +1,77 @@
+"""Writes lines from a thread, so that a full disk or an unread pipe never stops the server."""
+
+import os
+import queue
+import threading
+from pathlib import Path
+
+from denoised.errors import StartupError
+
+_STDERR = 2
+_BACKLOG_BYTES = 8 << 20
+_FLUSH_SECONDS = 2.0
+
+
+class LineSink:
+    def __init__(self, path: Path | None = None) -> None:
+        """Without a path it writes to stderr."""
+        self._path = path
+        self._torn = False  # the last line lacks its end
+        try:
+            self._descriptor = self._open() if path else _STDERR
+        except OSError as error:
+            raise StartupError(
+                f"cannot write --audit-log {path}: {error.strerror}; give another path"
+            ) from None
+        self._lines: queue.SimpleQueue[tuple[bytes, bool] | threading.Event] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._backlog = 0
+        self.lost_records = 0
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def write(self, line: str, *, is_record: bool = False) -> None:
+        data = line.encode(errors="replace") + b"\n"
+        with self._lock:
+            if self._backlog + len(data) > _BACKLOG_BYTES:
+                self.lost_records += is_record
+                return
+            self._backlog += len(data)
+        self._lines.put((data, is_record))
+
+    def flush(self) -> None:
+        """Waits a short while for all that was written so far."""
+        reached = threading.Event()
+        self._lines.put(reached)
+        reached.wait(_FLUSH_SECONDS)
+
+    def _work(self) -> None:
+        while True:
+            item = self._lines.get()
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            data, is_record = item
+            written = self._append(data)
+            with self._lock:
+                self._backlog -= len(data)
+                self.lost_records += is_record and not written
+
+    def _append(self, data: bytes) -> bool:
+        try:
+            data = b"\n" * self._torn + data
+            while data:
+                count = os.write(self._descriptor, data)
+                self._torn, data = data[count - 1 : count] != b"\n", data[count:]
+        except OSError:
+            return False
+        return True
+
+    def _open(self) -> int:
+        assert self._path
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+        self._torn = False
+        if os.fstat(descriptor).st_size and os.access(self._path, os.R_OK):
+            with self._path.open("rb") as file:
+                file.seek(-1, os.SEEK_END)
+                self._torn = file.read(1) != b"\n"
+        return descriptor

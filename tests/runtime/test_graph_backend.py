@@ -1,0 +1,72 @@
+"""Each optimisation of the graph back end against its plain path."""
+
+from dataclasses import fields
+
+import numpy as np
+import pytest
+
+from denoised.steps import Adjustment, HostOutput, Question, Summary
+from tests.support.backends import full_pass, loaded, logits_of, some_tokens, two_way
+from tests.support.tiny import masked_shapes, write_masked
+
+
+@pytest.mark.parametrize("flash", ["on", "off"])
+def test_a_cached_step_equals_a_full_pass_while_no_token_has_changed(tiny_file, flash):
+    tokens = some_tokens(50)
+    with loaded(tiny_file, flash_attn=flash) as (backend, context):
+        full = logits_of(backend, context, two_way(tokens))
+        cached = logits_of(backend, context, two_way(tokens[20:29], 20, 50))
+    assert np.abs(cached - full[20:29]).max() < 0.02
+
+
+def test_with_one_layer_a_cached_step_equals_a_full_pass_whatever_changed_in_the_block(tmp_path):
+    later = {name: None for name in masked_shapes("llada", 320) if name[:6] in ("blk.1.", "blk.2.")}
+    path = write_masked(tmp_path / "m.gguf", shapes=later, keys={"llada.block_count": 1})
+    before, after = some_tokens(50), some_tokens(50)
+    after[20:29] = some_tokens(9, seed=2)
+    with loaded(path) as (backend, context):
+        stale = logits_of(backend, context, two_way(before))
+        cached = logits_of(backend, context, two_way(after[20:29], 20, 50))
+    assert np.abs(cached - full_pass(path, after)[20:29]).max() < 0.02
+    assert np.abs(cached - stale[20:29]).max() > 1
+
+
+def test_a_reused_graph_equals_a_new_one(tiny_file):
+    first, second = some_tokens(30), some_tokens(30, seed=2)
+    with loaded(tiny_file) as (backend, context):
+        logits_of(backend, context, two_way(first))
+        reused = logits_of(backend, context, two_way(second))
+    assert np.array_equal(reused, full_pass(tiny_file, second))
+
+
+def test_repacked_weights_equal_mapped_ones(tmp_path):
+    path = write_masked(tmp_path / "m.gguf", quants=["Q4_0"])
+    repacked, mapped = (full_pass(path, some_tokens(30), repack=each) for each in (True, False))
+    assert np.abs(repacked - mapped).max() < 0.4
+
+
+def test_weights_that_are_not_repacked_stay_mapped(tiny_file):
+    with loaded(tiny_file, repack=False) as (backend, _):
+        footprint = backend.footprint(256)
+    assert footprint.mapped == footprint.weights.total() > 0.95 * tiny_file.stat().st_size
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1.0, 2.0])
+def test_sampling_on_the_device_equals_numpy(tiny_file, temperature):
+    count, rng = 150, np.random.default_rng(3)
+    change = Adjustment(
+        np.arange(0, 300, 3, dtype=np.int32),
+        rng.standard_normal(100, np.float32),
+        1 + rng.random(100, np.float32),
+    )
+    uniforms = rng.random(count, np.float32)
+    question = Question(temperature, uniforms, change, confidence=True, entropy=True, candidates=7)
+    with loaded(tiny_file) as (backend, context):
+        (output,) = backend.run([(context, two_way(some_tokens(count)))])
+        found = output.summary(question)
+        plain = HostOutput(output.logits(np.arange(count, dtype=np.int32))).summary(question)
+    assert (found.drawn != found.best).any()
+    for field in fields(Summary):
+        np.testing.assert_allclose(
+            getattr(found, field.name), getattr(plain, field.name), atol=1e-4
+        )

@@ -1,0 +1,53 @@
+"""Back ends and decoders in the test's own process."""
+
+from contextlib import contextmanager
+
+import numpy as np
+
+from denoised.models.loading import plan_backend
+from denoised.settings.runtime import RuntimeOptions
+from denoised.steps import Attention, Rows
+
+
+@contextmanager
+def loaded(path, tokens=256, **options):
+    """A back end and one context of it."""
+    backend = plan_backend(path, RuntimeOptions(**options))
+    backend.load()
+    backend.reserve(tokens)
+    context = backend.new_context(tokens)
+    try:
+        yield backend, context
+    finally:
+        context.free()
+        backend.free()
+
+
+def some_tokens(count, vocabulary=320, seed=1):
+    return np.random.default_rng(seed).integers(4, vocabulary, count, dtype=np.int32)
+
+
+def two_way(tokens, start=0, visible=None):
+    every = np.arange(len(tokens), dtype=np.int32)
+    return Rows(tokens, start, visible or len(tokens), Attention.TWO_WAY, every)
+
+
+def logits_of(backend, context, rows):
+    (output,) = backend.run([(context, rows)])
+    return output.logits(np.arange(len(rows.outputs), dtype=np.int32))
+
+
+def full_pass(path, tokens, **options):
+    with loaded(path, len(tokens), **options) as (backend, context):
+        return logits_of(backend, context, two_way(tokens))
+
+
+def decode(decoder, run):
+    """Runs a decoder to its end, and returns the rows that it offered."""
+    steps, offered = decoder.steps(), []
+    try:
+        offered.append(next(steps))
+        while True:
+            offered.append(steps.send(run(offered[-1])))
+    except StopIteration:
+        return offered

@@ -1,0 +1,157 @@
+"""A real `denoised serve` in a process of its own, on a real socket."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from functools import cached_property
+
+import httpx
+import openai
+import psutil
+
+COMMAND = [sys.executable, "-m", "denoised"]
+PATIENCE = 180  # seconds; only a broken test waits this long
+
+
+def wait_until(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def environment(extra=None):
+    ours = ("DENOISED_", "LLAMA_ARG_", "LLAMA_API_KEY")
+    return {k: v for k, v in os.environ.items() if not k.startswith(ours)} | (extra or {})
+
+
+def run_command(*arguments, env=None):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, env=environment(env), timeout=PATIENCE
+    )
+
+
+def refusal(*arguments, env=None):
+    """The one line with which `serve` refuses to start."""
+    result = run_command("serve", "--port", 0, *arguments, env=env)
+    assert result.returncode != 0
+    (line,) = (each for each in result.stderr.splitlines() if "while the model loads" not in each)
+    return line
+
+
+def events_of(response):
+    """The payloads of a stream, as they arrive."""
+    for line in response.iter_lines():
+        if line.startswith("data: "):
+            yield line[6:] if line == "data: [DONE]" else json.loads(line[6:])
+
+
+class Server:
+    def __init__(self, folder, *flags, env=None, command=COMMAND, wait=True):
+        self.audit_path, self.log_path = folder / "audit.jsonl", folder / "stderr.txt"
+        arguments = ["serve", "--port", 0, "--audit-log", self.audit_path, *flags]
+        with self.log_path.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, *map(str, arguments)], stderr=log, env=environment(env), cwd=folder
+            )
+        try:
+            if wait:
+                self.wait_for_log("is ready at")
+        except BaseException:
+            self.stop()
+            raise
+
+    @cached_property
+    def url(self):
+        return self.wait_for_log(r"(?:listening|is ready) at (\S+)")[1]
+
+    @cached_property
+    def http(self):
+        return httpx.Client(base_url=self.url, timeout=PATIENCE)
+
+    @cached_property
+    def sdk(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    @property
+    def engine(self):
+        children = psutil.Process(self.process.pid).children()
+        (engine,) = (child for child in children if "spawn_main" in " ".join(child.cmdline()))
+        return engine
+
+    def wait_for_log(self, pattern):
+        def found():
+            exited, match = self.process.poll() is not None, re.search(pattern, self.log)
+            assert match or not exited, self.log
+            return match
+
+        return wait_until(found)
+
+    def memory(self):
+        return self.http.get("/memory").json()
+
+    def wait_for_memory(self, **expected):
+        wait_until(lambda: expected.items() <= self.memory().items())
+
+    def complete(self, prompt="Hello", **fields):
+        return self.http.post("/v1/completions", json={"prompt": prompt, **fields})
+
+    def chat(self, text="Hello", **fields):
+        body = {"messages": [{"role": "user", "content": text}], **fields}
+        return self.http.post("/v1/chat/completions", json=body)
+
+    @contextmanager
+    def endless_request(self, **fields):
+        """A stream that holds its place until it is closed. It needs a model that never ends."""
+        body = {"prompt": "Hello", "max_tokens": 1500, "stream": True} | SLOWEST | fields
+        with self.http.stream("POST", "/v1/completions", json=body) as response:
+            yield response
+
+    def records(self, event=None):
+        lines = self.audit_path.read_text().split("\n")[:-1]
+        return [r for r in map(json.loads, lines) if event in (None, r["event"])]
+
+    def closing_record(self, response):
+        """The record that closed the request behind an HTTP response."""
+        name = response.headers["x-request-id"]
+        return wait_until(
+            lambda: [
+                r for r in self.records() if r["event"] in CLOSING and r["x_request_id"] == name
+            ]
+        )[-1]
+
+    def assert_books_balance(self):
+        self.wait_for_memory(active_requests=0, queued_requests=0)
+        memory = self.memory()
+        assert memory["active_request_memory_bytes"] == 0
+        assert memory["context_pool_available"] == memory["context_pool_size"]
+
+    def stop(self):
+        for name in {"http", "sdk"} & vars(self).keys():
+            getattr(self, name).close()
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+
+
+CLOSING = ("generation_complete", "request_error")
+REFERENCE = {"confidence_threshold": 0, "dual_cache": False, "short_tail": False}
+SLOWEST = REFERENCE | {"early_stop": False, "block_length": 1}

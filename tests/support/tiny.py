@@ -1,0 +1,138 @@
+"""Small GGUFs with random weights."""
+
+import gguf
+import numpy as np
+
+WIDTH, INNER, LAYERS, HEADS, KV_HEADS = 64, 96, 3, 4, 2
+CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|mask|>"]
+END, MASK = 2, 3
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+
+
+def add_vocabulary(writer, size, pre="qwen2", control=CONTROL, user_defined=()):
+    """The markers, then a token for each byte, then one merge, then filler."""
+    plain = [*gguf.vocab.bytes_to_unicode().values(), "he"]
+    tokens = [*control, *user_defined, *plain]
+    tokens += [f"filler{index}" for index in range(len(tokens), size)]
+    kinds = [gguf.TokenType.CONTROL] * len(control)
+    kinds += [gguf.TokenType.USER_DEFINED] * len(user_defined)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds + [gguf.TokenType.NORMAL] * (size - len(kinds)))
+    writer.add_token_merges(["h e"])
+
+
+def masked_shapes(architecture, vocabulary):
+    """In NumPy's order."""
+    head = WIDTH // HEADS
+    layer = {
+        "attn_norm.weight": (WIDTH,),
+        "ffn_norm.weight": (WIDTH,),
+        "attn_q.weight": (WIDTH, WIDTH),
+        "attn_k.weight": (KV_HEADS * head, WIDTH),
+        "attn_v.weight": (KV_HEADS * head, WIDTH),
+        "attn_output.weight": (WIDTH, WIDTH),
+    }
+    if architecture in ("llada-moe", "rnd1"):
+        layer |= {
+            "attn_q_norm.weight": (head,),
+            "attn_k_norm.weight": (head,),
+            "ffn_gate_inp.weight": (8, WIDTH),
+            "ffn_gate_exps.weight": (8, 32, WIDTH),
+            "ffn_up_exps.weight": (8, 32, WIDTH),
+            "ffn_down_exps.weight": (8, WIDTH, 32),
+        }
+    else:
+        layer |= {
+            "ffn_gate.weight": (INNER, WIDTH),
+            "ffn_up.weight": (INNER, WIDTH),
+            "ffn_down.weight": (WIDTH, INNER),
+        }
+    return {
+        "token_embd.weight": (vocabulary, WIDTH),
+        "output_norm.weight": (WIDTH,),
+        "output.weight": (vocabulary, WIDTH),
+        **{f"blk.{i}.{name}": shape for i in range(LAYERS) for name, shape in layer.items()},
+    }
+
+
+def add_keys(writer, keys):
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
+    for key, value in keys.items():
+        if value is not None:
+            add = adders.get(type(value), writer.add_string)
+            (writer.add_array if isinstance(value, list) else add)(key, value)
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_masked(
+    path,
+    architecture="llada",
+    *,
+    quants=("F32",),
+    vocabulary=320,
+    shapes=None,
+    keys=None,
+    parts=1,
+    spoil=None,
+    **tokeniser,
+):
+    """`shapes` and `keys` add to the usual ones, or with None remove. The model never ends."""
+    shapes = masked_shapes(architecture, vocabulary) | (shapes or {})
+    shapes = {name: shape for name, shape in shapes.items() if shape}
+    writer = gguf.GGUFWriter(
+        path, architecture, split_max_tensors=-(-len(shapes) // parts) * (parts > 1)
+    )
+    usual = {
+        "block_count": LAYERS,
+        "context_length": 4096,
+        "embedding_length": WIDTH,
+        "feed_forward_length": INNER,
+        "attention.head_count": HEADS,
+        "attention.head_count_kv": KV_HEADS,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": 5000.0,
+    }
+    if architecture in ("llada-moe", "rnd1"):
+        usual |= {"expert_count": 8, "expert_used_count": 3, "expert_feed_forward_length": 32}
+    add_keys(
+        writer,
+        {f"{architecture}.{key}": value for key, value in usual.items()}
+        | {
+            "general.name": "tiny",
+            "diffusion.shift_logits": architecture in ("dream", "rnd1"),
+            "tokenizer.ggml.bos_token_id": 0,
+            "tokenizer.ggml.eos_token_id": END,
+            "tokenizer.ggml.mask_token_id": MASK,
+            "tokenizer.chat_template": CHATML,
+        }
+        | (keys or {}),
+    )
+    add_vocabulary(writer, vocabulary, **tokeniser)
+    rng = np.random.default_rng(0)
+    for index, (name, shape) in enumerate(shapes.items()):
+        values = rng.standard_normal(shape, np.float32)
+        if len(shape) == 1:
+            values = 0.3 * values + name.endswith("norm.weight")
+        elif name == "output.weight":
+            values *= 3 / np.sqrt(WIDTH, dtype=np.float32)
+            values[: len(CONTROL)] = 0
+        else:
+            values /= np.sqrt(shape[-1], dtype=np.float32)
+        if spoil:
+            spoil(name, values)
+        exact = len(shape) == 1 or "gate_inp" in name
+        kind = gguf.GGMLQuantizationType["F32" if exact else quants[index % len(quants)]]
+        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+    finish(writer)
+    return path if parts == 1 else path.with_name(f"{path.stem}-00001-of-{parts:05}.gguf")

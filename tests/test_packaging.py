@@ -1,0 +1,57 @@
+"""The package works away from the checkout. The dependencies are borrowed, as they take minutes."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import denoised
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, cwd=None):
+    return subprocess.run(command, cwd=cwd, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    shutil.copytree(ROOT / "src", folder / "src")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    run("git", "init", cwd=folder)
+    run("git", "add", ".", cwd=folder)
+    run(
+        "git",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@localhost",
+        "commit",
+        "-m",
+        "-",
+        cwd=folder,
+    )
+    return folder
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_serves(serve, tmp_path, repository, source):
+    pip, options = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation"]
+    requirement = f"git+{repository.as_uri()}"
+    if source == "wheel":
+        run(*pip, "wheel", *options, "--wheel-dir", tmp_path, repository)
+        (requirement,) = tmp_path.glob("*.whl")
+    run(*pip, "install", *options, "--target", target := tmp_path / "site", requirement)
+    # -S keeps the editable install of the checkout out of the path.
+    command = [sys.executable, "-S", target / "bin" / "denoised"]
+    env = {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
+    assert serve(model=None, command=command, env=env).chat(max_tokens=2).status_code == 200
+
+
+def test_the_python_api_is_the_version_alone():
+    assert denoised.__all__ == ["__version__"]
