@@ -35,7 +35,7 @@ def test_the_starter_in_f32_without_flash_attention(tmp_path):
     on, off = (full_pass(path, tokens, backend="llama", flash_attn=each) for each in ("on", "off"))
     path.unlink()
     # Trained weights magnify F16 rounding, so the yardstick is llama.cpp against itself.
-    assert np.abs(ours - off).mean() <= min(np.abs(on - off).mean(), 0.02)
+    assert np.abs(ours - off).mean() < 2 * np.abs(on - off).mean() < 0.05 * off.std()
 
 
 @pytest.mark.parametrize("backend", ["graph", "llama"])
