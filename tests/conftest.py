@@ -3,6 +3,7 @@ from hypothesis import settings
 
 from denoised.fetch.starter import starter_path
 from denoised.telemetry.logs import configure_logs
+from tests.support.cases import DATA
 from tests.support.server import Server
 from tests.support.tiny import write_masked
 
@@ -19,6 +20,11 @@ def starter_file():
 @pytest.fixture(scope="session")
 def tiny_file(tmp_path_factory):
     return write_masked(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def toy_file():
+    return DATA / "toy-canvas.gguf"
 
 
 @pytest.fixture
@@ -57,3 +63,4 @@ def shared_server(name, model):
 
 starter_process, starter = shared_server("starter", None)
 tiny_process, tiny = shared_server("tiny", "tiny_file")
+toy_process, toy = shared_server("toy", "toy_file")

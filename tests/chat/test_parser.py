@@ -1,7 +1,11 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.chat.parser import ReplyParser
+from denoised.chat.parser import ReplyParser, Text, Thought
+from denoised.chat.syntax import GEMMA, Syntax
+from denoised.chat.tokenizer import Tokenizer
+from denoised.runtime.vocabulary import Vocabulary
 
 
 def byte_tokens(tokenizer, data):
@@ -17,12 +21,12 @@ def streamed(parser, tokens):
 
 def test_a_character_goes_out_only_when_it_is_whole(tokenizer):
     tokens = byte_tokens(tokenizer, "ü🎉".encode())
-    assert streamed(ReplyParser(tokenizer), tokens) == ["ü", "🎉"]
+    assert streamed(ReplyParser(tokenizer, Syntax()), tokens) == ["ü", "🎉"]
 
 
 @given(st.binary(max_size=12))
 def test_bytes_that_are_not_utf8_are_replaced(tokenizer, data):
-    text = "".join(streamed(ReplyParser(tokenizer), byte_tokens(tokenizer, data)))
+    text = "".join(streamed(ReplyParser(tokenizer, Syntax()), byte_tokens(tokenizer, data)))
     assert text == data.decode(errors="replace")
 
 
@@ -30,6 +34,46 @@ def test_bytes_that_are_not_utf8_are_replaced(tokenizer, data):
 def test_text_ends_before_the_first_stop_to_be_complete(tokenizer, text, stops):
     ends = sorted((text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text)
     used, kept = ends[0] if ends else (len(text), len(text))
-    parser = ReplyParser(tokenizer, stops)
+    parser = ReplyParser(tokenizer, Syntax(), stops)
     assert "".join(streamed(parser, byte_tokens(tokenizer, text.encode()))) == text[:kept]
     assert (parser.stopped, parser.tokens) == (bool(ends), used)
+
+
+@pytest.fixture(scope="module")
+def gemma(toy_file):
+    return Tokenizer(Vocabulary(toy_file, "gemma4"))
+
+
+def parse(tokenizer, reply, stops=(), prompt=""):
+    parser = ReplyParser(tokenizer, GEMMA, stops, tokenizer.encode(prompt))
+    pieces = parser.feed(tokenizer.encode(reply, add_bos=False)) + parser.finish()
+    return ["".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Thought, Text)]
+
+
+@pytest.mark.parametrize(
+    ("reply", "thought", "answer"),
+    [
+        ("<|channel>thought\nHm.\n<channel|> Yes", "Hm.", " Yes"),
+        ("<|channel>thought\n<channel|>thought", "", "thought"),
+        ("<|channel>thought\nCut o", "Cut o", ""),
+        ("<|channel>thought", "", ""),
+        ("A<channel|>B<|turn><pad>", "", "AB"),
+        ("<think>\nHm.</think>\n\nYes", "Hm.", "Yes"),
+        ("Use <think> tags", "", "Use <think> tags"),
+    ],
+)
+def test_no_marker_of_a_thought_reaches_the_answer(gemma, reply, thought, answer):
+    assert parse(gemma, reply) == [thought, answer]
+
+
+def test_a_marker_that_is_spelled_out_is_text(gemma):
+    assert parse(gemma, gemma.markers.disguise("<|channel>x")) == ["", "<|channel>x"]
+
+
+def test_a_stop_text_applies_to_the_answer_only(gemma):
+    assert parse(gemma, "<|channel>thought\na.b<channel|>c.d", ["."]) == ["a.b", "c"]
+
+
+@pytest.mark.parametrize(("end", "thought"), [("", "a"), ("<channel|>", "")])
+def test_the_parser_starts_where_the_prompt_left_it(gemma, end, thought):
+    assert parse(gemma, "a<channel|>b", prompt=f"Hi<|channel>thought\n{end}")[0] == thought

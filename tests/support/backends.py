@@ -10,9 +10,9 @@ from denoised.steps import Attention, Rows
 
 
 @contextmanager
-def loaded(path, tokens=256, **options):
+def loaded(path, tokens=256, step_rows=32, **options):
     """A back end and one context of it."""
-    backend = plan_backend(path, RuntimeOptions(**options))
+    backend = plan_backend(path, RuntimeOptions(**options), step_rows)
     backend.load()
     backend.reserve(tokens)
     context = backend.new_context(tokens)

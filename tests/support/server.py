@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 
 import httpx
 import openai
@@ -43,6 +44,11 @@ def refusal(*arguments, env=None):
     assert result.returncode != 0
     (line,) = (each for each in result.stderr.splitlines() if "while the model loads" not in each)
     return line
+
+
+def peak_resident_mib(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
 def events_of(response):

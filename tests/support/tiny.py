@@ -136,3 +136,20 @@ def write_masked(
         writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
     finish(writer)
     return path if parts == 1 else path.with_name(f"{path.stem}-00001-of-{parts:05}.gguf")
+
+
+def rewrite(source, path, tensors=None, keys=None):
+    """A copy of a GGUF with some tensors and keys replaced, or with None removed."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")) and name not in (keys or {}):
+            writer.add_key_value(name, field.contents(), *field.types[:2])
+    add_keys(writer, keys or {})
+    for name, values in (
+        {each.name: each.data for each in reader.tensors} | (tensors or {})
+    ).items():
+        if values is not None:
+            writer.add_tensor(name, values)
+    finish(writer)
+    return path

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from denoised.api.bodies import Wire
 from denoised.api.fields import GenerationBody
 from denoised.api.writer import ChoicesWriter, Frame, Json
-from denoised.chat.parser import Piece
+from denoised.chat.parser import Piece, Text
 from denoised.serving.request import Chat, Request
 
 
@@ -40,7 +40,12 @@ class ChatWriter(ChoicesWriter):
         yield self.chunk([{"index": 0, "delta": delta, "finish_reason": None}])
 
     def message(self, index: int, pieces: list[Piece]) -> Json:
-        return {"message": {"role": "assistant", "content": "".join(p.text for p in pieces)}}
+        return {
+            "message": {
+                "role": "assistant",
+                "content": "".join(p.text for p in pieces if isinstance(p, Text)),
+            }
+        }
 
     def delta(self, index: int, piece: Piece | None) -> Json:
-        return {"delta": {"content": piece.text} if piece else {}}
+        return {"delta": {"content": piece.text} if isinstance(piece, Text) else {}}

@@ -4,7 +4,7 @@ from pydantic import AliasChoices, Field
 
 from denoised.api.fields import GenerationBody, TokenCount
 from denoised.api.writer import ChoicesWriter, Json
-from denoised.chat.parser import Piece
+from denoised.chat.parser import Piece, Text
 from denoised.serving.request import Request
 
 
@@ -25,7 +25,7 @@ class CompletionWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def message(self, index: int, pieces: list[Piece]) -> Json:
-        return {"text": "".join(piece.text for piece in pieces)}
+        return {"text": "".join(piece.text for piece in pieces if isinstance(piece, Text))}
 
     def delta(self, index: int, piece: Piece | None) -> Json:
         return self.message(index, [piece] if piece else [])

@@ -25,6 +25,7 @@ class Tokenizer:
         self.markers = Markers(
             vocabulary.control | {t: vocabulary.user_defined[t] for t in self._user_defined_markers}
         )
+        self.silent = frozenset(self.markers.tokens.values())  # never part of a reply's text
 
     def encode(self, text: str, *, add_bos: bool = True, at_most: int | None = None) -> list[int]:
         """Markers count unless they are disguised. Work ends after `at_most` tokens."""

@@ -3,9 +3,12 @@
 from collections.abc import Generator
 from typing import Protocol
 
+import numpy as np
+
+from denoised.decoding.canvas import CanvasDecoder
 from denoised.decoding.masked import MaskedDecoder
 from denoised.decoding.reply import Reply
-from denoised.decoding.task import Task
+from denoised.decoding.task import CanvasSampler, Task
 from denoised.steps import Output, Rows
 
 
@@ -17,4 +20,7 @@ class Decoder(Protocol):
 
 
 def decoder_for(task: Task) -> Decoder:
-    return MaskedDecoder(task, task.sampler)
+    rng = np.random.default_rng(task.seed)
+    if isinstance(task.sampler, CanvasSampler):
+        return CanvasDecoder(task, task.sampler, rng)
+    return MaskedDecoder(task, task.sampler, rng)

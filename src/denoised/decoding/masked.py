@@ -16,12 +16,12 @@ _NEVER = -1e9
 
 
 class MaskedDecoder:
-    def __init__(self, task: Task, sampler: MaskedSampler) -> None:
+    def __init__(self, task: Task, sampler: MaskedSampler, rng: np.random.Generator) -> None:
         self.reply = Reply(task)
         self._task = task
         self._sampler = sampler
         self._mask = task.traits.mask_token
-        self._rng = np.random.default_rng(task.seed)
+        self._rng = rng
         masks = np.full(task.max_tokens, self._mask, np.int32)
         self._sequence = np.concatenate([task.prompt, masks])
         self._slots = self._sequence[len(task.prompt) :]

@@ -30,6 +30,20 @@ class MaskedSampler:
 
 
 @dataclass(frozen=True)
+class CanvasSampler:
+    canvas_length: int = 256
+    canvas_steps: int = 48
+    canvas_t_max: float = 0.8
+    canvas_t_min: float = 0.4
+    canvas_entropy_bound: float = 0.1
+    canvas_stability: int = 1
+    canvas_confidence: float = 0.005
+
+
+Sampler = MaskedSampler | CanvasSampler
+
+
+@dataclass(frozen=True)
 class Traits:
     """What decoding needs to know of the model."""
 
@@ -38,6 +52,7 @@ class Traits:
     mask_token: int = -1
     shifted: bool = False  # row i - 1 predicts slot i
     has_cache: bool = True
+    step_rows: int = 0  # of a canvas model: the most rows in one step
 
 
 @dataclass(frozen=True)
@@ -45,5 +60,5 @@ class Task:
     prompt: Ints
     max_tokens: int
     seed: int
-    sampler: MaskedSampler
+    sampler: Sampler
     traits: Traits

@@ -3,17 +3,30 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from denoised.decoding.task import MaskedSampler, Traits
+from denoised.decoding.task import CanvasSampler, Sampler, Traits
 from denoised.errors import StartupError
-from denoised.models import dream, llada, llada_moe, rnd1
+from denoised.models import diffusion_gemma, dream, llada, llada_moe, rnd1
 from denoised.models.family import Family
 from denoised.runtime.gguf_file import GgufFile, read_gguf
 from denoised.runtime.vocabulary import Vocabulary
 
-FAMILIES = {module.FAMILY.architecture: module.FAMILY for module in (llada, llada_moe, dream, rnd1)}
+FAMILIES = {
+    module.FAMILY.architecture: module.FAMILY
+    for module in (diffusion_gemma, llada, llada_moe, dream, rnd1)
+}
 
 # A CPU pays for each row of a step, so narrow windows win. On a GPU rows are nearly free.
 _CPU_BLOCK_LENGTH, _CPU_TAIL_LENGTH = 8, 24
+_ENCODING_CHUNK = 512
+_CANVAS_KEYS = {
+    "canvas_length": "diffusion.canvas_length",
+    "canvas_steps": "diffusion.eb_max_steps",
+    "canvas_t_min": "diffusion.eb_t_min",
+    "canvas_t_max": "diffusion.eb_t_max",
+    "canvas_entropy_bound": "diffusion.eb_entropy_bound",
+    "canvas_stability": "diffusion.eb_stability_threshold",
+    "canvas_confidence": "diffusion.eb_confidence_threshold",
+}
 
 
 @dataclass(frozen=True)
@@ -38,13 +51,24 @@ class Description:
         return self.file.metadata.get("tokenizer.chat_template")
 
     def load_vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.file.path, self.file.architecture)
+        return Vocabulary(self.file.path, self.family.vocabulary_as or self.file.architecture)
 
-    def sampler(self, *, on_gpu: bool) -> MaskedSampler:
-        sampler = self.family.sampler
+    def sampler(self, *, on_gpu: bool) -> Sampler:
+        sampler, metadata = self.family.sampler, self.file.metadata
+        if isinstance(sampler, CanvasSampler):
+            return replace(
+                sampler, **{n: metadata[k] for n, k in _CANVAS_KEYS.items() if k in metadata}
+            )
         if on_gpu:
             return sampler
         return replace(sampler, fast_block_length=_CPU_BLOCK_LENGTH, tail_length=_CPU_TAIL_LENGTH)
+
+    def step_rows(self, canvas_length: int | None = None, chunk: int | None = None) -> int:
+        """The most rows in a step of a canvas model. A masked model has no bound, and gets 0."""
+        sampler = self.sampler(on_gpu=False)
+        if not isinstance(sampler, CanvasSampler):
+            return 0
+        return max(canvas_length or sampler.canvas_length, chunk or _ENCODING_CHUNK)
 
     def traits(
         self, vocabulary: Vocabulary, mask_token: int | None = None, shifted: bool | None = None
@@ -52,6 +76,8 @@ class Description:
         """The last two arguments correct a mislabelled conversion."""
         metadata, special = self.file.metadata, vocabulary.control | vocabulary.user_defined
         ends = {special[marker] for marker in self.family.end_markers if marker in special}
+        if isinstance(self.family.sampler, CanvasSampler):
+            return Traits(vocabulary.size, vocabulary.ends | ends)
         if mask_token is None:
             mask_token = metadata.get("tokenizer.ggml.mask_token_id", self.family.mask_token)
         if mask_token is None or not 0 <= mask_token < vocabulary.size:

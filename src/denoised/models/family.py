@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from denoised.decoding.task import MaskedSampler
+from denoised.chat.syntax import Syntax
+from denoised.decoding.task import Sampler
 from denoised.runtime.network import Network
 from denoised.runtime.weights import Weights
 
@@ -11,7 +12,9 @@ from denoised.runtime.weights import Weights
 @dataclass(frozen=True)
 class Family:
     architecture: str
-    sampler: MaskedSampler  # its authors' own settings
-    network: Callable[[Weights], Network] | None = None
+    sampler: Sampler  # its authors' own settings
+    network: Callable[[Weights, int], Network] | None = None  # also takes `Traits.step_rows`
     mask_token: int | None = None  # for a file that names none
     end_markers: tuple[str, ...] = ()  # beyond those that llama.cpp knows
+    syntax: Syntax | None = None  # else the chat template tells
+    vocabulary_as: str | None = None  # where llama.cpp does not know the architecture itself

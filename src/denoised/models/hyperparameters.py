@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from denoised.errors import StartupError
+from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import Rope
 
@@ -35,6 +35,14 @@ class Hyperparameters:
                 f"{self._file.path}: {self._prefix}{key} is not a positive number; convert it again"
             )
         return value
+
+    def head_size(self, suffix: str = "", layer: int = 0) -> int:
+        usual = self.width // self.count("attention.head_count", layer=layer)
+        size = self.count(f"attention.key_length{suffix}", usual)
+        for key in (f"attention.value_length{suffix}", f"rope.dimension_count{suffix}"):
+            if self.get(key, size) != size:
+                raise UnsupportedByGraph(f"{self._file.path}: {key} is not the head size, {size}")
+        return size
 
     def rope(self, mode: int) -> Rope:
         kind = self.get("rope.scaling.type", "linear")

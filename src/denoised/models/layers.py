@@ -74,7 +74,7 @@ class SelfAttention:
         width, heads = scope.hyper.width, scope.count("attention.head_count")
         self._layer = scope.layer
         self._rope = rope
-        self._size = size = scope.count("attention.key_length", width // heads)
+        self._size = size = scope.hyper.head_size(layer=scope.layer)
         self.kv_width = size * scope.count("attention.head_count_kv", heads)
         self._q = Linear(scope, "attn_q", width, size * heads, may_have_bias=True)
         self._k = Linear(scope, "attn_k", width, self.kv_width, may_have_bias=True)

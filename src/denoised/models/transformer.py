@@ -1,13 +1,13 @@
 """The pre-norm stack that all masked families share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from denoised.models.hyperparameters import Hyperparameters
 from denoised.models.layers import Norm, Scope, SelfAttention
 from denoised.runtime.batch import Batch
 from denoised.runtime.ggml import Tensor
 from denoised.runtime.graph import Graph
-from denoised.runtime.kv_cache import CacheLayout
+from denoised.runtime.kv_cache import CacheLayout, LayerCache
 from denoised.runtime.placement import OUTPUT
 from denoised.runtime.weights import Weights
 
@@ -31,7 +31,11 @@ class Layer:
 
 
 class Transformer:
-    def __init__(self, weights: Weights, make_layer: Callable[[Scope], Layer]) -> None:
+    transposed_embeddings: Sequence[Tensor] = ()
+
+    def __init__(
+        self, weights: Weights, step_rows: int, make_layer: Callable[[Scope], Layer]
+    ) -> None:
         hyper = Hyperparameters(weights.file)
         self.width, self.vocabulary_size = sizes = hyper.width, hyper.vocabulary_size
         self._embeddings = weights.table("token_embd.weight", *sizes)
@@ -39,7 +43,7 @@ class Transformer:
             make_layer(Scope(weights, hyper, index, f"blk.{index}."))
             for index in range(hyper.layers)
         ]
-        self.layout = CacheLayout([layer.attention.kv_width for layer in self._layers])
+        self.layout = CacheLayout([LayerCache(layer.attention.kv_width) for layer in self._layers])
         head = Scope(weights, hyper, OUTPUT)
         self._norm = Norm(head, "output_norm")
         tied = not head.has("output.weight")

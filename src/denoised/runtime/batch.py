@@ -6,11 +6,11 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from denoised.runtime.ggml import I32, Tensor, head
+from denoised.runtime.ggml import F16, I32, Tensor, head
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.store import write
-from denoised.steps import Rows
+from denoised.steps import Attention, Rows
 
 Work = Sequence[tuple[KVCache, Rows]]
 Fill = Callable[[Work], NDArray[np.generic]]
@@ -18,7 +18,10 @@ Fill = Callable[[Work], NDArray[np.generic]]
 
 def signature(work: Work) -> Hashable:
     """Steps with equal signatures run the same graph, with other inputs."""
-    return tuple((cache.serial, len(rows.tokens), rows.visible) for cache, rows in work)
+    return tuple(
+        (cache.serial, len(rows.tokens), cache.keys_in_view(rows), rows.attention, rows.conditioned)
+        for cache, rows in work
+    )
 
 
 class Batch:
@@ -37,6 +40,15 @@ class Batch:
             if head(tensor).buffer:
                 write(tensor, fill(work))
 
+    def each(self, x: Tensor, change: Callable[[KVCache, Rows, Tensor], Tensor]) -> Tensor:
+        """Changes each request's rows in a way of its own."""
+        g = self.graph
+        parts = [
+            change(cache, rows, g.rows(x, start, len(rows.tokens)))
+            for start, (cache, rows) in zip(self.starts, self.work, strict=True)
+        ]
+        return g.concat(parts, axis=1)
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Takes [head size, heads, rows], keeps K and V, and returns [all heads, rows]."""
         g = self.graph
@@ -46,15 +58,16 @@ class Batch:
         results = []
         for index, (cache, rows) in enumerate(self.work):
             start, count = self.starts[index], len(rows.tokens)
-            slots = self._slots(index)
+            window = cache.layout.layers[layer].window
+            slots, in_view = self._slots(index, window), cache.keys_in_view(rows, window)
             keys = g.set_rows(cache.keys[layer], g.rows(k, start, count), slots)
             values = g.set_rows(cache.values[layer], g.rows(v, start, count), slots)
             g.run(keys, values)
             attended = self._attention(
                 g.heads(q, head_size, start, count),
-                g.heads(keys, head_size, 0, rows.visible),
-                g.heads(values, head_size, 0, rows.visible),
-                None,
+                g.heads(keys, head_size, 0, in_view),
+                g.heads(values, head_size, 0, in_view),
+                self._mask(index, window),
                 scale,
             )
             results.append(g.reshape(attended, head_size * heads, count))
@@ -70,9 +83,19 @@ class Batch:
         weights = g.softmax(g.matmul_f32(k, q), scale, mask)
         return g.contiguous(g.swap_middle_axes(g.matmul(g.contiguous(g.transpose(v)), weights)))
 
-    def _slots(self, index: int) -> Tensor:
-        count = len(self.work[index][1].tokens)
-        return self._input(("slots", index), I32, (count,), lambda work: work[index][1].positions)
+    def _slots(self, index: int, window: int) -> Tensor:
+        cache, rows = self.work[index]
+        length, sizes = cache.length(window), (len(rows.tokens),)
+        key = "slots", index, window
+        return self._input(key, I32, sizes, lambda work: work[index][1].positions % length)
+
+    def _mask(self, index: int, window: int) -> Tensor | None:
+        cache, rows = self.work[index]
+        if rows.attention is Attention.TWO_WAY:
+            return None
+        sizes = cache.keys_in_view(rows, window), len(rows.tokens)
+        key = "mask", index, window
+        return self._input(key, F16, sizes, lambda work: cache.mask(work[index][1], window))
 
     def _joined(self, name: str, part: Callable[[Rows], NDArray[np.generic]]) -> Tensor:
         def fill(work: Work) -> NDArray[np.generic]:

@@ -115,6 +115,9 @@ class Graph:
     def concat(self, parts: list[Tensor], axis: int) -> Tensor:
         return reduce(lambda a, b: Tensor(ggml.concat(self._context, a, b, axis)), parts)
 
+    def repeat_rows(self, row: Tensor, count: int) -> Tensor:
+        return Tensor(ggml.repeat_4d(self._context, row, head(row).ne[0], count, 1, 1))
+
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
         """For each row of `x`, its elements at that row of `indices`, as [1, count, rows]."""
         width, rows = shape(x)[:2]

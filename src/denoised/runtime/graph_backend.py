@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from denoised.errors import UnsupportedByGraph
-from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
+from denoised.footprint import HOST, Bytes, Curve, Footprint, doublings, padded
 from denoised.runtime.batch import Batch, Work, signature
 from denoised.runtime.ggml import F32, Tensor
 from denoised.runtime.gguf_file import GgufFile
@@ -21,8 +21,8 @@ from denoised.steps import Adjustment, Attention, Ints, Output, Question, Rows
 
 _NODES_A_LAYER = 256
 _HEAD_NODES = 512
-# How many logits the head holds at once. A GPU is fastest on wide products.
-_HEAD_BYTES_ON_CPU, _HEAD_BYTES_ON_GPU = 16 * MIB, 64 * MIB
+# The head holds logits for this many rows at once. A GPU is fastest on wide products.
+_HEAD_ROWS_ON_CPU, _HEAD_ROWS_ON_GPU = 32, 128
 _SMALL_STEP = 8
 
 
@@ -125,8 +125,8 @@ class GraphBackend:
         batch.feed(work)
         scratch.layers.compute()
         return [
-            self._output(scratch, start + rows.outputs)
-            for start, (_, rows) in zip(batch.starts, work, strict=True)
+            self._output(scratch, cache, start + rows.outputs)
+            for start, (cache, rows) in zip(batch.starts, work, strict=True)
         ]
 
     def free(self) -> None:
@@ -141,32 +141,39 @@ class GraphBackend:
             layers=Scheduler(gpus, self.threads, capacity),
             head=Scheduler(gpus, self.threads, _HEAD_NODES),
             store=store,
-            hidden=store.new(self.placement.layers[OUTPUT], F32, (self._network.width, tokens)),
+            hidden=store.new(
+                self.placement.layers[OUTPUT], F32, (self._network.width, self._most_rows(tokens))
+            ),
         )
 
     def _build(self, scratch: _Scratch, work: Work) -> Batch:
         graph = scratch.layers.new_graph()
         batch = Batch(graph, work, flash=self._flash)
         hidden = self._network.hidden(batch)
-        graph.run(graph.copy_into(hidden, graph.rows(scratch.hidden, 0, batch.size)))
+        if any(len(rows.outputs) for _, rows in work):  # else the last keys and values end it
+            graph.run(graph.copy_into(hidden, graph.rows(scratch.hidden, 0, batch.size)))
         return batch
 
-    def _output(self, scratch: _Scratch, rows: Ints) -> DeviceOutput:
-        on_gpu = self.placement.layers[OUTPUT].is_gpu
-        budget = _HEAD_BYTES_ON_GPU if on_gpu else _HEAD_BYTES_ON_CPU
-        chunk = min(max(budget // (4 * self._network.vocabulary_size), 16), 64)
-        return DeviceOutput(scratch.head, self._network, scratch.hidden, rows, chunk)
+    def _output(self, scratch: _Scratch, cache: KVCache, rows: Ints) -> DeviceOutput:
+        chunk = _HEAD_ROWS_ON_GPU if self.placement.layers[OUTPUT].is_gpu else _HEAD_ROWS_ON_CPU
+        return DeviceOutput(scratch.head, self._network, scratch.hidden, rows, chunk, cache.soft)
 
     def _build_largest(self, scratch: _Scratch, cache: KVCache) -> None:
         rows = self._largest_rows(scratch.tokens)
         self._build(scratch, [(cache, rows)])
-        output = self._output(scratch, rows.outputs)
+        output = self._output(scratch, cache, rows.outputs)
         first = rows.outputs[: output.chunk]
-        output.build(first).summarise(self._hardest_question(len(first)))
+        output.build(first).summarise(self._hardest_question(len(first)), cache.soft, 0)
+
+    def _most_rows(self, tokens: int) -> int:
+        return min(tokens, self._network.layout.step_rows or tokens)
 
     def _largest_rows(self, tokens: int) -> Rows:
-        everything = np.arange(tokens, dtype=np.int32)
-        return Rows(np.zeros_like(everything), 0, tokens, Attention.TWO_WAY, everything)
+        every = np.arange(self._most_rows(tokens), dtype=np.int32)
+        if not self._network.layout.step_rows:
+            return Rows(np.zeros_like(every), 0, tokens, Attention.TWO_WAY, every)
+        start = tokens - len(every)
+        return Rows(np.zeros_like(every), start, tokens, Attention.CANVAS, every, conditioned=True)
 
     def _hardest_question(self, rows: int) -> Question:
         twos = np.full(1, 2, np.float32)
@@ -177,4 +184,5 @@ class GraphBackend:
             confidence=True,
             entropy=True,
             candidates=64,
+            keep_soft_embeddings=True,
         )

@@ -13,6 +13,7 @@ from denoised.runtime.ggml import F32, I32, Tensor
 from denoised.runtime.graph import Graph
 from denoised.runtime.network import Network
 from denoised.runtime.scheduler import Scheduler
+from denoised.runtime.soft_embeddings import soft_embeddings
 from denoised.runtime.store import read, write
 from denoised.steps import Adjustment, Floats, Ints, Question, Summary, summarise_in_chunks
 
@@ -20,6 +21,7 @@ from denoised.steps import Adjustment, Floats, Ints, Question, Summary, summaris
 class HeadGraph:
     def __init__(self, graph: Graph, network: Network, hidden: Tensor, rows: Ints) -> None:
         self._graph = graph
+        self._network = network
         self._vocabulary_size = network.vocabulary_size
         self.count = len(rows)
         self.inputs: dict[Tensor, NDArray[np.generic]] = {}
@@ -29,7 +31,7 @@ class HeadGraph:
     def keep_logits(self) -> None:
         self.outputs = {"logits": self._graph.output(self._logits)}
 
-    def summarise(self, question: Question) -> None:
+    def summarise(self, question: Question, soft: Tensor | None, first_row: int) -> None:
         g = self._graph
         logits = self._adjusted(question.adjustment) if question.adjustment else self._logits
         tempered = g.softmax(logits, 1 / question.temperature)
@@ -49,6 +51,9 @@ class HeadGraph:
             found["candidate_probability"] = g.gather(tempered, top)
             found["candidate_confidence"] = g.gather(plain, top)
         self.outputs = {name: g.output(tensor) for name, tensor in found.items()}
+        if soft and question.keep_soft_embeddings:
+            expected = soft_embeddings(g, self._network.transposed_embeddings, tempered)
+            g.run(g.copy_into(expected, g.rows(soft, first_row, self.count)))
 
     def _draw(self, probabilities: Tensor, uniforms: Floats) -> Tensor:
         """Counts the running sums that lie below a uniform share of their total."""
@@ -91,6 +96,7 @@ class DeviceOutput:
     hidden: Tensor
     rows: Ints  # of `hidden`
     chunk: int
+    soft: Tensor | None  # where the context keeps soft embeddings
 
     def summary(self, question: Question) -> Summary:
         return summarise_in_chunks(self._summary, question, len(self.rows), self.chunk)
@@ -115,7 +121,7 @@ class DeviceOutput:
 
     def _summary(self, part: slice, question: Question) -> Summary:
         head = self.build(self.rows[part])
-        head.summarise(question)
+        head.summarise(question, self.soft, part.start)
         return _as_summary(self._compute(head))
 
 

@@ -3,29 +3,74 @@
 from dataclasses import dataclass
 from itertools import count
 
+import numpy as np
+
 from denoised.footprint import padded
-from denoised.runtime.ggml import F16
-from denoised.runtime.placement import Placement
+from denoised.runtime.ggml import F16, F32, Tensor
+from denoised.runtime.placement import OUTPUT, Placement
 from denoised.runtime.store import TensorStore
+from denoised.steps import Attention, Rows
 
 _serials = count()
 
 
 @dataclass(frozen=True)
+class LayerCache:
+    width: int  # of a row of keys
+    window: int = 0  # a sliding layer sees this many positions, its own included
+
+
+@dataclass(frozen=True)
 class CacheLayout:
-    widths: list[int]  # of a row of keys, in each layer
+    layers: list[LayerCache]
+    step_rows: int = 0  # the most rows in a step of a causal model; 0 for a masked one
+    soft_width: int = 0  # of the soft embeddings that a step keeps for the next
 
 
 class KVCache:
-    """A layer's keys and values live on the device of its weights."""
+    """A layer's keys and values live on the device of its weights.
+
+    Position p is kept in row p modulo the layer's length, so a sliding layer is a ring.
+    """
 
     def __init__(self, layout: CacheLayout, placement: Placement, tokens: int) -> None:
         self.serial = next(_serials)  # graphs refer to it, and an address can be reused
-        self.tokens = padded(tokens)
+        self.layout = layout
+        self._tokens = padded(tokens)
         self.store = TensorStore()
-        shapes = [(placement.layers[i], (w, self.tokens)) for i, w in enumerate(layout.widths)]
+        shapes = [
+            (placement.layers[index], (layer.width, self.length(layer.window)))
+            for index, layer in enumerate(layout.layers)
+        ]
         self.keys = [self.store.new(device, F16, sizes) for device, sizes in shapes]
         self.values = [self.store.new(device, F16, sizes) for device, sizes in shapes]
+        self.soft: Tensor | None = None
+        if layout.soft_width:
+            sizes = layout.soft_width, layout.step_rows
+            self.soft = self.store.new(placement.layers[OUTPUT], F32, sizes)
+
+    def length(self, window: int) -> int:
+        if not window:
+            return self._tokens
+        return min(self._tokens, padded(window - 1 + self.layout.step_rows))
+
+    def keys_in_view(self, rows: Rows, window: int = 0) -> int:
+        if rows.attention is Attention.TWO_WAY:
+            return rows.visible  # exactly, so that it needs no mask
+        return min(padded(rows.visible), self.length(window))
+
+    def mask(self, rows: Rows, window: int) -> np.ndarray:
+        """Zero where a row may see a key, once the step's own keys are written."""
+        last = rows.visible - 1
+        held = last - (last - np.arange(self.keys_in_view(rows, window))) % self.length(window)
+        if rows.attention is Attention.CAUSAL:
+            newest = anchor = rows.positions[:, None]
+        else:
+            # A canvas's window does not slide with its rows: all see the same end of the prefix.
+            newest, anchor = np.array([[last]]), np.array([[rows.start]])
+        oldest = np.maximum(anchor - window + 1, 0) if window else 0
+        mask = np.where((oldest <= held) & (held <= newest), np.float16(0), np.float16(-np.inf))
+        return np.broadcast_to(mask, (len(rows.tokens), len(held)))
 
     def clear(self) -> None:
         self.store.clear()

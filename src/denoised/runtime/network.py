@@ -1,5 +1,6 @@
 """What a model family gives to the `graph` back end."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from denoised.runtime.batch import Batch
@@ -12,6 +13,7 @@ class Network(Protocol):
     width: int
     vocabulary_size: int
     layout: CacheLayout
+    transposed_embeddings: Sequence[Tensor]  # empty without self-conditioning
 
     def hidden(self, batch: Batch) -> Tensor:
         """All layers, from tokens to the residual stream after the last one."""

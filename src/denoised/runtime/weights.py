@@ -1,7 +1,8 @@
 """A model's weights: each is checked as a family asks for it, and all are loaded together."""
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from denoised.errors import StartupError
 from denoised.footprint import HOST, Bytes
 from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import (
+    F16,
     F32,
     I32,
     USAGE_WEIGHTS,
@@ -21,7 +23,9 @@ from denoised.runtime.ggml import (
     new_tensor,
 )
 from denoised.runtime.gguf_file import GgufFile, StoredTensor
+from denoised.runtime.graph import shape as shape_of
 from denoised.runtime.placement import Placement
+from denoised.runtime.soft_embeddings import PIECE_TOKENS, fill_pieces
 from denoised.runtime.store import TensorStore, placeholder, write
 
 _PROBE_ROWS = 32
@@ -69,6 +73,15 @@ class Weights:
             if _can_multiply(candidate, buffer_type, stored):
                 return self._copy(stored, candidate, buffer_type)
         return self._map(name, stored)
+
+    def transposed(self, table: Tensor, layer: int) -> Sequence[Tensor]:
+        (width, tokens), device = shape_of(table)[:2], self.placement.layers[layer]
+        pieces = [
+            self._store.new(device, F16, (min(PIECE_TOKENS, tokens - start), width))
+            for start in range(0, tokens, PIECE_TOKENS)
+        ]
+        self._derived.append(partial(fill_pieces, table, pieces))
+        return pieces
 
     def sizes(self) -> Bytes:
         return self._store.sizes() + Bytes({HOST: self.mapped_bytes})

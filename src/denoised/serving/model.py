@@ -4,6 +4,7 @@ from pathlib import Path
 
 import structlog
 
+from denoised.chat.syntax import syntax_of
 from denoised.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
 from denoised.errors import InvalidRequest, StartupError
@@ -26,6 +27,7 @@ class Model:
             eos=vocabulary.spelling(vocabulary.eos),
         )
         self.tokenizer = Tokenizer(vocabulary, self.template.source)
+        self.syntax = description.family.syntax or syntax_of(self.template.source)
 
     def render(self, chat: Chat) -> str:
         """Markers in the user's text are still disguised in the result."""

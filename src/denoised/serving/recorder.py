@@ -56,7 +56,15 @@ class Recorder:
         (choice,) = trace.choices
         tokens = {"prompt": choice.prompt_tokens, "output": choice.output_tokens}
         self._write(
-            "generation_complete", trace, success=True, tokens=tokens, steps=choice.effort.steps
+            "generation_complete",
+            trace,
+            success=True,
+            tokens=tokens,
+            steps=choice.effort.steps,
+            timing_s={
+                "encoding": choice.effort.encoding_seconds,
+                "denoising": choice.effort.denoising_seconds,
+            },
         )
 
     def _write(self, event: str, trace: Trace, **fields: Any) -> None:

@@ -14,11 +14,12 @@ import structlog
 
 from denoised.admission.gate import Ticket
 from denoised.chat.parser import Piece, ReplyParser
-from denoised.decoding.task import Task
+from denoised.decoding.task import CanvasSampler, Task
 from denoised.errors import ClientLeft, GenerationFailed, RequestError
 from denoised.serving.events import Admitted, Event, Finish, Part, Usage
 from denoised.serving.recorder import Recorder
 from denoised.serving.request import Request
+from denoised.serving.sampling import configured
 from denoised.serving.sizing import size_request
 from denoised.serving.station import Station
 from denoised.serving.trace import ChoiceTrace, Trace
@@ -65,7 +66,11 @@ class Run:
         longest = station.model.description.context_length
         prompt = await asyncio.to_thread(station.model.encode, request.prompt, 2 * longest)
         limit = request.max_tokens or max(self._settings.max_tokens or 0, 0)
-        size = size_request(len(prompt), limit, longest, station.budget.pool_tokens)
+        self._sampler = sampler = configured(
+            station.sampler, request.options, station.traits.step_rows
+        )
+        canvas = sampler.canvas_length if isinstance(sampler, CanvasSampler) else 0
+        size = size_request(len(prompt), limit, canvas, longest, station.budget.pool_tokens)
         cost = station.budget.cost(size.n_ctx, size.needed, pooled=size.pooled)
         ticket = Ticket(cost, size.pooled, self._trace.id, self._trace.arrived_at)
         choice = ChoiceTrace(len(prompt), size, ticket)
@@ -81,11 +86,13 @@ class Run:
 
     async def _generate(self, index: int, prompt: list[int], choice: ChoiceTrace) -> None:
         station, size = self._station, choice.size
-        sampler = self._request.options.applied_to(station.sampler)
+        sampler = self._sampler
         task = Task(
             np.array(prompt, np.int32), size.max_tokens, self._seed(), sampler, station.traits
         )
-        parser = ReplyParser(station.model.tokenizer, self._request.stops)
+        parser = ReplyParser(
+            station.model.tokenizer, station.model.syntax, self._request.stops, prompt
+        )
         job = station.engine.generate(task, choice.ticket.slot, size.n_ctx, size.needed)
         async with aclosing(job):
             async for progress in job:

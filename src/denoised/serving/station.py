@@ -13,14 +13,16 @@ import psutil
 from denoised.admission.budget import Budget
 from denoised.admission.gate import Gate
 from denoised.admission.queue import Queue
-from denoised.decoding.task import MaskedSampler, Traits
+from denoised.decoding.task import Sampler, Traits
 from denoised.engine.client import Engine
 from denoised.engine.messages import Load, Planned
+from denoised.errors import InvalidRequest, StartupError
 from denoised.fetch.locate import locate
 from denoised.footprint import HOST, Bytes
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
 from denoised.serving.model import Model
+from denoised.serving.sampling import configured
 from denoised.settings import Settings
 
 Result = TypeVar("Result")
@@ -33,14 +35,16 @@ class Station:
     planned: Planned
     budget: Budget
     queue: Queue
-    sampler: MaskedSampler  # the family's, with the server's flags applied
+    sampler: Sampler  # the family's, with the server's flags applied
     traits: Traits
 
 
 async def open_station(settings: Settings) -> Station:
     description = await _in_background(lambda: describe(locate(settings)))
+    step_rows = description.step_rows(settings.canvas_length)
     engine = Engine(
-        partial(plan_backend, description.file.path, settings), description.context_length
+        partial(plan_backend, description.file.path, settings, step_rows),
+        description.context_length,
     )
     try:
         model = await _in_background(lambda: Model(description, settings))
@@ -49,12 +53,17 @@ async def open_station(settings: Settings) -> Station:
             {HOST: psutil.virtual_memory().total, **{g.name: g.total for g in planned.gpus}}
         )
         budget = Budget(planned.footprint, limits, 2, min(2048, description.context_length))
+        try:
+            sampler = configured(
+                description.sampler(on_gpu=planned.offloaded_layers > 0), settings, step_rows
+            )
+        except InvalidRequest as error:
+            raise StartupError(f"--{error.message.replace('_', '-')}") from None
         await engine.load(Load(budget.pool_size, budget.pool_tokens))
     except BaseException:
         await engine.stop()
         raise
-    sampler = settings.applied_to(description.sampler(on_gpu=planned.offloaded_layers > 0))
-    traits = replace(model.traits, has_cache=planned.backend == "graph")
+    traits = replace(model.traits, has_cache=planned.backend == "graph", step_rows=step_rows)
     return Station(model, engine, planned, budget, Queue(Gate(budget.rules())), sampler, traits)
 
 

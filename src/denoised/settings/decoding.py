@@ -42,6 +42,20 @@ class DecodingOptions(Options):
     """Masked models: masks that the short tail keeps. Unset is 24 on a CPU and 96 on a GPU."""
     early_stop: bool | None = None
     """Masked models: stop once all before the first end token is settled. Unset is on."""
+    canvas_length: Annotated[int | None, Field(ge=1, le=4096)] = None
+    """Canvas models: tokens that are denoised together. Unset is the file's, 256."""
+    canvas_steps: Annotated[int | None, Field(ge=1, le=1024)] = None
+    """Canvas models: the most steps for a canvas. Unset is 48."""
+    canvas_t_max: Annotated[float | None, Field(ge=0.01, le=10)] = None
+    """Canvas models: the temperature of the first step. Unset is 0.8."""
+    canvas_t_min: Annotated[float | None, Field(ge=0, le=10)] = None
+    """Canvas models: the temperature that the steps fall towards. Unset is 0.4."""
+    canvas_entropy_bound: Annotated[float | None, Field(ge=0, le=1e6)] = None
+    """Canvas models: the total entropy of the slots that a step keeps. Unset is 0.1."""
+    canvas_stability: Annotated[int | None, Field(ge=0, le=1024)] = None
+    """Canvas models: a canvas may end once it has not changed for this many steps. Unset is 1."""
+    canvas_confidence: Annotated[float | None, Field(ge=0, le=100)] = None
+    """Canvas models: and once its mean entropy is below this. Unset is 0.005."""
 
     def applied_to(self, sampler: Sampler) -> Sampler:
         """A sampler takes the options that it has a field for, where they are set."""

@@ -1,0 +1,72 @@
+"""Canvas diffusion: a block of random tokens is denoised as a whole, then joins the prefix."""
+
+from collections.abc import Generator
+
+import numpy as np
+
+from denoised.decoding.picking import finite, uniforms
+from denoised.decoding.reply import Reply
+from denoised.decoding.task import CanvasSampler, Task
+from denoised.steps import Attention, Floats, Ints, Output, Question, Rows
+
+
+class CanvasDecoder:
+    def __init__(self, task: Task, sampler: CanvasSampler, rng: np.random.Generator) -> None:
+        self.reply = Reply(task)
+        self._task = task
+        self._sampler = sampler
+        self._rng = rng
+        self._encoded = 0
+
+    def steps(self) -> Generator[Rows, Output, None]:
+        new = self._task.prompt
+        while not self.reply.finish:
+            yield from self._encode(new)
+            new = yield from self._denoise()
+            self.reply.extend(new)
+            self.reply.blocks += 1
+
+    def _encode(self, tokens: Ints) -> Generator[Rows, Output, None]:
+        size = self._task.traits.step_rows
+        for offset in range(0, len(tokens), size):
+            chunk, start = tokens[offset : offset + size], self._encoded
+            self._encoded += len(chunk)
+            yield Rows(chunk, start, self._encoded, Attention.CAUSAL, np.empty(0, np.int32))
+
+    def _denoise(self) -> Generator[Rows, Output, Ints]:
+        sampler, start = self._sampler, self._encoded
+        length, steps = sampler.canvas_length, sampler.canvas_steps
+        every = np.arange(length, dtype=np.int32)
+        canvas = best = self._noise()
+        unchanged = 0
+        for left in range(steps, 0, -1):
+            first = left == steps
+            output = yield Rows(canvas, start, start + length, Attention.CANVAS, every, not first)
+            span = sampler.canvas_t_max - sampler.canvas_t_min
+            question = Question(
+                temperature=sampler.canvas_t_min + span * left / steps,
+                uniforms=uniforms(self._rng, length),
+                entropy=True,
+                keep_soft_embeddings=left > 1,
+            )
+            summary = finite(output.summary(question))
+            accepted = _within_bound(summary.entropy, sampler.canvas_entropy_bound)
+            canvas = np.where(accepted, summary.drawn, self._noise())
+            unchanged = unchanged + 1 if not first and np.array_equal(summary.best, best) else 0
+            best = summary.best
+            stable = unchanged >= sampler.canvas_stability
+            if stable and summary.entropy.mean() < sampler.canvas_confidence:
+                break
+        return best
+
+    def _noise(self) -> Ints:
+        size = self._task.traits.vocabulary_size
+        return self._rng.integers(0, size, self._sampler.canvas_length, np.int32)
+
+
+def _within_bound(entropy: Floats, bound: float) -> np.ndarray:
+    """A slot is accepted if the entropies of all surer slots sum to at most the bound."""
+    order = np.argsort(entropy, kind="stable")
+    accepted = np.empty(len(entropy), np.bool_)
+    accepted[order] = entropy[order].cumsum() - entropy[order] <= bound
+    return accepted

@@ -1,0 +1,143 @@
+"""DiffusionGemma: one set of weights encodes the prefix causally and denoises a canvas."""
+
+from math import sqrt
+
+from denoised.chat.syntax import GEMMA
+from denoised.decoding.task import CanvasSampler
+from denoised.models.experts import Router
+from denoised.models.family import Family
+from denoised.models.hyperparameters import Hyperparameters
+from denoised.models.layers import FeedForward, Linear, Norm, Scope
+from denoised.runtime.batch import Batch
+from denoised.runtime.ggml import Tensor
+from denoised.runtime.graph import ROPE_HALVES, Graph, Rope
+from denoised.runtime.kv_cache import CacheLayout, KVCache, LayerCache
+from denoised.runtime.placement import OUTPUT
+from denoised.runtime.weights import Weights
+from denoised.steps import Attention, Rows
+
+
+class _Attention:
+    def __init__(self, scope: Scope) -> None:
+        hyper, width, heads = scope.hyper, scope.hyper.width, scope.count("attention.head_count")
+        sliding = hyper.get("attention.sliding_window_pattern", layer=scope.layer)
+        suffix = "_swa" if sliding else ""
+        self._layer, self._epsilon = scope.layer, hyper.epsilon
+        self._size = size = hyper.head_size(suffix, scope.layer)
+        self.cache = LayerCache(
+            size * scope.count("attention.head_count_kv"),
+            scope.count("attention.sliding_window") if sliding else 0,
+        )
+        # Global layers turn only their first pairs: the divisors of the others are huge.
+        divisors = (
+            None if sliding else scope.weights.vector("rope_freqs.weight", scope.layer, size // 2)
+        )
+        self._rope = Rope(ROPE_HALVES, hyper.get(f"rope.freq_base{suffix}"), divisors=divisors)
+        self._q = Linear(scope, "attn_q", width, size * heads)
+        self._k = Linear(scope, "attn_k", width, self.cache.width)
+        self._v = Linear(scope, "attn_v", width, self.cache.width) if sliding else None
+        self._output = Linear(scope, "attn_output", size * heads, width)
+        self._q_norm = Norm(scope, "attn_q_norm", size)
+        self._k_norm = Norm(scope, "attn_k_norm", size)
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        g = batch.graph
+        q = g.split_heads(self._q(g, x), self._size)
+        k = g.split_heads(self._k(g, x), self._size)
+        v = g.rms_norm(g.split_heads(self._v(g, x), self._size) if self._v else k, self._epsilon)
+        q = g.rope(self._q_norm(g, q), batch.positions, self._rope)
+        k = g.rope(self._k_norm(g, k), batch.positions, self._rope)
+        return self._output(g, batch.attend(self._layer, q, k, v, scale=1.0))
+
+
+class _Experts:
+    def __init__(self, scope: Scope) -> None:
+        self._width, self._epsilon = width, _ = scope.hyper.width, scope.hyper.epsilon
+        self._router = Router(scope, renormalise=True, scales="ffn_down_exps.scale")
+        self._router_scale = scope.vector("ffn_gate_inp.scale", width)
+        self._norm = Norm(scope, "pre_ffw_norm_2")
+        inner, count = scope.count("expert_feed_forward_length"), self._router.count
+        self._gate_up = scope.matrix("ffn_gate_up_exps.weight", width, 2 * inner, count)
+        self._down = scope.matrix("ffn_down_exps.weight", inner, width, count)
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        def experts(rows: Tensor, chosen: Tensor) -> Tensor:
+            inner = g.geglu_halves(g.matmul_experts(self._gate_up, rows, chosen))
+            return g.matmul_experts(self._down, inner, chosen)
+
+        # The router reads the residual stream, not the experts' normed input.
+        routed_by = g.mul(g.rms_norm(x, self._epsilon), self._router_scale)
+        routed_by = g.scale(routed_by, 1 / sqrt(self._width))
+        return self._router.mix(g, routed_by, self._norm(g, x), experts)
+
+
+class _Layer:
+    def __init__(self, scope: Scope) -> None:
+        self.attention = _Attention(scope)
+        self._dense = FeedForward(scope, "gelu")
+        self._experts = _Experts(scope)
+        self._before_attention = Norm(scope, "attn_norm")
+        self._after_attention = Norm(scope, "post_attention_norm")
+        self._before_dense = Norm(scope, "ffn_norm")
+        self._after_dense = Norm(scope, "post_ffw_norm_1")
+        self._after_experts = Norm(scope, "post_ffw_norm_2")
+        self._after_both = Norm(scope, "post_ffw_norm")
+        self._scalars = {
+            Attention.CAUSAL: scope.vector("enc_layer_output_scale.weight", 1),
+            Attention.CANVAS: scope.vector("layer_output_scale.weight", 1),
+        }
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        g = batch.graph
+        attended = self.attention(batch, self._before_attention(g, x))
+        x = g.add(self._after_attention(g, attended), x)
+        dense = self._after_dense(g, self._dense(g, self._before_dense(g, x)))
+        routed = self._after_experts(g, self._experts(g, x))
+        x = g.add(self._after_both(g, g.add(dense, routed)), x)
+        return batch.each(x, lambda _, rows, own: g.mul(own, self._scalars[rows.attention]))
+
+
+class DiffusionGemma:
+    def __init__(self, weights: Weights, step_rows: int) -> None:
+        hyper = Hyperparameters(weights.file)
+        self.width, self.vocabulary_size = sizes = hyper.width, hyper.vocabulary_size
+        self._epsilon, self._cap = hyper.epsilon, hyper.get("final_logit_softcapping")
+        self._embeddings = weights.table("token_embd.weight", *sizes)
+        first, head = Scope(weights, hyper, 0), Scope(weights, hyper, OUTPUT)
+        self._conditioning_norm = Norm(first, "self_cond_pre_norm")
+        self._conditioning = FeedForward(first, "gelu", "self_cond")
+        self._layers = [_Layer(Scope(weights, hyper, i, f"blk.{i}.")) for i in range(hyper.layers)]
+        self._norm = Norm(head, "output_norm")
+        self._output = head.matrix("token_embd.weight", *sizes)
+        self.transposed_embeddings = weights.transposed(self._embeddings, OUTPUT)
+        caches = [layer.attention.cache for layer in self._layers]
+        self.layout = CacheLayout(caches, step_rows, soft_width=self.width)
+
+    def hidden(self, batch: Batch) -> Tensor:
+        g = batch.graph
+
+        def condition(cache: KVCache, rows: Rows, own: Tensor) -> Tensor:
+            if rows.conditioned and cache.soft:
+                soft = g.scale(g.rows(cache.soft, 0, len(rows.tokens)), sqrt(self.width))
+                own = g.add(own, self._conditioning(g, self._conditioning_norm(g, soft)))
+            return g.rms_norm(own, self._epsilon) if rows.attention is Attention.CANVAS else own
+
+        x = g.scale(g.get_rows(self._embeddings, batch.tokens), sqrt(self.width))
+        x = batch.each(x, condition)
+        for layer in self._layers:
+            x = layer(batch, x)
+        return x
+
+    def logits(self, graph: Graph, hidden: Tensor) -> Tensor:
+        logits = graph.matmul(self._output, self._norm(graph, hidden))
+        return graph.scale(graph.tanh(graph.scale(logits, 1 / self._cap)), self._cap)
+
+
+FAMILY = Family(
+    architecture="diffusion-gemma",
+    network=DiffusionGemma,
+    sampler=CanvasSampler(),
+    end_markers=("<eos>", "<turn|>", "<|tool_response>"),
+    syntax=GEMMA,
+    vocabulary_as="gemma4",
+)

@@ -1,0 +1,39 @@
+"""Routing for mixtures of experts."""
+
+from collections.abc import Callable
+from functools import reduce
+
+from denoised.errors import StartupError
+from denoised.models.layers import Scope
+from denoised.runtime.ggml import Tensor
+from denoised.runtime.graph import Graph, shape
+
+# From rows as [width, 1, rows], and the ids of their experts, to [width, experts used, rows].
+Experts = Callable[[Tensor, Tensor], Tensor]
+
+
+class Router:
+    def __init__(self, scope: Scope, *, renormalise: bool, scales: str | None = None) -> None:
+        self.count = scope.count("expert_count")
+        self._used = scope.count("expert_used_count")
+        if self._used > self.count:
+            path = scope.weights.file.path
+            raise StartupError(f"{path} uses more experts than it has; convert it again")
+        self._weight = scope.matrix("ffn_gate_inp.weight", scope.hyper.width, self.count)
+        self._scales = scope.vector(scales, self.count) if scales else None
+        self._renormalise = renormalise
+
+    def mix(self, g: Graph, routed_by: Tensor, x: Tensor, experts: Experts) -> Tensor:
+        width, rows = shape(x)[:2]
+        probability = g.softmax(g.matmul_f32(self._weight, routed_by))
+        chosen = g.top_k_of_few(probability, self._used)
+        shares = g.gather(probability, chosen)
+        if self._renormalise:
+            flat = g.reshape(shares, self._used, rows)
+            shares = g.reshape(g.div(flat, g.sum_rows(flat)), 1, self._used, rows)
+        if self._scales:
+            # Each row needs the scales in a row of its own, to pick its experts' from.
+            shares = g.mul(shares, g.gather(g.repeat_rows(self._scales, rows), chosen))
+        weighted = g.mul(experts(g.reshape(x, width, 1, rows), chosen), shares)
+        side_by_side = g.reshape(weighted, width * self._used, rows)
+        return reduce(g.add, (g.columns(side_by_side, i * width, width) for i in range(self._used)))

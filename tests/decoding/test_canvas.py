@@ -1,0 +1,57 @@
+"""When a canvas ends, against logits that the tests choose."""
+
+import numpy as np
+import pytest
+
+from denoised.decoding.decoder import decoder_for
+from denoised.decoding.task import CanvasSampler, Task, Traits
+from denoised.steps import Attention, HostOutput
+from tests.support.backends import decode
+
+
+def run(script, max_tokens=3, seed=0, **settings):
+    """Each step is sure of the script's next canvas, as (tokens, how sure); the last repeats."""
+    sampler = CanvasSampler(canvas_length=3, canvas_steps=6, **settings)
+    traits = Traits(50, frozenset({0}), step_rows=4)
+    decoder = decoder_for(Task(np.ones(5, np.int32), max_tokens, seed, sampler, traits))
+
+    def model(rows):
+        if len(rows.outputs):
+            tokens, strength = script.pop(0) if len(script) > 1 else script[0]
+            return HostOutput(strength * np.eye(50, dtype=np.float32)[tokens])
+        return None
+
+    offered = decode(decoder, model)
+    return decoder.reply, [rows for rows in offered if rows.attention is Attention.CANVAS]
+
+
+@pytest.mark.parametrize(
+    ("script", "settings", "steps"),
+    [
+        ([([1, 2, 3], 30)], {}, 2),
+        ([([1, 2, 4], 30), ([1, 2, 3], 30)], {}, 3),
+        ([([1, 2, 3], 30)], {"canvas_stability": 0}, 1),
+        ([([1, 2, 3], 30)], {"canvas_stability": 3}, 4),
+        ([([1, 2, 3], 2)], {}, 6),
+        ([([1, 2, 3], 2)], {"canvas_confidence": 5}, 2),
+    ],
+)
+def test_a_canvas_ends_when_it_is_stable_and_sure_or_out_of_steps(script, settings, steps):
+    reply, offered = run(script, **settings)
+    assert (reply.tokens, len(offered)) == ([1, 2, 3], steps)
+
+
+def test_each_canvas_starts_unconditioned_and_the_limit_cuts_inside_one():
+    reply, offered = run([([1, 2, 3], 30)], max_tokens=4)
+    assert (reply.tokens, reply.finish) == ([1, 2, 3, 1], "length")
+    assert [(r.start, r.conditioned) for r in offered] == [
+        (5, False),
+        (5, True),
+        (8, False),
+        (8, True),
+    ]
+
+
+def test_the_seed_sets_the_noise():
+    first, again, other = (run([([1, 2, 3], 30)], seed=s)[1][0].tokens.tolist() for s in (1, 1, 2))
+    assert first == again != other

@@ -1,0 +1,120 @@
+"""DiffusionGemma against what `transformers` computed, in scripts/gemma/record_parity.py."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from denoised.decoding.canvas import CanvasDecoder
+from denoised.decoding.task import CanvasSampler, Task, Traits
+from denoised.models import diffusion_gemma
+from denoised.models.experts import Router
+from denoised.runtime import soft_embeddings, weights
+from denoised.runtime.kv_cache import KVCache
+from denoised.steps import Attention, HostOutput
+from tests.support.backends import decode, loaded
+from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
+
+TOLERANCE = 0.03  # the logits spread by about 1.5; our K/V and GELU are F16
+
+
+def worst_error(step_rows=32, **options):
+    """Self-conditioning feeds rounding back, so from a canvas's third step the usual row counts."""
+    errors = np.abs(replay(step_rows, **options) - EXPECTED.logits).max(axis=-1)
+    by_step = errors.reshape(2, EXPECTED.steps, -1)
+    return max(by_step[:, :2].max(), np.median(by_step, axis=-1).max())
+
+
+@pytest.mark.parametrize("flash", ["on", "off"])
+@pytest.mark.parametrize("step_rows", [12, 100, 240])
+def test_logits_of_every_step_of_two_canvases(step_rows, flash):
+    assert worst_error(step_rows, flash_attn=flash) < TOLERANCE
+
+
+def test_the_transposed_embeddings_may_come_in_several_pieces(monkeypatch):
+    for module in (soft_embeddings, weights):
+        monkeypatch.setattr(module, "PIECE_TOKENS", 100)
+    assert worst_error() < TOLERANCE
+
+
+def swap_tensors(first, second):
+    def sabotage(patch):
+        plain, other = weights.Weights.vector, {first: second, second: first}
+
+        def vector(self, name, *rest):
+            return plain(self, name[:6] + other.get(name[6:], name[6:]), *rest)
+
+        patch.setattr(weights.Weights, "vector", vector)
+
+    return sabotage
+
+
+def widen_the_window(patch):
+    plain = KVCache.mask
+    patch.setattr(
+        KVCache, "mask", lambda self, rows, window: plain(self, rows, window and window + 1)
+    )
+
+
+def route_by_the_experts_input(patch):
+    plain = Router.mix
+    patch.setattr(Router, "mix", lambda self, g, _, x, experts: plain(self, g, x, x, experts))
+
+
+def turn_every_pair(patch):
+    plain = diffusion_gemma.Rope
+    patch.setattr(diffusion_gemma, "Rope", lambda mode, base, divisors: plain(mode, base))
+
+
+def forget_self_conditioning(patch):
+    patch.setattr(
+        "denoised.runtime.head.soft_embeddings",
+        lambda g, pieces, p: g.scale(soft_embeddings.soft_embeddings(g, pieces, p), 0),
+    )
+
+
+@pytest.mark.parametrize(
+    "sabotage",
+    [
+        swap_tensors("layer_output_scale.weight", "enc_layer_output_scale.weight"),
+        swap_tensors("post_ffw_norm_1.weight", "post_ffw_norm_2.weight"),
+        swap_tensors("attn_q_norm.weight", "attn_k_norm.weight"),
+        widen_the_window,
+        route_by_the_experts_input,
+        turn_every_pair,
+        forget_self_conditioning,
+    ],
+)
+def test_the_comparison_notices_a_broken_graph(monkeypatch, sabotage):
+    sabotage(monkeypatch)
+    assert worst_error() > 5 * TOLERANCE
+
+
+def decoder_with_the_recorded_draws():
+    noise, uniforms = iter(EXPECTED.noise.astype(np.int32)), iter(EXPECTED.uniforms)
+    rng = SimpleNamespace(integers=lambda *_: next(noise), random=lambda *_: next(uniforms))
+    sampler = CanvasSampler(
+        12, int(EXPECTED.steps), canvas_entropy_bound=float(EXPECTED.entropy_bound)
+    )
+    traits = Traits(288, frozenset(), step_rows=100)
+    return CanvasDecoder(
+        Task(EXPECTED.prompt.astype(np.int32), 24, 0, sampler, traits), sampler, rng
+    )
+
+
+def test_the_sampler_makes_the_same_choices_from_the_same_draws():
+    decoder, logits = decoder_with_the_recorded_draws(), iter(EXPECTED.logits)
+    offered = decode(decoder, lambda rows: HostOutput(next(logits)) if len(rows.outputs) else None)
+    canvases = np.array([rows.tokens for rows in offered if rows.attention is Attention.CANVAS])
+    assert np.array_equal(canvases, EXPECTED.canvases)
+    assert 1 < (canvases[1] != EXPECTED.noise[1]).sum() < 12  # some were accepted, and some not
+    assert decoder.reply.tokens == EXPECTED.reply.tolist()
+    encoded = [rows.tokens for rows in offered if rows.attention is Attention.CAUSAL]
+    assert np.concatenate(encoded).tolist() == [*EXPECTED.prompt, *EXPECTED.reply[:12]]
+
+
+def test_a_sliding_layer_keeps_only_its_window():
+    with loaded(RANDOM_CANVAS) as (backend, _):
+        context = backend.footprint(4096).context
+    global_layers, row_bytes = 2, 2 * 32 * 2
+    assert (context.at(4096) - context.at(1024)).total() == 3072 * global_layers * row_bytes

@@ -1,0 +1,31 @@
+"""Replays on our graph the steps that `transformers` took."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from denoised.steps import Attention, Question, Rows
+from tests.support.backends import loaded
+from tests.support.cases import DATA
+
+RANDOM_CANVAS = DATA / "random-canvas.gguf"
+with np.load(DATA / "random-canvas.expected.npz") as arrays:
+    EXPECTED = SimpleNamespace(**arrays)
+
+
+def replay(step_rows=32, path=RANDOM_CANVAS, **options):
+    """The logits of each step, given the canvases that `transformers` had."""
+    steps, length = int(EXPECTED.steps), EXPECTED.canvases.shape[1]
+    every, found, known = np.arange(length, dtype=np.int32), [], 0
+    with loaded(path, 512, step_rows, **options) as (backend, context):
+        for index, new in enumerate((EXPECTED.prompt, EXPECTED.reply[:length])):
+            for chunk in np.split(new, range(step_rows, len(new), step_rows)):
+                rows = Rows(chunk, known, known + len(chunk), Attention.CAUSAL, every[:0])
+                backend.run([(context, rows)])
+                known = rows.visible
+            for step, canvas in enumerate(EXPECTED.canvases[index * steps :][:steps]):
+                rows = Rows(canvas, known, known + length, Attention.CANVAS, every, step > 0)
+                (output,) = backend.run([(context, rows)])
+                found.append(output.logits(every))
+                output.summary(Question(0.8 - 0.4 * step / steps, keep_soft_embeddings=True))
+    return np.array(found)
