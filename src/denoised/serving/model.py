@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import structlog
-
 from denoised.chat.syntax import syntax_of
 from denoised.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
@@ -11,8 +9,6 @@ from denoised.errors import InvalidRequest, StartupError
 from denoised.models.description import Description
 from denoised.serving.request import Chat, Prompt
 from denoised.settings import Settings
-
-log = structlog.get_logger()
 
 
 class Model:
@@ -45,8 +41,6 @@ class Model:
 def _template_source(description: Description, settings: Settings) -> str:
     if settings.chat_template_file:
         return _read(settings.chat_template_file)
-    if not description.chat_template:
-        log.warning("the model has no chat template; chats become lines of 'role: content'")
     return description.chat_template or PLAIN_TEMPLATE
 
 

@@ -75,6 +75,8 @@ class Service:
 
     def _greet(self, station: Station, url: str) -> None:
         planned = station.planned
+        if not station.model.description.chat_template and not self.settings.chat_template_file:
+            log.warning("the model has no chat template; chats become lines of 'role: content'")
         if not self.settings.model and not self.settings.hf_repo:
             gpu_bytes = max((gpu.total for gpu in planned.gpus), default=0)
             log.info(
