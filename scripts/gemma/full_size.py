@@ -19,7 +19,7 @@ NORMS = ["attn_norm", "post_attention_norm", "ffn_norm", "pre_ffw_norm_2"]
 NORMS += ["post_ffw_norm", "post_ffw_norm_1", "post_ffw_norm_2"]
 
 
-def layer_tensors(index, s=SIZES):
+def layer_tensors(index, s):
     sliding, down = s.sliding[index], "Q8_0" if index in WIDE_DOWN else "Q5_0"
     head = s.sliding_head if sliding else s.global_head
     kv = head * (s.sliding_kv_heads if sliding else s.global_kv_heads)
@@ -55,7 +55,7 @@ def inventory(s=SIZES):
         "self_cond_gate.weight": ("Q4_K", s.width, s.inner),
         "self_cond_up.weight": ("Q4_K", s.width, s.inner),
         "self_cond_down.weight": ("Q5_0", s.inner, s.width),
-        **{f"blk.{i}.{name}": spec for i in layers for name, spec in layer_tensors(i).items()},
+        **{f"blk.{i}.{name}": spec for i in layers for name, spec in layer_tensors(i, s).items()},
     }
 
 
@@ -78,12 +78,12 @@ def random_values(rng, name, kind, *shape):
     return blocks
 
 
-def write(path):
-    writer, tensors = gguf.GGUFWriter(path, "diffusion-gemma"), inventory()
-    add_metadata(writer, SIZES, "rehearsal")
+def write(path, sizes=SIZES):
+    writer, tensors = gguf.GGUFWriter(path, "diffusion-gemma"), inventory(sizes)
+    add_metadata(writer, sizes, "rehearsal")
     template = Path(__file__).with_name("toy_template.jinja").read_text()
     alphabet = ["\n", "▁", *map(chr, range(33, 127)), "he"]
-    toy_vocabulary.add_vocabulary(writer, alphabet, ["h e"], template, SIZES.vocabulary)
+    toy_vocabulary.add_vocabulary(writer, alphabet, ["h e"], template, sizes.vocabulary)
     for name, (kind, *shape) in tensors.items():
         raw_type = gguf.GGMLQuantizationType[kind]
         writer.add_tensor_info(name, shape[::-1], np.float32, byte_count(kind, *shape), raw_type)

@@ -1,11 +1,15 @@
 """Calls that not every operating system has."""
 
+import asyncio
 import mmap
 import os
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+
+from denoised import cgroups
 
 
 def release_pages(pages: mmap.mmap, offset: int, size: int) -> None:
@@ -19,7 +23,7 @@ def usable_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    return cores
+    return min([cores, *cgroups.cpu_quotas()])
 
 
 def leave_signals_to_parent() -> None:
@@ -27,6 +31,11 @@ def leave_signals_to_parent() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
+
+
+def on_hangup(action: Callable[[], None]) -> None:
+    if hasattr(signal, "SIGHUP"):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, action)
 
 
 def cache_folder() -> Path:

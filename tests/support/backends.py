@@ -5,14 +5,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from denoised.models.loading import plan_backend
-from denoised.settings.runtime import RuntimeOptions
+from denoised.settings import Settings
 from denoised.steps import Attention, Rows
 
 
 @contextmanager
 def loaded(path, tokens=256, step_rows=32, **options):
     """A back end and one context of it."""
-    backend = plan_backend(path, RuntimeOptions(**options), step_rows)
+    backend = plan_backend(path, Settings(n_ubatch=step_rows, **options))
     backend.load()
     backend.reserve(tokens)
     context = backend.new_context(tokens)

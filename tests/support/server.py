@@ -79,7 +79,7 @@ class Server:
 
     @cached_property
     def http(self):
-        return httpx.Client(base_url=self.url, timeout=PATIENCE)
+        return httpx.Client(base_url=self.url, timeout=PATIENCE, limits=httpx.Limits())
 
     @cached_property
     def sdk(self):

@@ -1,32 +1,149 @@
 """The arithmetic of memory: what the model and the pool take, and what a request costs."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from denoised.admission.gate import Rules
-from denoised.footprint import MIB, Bytes, Footprint
+from denoised.admission.gate import Reading, Rules
+from denoised.errors import StartupError
+from denoised.footprint import HOST, MIB, ROW_MULTIPLE, Bytes, Footprint, times
+from denoised.settings import Settings
 
-_MARGIN = 512 * MIB
+_USUAL_POOL_SIZE = 4
 
 
 @dataclass(frozen=True)
 class Budget:
+    settings: Settings
     footprint: Footprint
-    limits: Bytes
-    pool_size: int
-    pool_tokens: int
+    totals: Bytes  # what each device in use has
+    pool_size: int = 0
+    pool_tokens: int = 0
+    unreported: Bytes = field(default_factory=Bytes)
+
+    @cached_property
+    def primary(self) -> list[str]:
+        """The devices that the memory flags and the flat keys of /memory speak of."""
+        gpus = sorted(self.totals.keys() - {HOST}, key=lambda name: (-self.totals[name], name))
+        return (gpus if self.settings.gpu_memory_policy == "sum" else gpus[:1]) or [HOST]
+
+    def of_primary(self, sizes: Mapping[str, int]) -> int:
+        return sum(sizes.get(name, 0) for name in self.primary)
+
+    @cached_property
+    def limits(self) -> Bytes:
+        given = self._instead(self.totals, (self.settings.memory_limit_mb * MIB) or None)
+        return given & self.totals
 
     @property
-    def pool(self) -> Bytes:
-        return self.footprint.pool(self.pool_size, self.pool_tokens)
+    def margin(self) -> int:
+        return self.settings.memory_safety_margin_mb * MIB
 
-    def cost(self, context_tokens: int, needed_tokens: int, *, pooled: bool) -> Bytes:
-        if pooled:
-            return Bytes()
+    @cached_property
+    def model(self) -> Bytes:
+        given = (self.settings.model_memory_mb * MIB) or None
+        return self._instead(self.footprint.weights + self.unreported, given)
+
+    @cached_property
+    def base(self) -> Bytes:
+        """What any request costs, beyond its context."""
+        return self._instead(Bytes(), self.settings.request_base_memory_mb * MIB)
+
+    @cached_property
+    def pool(self) -> Bytes:
+        widest = max(
+            self.pool_tokens,
+            self.settings.context_pool_n_batch,
+            self.settings.context_pool_n_ubatch,
+        )
+        computed = self.footprint.pool(self.pool_size, self.pool_tokens)
+        return self._per_token(computed, self.pool_size * widest) + times(self.base, self.pool_size)
+
+    @cached_property
+    def for_requests(self) -> Bytes:
+        return self.after_loading(self.limits)
+
+    def after_loading(self, sizes: Bytes) -> Bytes:
+        return sizes - self.model - self.pool - Bytes(dict.fromkeys(self.totals, self.margin))
+
+    def fresh_cost(self, context: int, needed: int, widest_batch: int = 0) -> Bytes:
         standing = self.footprint.scratch.at(self.pool_tokens if self.pool_size else 0)
-        scratch = self.footprint.scratch.at(needed_tokens) - standing
-        return self.footprint.context.at(context_tokens) + scratch
+        computed = self.footprint.context.at(context) + (
+            self.footprint.scratch.at(needed) - standing
+        )
+        return self._per_token(computed, max(context, widest_batch)) + self.base
+
+    def largest_fresh(self, room: Bytes, longest: int) -> int:
+        """The most tokens of a full, fresh context that fits this room."""
+        sizes = range(1, longest + 1)
+        return bisect_left(sizes, True, key=lambda size: bool(self.fresh_cost(size, size) - room))
 
     def rules(self) -> Rules:
-        margins = Bytes(dict.fromkeys(self.limits, _MARGIN))
-        left = self.limits - self.footprint.weights - self.pool - margins
-        return Rules(left, _MARGIN, self.pool_size, max_waiting=128)
+        settings = self.settings
+        return Rules(
+            budget=Bytes({name: self.for_requests[name] for name in self.totals}),
+            margin=self.margin,
+            pool_size=self.pool_size,
+            max_running=1 if settings.serialize_generation else max(settings.max_concurrent, 0),
+            max_waiting=settings.max_queue_requests,
+            max_waiting_bytes=settings.max_queue_memory_mb * MIB,
+            fifo=settings.fifo_queue,
+        )
+
+    def _per_token(self, computed: Bytes, tokens: int) -> Bytes:
+        given = self.settings.bytes_per_token or self.settings.token_memory_kb * 1024
+        return self._instead(computed, given * tokens if given else None)
+
+    def _instead(self, computed: Bytes, given: int | None) -> Bytes:
+        """A figure from a flag replaces ours on the primary devices, shared out by their size."""
+        if given is None:
+            return computed
+        whole = self.of_primary(self.totals)
+        shares = {name: given * self.totals[name] // whole for name in self.primary}
+        return Bytes({**computed, **shares})
+
+
+def plan_budget(
+    settings: Settings, footprint: Footprint, readings: Mapping[str, Reading], usual_tokens: int
+) -> Budget:
+    """Sizes the pool, from readings taken before the model is loaded."""
+    empty = Budget(settings, footprint, Bytes({name: r.total for name, r in readings.items()}))
+    free = Bytes({name: r.free for name, r in readings.items()}) & empty.limits
+    pools = [replace(empty, pool_size=s, pool_tokens=t) for s, t in _pools(settings, usual_tokens)]
+    # Unless the user asked for this many, half the room is left for requests that miss the pool.
+    copies = 1 if settings.max_concurrent > 0 else 2
+    for budget in pools:
+        wanted = times(budget.pool, copies if budget.pool_size > 1 else 1) + budget.base
+        if not wanted - empty.after_loading(free):
+            break
+    else:
+        budget = pools[-1]
+    refuse_if_hopeless(budget)
+    return budget
+
+
+def refuse_if_hopeless(budget: Budget) -> None:
+    smallest = budget.base if budget.pool_size else budget.fresh_cost(1, 1)
+    for name, limit in budget.limits.items():
+        model, requests = budget.model[name], budget.pool[name] + smallest[name]
+        if model + requests + budget.margin > limit:
+            advice = "a smaller quant or pool" if name == HOST else "a lower -ngl or --cpu-moe"
+            raise StartupError(
+                f"{name} memory is limited to {limit // MIB} MiB, but the model takes "
+                f"{model // MIB}, contexts {requests // MIB} and the safety margin "
+                f"{budget.margin // MIB}; try {advice}, or see --memory-limit-mb"
+            )
+
+
+def _pools(settings: Settings, usual_tokens: int) -> list[tuple[int, int]]:
+    """Sizes and lengths, best first. What a flag has set does not vary."""
+    given_tokens = settings.context_pool_n_ctx or settings.n_ctx or settings.processing_tokens
+    lengths = [given_tokens or usual_tokens]
+    while not given_tokens and lengths[-1] >= 4 * ROW_MULTIPLE:
+        lengths.append(lengths[-1] // 2)
+    if settings.context_pool_size is not None:
+        return [(settings.context_pool_size, length) for length in lengths]
+    most = min(settings.max_concurrent, 256) if settings.max_concurrent > 0 else _USUAL_POOL_SIZE
+    pools = [(size, lengths[0]) for size in range(most, 1, -1)] + [(1, n) for n in lengths]
+    return pools if settings.context_pool_strict else [*pools, (0, lengths[0])]

@@ -31,6 +31,7 @@ class Reading:
     total: int
     free: int
     taken_at: float = 0.0
+    source: str = ""
 
 
 @dataclass(eq=False)
@@ -63,7 +64,7 @@ class Gate:
         """Queues the choices of one request, all or none. Call `admit` before, and after."""
         for ticket in tickets:
             self.refuse_if_impossible(ticket.cost)
-        if self._obstacle(tickets[0]) or any(map(self._holds_back, self.waiting)):
+        if self._obstacle(tickets[0]) or self.is_held_back:
             self._refuse_if_full(tickets[0])
         for ticket in tickets:
             ticket.number, ticket.place = self.next_number, len(self.waiting)
@@ -124,8 +125,13 @@ class Gate:
                 )
 
     @property
-    def waiting_bytes(self) -> int:
-        return sum(ticket.cost.total() for ticket in self.waiting)
+    def is_held_back(self) -> bool:
+        """Whether a newcomer must wait for someone ahead of it."""
+        return any(map(self._holds_back, self.waiting))
+
+    @property
+    def waiting_costs(self) -> Bytes:
+        return sum((ticket.cost for ticket in self.waiting), Bytes())
 
     def _obstacle(self, ticket: Ticket) -> Obstacle | None:
         if not self.open:
@@ -154,7 +160,7 @@ class Gate:
         if (
             0
             < (limit := self.rules.max_waiting_bytes)
-            < (size := self.waiting_bytes + ticket.cost.total())
+            < (size := (self.waiting_costs + ticket.cost).total())
         ):
             raise QueueFull(
                 f"the queue is full: it would hold requests for {size / MIB:.1f} MiB, "

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from denoised.admission.gate import Gate, Ticket
 from denoised.errors import QueueFull, QueueTimeout, RequestError
+from denoised.footprint import Bytes
 
 _RECHECK_SECONDS = 0.25  # other programs free memory too, and do not say so
 _LONGEST_RETRY_AFTER = 60  # the OpenAI SDK ignores a longer one
@@ -20,7 +21,9 @@ class Queue:
         self._verdicts: dict[Ticket, asyncio.Future[RequestError | None]] = {}
         self._admitted_at: dict[Ticket, float] = {}
         self._service_times: deque[float] = deque([1.0], maxlen=32)
-        self.peak_booked = self.peak_waiting = self.pool_hits = self.pool_misses = 0
+        self._most_room = Bytes()
+        self.peak_booked, self.peak_waiting = Bytes(), Bytes()
+        self.pool_hits = self.pool_misses = 0
 
     def join(self, tickets: list[Ticket]) -> None:
         """Every ticket that joins must `leave`."""
@@ -66,12 +69,18 @@ class Queue:
             self._verdicts[ticket].set_result(None)
             self.pool_hits += ticket.pooled
             self.pool_misses += bool(self.gate.rules.pool_size) and not ticket.pooled
-        self.peak_booked = max(self.peak_booked, self.gate.booked.total())
-        self.peak_waiting = max(self.peak_waiting, self.gate.waiting_bytes)
+        self.peak_booked |= self.gate.booked
+        self.peak_waiting |= self.gate.waiting_costs
+
+    def room_alone(self) -> Bytes:
+        """The most memory that a request has been seen able to have, if it ran alone."""
+        self._most_room |= self.gate.rooms()["free_memory"] + self.gate.booked
+        return self._most_room & self.gate.rules.budget
 
     async def keep_waking(self) -> NoReturn:
         while True:
             await asyncio.sleep(_RECHECK_SECONDS)
+            self.room_alone()
             self.wake()
 
     def retry_after(self) -> int:

@@ -10,6 +10,7 @@ from denoised.api.fields import GenerationBody
 from denoised.api.writer import ChoicesWriter, Frame, Json
 from denoised.chat.parser import Piece, Text
 from denoised.serving.request import Chat, Request
+from denoised.settings import Settings
 
 
 def _as_text(content: Any) -> Any:
@@ -28,8 +29,10 @@ class Message(Wire):
 class ChatBody(GenerationBody):
     messages: Annotated[list[Message], Field(min_length=1)]
 
-    def to_request(self) -> Request:
-        return self.request_for(Chat([message.model_dump() for message in self.messages]))
+    def to_request(self, settings: Settings) -> Request:
+        return self.request_for(
+            [Chat([message.model_dump() for message in self.messages])], settings
+        )
 
 
 class ChatWriter(ChoicesWriter):

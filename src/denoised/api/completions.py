@@ -1,23 +1,22 @@
 """POST /v1/completions and POST /completion: a raw prompt, with no template."""
 
-from pydantic import AliasChoices, Field
-
-from denoised.api.fields import GenerationBody, TokenCount
+from denoised.api.fields import GenerationBody, TokenCount, named
 from denoised.api.writer import ChoicesWriter, Json
 from denoised.chat.parser import Piece, Text
 from denoised.serving.request import Request
+from denoised.settings import Settings
 
 
 class CompletionBody(GenerationBody):
     prompt: str
     """Markers in it count as markers."""
 
-    def to_request(self) -> Request:
-        return self.request_for(self.prompt)
+    def to_request(self, settings: Settings) -> Request:
+        return self.request_for([self.prompt], settings)
 
 
 class PlainCompletionBody(CompletionBody):
-    max_tokens: TokenCount = Field(None, validation_alias=AliasChoices("n_predict", "max_tokens"))
+    max_tokens: TokenCount = named("n_predict", "max_tokens")
     """The output limit. Zero or less is the server's default."""
 
 

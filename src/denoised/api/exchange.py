@@ -12,34 +12,39 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from denoised.api.bodies import parse_body
+from denoised.api.identity import caller_of
 from denoised.api.writer import Frame, Writer
 from denoised.errors import ClientLeft, RequestError
-from denoised.serving.events import Event
-from denoised.serving.run import Run
+from denoised.serving.events import Event, Usage
+from denoised.serving.run import Run, as_request_error
 from denoised.serving.service import Service
 
 Result = TypeVar("Result")
 
 # A queued stream keeps its status open this long, so that a quick refusal is a real status.
 HOLD_STATUS_SECONDS = 3.0
-PING_SECONDS = 10
+_PINGS_BEFORE_A_CHUNK = 3
 
 
 async def exchange(
     http: HttpRequest, service: Service, shape: Any, make_writer: Callable[..., Writer]
 ) -> Response:
-    trace = service.recorder.arrived(http.scope["path"], http.scope["request_id"])
+    trace = service.recorder.arrived(http.scope["path"], caller_of(http.scope))
     try:
         body = parse_body(await _read(http), shape)
         writer = make_writer(body, service.station.model.name)
-        run = service.start(body.to_request(), trace)
-    except RequestError as error:
-        service.recorder.closed(trace, error)
+        run = service.start(body.to_request(service.settings), trace)
+    except asyncio.CancelledError:
+        service.recorder.closed(trace, ClientLeft("the connection was closed"))
         raise
+    except Exception as error:
+        refusal = as_request_error(error)
+        service.recorder.closed(trace, refusal)
+        raise refusal from None
     if not body.stream:
         return JSONResponse(writer.whole(await _while_connected(http, run, _collect(run))))
     await _while_connected(http, run, _admission(run))
-    return _Stream(run, writer)
+    return _Stream(run, writer, service.settings.sse_ping_interval)
 
 
 async def _read(http: HttpRequest) -> bytes:
@@ -76,8 +81,8 @@ async def _while_connected(http: HttpRequest, run: Run, work: Awaitable[Result])
 
 
 class _Stream(EventSourceResponse):
-    def __init__(self, run: Run, writer: Writer) -> None:
-        super().__init__(_frames(run, writer), ping=PING_SECONDS, sep="\n")
+    def __init__(self, run: Run, writer: Writer, ping: float) -> None:
+        super().__init__(_frames(run, writer, _PINGS_BEFORE_A_CHUNK * ping), ping=ping, sep="\n")
         self._run = run
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -87,13 +92,18 @@ class _Stream(EventSourceResponse):
             self._run.cancel()
 
 
-async def _frames(run: Run, writer: Writer) -> AsyncIterator[Frame]:
-    for frame in writer.opening():
-        yield frame
-    try:
-        async for event in run.events():
-            for frame in writer.frames(event):
-                yield frame
-    except RequestError as error:
-        for frame in writer.failure(error):
+async def _frames(run: Run, writer: Writer, patience: float) -> AsyncIterator[Frame]:
+    frames, ended = writer.opening(), False
+    while True:
+        for frame in frames:
             yield frame
+        if ended:
+            return
+        try:
+            async with asyncio.timeout(patience):
+                event = await run.next_event()
+            frames, ended = writer.frames(event), isinstance(event, Usage)
+        except TimeoutError:
+            frames = iter([writer.keep_alive()])
+        except RequestError as error:
+            frames, ended = writer.failure(error), True

@@ -6,7 +6,20 @@ import uuid
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from denoised.serving.trace import Caller
+
 _SANE = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
+_LONGEST_USER_AGENT = 200
+
+
+def caller_of(scope: Scope) -> Caller:
+    headers = Headers(scope=scope)
+    retries = headers.get("x-stainless-retry-count", "")  # the OpenAI SDK's
+    return Caller(
+        x_request_id=scope["request_id"],
+        user_agent=headers.get("user-agent", "")[:_LONGEST_USER_AGENT],
+        retry_count=int(retries) if re.fullmatch("[0-9]{1,4}", retries) else 0,
+    )
 
 
 class RequestIds:

@@ -33,6 +33,10 @@ class Writer(ABC):
     def frames(self, event: Event) -> Iterator[Frame]: ...
 
     @abstractmethod
+    def keep_alive(self) -> Frame:
+        """An event that says nothing. LangChain gives up on a stream of comments alone."""
+
+    @abstractmethod
     def failure(self, error: RequestError) -> Iterator[Frame]: ...
 
 
@@ -88,6 +92,9 @@ class ChoicesWriter(Writer):
                 self._last_finish = _choice(index, self.delta(index, None), content.reason)
             else:
                 yield self.chunk([_choice(index, self.delta(index, content))])
+
+    def keep_alive(self) -> Frame:
+        return self.chunk([_choice(0, self.delta(0, None))])
 
     def failure(self, error: RequestError) -> Iterator[Frame]:
         yield frame(error_body(error))

@@ -30,13 +30,15 @@ class ReplyParser:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        syntax: Syntax,
+        syntax: Syntax | None,
         stops: Collection[str] = (),
         prompt: Sequence[int] = (),
     ) -> None:
+        """Without a syntax the reply is raw: its markers are text."""
         self._vocabulary = tokenizer.vocabulary
         self._stops = stops
-        self._silent = tokenizer.silent
+        self._silent = tokenizer.silent if syntax else frozenset()
+        syntax = syntax or Syntax()
         tokens = tokenizer.markers.tokens
         own = [marker for marker in syntax.markers if marker in tokens]
         self._signs = {marker: chr(_FIRST_SIGN + index) for index, marker in enumerate(own)}

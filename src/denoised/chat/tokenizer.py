@@ -1,7 +1,7 @@
 """Text to tokens and back, within what llama.cpp's tokeniser survives."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from denoised.chat.markers import Markers
@@ -34,6 +34,10 @@ class Tokenizer:
         if add_bos and bos is not None and self.vocabulary.adds_bos and tokens[:1] != [bos]:
             tokens.insert(0, bos)
         return tokens
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Markers included."""
+        return b"".join(map(self.vocabulary.piece, tokens)).decode(errors="replace")
 
     def _tokens(self, text: str) -> Iterator[int]:
         for part in self.markers.split(text):

@@ -1,14 +1,21 @@
 """Reads the command line, and runs one command."""
 
 import argparse
+import os
+import re
 import sys
-from difflib import get_close_matches
+from collections.abc import Mapping
 from typing import NoReturn
 
 from denoised import __version__
 from denoised.errors import StartupError
+from denoised.settings import Settings
 from denoised.settings.flags import add_flags, flags, groups, off_flags
-from denoised.settings.sources import load_settings
+from denoised.settings.sources import load_settings, nearest
+
+_DRAFT_FLAG = re.compile(
+    r"--(spec-|draft|.*-draft$)|-(md|hfd|hfrd|ngld|cd|td|tbd|devd|ctkd|ctvd|otd|n?cmoed)$"
+)
 
 
 class _UsageError(StartupError):
@@ -20,14 +27,9 @@ class _Parser(argparse.ArgumentParser):
         raise _UsageError(f"{message}; see {self.prog} --help")
 
 
-def main(arguments: list[str] | None = None) -> int:
+def main() -> int:
     try:
-        given, unknown = _parser().parse_known_args(arguments)
-        if unknown:
-            raise _unknown(unknown[0])
-        values = vars(given)
-        del values["command"]
-        settings = load_settings(values)
+        _, settings = parse(sys.argv[1:], os.environ)
         from denoised.cli.serve import serve  # slow to import, and of no use to --help
 
         serve(settings)
@@ -37,6 +39,24 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def parse(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, Settings]:
+    """The command, and its settings."""
+    if (
+        arguments
+        and arguments[0].startswith("-")
+        and arguments[0] not in ("-h", "--help", "--version")
+    ):
+        arguments = ["serve", *arguments]  # as llama-diffusion-http was called
+    # Before argparse, which would read llama-server's -md as "-m d".
+    for word in arguments[1:]:
+        _refuse_if_unknown(word.partition("=")[0])
+    given, extra = _parser().parse_known_args(arguments)
+    if extra:
+        raise _UsageError(f"unexpected argument {extra[0]!r}; name a model with -m or -hf")
+    values = vars(given)
+    return values.pop("command"), load_settings(values, environment)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,16 +73,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _unknown(word: str) -> _UsageError:
-    if not word.startswith("-"):
-        return _UsageError(f"unexpected argument {word!r}; name a model with -m or -hf")
+def _refuse_if_unknown(word: str) -> None:
     known = [
         each
         for _, fields in groups()
         for name, field in fields.items()
         for each in flags(name, field) + off_flags(name, field)
     ]
-    name = word.partition("=")[0]
-    nearest = get_close_matches(name, known, n=1)
-    advice = f"did you mean {nearest[0]}?" if nearest else "see denoised serve --help"
-    return _UsageError(f"unknown flag {name}; {advice}")
+    if word in (*known, "-h", "--help") or not re.fullmatch(r"--[\w-]+|-[a-zA-Z]+", word):
+        return
+    if _DRAFT_FLAG.match(word):
+        raise _UsageError(
+            f"{word} is for a draft model, which speeds up models that write a token at a time; "
+            "a diffusion model already writes many at once, so remove the flag"
+        )
+    raise _UsageError(f"unknown flag {word}; {nearest(word, known)}")

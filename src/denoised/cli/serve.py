@@ -7,6 +7,7 @@ import socket
 
 import uvicorn
 
+from denoised import system
 from denoised.api.app import create_app
 from denoised.errors import StartupError
 from denoised.serving.service import Service
@@ -42,6 +43,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
     service = Service(settings)
+    system.on_hangup(service.recorder.audit.reopen)
     port = listener.getsockname()[1]
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, access_log=False))

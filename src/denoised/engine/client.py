@@ -7,21 +7,40 @@ from typing import NoReturn, TypeVar
 
 from denoised.decoding.task import Task
 from denoised.engine.child import Child
-from denoised.engine.messages import Cancel, Failed, Load, Planned, Progress, Ready, Refused, Start
+from denoised.engine.messages import (
+    Cancel,
+    Failed,
+    Load,
+    Measured,
+    Planned,
+    Progress,
+    Ready,
+    Refused,
+    Start,
+)
 from denoised.errors import EngineLost, RequestError, StartupError
+from denoised.footprint import GpuReading
 from denoised.runtime.backend import Backend
 
 Expected = TypeVar("Expected", Planned, Ready)
 
 
 class Engine:
-    def __init__(self, plan: Callable[[], Backend], longest: int) -> None:
+    def __init__(
+        self,
+        plan: Callable[[], Backend],
+        longest: int,
+        measured: Callable[[list[GpuReading]], None],
+    ) -> None:
+        self._measured = measured
         self._child = Child(plan, longest)
         self._numbers = count(1)
         self._jobs: dict[int, asyncio.Queue[Progress | RequestError]] = {}
 
     async def planned(self) -> Planned:
-        return await self._expect(Planned)
+        planned = await self._expect(Planned)
+        self._measured(planned.gpus)
+        return planned
 
     async def load(self, load: Load) -> Ready:
         self._child.send(load)
@@ -51,7 +70,9 @@ class Engine:
         try:
             while True:
                 news = await self._child.receive()
-                if isinstance(news, Progress | Failed) and news.job in self._jobs:
+                if isinstance(news, Measured):
+                    self._measured(news.gpus)
+                elif isinstance(news, Progress | Failed) and news.job in self._jobs:
                     self._jobs[news.job].put_nowait(
                         news.error if isinstance(news, Failed) else news
                     )

@@ -52,7 +52,7 @@ class Loop:
 
     def handle(self, message: Start | Cancel) -> None:
         if isinstance(message, Cancel):
-            self._end(message.job)
+            self._end(message.job, finished=False)
             return
         began = time.monotonic()
         try:
@@ -76,8 +76,8 @@ class Loop:
             news = Failed(number, error)
         self._send(news)
         if isinstance(news, Failed) or news.finish:
-            self._end(number)
+            self._end(number, finished=isinstance(news, Progress))
 
-    def _end(self, number: int) -> None:
+    def _end(self, number: int, *, finished: bool) -> None:
         if job := self._jobs.pop(number, None):
-            self._pool.release(job.start, job.context)
+            self._pool.release(job.start, job.context, finished=finished)

@@ -12,6 +12,8 @@ from denoised.footprint import Bytes, Footprint, GpuReading
 class Load:
     pool_size: int
     pool_tokens: int
+    clear: bool = True
+    least_free: int = 0  # on each GPU, after a fresh context is made
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,15 @@ class Failed:
 
 
 @dataclass(frozen=True)
+class Measured:
+    gpus: list[GpuReading]
+
+
+@dataclass(frozen=True)
 class Logged:
     level: str
     text: str
 
 
 ToEngine = Load | Start | Cancel
-FromEngine = Planned | Ready | Refused | Progress | Failed | Logged
+FromEngine = Planned | Ready | Refused | Progress | Failed | Measured | Logged

@@ -1,6 +1,10 @@
 """Warm contexts that are lent out, and fresh ones for the requests that do not fit them."""
 
+from contextlib import ExitStack
+
 from denoised.engine.messages import Load, Start
+from denoised.errors import OutOfMemory
+from denoised.footprint import MIB
 from denoised.runtime.backend import Backend, Context
 
 _SMALLEST = 8
@@ -9,6 +13,7 @@ _SMALLEST = 8
 class ContextPool:
     def __init__(self, backend: Backend, load: Load) -> None:
         self._backend = backend
+        self._load = load
         self._standing_tokens = load.pool_tokens if load.pool_size else _SMALLEST
         self._fresh: dict[int, int] = {}  # the tokens needed by each job that has a fresh context
         self._resize_scratch()
@@ -22,21 +27,34 @@ class ContextPool:
         if start.slot is not None:
             return self._warm[start.slot]
         self._fresh[start.job] = start.needed_tokens
-        try:
+        with ExitStack() as undo:
+            undo.callback(self._forget, start.job)
             self._resize_scratch()
-            return self._backend.new_context(start.context_tokens)
-        except BaseException:
-            del self._fresh[start.job]
-            self._resize_scratch()
-            raise
+            context = self._backend.new_context(start.context_tokens)
+            undo.callback(context.free)
+            self._check_margin()
+            undo.pop_all()
+        return context
 
-    def release(self, start: Start, context: Context) -> None:
-        if start.slot is not None:
+    def release(self, start: Start, context: Context, *, finished: bool) -> None:
+        if start.slot is None:
+            context.free()
+            self._forget(start.job)
+        elif self._load.clear or not finished:  # a mask hides any number, but not NaN
             context.clear()
-            return
-        context.free()
-        del self._fresh[start.job]
+
+    def _forget(self, job: int) -> None:
+        del self._fresh[job]
         self._resize_scratch()
+
+    def _check_margin(self) -> None:
+        for gpu in self._backend.placement.readings():
+            if gpu.free < self._load.least_free:
+                raise OutOfMemory(
+                    f"the context would leave {gpu.name} with only {gpu.free // MIB} MiB free",
+                    numbers={"free_bytes": gpu.free, "least_free_bytes": self._load.least_free},
+                    retry_after=5,
+                )
 
     def _resize_scratch(self) -> None:
         self._backend.reserve(max([self._standing_tokens, *self._fresh.values()]))

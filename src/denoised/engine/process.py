@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -10,11 +11,13 @@ import structlog
 
 from denoised import system
 from denoised.engine.loop import Loop
-from denoised.engine.messages import FromEngine, Load, Logged, Planned, Ready, Refused
+from denoised.engine.messages import FromEngine, Load, Logged, Measured, Planned, Ready, Refused
 from denoised.engine.pool import ContextPool
 from denoised.errors import DenoisedError
 from denoised.footprint import Bytes, Footprint, GpuReading
 from denoised.runtime.backend import Backend
+
+_MEASURE_SECONDS = 0.5
 
 
 class Pipe(Protocol):
@@ -32,7 +35,9 @@ def main(pipe: Pipe, plan: Callable[[], Backend], longest: int) -> None:
     send = _serialised(pipe.send)
     _send_logs_to(send)
     try:
-        _serve(pipe, _start(pipe, send, plan(), longest))
+        backend = plan()
+        loop = _start(pipe, send, backend, longest)
+        _serve(pipe, loop, lambda: send(Measured(backend.placement.readings())))
     except DenoisedError as error:
         send(Refused(error))
     except (EOFError, ConnectionError):
@@ -40,24 +45,25 @@ def main(pipe: Pipe, plan: Callable[[], Backend], longest: int) -> None:
 
 
 def _start(pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, longest: int) -> Loop:
-    footprint, before = backend.footprint(longest), _readings(backend)
+    footprint, before = backend.footprint(longest), backend.placement.readings()
     send(Planned(backend.name, footprint, before, backend.placement.offloaded, backend.threads))
     load = pipe.recv()
     backend.load()
     pool = ContextPool(backend, load)
-    send(Ready(_unreported(footprint, load, before, _readings(backend))))
+    send(Ready(_unreported(footprint, load, before, backend.placement.readings())))
     return Loop(backend, pool, send)
 
 
-def _serve(pipe: Pipe, loop: Loop) -> None:
+def _serve(pipe: Pipe, loop: Loop, measure: Callable[[], None]) -> None:
+    measured_at = 0.0
     while True:
-        while not loop.busy or pipe.poll():
+        if time.monotonic() - measured_at >= _MEASURE_SECONDS:
+            measure()
+            measured_at = time.monotonic()
+        if pipe.poll(0 if loop.busy else _MEASURE_SECONDS):
             loop.handle(pipe.recv())
-        loop.step()
-
-
-def _readings(backend: Backend) -> list[GpuReading]:
-    return [gpu.reading() for gpu in backend.placement.gpus if gpu.memory == gpu.name]
+        elif loop.busy:
+            loop.step()
 
 
 def _unreported(

@@ -9,6 +9,7 @@ from denoised.models import diffusion_gemma, dream, llada, llada_moe, rnd1
 from denoised.models.family import Family
 from denoised.runtime.gguf_file import GgufFile, read_gguf
 from denoised.runtime.vocabulary import Vocabulary
+from denoised.settings import Settings
 
 FAMILIES = {
     module.FAMILY.architecture: module.FAMILY
@@ -17,7 +18,7 @@ FAMILIES = {
 
 # A CPU pays for each row of a step, so narrow windows win. On a GPU rows are nearly free.
 _CPU_BLOCK_LENGTH, _CPU_TAIL_LENGTH = 8, 24
-_ENCODING_CHUNK = 512
+_USUAL_CHUNK, _LARGEST_CHUNK = 512, 4096
 _CANVAS_KEYS = {
     "canvas_length": "diffusion.canvas_length",
     "canvas_steps": "diffusion.eb_max_steps",
@@ -63,12 +64,26 @@ class Description:
             return sampler
         return replace(sampler, fast_block_length=_CPU_BLOCK_LENGTH, tail_length=_CPU_TAIL_LENGTH)
 
-    def step_rows(self, canvas_length: int | None = None, chunk: int | None = None) -> int:
+    def step_rows(self, settings: Settings) -> int:
         """The most rows in a step of a canvas model. A masked model has no bound, and gets 0."""
         sampler = self.sampler(on_gpu=False)
         if not isinstance(sampler, CanvasSampler):
             return 0
-        return max(canvas_length or sampler.canvas_length, chunk or _ENCODING_CHUNK)
+        chunk = min(
+            settings.n_ubatch or _USUAL_CHUNK, settings.n_batch or _LARGEST_CHUNK, _LARGEST_CHUNK
+        )
+        return max(settings.canvas_length or sampler.canvas_length, chunk)
+
+    def longest(self, settings: Settings) -> int:
+        """No sequence can be longer than this."""
+        given = settings.n_ctx, settings.processing_tokens, settings.context_pool_n_ctx
+        return max(self.context_length, *given)
+
+    @property
+    def usual_context(self) -> int:
+        """A masked model's pass costs as much as its context, so few users want a long one."""
+        usual = 8192 if isinstance(self.family.sampler, CanvasSampler) else 2048
+        return min(usual, self.context_length)
 
     def traits(
         self, vocabulary: Vocabulary, mask_token: int | None = None, shifted: bool | None = None

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
 
+from denoised.footprint import GpuReading
 from denoised.runtime.devices import Device, cpu
 
 OUTPUT = -1  # the head counts as one more layer, after the last
@@ -21,6 +22,10 @@ class Placement:
     @property
     def offloaded(self) -> int:
         return sum(device.is_gpu for device in self.layers)
+
+    def readings(self) -> list[GpuReading]:
+        """Of the GPUs in use that have memory of their own."""
+        return [gpu.reading() for gpu in self.gpus if gpu.memory == gpu.name]
 
     def of_experts(self, layer: int) -> Device:
         return cpu() if layer < self.host_expert_layers else self.layers[layer]

@@ -1,14 +1,13 @@
 """The HTTP process's half of the model: its header, template and tokeniser."""
 
-from pathlib import Path
-
 from denoised.chat.syntax import syntax_of
 from denoised.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
-from denoised.errors import InvalidRequest, StartupError
+from denoised.errors import InvalidRequest
 from denoised.models.description import Description
 from denoised.serving.request import Chat, Prompt
 from denoised.settings import Settings
+from denoised.settings.text_files import read_text
 
 
 class Model:
@@ -39,14 +38,8 @@ class Model:
 
 
 def _template_source(description: Description, settings: Settings) -> str:
+    if not settings.chat_template:
+        return PLAIN_TEMPLATE
     if settings.chat_template_file:
-        return _read(settings.chat_template_file)
+        return read_text(settings.chat_template_file, "--chat-template-file")
     return description.chat_template or PLAIN_TEMPLATE
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-        raise StartupError(f"cannot read --chat-template-file {path}: {reason}") from None

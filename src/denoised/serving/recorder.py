@@ -1,80 +1,124 @@
 """Turns the moments of a request into audit records."""
 
 import time
+from collections.abc import Callable
+from dataclasses import asdict
 from itertools import count
-from typing import Any
 
+from denoised import __version__
+from denoised.admission.monitor import Monitor
 from denoised.errors import RequestError
+from denoised.serving.reports import full, summary
+from denoised.serving.reports.books import Books
+from denoised.serving.reports.readings import Json, Readings
 from denoised.serving.request import Request
-from denoised.serving.station import Station
-from denoised.serving.trace import Trace
+from denoised.serving.sizing import DEFAULT_MAX_TOKENS
+from denoised.serving.trace import Asked, Caller, Trace
 from denoised.settings import Settings
 from denoised.telemetry.audit import AuditLog
 
 
 class Recorder:
-    def __init__(self, settings: Settings) -> None:
-        self.audit = AuditLog(settings.audit_log)
+    books: Books  # once the model is loaded
+
+    def __init__(self, settings: Settings, monitor: Monitor) -> None:
+        self.audit = AuditLog(settings.audit_log if settings.audit else None)
         self._settings = settings
-        self._ids = count(1)
-        self._model: dict[str, Any] = {}
-
-    def server_started(self, station: Station, port: int) -> None:
-        architecture = station.model.description.file.architecture
-        self._model = {"model": station.model.name, "model_arch": architecture}
-        self.audit.write(
-            "server_start", {**self._model, "server": {"host": self._settings.host, "port": port}}
+        self._form = full if settings.audit_full else summary
+        self._readings: Callable[[], Readings] = lambda: Readings.of(
+            monitor, {}, [], settings.gpu_memory_policy
         )
+        self._ids = count(1)
+        self._model = {"model": "", "model_arch": ""}
 
-    def arrived(self, endpoint: str, x_request_id: str) -> Trace:
-        return Trace(next(self._ids), endpoint, x_request_id)
+    def server_started(self, books: Books, port: int) -> None:
+        self.books, self._readings, model = books, books.now, books.station.model
+        self._model = {"model": model.name, "model_arch": model.description.file.architecture}
+        ours = {"version": __version__, "backend": books.station.planned.backend}
+        self._write("server_start", None, ours | self._form.server_start(books, port))
+
+    def arrived(self, endpoint: str, caller: Caller) -> Trace:
+        return Trace(next(self._ids), endpoint, caller)
 
     def began(self, trace: Trace, request: Request) -> None:
-        self._write(
-            "request_begin",
-            trace,
-            request={"max_tokens": request.max_tokens, "stream": request.stream},
+        station, temperature = self.books.station, request.options.temperature
+        trace.asked = Asked(
+            max_tokens=request.max_tokens or (0 if station.canvas_length else DEFAULT_MAX_TOKENS),
+            temperature=getattr(station.sampler, "temperature", 0.0)
+            if temperature is None
+            else temperature,
+            stream=request.stream,
+            allocation=request.allocation,
         )
+        self._write("request_begin", trace, self._form.request_begin(self.books, trace.asked))
 
     def admitted(self, trace: Trace) -> None:
-        trace.admitted_at = time.monotonic()
-        wait_ms = int(1000 * (trace.admitted_at - trace.arrived_at))
-        self._write(
-            "request_memory_admitted",
-            trace,
-            queue={"ticket": trace.choices[0].ticket.number, "wait_ms": wait_ms},
-        )
+        trace.admission = self.books.moment()
+        fields = self._form.request_memory_admitted(self.books, trace, trace.admission)
+        self._write("request_memory_admitted", trace, _waiting(trace) | fields)
 
     def closed(self, trace: Trace, error: RequestError | None = None) -> None:
         """Only the first call for a request writes."""
-        if trace.closed:
+        if trace.closed_at is not None:
             return
-        trace.closed = True
+        trace.closed_at = time.monotonic()
         if error:
-            self._write("request_error", trace, error=error.message, cause=error.code)
-            return
-        (choice,) = trace.choices
-        tokens = {"prompt": choice.prompt_tokens, "output": choice.output_tokens}
-        self._write(
-            "generation_complete",
-            trace,
-            success=True,
-            tokens=tokens,
-            steps=choice.effort.steps,
-            timing_s={
-                "encoding": choice.effort.encoding_seconds,
-                "denoising": choice.effort.denoising_seconds,
-            },
-        )
+            outcome = {"error": error.message, "cause": error.code, "param": error.param}
+            fields = (
+                outcome
+                | error.numbers
+                | _account(trace)
+                | self._form.request_error(self._readings())
+            )
+            self._write("request_error", trace, fields)
+        elif trace.admission:
+            reasons = [choice.finish_reason for choice in trace.choices]
+            ours = {
+                "success": True,
+                "finish_reason": reasons[0],
+                "choices": len(reasons),
+                "seed": trace.seed,
+            }
+            fields = self._form.generation_complete(self.books, trace, trace.admission)
+            self._write("generation_complete", trace, ours | _account(trace) | fields)
 
-    def _write(self, event: str, trace: Trace, **fields: Any) -> None:
-        self.audit.write(
-            event,
-            {
-                **self._model,
-                "request_id": trace.id,
-                "endpoint": trace.endpoint,
-                "x_request_id": trace.x_request_id,
-                **fields,
-            },
+    def _write(self, event: str, trace: Trace | None, fields: Json) -> None:
+        if not self._settings.audit:
+            return
+        who = (
+            {"request_id": trace.id, "endpoint": trace.endpoint, **asdict(trace.caller)}
+            if trace
+            else {}
         )
+        if self._settings.audit_full and self._settings.audit_memory_pressure:
+            fields["memory_pressure"] = self._readings().pressure()
+        self.audit.write(event, self._model | who | fields)
+
+
+def _waiting(trace: Trace) -> Json:
+    tickets = [choice.ticket for choice in trace.choices]
+    return {
+        "queue_place": tickets[0].place if tickets and tickets[0].number else None,
+        "waited_for": sorted({obstacle for ticket in tickets for obstacle in ticket.waited_for}),
+    }
+
+
+def _account(trace: Trace) -> Json:
+    """Where the time went, whatever the outcome."""
+    effort = trace.effort
+    return {
+        **_waiting(trace),
+        "steps": effort.steps,
+        "output_tokens": trace.output_tokens,
+        "timing_s": {
+            "tokenize": trace.tokenising_seconds,
+            "queue": trace.queue_seconds,
+            "context_pool_wait": 0.0,  # it is part of the time in the queue
+            "context": effort.context_seconds,
+            "encoding": effort.encoding_seconds,
+            "denoising": effort.denoising_seconds,
+            "generation": trace.generation_seconds,
+            "first_text": trace.first_text_seconds,
+            "total": trace.seconds,
+        },
+    }

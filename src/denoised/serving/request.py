@@ -15,9 +15,23 @@ Prompt = Chat | str
 
 
 @dataclass(frozen=True)
+class Allocation:
+    """Sizes from the request, else from the server's flags. 0 is unset."""
+
+    context: int = 0  # only where the request itself names one
+    n_ctx: int = 0
+    processing_tokens: int = 0
+    n_batch: int = 0
+    n_ubatch: int = 0
+    headroom: int = 0
+
+
+@dataclass(frozen=True)
 class Request:
-    prompt: Prompt
+    prompts: list[Prompt]
     options: DecodingOptions
-    max_tokens: int | None = None
-    stops: tuple[str, ...] = ()
-    stream: bool = False
+    allocation: Allocation
+    max_tokens: int | None
+    stops: tuple[str, ...]
+    stream: bool
+    chunk_chars: int

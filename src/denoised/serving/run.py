@@ -6,24 +6,23 @@ It is a task of its own, so a client that reads slowly holds neither a context n
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable
-from contextlib import aclosing
+import traceback
+from collections.abc import AsyncIterator
+from concurrent.futures import Executor
 
 import numpy as np
 import structlog
 
 from denoised.admission.gate import Ticket
-from denoised.chat.parser import Piece, ReplyParser
-from denoised.decoding.task import CanvasSampler, Task
+from denoised.decoding.task import CanvasSampler, Sampler, Task
 from denoised.errors import ClientLeft, GenerationFailed, RequestError
-from denoised.serving.events import Admitted, Event, Finish, Part, Usage
+from denoised.serving.choice import Choice
+from denoised.serving.events import Admitted, Event, Usage
 from denoised.serving.recorder import Recorder
 from denoised.serving.request import Request
 from denoised.serving.sampling import configured
-from denoised.serving.sizing import size_request
 from denoised.serving.station import Station
 from denoised.serving.trace import ChoiceTrace, Trace
-from denoised.settings import Settings
 
 log = structlog.get_logger()
 
@@ -34,14 +33,14 @@ class Run:
         request: Request,
         trace: Trace,
         station: Station,
-        settings: Settings,
         recorder: Recorder,
+        workers: Executor,
     ) -> None:
         self._request = request
-        self._trace = trace
+        self.trace = trace
         self._station = station
-        self._settings = settings
         self._recorder = recorder
+        self._workers = workers
         self._events: asyncio.Queue[Event | RequestError] = asyncio.Queue()
         self._cancelled_for: RequestError = ClientLeft("the client left")
         self.task = asyncio.create_task(self._run())
@@ -62,70 +61,76 @@ class Run:
         self.task.cancel()
 
     async def _run(self) -> None:
-        station, request = self._station, self._request
-        longest = station.model.description.context_length
-        prompt = await asyncio.to_thread(station.model.encode, request.prompt, 2 * longest)
-        limit = request.max_tokens or max(self._settings.max_tokens or 0, 0)
-        self._sampler = sampler = configured(
-            station.sampler, request.options, station.traits.step_rows
-        )
-        canvas = sampler.canvas_length if isinstance(sampler, CanvasSampler) else 0
-        size = size_request(len(prompt), limit, canvas, longest, station.budget.pool_tokens)
-        cost = station.budget.cost(size.n_ctx, size.needed, pooled=size.pooled)
-        ticket = Ticket(cost, size.pooled, self._trace.id, self._trace.arrived_at)
-        choice = ChoiceTrace(len(prompt), size, ticket)
-        self._trace.choices = [choice]
-        station.queue.join([ticket])
+        station, trace, queue = self._station, self.trace, self._station.queue
+        trace.sampler = configured(station.sampler, self._request.options, station.traits.step_rows)
+        trace.seed = self._seed()
+        choices = self._choices(await self._tokenise(), trace.sampler)
+        trace.choices = [choice.trace for choice in choices]
+        tickets = [choice.trace.ticket for choice in choices]
+        trace.queued_at = time.monotonic()
+        queue.join(tickets)
         try:
-            await station.queue.turn(ticket)
-            self._recorder.admitted(self._trace)
+            await queue.turn(tickets[0])
+            self._recorder.admitted(trace)
             self._events.put_nowait(Admitted())
-            await self._generate(0, prompt, choice)
+            async with asyncio.TaskGroup() as group:
+                for choice in choices:
+                    group.create_task(choice.generate())
         finally:
-            station.queue.leave(ticket)
+            for ticket in reversed(tickets):  # or one that leaves would admit the next
+                queue.leave(ticket)
 
-    async def _generate(self, index: int, prompt: list[int], choice: ChoiceTrace) -> None:
-        station, size = self._station, choice.size
-        sampler = self._sampler
-        task = Task(
-            np.array(prompt, np.int32), size.max_tokens, self._seed(), sampler, station.traits
+    async def _tokenise(self) -> list[list[int]]:
+        began, model = time.monotonic(), self._station.model
+        # Enough to tell by how much a prompt is too long, without reading megabytes of it.
+        at_most = 2 * max(self._station.sizer.longest, model.description.context_length)
+        prompts = await asyncio.get_running_loop().run_in_executor(
+            self._workers, lambda: [model.encode(each, at_most) for each in self._request.prompts]
         )
-        parser = ReplyParser(
-            station.model.tokenizer, station.model.syntax, self._request.stops, prompt
-        )
-        job = station.engine.generate(task, choice.ticket.slot, size.n_ctx, size.needed)
-        async with aclosing(job):
-            async for progress in job:
-                choice.ticket.allocated_at = choice.ticket.allocated_at or time.monotonic()
-                self._emit(index, parser.feed(progress.tokens))
-                choice.effort, choice.output_tokens = progress.effort, parser.tokens
-                if parser.stopped:
-                    break
-        self._emit(index, parser.finish())
-        choice.finish_reason = "stop" if parser.stopped else progress.finish or "stop"
-        self._emit(index, [Finish(choice.finish_reason)])
+        self.trace.tokenising_seconds = time.monotonic() - began
+        self.trace.prompt_tokens = sum(map(len, prompts))
+        return prompts
+
+    def _choices(self, prompts: list[list[int]], sampler: Sampler) -> list[Choice]:
+        station, request, trace = self._station, self._request, self.trace
+        canvas = sampler.canvas_length if isinstance(sampler, CanvasSampler) else 0
+        room, choices = station.queue.room_alone(), list[Choice]()
+        for prompt in prompts:
+            size = station.sizer.size(
+                len(prompt), request.max_tokens, canvas, request.allocation, room
+            )
+            task = Task(
+                np.array(prompt, np.int32), size.max_tokens, trace.seed, sampler, station.traits
+            )
+            own = ChoiceTrace(
+                len(prompt), size, Ticket(size.cost, size.pooled, trace.id, trace.arrived_at)
+            )
+            choices.append(Choice(len(choices), task, own, request, station, self._publish))
+        return choices
 
     def _seed(self) -> int:
         seed = self._request.options.seed
-        seed = self._settings.seed if seed is None else seed
-        return secrets.randbits(63) if seed is None or seed == -1 else seed % (1 << 64)
+        seed = self._station.budget.settings.seed if seed is None else seed
+        return secrets.randbits(32) if seed is None or seed == -1 else seed % (1 << 64)
 
-    def _emit(self, index: int, contents: Iterable[Piece | Finish]) -> None:
-        for content in contents:
-            self._events.put_nowait(Part(index, content))
+    def _publish(self, event: Event) -> None:
+        self.trace.first_text_at = self.trace.first_text_at or time.monotonic()
+        self._events.put_nowait(event)
 
     def _close(self, task: asyncio.Task[None]) -> None:
         """A callback, as it must also run for a task that is cancelled before it starts."""
-        error = self._cancelled_for if task.cancelled() else _failure_of(task)
-        self._recorder.closed(self._trace, error)
-        choices = self._trace.choices
-        usage = Usage(sum(c.prompt_tokens for c in choices), sum(c.output_tokens for c in choices))
-        self._events.put_nowait(error or usage)
+        failure = self._cancelled_for if task.cancelled() else task.exception()
+        error = as_request_error(failure) if failure else None
+        self._events.put_nowait(error or Usage(self.trace.prompt_tokens, self.trace.output_tokens))
+        self._recorder.closed(self.trace, error)
 
 
-def _failure_of(task: asyncio.Task[None]) -> RequestError | None:
-    error = task.exception()
-    if error is None or isinstance(error, RequestError):
+def as_request_error(error: BaseException) -> RequestError:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, RequestError):
         return error
-    log.error("a request failed unexpectedly", exc_info=error)
+    # Its message could quote the request, so only its type and its place are logged.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.error(f"a request failed with {type(error).__name__}\nTraceback:\n{frames}")
     return GenerationFailed("the server failed unexpectedly; its log has the cause")

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from denoised.admission.budget import Budget
 from denoised.errors import ContextLengthExceeded
+from denoised.footprint import Bytes
+from denoised.serving.request import Allocation
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -11,22 +14,104 @@ DEFAULT_MAX_TOKENS = 256
 class Size:
     max_tokens: int
     needed: int
+    canvas: int  # 0 for a masked model
     n_ctx: int
+    n_batch: int
+    n_ubatch: int
     pooled: bool
+    cost: Bytes
+
+    @property
+    def canvases(self) -> int:
+        return -(-self.max_tokens // self.canvas) if self.canvas else 0
 
 
-def size_request(
-    prompt: int, limit: int | None, canvas: int, longest: int, pool_tokens: int
-) -> Size:
-    """`canvas` is 0 for a masked model."""
-    unit = canvas or 1
-    if prompt + unit > longest:
-        raise ContextLengthExceeded(
-            f"context_length_exceeded: this model's maximum context length is {longest} tokens, "
-            f"and the prompt takes {prompt} or more, which leaves no room for a reply",
-            numbers={"needed_tokens": prompt + unit, "context_tokens": longest},
+@dataclass(frozen=True)
+class Sizer:
+    budget: Budget
+    model_tokens: int
+    one_batch: bool  # the back end needs the whole sequence in a single batch
+
+    @property
+    def longest(self) -> int:
+        """The most that a prompt and its reply may take, memory aside."""
+        settings = self.budget.settings
+        if settings.context_pool_strict:
+            return self.budget.pool_tokens
+        given = settings.n_ctx or settings.processing_tokens
+        return given or max(self.model_tokens, self._pool_tokens)
+
+    @property
+    def _pool_tokens(self) -> int:
+        return self.budget.pool_tokens if self.budget.pool_size else 0
+
+    def size(
+        self, prompt: int, limit: int | None, canvas: int, asked: Allocation, room: Bytes
+    ) -> Size:
+        """`room` is the memory that this request could have if it ran alone."""
+        unit, explicit = canvas or 1, asked.context
+        ceiling = self._ceiling(asked)
+        # A context that the request itself names must hold all that the request asks for.
+        least = prompt + _whole(limit if explicit and limit else 1, unit)
+        if least > ceiling:
+            raise _too_long(least, ceiling, asked)
+        wanted = limit or self._usual_limit(prompt, canvas, asked, ceiling)
+        if not explicit and prompt + _whole(wanted, unit) > self._pool_tokens:
+            affordable = max(self.budget.largest_fresh(room, ceiling), self._pool_tokens)
+            ceiling = min(ceiling, affordable) if affordable >= least else ceiling
+        max_tokens = min(wanted, (ceiling - prompt) // unit * unit)
+        needed = prompt + _whole(max_tokens, unit)
+        roomy = needed - prompt + asked.headroom if canvas else 0
+        n_ctx = asked.n_ctx or asked.processing_tokens or max(needed, min(roomy, ceiling))
+        n_batch = asked.n_batch or n_ctx
+        n_ubatch = asked.n_ubatch or n_batch
+        if self.one_batch and (batch := min(n_batch, n_ubatch)) < needed:
+            raise ContextLengthExceeded(
+                f"context_length_exceeded: the llama back end needs all {needed} tokens in one "
+                f"batch, so the batch size of {batch} is the maximum context length",
+                param="n_batch" if n_batch == batch else "n_ubatch",
+                numbers={"needed_tokens": needed, "context_tokens": batch},
+            )
+        pooled = max(needed, explicit) <= self._pool_tokens
+        if not pooled and self.budget.settings.context_pool_strict:
+            raise _too_long(explicit, self._pool_tokens, Allocation())
+        cost = (
+            self.budget.base
+            if pooled
+            else self.budget.fresh_cost(n_ctx, needed, max(n_batch, n_ubatch))
         )
-    usual = max(pool_tokens - prompt, unit) // unit * unit if canvas else DEFAULT_MAX_TOKENS
-    max_tokens = min(limit or usual, (longest - prompt) // unit * unit)
-    needed = prompt + -(-max_tokens // unit) * unit
-    return Size(max_tokens, needed, needed, pooled=needed <= pool_tokens)
+        return Size(max_tokens, needed, canvas, n_ctx, n_batch, n_ubatch, pooled, cost)
+
+    def _ceiling(self, asked: Allocation) -> int:
+        if asked.context:
+            return min(asked.context, max(self.longest, self.model_tokens))
+        return self.longest
+
+    def _usual_limit(self, prompt: int, canvas: int, asked: Allocation, ceiling: int) -> int:
+        """A canvas model writes to the end of its context: a warm one, unless little is left."""
+        if not canvas:
+            return DEFAULT_MAX_TOKENS
+        if asked.n_ctx or asked.processing_tokens:
+            return ceiling
+        left = (self._pool_tokens - prompt) // canvas * canvas
+        return (
+            left
+            if left >= max(self._pool_tokens // 4, 1)
+            else _whole(max(asked.headroom, 1), canvas)
+        )
+
+
+def _whole(tokens: int, unit: int) -> int:
+    return -(-tokens // unit) * unit
+
+
+def _too_long(needed: int, context: int, asked: Allocation) -> ContextLengthExceeded:
+    # LangChain looks for the code in the message, and LiteLLM for "maximum context length".
+    named = asked.context == context
+    return ContextLengthExceeded(
+        f"context_length_exceeded: the maximum context length is {context} tokens, and this "
+        f"request needs at least {needed}; "
+        + ("raise n_ctx or lower max_tokens" if named else "shorten it"),
+        param="n_ctx" if named else None,
+        numbers={"needed_tokens": needed, "context_tokens": context},
+    )

@@ -8,63 +8,88 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-import psutil
-
-from denoised.admission.budget import Budget
-from denoised.admission.gate import Gate
+from denoised.admission.budget import Budget, plan_budget, refuse_if_hopeless
+from denoised.admission.gate import Gate, Reading
+from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
-from denoised.decoding.task import Sampler, Traits
+from denoised.decoding.task import CanvasSampler, Sampler, Traits
 from denoised.engine.client import Engine
 from denoised.engine.messages import Load, Planned
 from denoised.errors import InvalidRequest, StartupError
 from denoised.fetch.locate import locate
-from denoised.footprint import HOST, Bytes
-from denoised.models.description import describe
+from denoised.footprint import HOST, MIB
+from denoised.models.description import Description, describe
 from denoised.models.loading import plan_backend
 from denoised.serving.model import Model
 from denoised.serving.sampling import configured
+from denoised.serving.sizing import Sizer
 from denoised.settings import Settings
 
 Result = TypeVar("Result")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Station:
     model: Model
     engine: Engine
     planned: Planned
     budget: Budget
+    sizer: Sizer
     queue: Queue
     sampler: Sampler  # the family's, with the server's flags applied
     traits: Traits
+    at_start: dict[str, Reading]
+
+    @property
+    def canvas_length(self) -> int:
+        return self.sampler.canvas_length if isinstance(self.sampler, CanvasSampler) else 0
 
 
-async def open_station(settings: Settings) -> Station:
+async def open_station(settings: Settings, monitor: Monitor) -> Station:
     description = await _in_background(lambda: describe(locate(settings)))
-    step_rows = description.step_rows(settings.canvas_length)
-    engine = Engine(
-        partial(plan_backend, description.file.path, settings, step_rows),
-        description.context_length,
-    )
+    plan = partial(plan_backend, description.file.path, settings)
+    engine = Engine(plan, description.longest(settings), monitor.update)
     try:
         model = await _in_background(lambda: Model(description, settings))
         planned = await engine.planned()
-        limits = Bytes(
-            {HOST: psutil.virtual_memory().total, **{g.name: g.total for g in planned.gpus}}
-        )
-        budget = Budget(planned.footprint, limits, 2, min(2048, description.context_length))
-        try:
-            sampler = configured(
-                description.sampler(on_gpu=planned.offloaded_layers > 0), settings, step_rows
-            )
-        except InvalidRequest as error:
-            raise StartupError(f"--{error.message.replace('_', '-')}") from None
-        await engine.load(Load(budget.pool_size, budget.pool_tokens))
+        sampler = _default_sampler(description, settings, planned)
+        await monitor.settle()
+        at_start = {HOST: monitor.host(), **monitor.readings()}
+        budget = plan_budget(settings, planned.footprint, at_start, description.usual_context)
+        ready = await engine.load(_load(settings, budget))
+        budget = replace(budget, unreported=ready.unreported)
+        refuse_if_hopeless(budget)
     except BaseException:
         await engine.stop()
         raise
-    traits = replace(model.traits, has_cache=planned.backend == "graph", step_rows=step_rows)
-    return Station(model, engine, planned, budget, Queue(Gate(budget.rules())), sampler, traits)
+    monitor.mapped = min(planned.footprint.mapped, budget.model[HOST])
+    gate = Gate(budget.rules(), monitor.readings if settings.gpu_memory_guard else dict)
+    on_graph = planned.backend == "graph"
+    return Station(
+        model=model,
+        engine=engine,
+        planned=planned,
+        budget=budget,
+        sizer=Sizer(budget, description.context_length, one_batch=not on_graph),
+        queue=Queue(gate, settings.queue_timeout_ms / 1000 or None),
+        sampler=sampler,
+        traits=replace(model.traits, has_cache=on_graph, step_rows=description.step_rows(settings)),
+        at_start=at_start,
+    )
+
+
+def _default_sampler(description: Description, settings: Settings, planned: Planned) -> Sampler:
+    usual = description.sampler(on_gpu=planned.offloaded_layers > 0)
+    try:
+        return configured(usual, settings, description.step_rows(settings))
+    except InvalidRequest as error:
+        raise StartupError(f"--{error.message.replace('_', '-')}") from None
+
+
+def _load(settings: Settings, budget: Budget) -> Load:
+    checks = settings.gpu_memory_guard and settings.post_context_memory_check
+    least_free = settings.memory_safety_margin_mb * MIB // 2 if checks else 0
+    return Load(budget.pool_size, budget.pool_tokens, settings.context_pool_clear, least_free)
 
 
 async def _in_background(work: Callable[[], Result]) -> Result:

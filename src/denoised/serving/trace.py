@@ -1,11 +1,41 @@
 """The facts about one request, gathered along its way. None of them is the user's text."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from denoised.admission.gate import Ticket
+from denoised.decoding.task import Sampler
 from denoised.engine.messages import Effort
+from denoised.serving.request import Allocation
 from denoised.serving.sizing import Size
+
+
+@dataclass(frozen=True)
+class Caller:
+    x_request_id: str
+    user_agent: str = ""
+    retry_count: int = 0
+
+
+@dataclass(frozen=True)
+class Asked:
+    max_tokens: int
+    temperature: float
+    stream: bool
+    allocation: Allocation
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The gate and the readings when a request was admitted."""
+
+    at: float
+    running: int
+    waiting: int
+    booked: int
+    waiting_bytes: int
+    host_free: int
+    gpu_free: int
 
 
 @dataclass
@@ -15,6 +45,9 @@ class ChoiceTrace:
     ticket: Ticket
     effort: Effort = field(default_factory=Effort)
     output_tokens: int = 0
+    raw_chars: int = 0
+    clean_chars: int = 0
+    parsing_seconds: float = 0.0
     finish_reason: str | None = None
 
 
@@ -22,8 +55,46 @@ class ChoiceTrace:
 class Trace:
     id: int
     endpoint: str
-    x_request_id: str
+    caller: Caller
     arrived_at: float = field(default_factory=time.monotonic)
-    admitted_at: float | None = None
+    asked: Asked | None = None
+    sampler: Sampler | None = None
+    seed: int = 0
+    prompt_tokens: int = 0  # each prompt counts once, however many choices it has
+    tokenising_seconds: float = 0.0
     choices: list[ChoiceTrace] = field(default_factory=list)
-    closed: bool = False
+    queued_at: float | None = None
+    admission: Moment | None = None
+    first_text_at: float | None = None
+    closed_at: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return (self.closed_at or time.monotonic()) - self.arrived_at
+
+    @property
+    def queue_seconds(self) -> float:
+        end = self.admission.at if self.admission else self.closed_at or time.monotonic()
+        return end - (self.queued_at or end)
+
+    @property
+    def generation_seconds(self) -> float:
+        return self.arrived_at + self.seconds - self.admission.at if self.admission else 0.0
+
+    @property
+    def first_text_seconds(self) -> float | None:
+        return self.first_text_at and self.first_text_at - self.arrived_at
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(choice.output_tokens for choice in self.choices)
+
+    @property
+    def canvas_tokens(self) -> int:
+        """Slots that were denoised, padding included."""
+        return sum(c.effort.blocks * c.size.canvas or c.size.max_tokens for c in self.choices)
+
+    @property
+    def effort(self) -> Effort:
+        efforts = [choice.effort for choice in self.choices] or [Effort()]
+        return Effort(*(sum(getattr(e, each.name) for e in efforts) for each in fields(Effort)))

@@ -1,10 +1,21 @@
-"""Every option, declared once for its flag and its help."""
+"""Every option, declared once for its flag, its variable, its key in a file and its help."""
 
+from denoised.settings.admission import ContextOptions, MemoryOptions, PoolOptions, QueueOptions
 from denoised.settings.decoding import DecodingOptions
 from denoised.settings.model import ModelOptions
 from denoised.settings.runtime import RuntimeOptions
 from denoised.settings.server import HttpOptions, LogOptions
 
 
-class Settings(ModelOptions, HttpOptions, RuntimeOptions, DecodingOptions, LogOptions):
+class Settings(
+    ModelOptions,
+    HttpOptions,
+    RuntimeOptions,
+    DecodingOptions,
+    ContextOptions,
+    PoolOptions,
+    MemoryOptions,
+    QueueOptions,
+    LogOptions,
+):
     """Each base is a heading of the help."""

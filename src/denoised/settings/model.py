@@ -12,15 +12,24 @@ from denoised.settings.option import Also, Options
 class ModelOptions(Options):
     """Model"""
 
-    model: Annotated[Path | None, Also("-m", metavar="FILE")] = None
+    config: Path | None = None
+    """A TOML file of options. Flags and the environment override it."""
+    model: Annotated[Path | None, Also("-m", env="LLAMA_ARG_MODEL")] = None
     """A GGUF file, or any part of a split one. With no model named, the starter is served."""
-    hf_repo: Annotated[str | None, Also("-hf", metavar="REPO[:QUANT]")] = None
+    hf_repo: Annotated[str | None, Also("-hf", env="LLAMA_ARG_HF_REPO", metavar="REPO[:QUANT]")] = (
+        None
+    )
     """A repository on the Hugging Face hub, or a short name such as `diffusiongemma`."""
-    chat_template_file: Annotated[Path | None, Also(metavar="FILE")] = None
+    chat_template: bool = True
+    """When off, a chat becomes lines of `role: content`, then `assistant: `."""
+    chat_template_file: Path | None = None
     """A Jinja template to use in place of the model's own."""
     mask_token: Annotated[int | None, Field(ge=0)] = None
     """The id of the mask token, for a conversion that has it wrong."""
     shift_logits: bool | None = None
     """Whether a row predicts the slot after it, for a conversion that has it wrong."""
-    max_tokens: Annotated[int | None, Also("-n"), Field(le=MOST_TOKENS)] = None
-    """The output limit of a request that sets none. Unset is 256."""
+    max_tokens: Annotated[int | None, Also("-n --n-predict"), Field(le=MOST_TOKENS)] = None
+    """The output limit of a request that sets none. Unset is 256 for a masked model; a canvas
+    model writes until it ends or its context does."""
+    raw: bool = False
+    """Leave thoughts and markers in the reply's text."""

@@ -12,6 +12,7 @@ class Also:
 
     flags: str = ""
     off: str = ""  # flags that turn a switch off
+    env: str = ""  # llama-server's variable
     metavar: str | None = None
 
 

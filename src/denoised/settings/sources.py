@@ -1,23 +1,107 @@
-"""From what the user typed to checked settings."""
+"""From what the user typed to checked settings: a flag, else the environment, else a file."""
 
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from denoised.errors import StartupError
 from denoised.settings import Settings
-from denoised.settings.flags import flag
+from denoised.settings.flags import flag, flags
+from denoised.settings.option import spellings
+from denoised.settings.text_files import read_text
+
+_PREFIX = "DENOISED_"
+# What Kubernetes injects for any Service whose name starts with "denoised".
+_INJECTED = re.compile(r".*(_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)|_PORT=(tcp|udp|sctp)://)")
+# Each pair sets one thing, so a stronger source of either replaces both.
+_RIVALS = ({"model", "hf_repo"}, {"bytes_per_token", "token_memory_kb"})
+
+_NAMES = {
+    spelling[2:].replace("-", "_"): name
+    for name, field in Settings.model_fields.items()
+    for spelling in flags(name, field)
+    if spelling.startswith("--")
+}
+
+Layer = dict[str, tuple[Any, str]]  # each option's value, and what the user called it
 
 
-def load_settings(from_flags: dict[str, Any]) -> Settings:
+def load_settings(from_flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
+    layers = [_from_environment(environment), {n: (v, flag(n)) for n, v in from_flags.items()}]
+    if config := (layers[0] | layers[1]).get("config"):
+        layers.insert(0, _from_file(Path(config[0])))
+    merged: Layer = {}
+    for layer in layers:
+        replaced = {name for rivals in _RIVALS if rivals & layer.keys() for name in rivals}
+        merged = {name: each for name, each in merged.items() if name not in replaced} | layer
     try:
-        settings = Settings(**from_flags)
+        settings = Settings(**{name: value for name, (value, _) in merged.items()})
     except ValidationError as error:
-        first = error.errors()[0]
-        reason = first["msg"][0].lower() + first["msg"][1:]
-        raise StartupError(
-            f"{flag(str(first['loc'][0]))}: {reason}, not {first['input']!r}"
-        ) from None
+        raise _ill_typed(error, merged) from None
     if settings.model and settings.hf_repo:
         raise StartupError("-m and -hf both name a model; give one of them")
+    if settings.context_pool_strict and settings.context_pool_size == 0:
+        raise StartupError("--context-pool-strict needs a pool; raise --context-pool-size")
     return settings
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    found = get_close_matches(word, list(known), n=1, cutoff=0.4)
+    return f"did you mean {found[0]}?" if found else "see denoised serve --help"
+
+
+def _from_environment(environment: Mapping[str, str]) -> Layer:
+    given = {variable: value for variable, value in environment.items() if value}
+    layer: Layer = {
+        name: (given[variable], variable)
+        for name, field in Settings.model_fields.items()
+        if (variable := spellings(field).env) in given
+    }
+    names = {_PREFIX + spelling.upper(): name for spelling, name in _NAMES.items()}
+    for variable, value in given.items():
+        if variable.startswith(_PREFIX) and not _INJECTED.match(f"{variable}={value}"):
+            if variable not in names:
+                raise StartupError(f"unknown variable {variable}; {nearest(variable, names)}")
+            layer[names[variable]] = value, variable
+    return layer
+
+
+def _from_file(path: Path) -> Layer:
+    try:
+        data = tomllib.loads(read_text(path, "--config"))
+    except tomllib.TOMLDecodeError as error:
+        advice = "put texts in 'single quotes', and write one `key = value` a line"
+        raise StartupError(f"{path} is not TOML: {error}; {advice}") from None
+    layer: Layer = {}
+    for key, value in data.items():
+        name = _NAMES.get(key.replace("-", "_"))
+        if isinstance(value, dict):
+            raise StartupError(f"{path} has the table [{key}]; remove that line, as keys are flat")
+        if name is None or name == "config":
+            known = _NAMES.keys() - {"config"}
+            raise StartupError(f"unknown key {key} in {path}; {nearest(key.lower(), known)}")
+        if name in layer:
+            raise StartupError(f"{key} and {layer[name][1]} are the same option; keep one")
+        layer[name] = value, f"{key} in {path}"
+    # TOML has types, so "8081" and `true` are not taken for numbers.
+    try:
+        typed = json.dumps({name: value for name, (value, _) in layer.items()}, default=str)
+        Settings.model_validate_json(typed, strict=True)
+    except ValidationError as error:
+        raise _ill_typed(error, layer) from None
+    return layer
+
+
+def _ill_typed(error: ValidationError, layer: Layer) -> StartupError:
+    first = error.errors()[0]
+    name = str(first["loc"][0])
+    reason = first["msg"].removeprefix("Value error, ").partition(", unable")[0]
+    return StartupError(
+        f"{layer[name][1]}: {reason[0].lower()}{reason[1:]}, not {first['input']!r}"
+    )

@@ -34,6 +34,15 @@ class AuditLog:
     def write(self, event: str, fields: dict[str, Any]) -> None:
         self._logger.info(event, **fields)
 
+    @property
+    def lost_records(self) -> int:
+        """Summed over the file and stderr."""
+        return sum(sink.lost_records for sink in (stderr(), self._destinations.file) if sink)
+
+    def reopen(self) -> None:
+        if self._destinations.file:
+            self._destinations.file.reopen()
+
     def flush(self) -> None:
         if self._destinations.file:
             self._destinations.file.flush()

@@ -3,6 +3,7 @@
 import os
 import queue
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from denoised.errors import StartupError
@@ -26,6 +27,7 @@ class LineSink:
         self._lines: queue.SimpleQueue[tuple[bytes, bool] | threading.Event] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._backlog = 0
+        self._reopen_wanted = False
         self.lost_records = 0
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -37,6 +39,9 @@ class LineSink:
                 return
             self._backlog += len(data)
         self._lines.put((data, is_record))
+
+    def reopen(self) -> None:
+        self._reopen_wanted = True
 
     def flush(self) -> None:
         """Waits a short while for all that was written so far."""
@@ -58,6 +63,7 @@ class LineSink:
 
     def _append(self, data: bytes) -> bool:
         try:
+            self._follow_rotation()
             data = b"\n" * self._torn + data
             while data:
                 count = os.write(self._descriptor, data)
@@ -66,9 +72,21 @@ class LineSink:
             return False
         return True
 
+    def _follow_rotation(self) -> None:
+        if not self._path:
+            return
+        with suppress(OSError):  # then the old file is better than none
+            same = self._path.exists() and os.path.samestat(
+                self._path.stat(), os.fstat(self._descriptor)
+            )
+            if self._reopen_wanted or not same:
+                old, self._descriptor = self._descriptor, self._open()
+                self._reopen_wanted = False
+                os.close(old)
+
     def _open(self) -> int:
         assert self._path
-        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
         self._torn = False
         if os.fstat(descriptor).st_size and os.access(self._path, os.R_OK):
             with self._path.open("rb") as file:

@@ -1,0 +1,86 @@
+"""The latest reading of each device. Probes run in threads, so one that hangs stalls nothing."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from denoised import cgroups
+from denoised.admission.gate import Reading
+from denoised.admission.probes import read_drm, read_host, read_nvml
+from denoised.footprint import HOST, GpuReading
+
+_INTERVAL_SECONDS = 0.25
+STALE_SECONDS = 5.0
+_FIRST_READING_SECONDS = 2.0
+
+
+class _Probe:
+    def __init__(self, read: Callable[[], Reading], stopped: threading.Event) -> None:
+        self.latest: Reading | None = None
+        self.tried = threading.Event()
+        threading.Thread(target=self._repeat, args=(read, stopped), daemon=True).start()
+
+    def fresh(self) -> Reading | None:
+        latest = self.latest
+        return latest if latest and time.monotonic() - latest.taken_at < STALE_SECONDS else None
+
+    def _repeat(self, read: Callable[[], Reading], stopped: threading.Event) -> None:
+        while not stopped.is_set():
+            began = time.monotonic()
+            try:
+                self.latest = replace(read(), taken_at=began)
+            except Exception:  # no such driver, no permission, or a card that fell off the bus
+                self.latest = None
+            self.tried.set()
+            stopped.wait(_INTERVAL_SECONDS if self.latest else STALE_SECONDS)
+
+
+class Monitor:
+    def __init__(self, root: Path = cgroups.ROOT) -> None:
+        self.mapped = 0
+        self.gpus: dict[str, GpuReading] = {}
+        self._root = root
+        self._stopped = threading.Event()
+        self._from_engine: dict[str, Reading] = {}
+        self._probes = {HOST: [_Probe(lambda: read_host(self.mapped, root), self._stopped)]}
+
+    def update(self, gpus: list[GpuReading]) -> None:
+        """Takes ggml's own readings of the GPUs in use, which serve where no probe does."""
+        for gpu in gpus:
+            self.gpus[gpu.name] = gpu
+            self._from_engine[gpu.name] = Reading(gpu.total, gpu.free, time.monotonic(), "ggml")
+            if gpu.name not in self._probes and gpu.pci_id:
+                reads = partial(read_nvml, gpu.pci_id), partial(read_drm, gpu.pci_id, self._root)
+                self._probes[gpu.name] = [_Probe(read, self._stopped) for read in reads]
+
+    async def settle(self) -> None:
+        """Waits a short while for each probe's first answer."""
+        deadline = time.monotonic() + _FIRST_READING_SECONDS
+        for probes in self._probes.values():
+            while not all(p.tried.is_set() for p in probes) and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+    def readings(self) -> dict[str, Reading]:
+        """A device with no fresh reading is left out, and so is gated by the books alone."""
+        found = dict(self._from_engine)
+        for name, probes in self._probes.items():
+            fresh = (reading for probe in probes if (reading := probe.fresh()))
+            if reading := next((each for each in fresh if self._describes(name, each)), None):
+                found[name] = reading
+        return found
+
+    def host(self) -> Reading:
+        return self._probes[HOST][0].latest or Reading(psutil.virtual_memory().total, 0)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _describes(self, name: str, reading: Reading) -> bool:
+        # A MIG slice has the PCI id of its whole card.
+        return name == HOST or abs(reading.total - self.gpus[name].total) < 0.1 * reading.total

@@ -1,0 +1,112 @@
+"""The gate's books as flat keys, for /memory and for audit records."""
+
+import time
+
+from denoised.admission.monitor import Monitor
+from denoised.footprint import Bytes
+from denoised.serving.reports.readings import Json, Readings, sized
+from denoised.serving.station import Station
+from denoised.serving.trace import Moment
+
+
+class Books:
+    def __init__(self, station: Station, monitor: Monitor) -> None:
+        self.station = station
+        self.budget = budget = station.budget
+        self.settings = budget.settings
+        self.gate = station.queue.gate
+        self.monitor = monitor
+        self.at_start = Readings.of(
+            monitor, station.at_start, budget.primary, self.settings.gpu_memory_policy
+        )
+        self.model, self.pool, self.limit = map(
+            budget.of_primary, (budget.model, budget.pool, budget.limits)
+        )
+
+    def now(self) -> Readings:
+        return Readings.of(
+            self.monitor,
+            self.monitor.readings(),
+            self.budget.primary,
+            self.settings.gpu_memory_policy,
+        )
+
+    @property
+    def booked(self) -> int:
+        return self.budget.of_primary(self.gate.booked)
+
+    @property
+    def waiting_bytes(self) -> int:
+        return self.budget.of_primary(self.gate.waiting_costs)
+
+    def moment(self) -> Moment:
+        gate, now = self.gate, self.now()
+        counts = len(gate.running), len(gate.waiting), self.booked, self.waiting_bytes
+        return Moment(time.monotonic(), *counts, now.host.free, now.gpu.free)
+
+    def costs(self) -> Json:
+        budget, tokens = self.budget, self.budget.pool_tokens
+        longer: Bytes = budget.fresh_cost(2 * tokens, 2 * tokens) - budget.fresh_cost(
+            tokens, tokens
+        )
+        return {
+            **sized("model_memory", self.model),
+            **sized("memory_limit", self.limit),
+            **sized("memory_safety_margin", budget.margin),
+            "bytes_per_token": budget.of_primary(longer) // tokens,
+            **sized("request_base_memory", budget.of_primary(budget.base)),
+            "gpu_dynamic_memory_guard": self.settings.gpu_memory_guard,
+            "memory_limit_auto_detected": not self.settings.memory_limit_mb,
+        }
+
+    def pool_shape(self) -> Json:
+        n_batch = self.settings.context_pool_n_batch or self.budget.pool_tokens
+        return {
+            "context_pool_size": self.budget.pool_size,
+            "context_pool_n_ctx": self.budget.pool_tokens,
+            "context_pool_n_batch": n_batch,
+            "context_pool_n_ubatch": self.settings.context_pool_n_ubatch or n_batch,
+            **sized("context_pool_memory", self.pool),
+        }
+
+    def policies(self) -> Json:
+        settings = self.settings
+        return {
+            "max_concurrent_requests": max(settings.max_concurrent, 0),
+            "fifo_queue": settings.fifo_queue,
+            "max_queue_requests": settings.max_queue_requests,
+            **sized("max_queue_memory", self.gate.rules.max_waiting_bytes),
+            "serialize_context_creation": settings.serialize_context_creation,
+            "serialize_generation": settings.serialize_generation,
+            "post_context_memory_check": settings.post_context_memory_check,
+            "http_worker_threads": settings.http_worker_threads,
+            "context_pool_strict": settings.context_pool_strict,
+            "context_pool_clear_on_release": settings.context_pool_clear,
+        }
+
+    def flat(self) -> Json:
+        gate, queue, budget, now = self.gate, self.station.queue, self.budget, self.now()
+        return {
+            **self.costs(),
+            **sized("active_request_memory", self.booked),
+            **sized("peak_request_memory", budget.of_primary(queue.peak_booked)),
+            **sized("queued_request_memory", self.waiting_bytes),
+            **sized("peak_queued_request_memory", budget.of_primary(queue.peak_waiting)),
+            **sized(
+                "tracked_total_with_safety", self.model + self.pool + self.booked + budget.margin
+            ),
+            "active_requests": len(gate.running),
+            "queued_requests": len(gate.waiting),
+            "queue_depth": len(gate.waiting),
+            "next_queue_ticket": gate.next_number,
+            **self.policies(),
+            **self.pool_shape(),
+            "context_pool_available": len(gate.free_slots),
+            "active_pooled_contexts": budget.pool_size - len(gate.free_slots),
+            "context_pool_reuses": queue.pool_hits,
+            "context_pool_misses": queue.pool_misses,
+            **now.os_memory(),
+            **now.adapter(),
+            **self.at_start.gpu_use("_at_start"),
+            **now.gpu_use("_now"),
+        }

@@ -1,0 +1,141 @@
+"""Audit records in the form of `--audit-full`."""
+
+from denoised.decoding.task import Sampler
+from denoised.serving.reports.books import Books
+from denoised.serving.reports.readings import Json, Readings, sized
+from denoised.serving.reports.summary import cost_of, rate, request_facts, server_facts, slot_of
+from denoised.serving.trace import Asked, Moment, Trace
+
+
+def server_start(books: Books, port: int) -> Json:
+    settings, at_start = books.settings, books.at_start
+    return {
+        **server_facts(books, port),
+        **_engine(books, books.station.sampler),
+        "stream_chunk_chars": settings.stream_chunk_chars,
+        "default_processing_tokens": settings.processing_tokens,
+        "ctx_headroom_tokens": settings.ctx_headroom_tokens,
+        "default_n_ctx": settings.n_ctx,
+        "default_n_batch": settings.n_batch,
+        "default_n_ubatch": settings.n_ubatch,
+        "queue_timeout_ms": settings.queue_timeout_ms,
+        "audit_summary": False,
+        "audit_memory_pressure": settings.audit_memory_pressure,
+        **books.pool_shape(),
+        **books.costs(),
+        **books.policies(),
+        **at_start.os_memory(),
+        **at_start.adapter(),
+        **at_start.gpu_use("_at_start"),
+        **sized("gpu_budget", at_start.gpu.total),
+    }
+
+
+def request_begin(books: Books, asked: Asked) -> Json:
+    return request_facts(asked) | {"scheduler": books.flat()}
+
+
+def request_memory_admitted(books: Books, trace: Trace, then: Moment) -> Json:
+    wait_ms = int(1000 * trace.queue_seconds)
+    return _admission(books, trace, then) | {"queue_wait_ms": wait_ms, "memory": books.flat()}
+
+
+def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
+    size, sampler, now = trace.choices[0].size, trace.sampler or books.station.sampler, books.now()
+    total, generation = trace.seconds, trace.generation_seconds
+    raw_chars = sum(choice.raw_chars for choice in trace.choices)
+    clean_chars = sum(choice.clean_chars for choice in trace.choices)
+    asked = request_facts(trace.asked) if trace.asked else {}
+    pressure = {"memory_pressure_after_release": now.pressure()}
+    return {
+        "config": {
+            "temperature": asked["temperature"],
+            "top_p": getattr(sampler, "top_p", 1.0),
+            "top_k": getattr(sampler, "top_k", 0),
+            "seed": trace.seed,
+            "eb_max_denoising_steps": getattr(sampler, "canvas_steps", 0),
+            "stream_requested": asked["stream"],
+            "context_pool_size": books.budget.pool_size,
+            **_engine(books, sampler),
+            **books.policies(),
+        },
+        "tokens": {
+            "prompt_tokens": trace.prompt_tokens,
+            "requested_max_tokens": size.max_tokens,
+            "processing_tokens_requested": asked["processing_tokens"],
+            "output_tokens": trace.output_tokens,
+            "canvas_tokens_processed": trace.canvas_tokens,
+        },
+        "diffusion": {
+            "canvas_mode": size.canvas > 0,
+            "canvas_length": size.canvas,
+            "blocks_requested": size.canvases or 1,
+            "blocks_completed": trace.effort.blocks if size.canvas else 1,
+            "min_required_tokens": size.needed,
+            "ctx_headroom_tokens": asked["ctx_headroom_tokens"],
+            "n_ctx": size.n_ctx,
+            "n_batch": size.n_batch,
+            "n_ubatch": size.n_ubatch,
+            "gpu_devices_seen": now.gpu_count,
+        },
+        "sizes": {"raw_chars": raw_chars, "clean_chars": clean_chars},
+        "timings_seconds": {
+            "queue_wait": trace.queue_seconds,
+            "tokenize": trace.tokenising_seconds,
+            "context_create": trace.effort.context_seconds,
+            "diffusion_generate": generation,
+            "detokenize_and_clean": sum(choice.parsing_seconds for choice in trace.choices),
+            "total_request": total,
+            # All waiting happens in the one queue.
+            "context_init_lock_wait": 0.0,
+            "context_pool_wait": 0.0,
+            "generation_lock_wait": 0.0,
+        },
+        "throughput": {
+            "output_tokens_per_sec_total": rate(trace.output_tokens, total),
+            "output_tokens_per_sec_generation_only": rate(trace.output_tokens, generation),
+            "canvas_tokens_per_sec_total": rate(trace.canvas_tokens, total),
+            "canvas_tokens_per_sec_generation_only": rate(trace.canvas_tokens, generation),
+            "raw_chars_per_sec_total": rate(raw_chars, total),
+            "clean_chars_per_sec_total": rate(clean_chars, total),
+        },
+        "memory": {
+            **books.costs(),
+            **books.pool_shape(),
+            **_admission(books, trace, then),
+            **sized("active_request_memory", books.booked, "_after_release"),
+            "context_reused": size.pooled,
+            "context_pool_slot_id": slot_of(trace),
+            **sized("os_total_physical", now.host.total),
+            **now.adapter(),
+            **sized("gpu_budget", books.at_start.gpu.total, "_at_start"),
+            **(pressure if books.settings.audit_memory_pressure else {}),
+            "memory_status_after_release": books.flat(),
+        },
+    }
+
+
+def request_error(readings: Readings) -> Json:
+    return {}
+
+
+def _engine(books: Books, sampler: Sampler) -> Json:
+    return {
+        "n_gpu_layers": books.settings.n_gpu_layers,
+        "n_threads": books.station.planned.threads,
+        "diffusion_steps": getattr(sampler, "diffusion_steps", 0),
+        "streaming_enabled": books.settings.streaming,
+    }
+
+
+def _admission(books: Books, trace: Trace, then: Moment) -> Json:
+    return {
+        "queue_ticket": trace.choices[0].ticket.number,
+        **sized("estimated_request_memory", cost_of(books, trace)),
+        "active_requests_after_admit": then.running,
+        "queued_requests_after_admit": then.waiting,
+        **sized("active_request_memory", then.booked, "_after_admit"),
+        **sized("queued_request_memory", then.waiting_bytes, "_after_admit"),
+        **sized("os_available_physical", then.host_free, "_at_admit"),
+        **sized("gpu_available_budget", then.gpu_free, "_at_admit"),
+    }

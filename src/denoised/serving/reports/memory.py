@@ -1,0 +1,90 @@
+"""GET /memory: first what an operator wants at a glance, then the books."""
+
+import time
+from collections.abc import Iterator
+
+from denoised.admission.gate import Obstacle, Ticket
+from denoised.footprint import Bytes
+from denoised.serving.reports.books import Books
+from denoised.serving.reports.readings import Json, sized
+from denoised.serving.sizing import DEFAULT_MAX_TOKENS
+
+_DEFAULT_REQUEST_TOKENS = 2 * DEFAULT_MAX_TOKENS
+
+
+def memory_report(books: Books, lost_records: int) -> Json:
+    gate = books.gate
+    rooms = gate.rooms()
+    room = rooms["memory_limit"] & rooms["free_memory"]
+    counts = dict(_how_many_fit(books))
+    binding = min(counts, key=counts.__getitem__)
+    return {
+        "status": "ok",
+        **sized("free_budget", books.budget.of_primary(room)),
+        "default_requests_that_fit": counts[binding],
+        "largest_context_now": _largest_context(books, room, counts),
+        "binding_limit": binding,
+        "running": [_entry(books, ticket) for ticket in gate.running],
+        "queued": [_entry(books, ticket) for ticket in gate.waiting],
+        "devices": _devices(books, room),
+        "backend": books.station.planned.backend,
+        "audit_records_lost": lost_records,
+        **books.flat(),
+    }
+
+
+def _how_many_fit(books: Books) -> Iterator[tuple[Obstacle, int]]:
+    """More default requests, under each limit that applies."""
+    gate, budget = books.gate, books.budget
+    if not gate.open:
+        yield "engine", 0
+    if gate.is_held_back:
+        yield gate.waiting[0].waits_for or "queue_order", 0
+    if gate.rules.max_running:
+        yield "concurrency", 0 if gate.is_held_back else gate.rules.max_running - len(gate.running)
+    if budget.pool_size:
+        yield "context_pool", 0 if gate.is_held_back else len(gate.free_slots)
+    tokens = books.settings.n_ctx or books.settings.processing_tokens or _DEFAULT_REQUEST_TOKENS
+    cost = budget.base if budget.pool_size else budget.fresh_cost(tokens, _DEFAULT_REQUEST_TOKENS)
+    for obstacle, room in gate.rooms().items():
+        if counts := [room[name] // size for name, size in cost.items() if size]:
+            yield obstacle, 0 if gate.is_held_back else min(counts)
+
+
+def _largest_context(books: Books, room: Bytes, counts: dict[Obstacle, int]) -> int:
+    gate, budget = books.gate, books.budget
+    if gate.is_held_back or 0 in (counts.get("engine"), counts.get("concurrency")):
+        return 0
+    pooled = budget.pool_tokens if budget.pool_size else 0
+    fresh = budget.largest_fresh(room, books.station.sizer.longest)
+    if fresh > pooled:
+        return fresh
+    return pooled if gate.free_slots and not budget.base - room else 0
+
+
+def _entry(books: Books, ticket: Ticket) -> Json:
+    return {
+        "request_id": ticket.request_id,
+        "age_s": round(time.monotonic() - ticket.arrived_at, 3),
+        **sized("cost", books.budget.of_primary(ticket.cost)),
+        "pooled": ticket.pooled,
+        "waits_for": ticket.waits_for,
+    }
+
+
+def _devices(books: Books, room: Bytes) -> list[Json]:
+    budget, readings = books.budget, books.monitor.readings()
+    return [
+        {
+            "name": name,
+            "source": readings[name].source if name in readings else None,
+            "total_bytes": total,
+            "free_bytes": readings[name].free if name in readings else None,
+            "limit_bytes": budget.limits[name],
+            "model_bytes": budget.model[name],
+            "pool_bytes": budget.pool[name],
+            "active_bytes": books.gate.booked[name],
+            "free_budget_bytes": room[name],
+        }
+        for name, total in budget.totals.items()
+    ]

@@ -1,0 +1,130 @@
+"""Audit records in the default, summary form."""
+
+from denoised.footprint import MIB
+from denoised.serving.reports.books import Books
+from denoised.serving.reports.readings import Json, Readings
+from denoised.serving.sizing import DEFAULT_MAX_TOKENS
+from denoised.serving.trace import Asked, Moment, Trace
+
+
+def server_facts(books: Books, port: int) -> Json:
+    station, settings = books.station, books.settings
+    usual_limit = 0 if station.canvas_length else DEFAULT_MAX_TOKENS
+    return {
+        "host": settings.host,
+        "port": port,
+        "model_name": station.model.name,
+        "model_arch": station.model.description.file.architecture,
+        "model_path": str(station.model.description.file.path),
+        "canvas_length": station.canvas_length,
+        "default_max_tokens": max(settings.max_tokens or 0, 0) or usual_limit,
+        "max_concurrent_requests": max(settings.max_concurrent, 0),
+        "http_worker_threads": settings.http_worker_threads,
+    }
+
+
+def request_facts(asked: Asked) -> Json:
+    allocation = asked.allocation
+    return {
+        "max_tokens": asked.max_tokens,
+        "temperature": asked.temperature,
+        "stream": asked.stream,
+        "processing_tokens": allocation.processing_tokens,
+        "n_ctx": allocation.n_ctx,
+        "n_batch": allocation.n_batch,
+        "n_ubatch": allocation.n_ubatch,
+        "ctx_headroom_tokens": allocation.headroom,
+    }
+
+
+def cost_of(books: Books, trace: Trace) -> int:
+    return sum(books.budget.of_primary(choice.size.cost) for choice in trace.choices)
+
+
+def slot_of(trace: Trace) -> int:
+    """Counted from 1; -1 for a fresh context."""
+    slot = trace.choices[0].ticket.slot
+    return -1 if slot is None else slot + 1
+
+
+def rate(count: int, seconds: float) -> float:
+    return count / seconds if seconds else 0.0
+
+
+def server_start(books: Books, port: int) -> Json:
+    return {
+        "server": server_facts(books, port),
+        "memory": {
+            "model_mib": books.model / MIB,
+            **_limits(books),
+            **books.at_start.brief_gpu(),
+            "gpu_available_mib_at_start": books.at_start.gpu.free / MIB,
+        },
+    }
+
+
+def request_begin(books: Books, asked: Asked) -> Json:
+    return {"request": request_facts(asked)}
+
+
+def request_memory_admitted(books: Books, trace: Trace, then: Moment) -> Json:
+    return {
+        "queue": {
+            "ticket": trace.choices[0].ticket.number,
+            "wait_ms": int(1000 * trace.queue_seconds),
+            "active_requests": then.running,
+            "queued_requests": then.waiting,
+        },
+        "memory": {
+            "request_est_mib": cost_of(books, trace) / MIB,
+            "active_mib_after_admit": then.booked / MIB,
+            "queued_mib_after_admit": then.waiting_bytes / MIB,
+            "system_available_mib_at_admit": then.host_free / MIB,
+            "gpu_available_mib_at_admit": then.gpu_free / MIB,
+        },
+    }
+
+
+def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
+    size, generation = trace.choices[0].size, trace.generation_seconds
+    return {
+        "tokens": {
+            "prompt": trace.prompt_tokens,
+            "requested": size.max_tokens,
+            "output": trace.output_tokens,
+            "canvas_processed": trace.canvas_tokens,
+        },
+        "speed": {
+            "output_tps_total": rate(trace.output_tokens, trace.seconds),
+            "output_tps_generation": rate(trace.output_tokens, generation),
+            "canvas_tps_generation": rate(trace.canvas_tokens, generation),
+        },
+        "allocation": {
+            "n_ctx": size.n_ctx,
+            "n_batch": size.n_batch,
+            "n_ubatch": size.n_ubatch,
+            "blocks": size.canvases or 1,
+            "canvas_length": size.canvas,
+            "request_est_mib": cost_of(books, trace) / MIB,
+            "model_mib": books.model / MIB,
+            "context_reused": size.pooled,
+            "context_pool_slot": slot_of(trace),
+            "context_pool_mib": books.pool / MIB,
+        },
+        "queue": {
+            "ticket": trace.choices[0].ticket.number,
+            "active_after_admit": then.running,
+            "queued_after_admit": then.waiting,
+            "active_mib_after_admit": then.booked / MIB,
+            "active_mib_after_release": books.booked / MIB,
+        },
+        "memory": books.now().brief() | _limits(books),
+    }
+
+
+def request_error(readings: Readings) -> Json:
+    return {"memory": readings.brief()}
+
+
+def _limits(books: Books) -> Json:
+    return {"memory_limit_mib": books.limit / MIB, "safety_margin_mib": books.budget.margin / MIB}

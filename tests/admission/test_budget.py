@@ -1,0 +1,110 @@
+"""Budgets and sizes, for a model of 100 MiB whose contexts take 1 MiB for 16 tokens."""
+
+import pytest
+
+from denoised.admission.budget import plan_budget
+from denoised.admission.gate import Reading
+from denoised.errors import ContextLengthExceeded, StartupError
+from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint
+from denoised.serving.request import Allocation
+from denoised.serving.sizing import Sizer
+from denoised.settings import Settings
+
+
+def budget_on(devices, **options):
+    def each(mib):
+        return Bytes(dict.fromkeys(devices, mib * MIB))
+
+    footprint = Footprint(each(100), 0, Curve({1024: each(64)}), Curve({1024: each(16)}))
+    readings = {name: Reading(mib * MIB, mib * MIB) for name, mib in devices.items()}
+    return plan_budget(Settings(memory_safety_margin_mb=10, **options), footprint, readings, 2048)
+
+
+@pytest.mark.parametrize(
+    ("host", "options", "pool"),
+    [
+        (9000, {}, (4, 2048)),
+        (700, {}, (2, 2048)),
+        (200, {}, (1, 1024)),
+        (135, {}, (0, 2048)),
+        (9000, {"memory_limit_mb": 700}, (2, 2048)),
+        (700, {"memory_limit_mb": 9000}, (2, 2048)),
+        (700, {"max_concurrent": 9}, (4, 2048)),
+        (9000, {"context_pool_size": 7, "n_ctx": 300}, (7, 300)),
+    ],
+)
+def test_the_pool_is_sized_from_the_budget(host, options, pool):
+    budget = budget_on({HOST: host}, **options)
+    assert (budget.pool_size, budget.pool_tokens) == pool
+
+
+def test_a_model_that_cannot_fit_is_refused_with_its_numbers():
+    with pytest.raises(StartupError, match="limited to 120 MiB, but the model takes 100"):
+        budget_on({HOST: 120})
+
+
+@pytest.mark.parametrize(
+    ("policy", "limits"), [("largest", [9000, 1000, 2000]), ("sum", [9000, 500, 1500])]
+)
+def test_the_limit_speaks_of_the_gpus_in_use(policy, limits):
+    devices = {HOST: 9000, "A": 1000, "B": 3000}
+    budget = budget_on(devices, memory_limit_mb=2000, gpu_memory_policy=policy)
+    assert [budget.limits[name] // MIB for name in devices] == limits
+
+
+def test_given_costs_follow_the_predecessors_formula():
+    budget = budget_on(
+        {HOST: 9000},
+        model_memory_mb=50,
+        token_memory_kb=1024,
+        request_base_memory_mb=512,
+        context_pool_size=1,
+        context_pool_n_ctx=512,
+    )
+    costs = budget.model, budget.pool, budget.base, budget.fresh_cost(600, 90, 700)
+    assert [each[HOST] // MIB for each in costs] == [50, 1024, 512, 1212]
+
+
+def size(prompt, limit, canvas=0, host=9000, one_batch=False, options=None, **asked):
+    budget = budget_on({HOST: host}, **(options or {}))
+    return Sizer(budget, 8192, one_batch).size(
+        prompt, limit, canvas, Allocation(**asked), budget.for_requests
+    )
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [
+        (lambda: size(10, None), (256, 266, 266, True)),
+        (lambda: size(10, 8192), (8182, 8192, 8192, False)),
+        (lambda: size(10, 8192, options={"context_pool_strict": True}), (2038, 2048, 2048, True)),
+        (lambda: size(10, 8192, host=700), (4086, 4096, 4096, False)),
+        (lambda: size(10, 20, context=3000, n_ctx=3000), (20, 30, 3000, False)),
+        (lambda: size(24, 32, 32, headroom=64), (32, 56, 96, True)),
+        (lambda: size(24, 33, 32, headroom=4000), (33, 88, 4064, True)),
+        (lambda: size(24, None, 32), (2016, 2040, 2040, True)),
+        (lambda: size(2000, None, 32, headroom=1000), (1024, 3024, 3024, False)),
+    ],
+)
+def test_limit_need_context_and_pool(found, expected):
+    result = found()
+    assert (result.max_tokens, result.needed, result.n_ctx, result.pooled) == expected
+
+
+@pytest.mark.parametrize(
+    ("attempt", "numbers"),
+    [
+        (lambda: size(8192, 5), (8193, 8192)),
+        (lambda: size(18, 32, 32, context=8, n_ctx=8), (50, 8)),
+        (lambda: size(10, 20, n_ubatch=16, one_batch=True), (30, 16)),
+        (
+            lambda: size(10, 20, options={"context_pool_strict": True}, context=3000, n_ctx=3000),
+            (3000, 2048),
+        ),
+    ],
+)
+def test_what_is_too_long_is_refused_with_both_numbers(attempt, numbers):
+    with pytest.raises(ContextLengthExceeded) as caught:
+        attempt()
+    assert tuple(caught.value.numbers.values()) == numbers
+    assert all(str(number) in caught.value.message for number in numbers)

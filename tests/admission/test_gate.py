@@ -1,0 +1,166 @@
+"""The gate, with plain numbers."""
+
+import asyncio
+import contextlib
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from denoised.admission.gate import MOST_PASSES, Gate, Reading, Rules, Ticket
+from denoised.admission.queue import Queue
+from denoised.errors import NeverFits, QueueFull
+from denoised.footprint import Bytes
+
+BUDGET, MARGIN = Bytes(host=10, gpu=20), 2
+
+
+def ticket(gpu=0, host=0, pooled=False):
+    return Ticket(Bytes(gpu=gpu, host=host), pooled)
+
+
+def offer(gate, new):
+    gate.arrive([new])
+    gate.admit()
+    return new
+
+
+class GateMachine(RuleBasedStateMachine):
+    @initialize(
+        fifo=st.booleans(),
+        pool=st.integers(0, 2),
+        running=st.integers(0, 4),
+        waiting=st.integers(0, 5),
+    )
+    def start(self, fifo, pool, running, waiting):
+        self.outside, self.passed = 0, {}
+        self.gate = Gate(Rules(BUDGET, MARGIN, pool, running, waiting, fifo=fifo), self.readings)
+
+    def readings(self):
+        """Taken just now, on a card of 24, where only allocated requests show."""
+        seen = sum(t.cost["gpu"] for t in self.gate.running if t.allocated_at is not None)
+        return {"gpu": Reading(24, max(24 - self.outside - seen, 0), taken_at=1.0)}
+
+    def taken(self, device):
+        return sum(t.cost[device] for t in self.gate.running)
+
+    def fits(self, candidate):
+        rules, running = self.gate.rules, self.gate.running
+        gpu = self.taken("gpu") + candidate.cost["gpu"]
+        return (
+            not 0 < rules.max_running <= len(running)
+            and not (candidate.pooled and sum(t.pooled for t in running) == rules.pool_size)
+            and all(
+                self.taken(name) + candidate.cost[name] <= size for name, size in BUDGET.items()
+            )
+            and (not candidate.cost["gpu"] or gpu + self.outside + MARGIN <= 24)
+        )
+
+    def wake(self):
+        admitted = self.gate.admit()
+        for each in admitted:
+            for earlier in (t for t in self.gate.waiting if t.number < each.number):
+                self.passed[earlier] = self.passed.get(earlier, 0) + 1
+        if any(each.cost["gpu"] for each in admitted):
+            assert self.taken("gpu") + self.outside + MARGIN <= 24
+
+    @rule(gpu=st.integers(0, 22), host=st.integers(0, 6), pooled=st.booleans())
+    def arrive(self, gpu, host, pooled):
+        new = ticket(pooled=True) if pooled and self.gate.rules.pool_size else ticket(gpu, host)
+        try:
+            self.gate.arrive([new])
+        except NeverFits:
+            assert new.cost["gpu"] > BUDGET["gpu"]
+        except QueueFull:
+            assert len(self.gate.waiting) == self.gate.rules.max_waiting
+        else:
+            assert new.cost["gpu"] <= BUDGET["gpu"]
+        self.wake()
+
+    @precondition(lambda self: self.gate.running)
+    @rule(data=st.data(), finishes=st.booleans())
+    def allocate_or_finish(self, data, finishes):
+        chosen = data.draw(st.sampled_from(self.gate.running))
+        chosen.allocated_at = 0.5
+        if finishes:
+            self.gate.leave(chosen)
+        self.wake()
+
+    @precondition(lambda self: self.gate.waiting)
+    @rule(data=st.data())
+    def leave_or_time_out(self, data):
+        self.gate.leave(data.draw(st.sampled_from(self.gate.waiting)))
+        self.wake()
+
+    @rule(size=st.integers(0, 24))
+    def another_program_changes(self, size):
+        self.outside = size
+        self.wake()
+
+    @invariant()
+    def order_holds(self):
+        assert max(self.passed.values(), default=0) <= (0 if self.gate.rules.fifo else MOST_PASSES)
+
+    @invariant()
+    def no_limit_is_exceeded(self):
+        gate, slots = self.gate, [t.slot for t in self.gate.running if t.pooled]
+        assert all(gate.booked[name] == self.taken(name) <= size for name, size in BUDGET.items())
+        assert len(gate.running) <= (gate.rules.max_running or 99)
+        assert len(gate.waiting) <= (gate.rules.max_waiting or 99)
+        assert sorted(slots + gate.free_slots) == list(range(gate.rules.pool_size))
+
+    @invariant()
+    def nobody_sleeps_while_there_is_room(self):
+        for waiter in self.gate.waiting:
+            assert not self.fits(waiter)
+            if self.gate.rules.fifo or self.passed.get(waiter, 0) == MOST_PASSES:
+                break
+
+    def teardown(self):
+        with contextlib.suppress(AttributeError):  # it never started
+            self.outside = 0
+            while self.gate.admit() or self.gate.running:
+                self.gate.leave(self.gate.running[0])
+            assert not self.gate.waiting
+            assert self.gate.booked.total() == 0
+            assert len(self.gate.free_slots) == self.gate.rules.pool_size
+
+
+TestGate = GateMachine.TestCase
+TestGate.settings = settings(max_examples=150, stateful_step_count=40)
+
+
+def test_without_fifo_a_large_request_is_passed_only_so_often():
+    gate = Gate(Rules(BUDGET, fifo=False))
+    holder, large = offer(gate, ticket(5)), offer(gate, ticket(20))
+    small = [offer(gate, ticket(1)) for _ in range(MOST_PASSES + 1)]
+    assert gate.waiting == [large, small[-1]]
+    for each in (holder, *small[:-1]):
+        gate.leave(each)
+    assert gate.admit() == [large]
+
+
+def test_queue_limits_are_only_for_requests_that_must_wait():
+    gate = Gate(Rules(BUDGET, max_waiting_bytes=5))
+    assert offer(gate, ticket(18)) in gate.running
+    assert offer(gate, ticket(4)) in gate.waiting
+    with pytest.raises(QueueFull):
+        offer(gate, ticket(2))
+    with pytest.raises(NeverFits):
+        offer(gate, ticket(21))
+
+
+def test_a_waiter_wakes_when_another_program_frees_memory():
+    async def scenario():
+        readings = {"gpu": Reading(24, 3)}
+        queue, waiter = Queue(Gate(Rules(BUDGET), lambda: readings)), ticket(10)
+        waking = asyncio.create_task(queue.keep_waking())
+        queue.join([waiter])
+        assert waiter.waits_for == "free_memory"
+        readings["gpu"] = Reading(24, 12)
+        await asyncio.wait_for(queue.turn(waiter), 60)
+        waking.cancel()
+        return queue.gate.running == [waiter]
+
+    assert asyncio.run(scenario())

@@ -1,0 +1,183 @@
+"""The gate and the pool on a real server."""
+
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.support.recorded import RANDOM_CANVAS
+from tests.support.server import CLOSING, SLOWEST, events_of, refusal, wait_until
+
+# 1 MiB for 16 tokens, and room for 2,560 of them.
+TIGHT = ["--bytes-per-token", 65536, "--model-memory-mb", 10, "--memory-safety-margin-mb", 10]
+TIGHT += ["--memory-limit-mb", 180]
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(200) as pool:
+        yield pool
+
+
+def test_the_head_waits_nobody_passes_and_memory_says_why(serve, threads):
+    server = serve(*TIGHT, "--context-pool-size", 0)
+    assert server.memory()["largest_context_now"] == 2560
+    with server.endless_request(n_ctx=2000):
+        memory = server.memory()
+        assert (memory["free_budget_mib"], memory["largest_context_now"]) == (35, 560)
+        assert (memory["default_requests_that_fit"], memory["binding_limit"]) == (1, "memory_limit")
+        replies = []
+        for n_ctx in (1000, 100):
+            replies.append(threads.submit(server.complete, "secret", max_tokens=2, n_ctx=n_ctx))
+            server.wait_for_memory(queued_requests=len(replies))
+        memory = server.memory()
+        queued = [(e["request_id"], e["cost_mib"], e["waits_for"]) for e in memory["queued"]]
+        assert queued == [(2, 62.5, "memory_limit"), (3, 6.25, "queue_order")]
+        assert memory["default_requests_that_fit"] == memory["largest_context_now"] == 0
+        assert "secret" not in str(memory)
+    records = [server.closing_record(reply.result()) for reply in replies]
+    assert [(r["queue_place"], r["waited_for"]) for r in records] == [
+        (0, ["memory_limit"]),
+        (1, ["queue_order"]),
+    ]
+    assert [r["request_id"] for r in server.records("request_memory_admitted")] == [1, 2, 3]
+    server.assert_books_balance()
+
+
+def test_each_refusal_has_its_status_its_cause_and_its_numbers(serve, threads):
+    server = serve(
+        *TIGHT, "--context-pool-size", 1, "--max-queue-requests", 1, "--queue-timeout-ms", 1500
+    )
+    with server.endless_request():
+        waiter = threads.submit(server.complete, stream=True)
+        server.wait_for_memory(queued_requests=1)
+        full, never, late = server.complete(), server.complete(n_ctx=4000), waiter.result()
+    assert [each.status_code for each in (full, never, late)] == [429, 400, 503]
+    assert "250.0 MiB" in never.text
+    assert "32.0 MiB" in never.text
+    assert all(1 <= int(each.headers["retry-after"]) <= 60 for each in (full, late))
+    for response, facts in (
+        (full, {"cause": "queue_full", "max_queue_requests": 1}),
+        (
+            never,
+            {"cause": "memory_limit_exceeded", "needed_bytes": 250 << 20, "budget_bytes": 32 << 20},
+        ),
+        (
+            late,
+            {"cause": "queue_timeout", "queue_timeout_ms": 1500, "waited_for": ["context_pool"]},
+        ),
+    ):
+        assert facts.items() <= server.closing_record(response).items()
+    server.assert_books_balance()
+
+
+def test_no_limit_counts_for_more_than_the_machine_has(serve):
+    server = serve("--memory-limit-mb", 1 << 30)
+    assert server.memory()["memory_limit_bytes"] == server.memory()["os_total_physical_bytes"]
+    assert server.complete(n_ctx=1 << 31).json()["error"]["code"] == "memory_limit_exceeded"
+
+
+def test_a_budget_that_can_serve_nothing_fails_at_start_up(tiny_file):
+    assert "limited to 100 MiB" in refusal("-m", tiny_file, "--memory-limit-mb", 100)
+
+
+def test_a_stream_that_waits_long_gets_a_200_keep_alives_and_then_an_error_event(serve):
+    server = serve("-np", 1, "--queue-timeout-ms", 5000, "--sse-ping-interval", 0.1)
+    with server.endless_request():
+        response = server.chat(stream=True)
+    *chunks, last = events_of(response)
+    assert (response.status_code, last["error"]["code"]) == (200, "queue_timeout")
+    assert "\n: ping" in response.text
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+    assert deltas[0]["role"] == "assistant"
+    assert deltas[1:] == [{}] * max(len(deltas) - 1, 1)
+
+
+def test_a_client_that_leaves_the_queue_never_starts(serve):
+    server = serve("--serialize-generation")
+    with server.endless_request():
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/completion", json={"prompt": "Hi"}, timeout=0.5)
+        server.wait_for_memory(queued_requests=0)
+    server.assert_books_balance()
+    assert len(server.records("request_memory_admitted")) == 1
+
+
+def test_a_strict_pool_makes_no_fresh_context(serve):
+    server = serve("--context-pool-strict", "--context-pool-n-ctx", 64)
+    assert server.complete("x" * 64).json()["error"]["code"] == "context_length_exceeded"
+    assert server.complete("x" * 60).json()["usage"]["completion_tokens"] == 4
+    assert server.memory()["context_pool_misses"] == 0
+
+
+@pytest.mark.parametrize("canvas", [False, True])
+def test_no_request_sees_the_tokens_that_another_left(serve, tiny_file, canvas):
+    flags = "--context-pool-size", 1, "--no-context-pool-clear", "--seed", 1, "--canvas-steps", 2
+    server = serve(*flags, model=RANDOM_CANVAS if canvas else tiny_file)
+    untouched = server.complete(max_tokens=24).json()["choices"]
+    for other in ("a secret " * 90, "another " * 9):
+        assert server.complete(other, max_tokens=24).status_code == 200
+        assert server.complete(max_tokens=24).json()["choices"] == untouched
+    assert server.complete(max_tokens=24, n_ctx=9000).json()["choices"] == untouched
+
+
+def test_500_mixed_requests_from_32_clients_on_a_tight_budget(serve):
+    server = serve(
+        *TIGHT,
+        "--context-pool-size",
+        2,
+        "--context-pool-n-ctx",
+        256,
+        "--max-queue-requests",
+        30,
+        "-t",
+        1,
+    )
+
+    def one(number):
+        rng = random.Random(number)
+        body = {
+            "prompt": "x" * rng.choice([1, 40, 300]),
+            "max_tokens": rng.choice([1, 8, 20]),
+            "n_ctx": rng.choice([None, None, None, 30, 900, 1800, 3000]),
+            "temperature": rng.choice([0, 1, 1, 1, 1, 1, "hot"]),
+            "stream": rng.random() < 0.5,
+        }
+        if number % 5:
+            return server.http.post("/completion", json=body).status_code
+        leaver = body | SLOWEST | {"max_tokens": 200, "n_ctx": None}
+        patience = httpx.Timeout(60, read=rng.uniform(0.01, 0.3))
+        with (
+            suppress(httpx.ReadTimeout),
+            server.http.stream("POST", "/completion", json=leaver, timeout=patience),
+        ):
+            pass
+        return "left"
+
+    with ThreadPoolExecutor(32) as clients:
+        outcomes = Counter(clients.map(one, range(500)))
+    assert {200, 400, "left"} <= outcomes.keys() <= {200, 400, 429, "left"}
+    server.assert_books_balance()
+    closed = wait_until(
+        lambda: (
+            len(found := [r for r in server.records() if r["event"] in CLOSING]) >= 500 and found
+        )
+    )
+    assert sorted(record["request_id"] for record in closed) == list(range(1, 501))
+    assert "generation_failed" not in {record.get("cause") for record in closed}
+    assert 100 < server.memory()["peak_request_memory_mib"] <= 128
+    assert "Traceback" not in server.log
+
+
+def test_in_a_flood_of_200_all_are_refused_while_one_runs_and_health_answers(serve, threads):
+    server = serve("-np", 1, "--max-queue-requests", 20, "--queue-timeout-ms", 2000, "-t", 1)
+    with server.endless_request():
+        flood = [threads.submit(server.complete) for _ in range(200)]
+        while not all(each.done() for each in flood):
+            assert server.http.get("/health").status_code == 200
+        assert server.memory()["active_requests"] == 1
+    assert {each.result().status_code for each in flood} == {429, 503}
+    server.assert_books_balance()
