@@ -59,7 +59,10 @@ class Footprint:
 
     def pool(self, size: int, tokens: int) -> Bytes:
         """That many contexts, and the scratch that stands ready for them."""
-        return times(self.context.at(tokens), size) + self.scratch.at(tokens if size else 0)
+        return times(self.context.at(tokens), size) + self.standing_scratch(size, tokens)
+
+    def standing_scratch(self, pool_size: int, pool_tokens: int) -> Bytes:
+        return self.scratch.at(pool_tokens if pool_size else 1)
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class Budget:
         return sizes - self.model - self.pool - Bytes(dict.fromkeys(self.totals, self.margin))
 
     def fresh_cost(self, context: int, needed: int, widest_batch: int = 0) -> Bytes:
-        standing = self.footprint.scratch.at(self.pool_tokens if self.pool_size else 0)
+        standing = self.footprint.standing_scratch(self.pool_size, self.pool_tokens)
         computed = self.footprint.context.at(context) + (
             self.footprint.scratch.at(needed) - standing
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from denoised.errors import UnsupportedByGraph
-from denoised.footprint import HOST, Bytes, Curve, Footprint, doublings, padded
+from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
 from denoised.runtime.batch import Batch, Work, signature
 from denoised.runtime.ggml import F32, Tensor
 from denoised.runtime.gguf_file import GgufFile
@@ -24,6 +24,7 @@ _HEAD_NODES = 512
 # The head holds logits for this many rows at once. A GPU is fastest on wide products.
 _HEAD_ROWS_ON_CPU, _HEAD_ROWS_ON_GPU = 32, 128
 _SMALL_STEP = 8
+_BOOKKEEPING = 8 * MIB  # of a request, on the host: its graphs' descriptions and its arrays
 
 
 @dataclass
@@ -73,7 +74,7 @@ class GraphBackend:
             cache = KVCache(self._network.layout, self.placement, tokens)
             trial = self._new_scratch(tokens)
             self._build_largest(trial, cache)
-            contexts[tokens] = cache.store.sizes()
+            contexts[tokens] = cache.store.sizes() + Bytes({HOST: _BOOKKEEPING})
             layers = trial.layers.measure()
             # The CPU converts a product's input in a buffer that the scheduler does not report.
             unreported = Bytes({HOST: layers[HOST] // 8})

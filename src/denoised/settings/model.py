@@ -16,9 +16,11 @@ class ModelOptions(Options):
     """A TOML file of options. Flags and the environment override it."""
     model: Annotated[Path | None, Also("-m", env="LLAMA_ARG_MODEL")] = None
     """A GGUF file, or any part of a split one. With no model named, the starter is served."""
-    hf_repo: Annotated[str | None, Also("-hf", env="LLAMA_ARG_HF_REPO", metavar="REPO[:QUANT]")] = (
-        None
-    )
+    hf_repo: Annotated[
+        str | None,
+        Also("-hf", env="LLAMA_ARG_HF_REPO", metavar="REPO[:QUANT]"),
+        Field(min_length=1),
+    ] = None
     """A repository on the Hugging Face hub, or a short name such as `diffusiongemma`."""
     chat_template: bool = True
     """When off, a chat becomes lines of `role: content`, then `assistant: `."""
