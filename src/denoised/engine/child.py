@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import os
 import queue
 import signal
 import threading
@@ -22,6 +23,8 @@ class Child:
     """Threads do the reading and writing: a pipe blocks while the engine is in a step."""
 
     def __init__(self, plan: Callable[[], Backend], longest: int) -> None:
+        # Or glibc would keep freed contexts of up to 32 MiB, which the books count as returned.
+        os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
         spawning = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawning.Pipe()
         self._process = spawning.Process(

@@ -24,7 +24,7 @@ _HEAD_NODES = 512
 # The head holds logits for this many rows at once. A GPU is fastest on wide products.
 _HEAD_ROWS_ON_CPU, _HEAD_ROWS_ON_GPU = 32, 128
 _SMALL_STEP = 8
-_BOOKKEEPING = 8 * MIB  # of a request, on the host: its graphs' descriptions and its arrays
+_BOOKKEEPING = 16 * MIB  # of a request, on the host: its graphs' descriptions and its arrays
 
 
 @dataclass
