@@ -1,15 +1,19 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from denoised.fetch.starter import starter_path
 from denoised.telemetry.logs import configure_logs
 from tests.support.cases import DATA
+from tests.support.rpc import RPC_FOLDER
 from tests.support.server import Server
 from tests.support.tiny import write_masked
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-configure_logs("error")
+configure_logs("warning")
+os.environ["GGML_BACKEND_PATH"] = str(RPC_FOLDER / "libggml-rpc.so")
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from denoised.steps import Attention, Rows
 @contextmanager
 def loaded(path, tokens=256, step_rows=32, **options):
     """A back end and one context of it."""
+    options.setdefault("n_gpu_layers", 0)  # devices that another test added stay registered
     backend = plan_backend(path, Settings(n_ubatch=step_rows, **options))
     backend.load()
     backend.reserve(tokens)

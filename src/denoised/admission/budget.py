@@ -7,7 +7,7 @@ from functools import cached_property
 
 from denoised.admission.gate import Reading, Rules
 from denoised.errors import StartupError
-from denoised.footprint import HOST, MIB, ROW_MULTIPLE, Bytes, Footprint, times
+from denoised.footprint import HOST, MIB, ROW_MULTIPLE, Bytes, Footprint, GpuReading, times
 from denoised.settings import Settings
 
 _USUAL_POOL_SIZE = 4
@@ -97,7 +97,7 @@ class Budget:
 
     def _instead(self, computed: Bytes, given: int | None) -> Bytes:
         """A figure from a flag replaces ours on the primary devices, shared out by their size."""
-        if given is None:
+        if given is None or not self.totals:
             return computed
         whole = self.of_primary(self.totals)
         shares = {name: given * self.totals[name] // whole for name in self.primary}
@@ -119,16 +119,27 @@ def plan_budget(
             break
     else:
         budget = pools[-1]
-    refuse_if_hopeless(budget)
+    _refuse_if_hopeless(budget)
     return budget
 
 
-def refuse_if_hopeless(budget: Budget) -> None:
+def fits_gpus(
+    settings: Settings, usual_tokens: int, footprint: Footprint, gpus: list[GpuReading]
+) -> bool:
+    """Whether the GPUs have room for their layers and for one request, or the pool asked for."""
+    size = settings.context_pool_size or max(settings.max_concurrent, 1)
+    totals = Bytes({gpu.name: gpu.total for gpu in gpus})
+    budget = Budget(settings, footprint, totals, size, _pools(settings, usual_tokens)[0][1])
+    needed = budget.model + budget.pool + budget.base
+    return all(needed[g.name] + budget.margin <= min(g.free, budget.limits[g.name]) for g in gpus)
+
+
+def _refuse_if_hopeless(budget: Budget) -> None:
     smallest = budget.base if budget.pool_size else budget.fresh_cost(1, 1)
     for name, limit in budget.limits.items():
         model, requests = budget.model[name], budget.pool[name] + smallest[name]
         if model + requests + budget.margin > limit:
-            advice = "a smaller quant or pool" if name == HOST else "a lower -ngl or --cpu-moe"
+            advice = "a smaller quant or pool" if name == HOST else "-ngl auto or --cpu-moe"
             raise StartupError(
                 f"{name} memory is limited to {limit // MIB} MiB, but the model takes "
                 f"{model // MIB}, contexts {requests // MIB} and the safety margin "

@@ -13,6 +13,10 @@ from denoised.settings import Settings
 from denoised.settings.flags import add_flags, flags, groups, off_flags
 from denoised.settings.sources import load_settings, nearest
 
+_COMMANDS = {
+    "serve": "serve a model",
+    "check": "test a model on this machine's devices, with the options of serve",
+}
 _DRAFT_FLAG = re.compile(
     r"--(spec-|draft|.*-draft$)|-(md|hfd|hfrd|ngld|cd|td|tbd|devd|ctkd|ctvd|otd|n?cmoed)$"
 )
@@ -29,15 +33,30 @@ class _Parser(argparse.ArgumentParser):
 
 def main() -> int:
     try:
-        _, settings = parse(sys.argv[1:], os.environ)
-        from denoised.cli.serve import serve  # slow to import, and of no use to --help
-
-        serve(settings)
+        return _run(*parse(sys.argv[1:], os.environ))
     except StartupError as error:
         print(f"denoised: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2 if isinstance(error, _UsageError) else 1
     except KeyboardInterrupt:
         return 130
+
+
+def _run(command: str, settings: Settings) -> int:
+    # Each of these is slow to import, and of no use to --help or to the others.
+    if settings.list_devices:
+        from denoised.runtime.devices import describe_devices
+        from denoised.telemetry.logs import configure_logs
+
+        configure_logs("warning")
+        print(describe_devices(settings.rpc))
+        return 0
+    if command == "check":
+        from denoised.cli.check import check
+
+        return check(settings)
+    from denoised.cli.serve import serve
+
+    serve(settings)
     return 0
 
 
@@ -65,11 +84,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"denoised {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    add_flags(
-        commands.add_parser(
-            "serve", help="serve a model", usage="%(prog)s [options]", allow_abbrev=False
+    for name, purpose in _COMMANDS.items():
+        add_flags(
+            commands.add_parser(name, help=purpose, usage="%(prog)s [options]", allow_abbrev=False)
         )
-    )
     return parser
 
 

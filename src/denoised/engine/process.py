@@ -17,6 +17,8 @@ from denoised.errors import DenoisedError
 from denoised.footprint import Bytes, Footprint, GpuReading
 from denoised.runtime.backend import Backend
 
+log = structlog.get_logger()
+
 _MEASURE_SECONDS = 0.5
 
 
@@ -50,6 +52,8 @@ def _start(pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, lon
     load = pipe.recv()
     backend.load()
     pool = ContextPool(backend, load)
+    for operation in backend.declined_operations():
+        log.warning(f"no GPU in use can do {operation}, so it falls back to the CPU")
     send(Ready(_unreported(footprint, load, before, backend.placement.readings())))
     return Loop(backend, pool, send)
 

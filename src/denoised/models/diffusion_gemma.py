@@ -1,6 +1,9 @@
 """DiffusionGemma: one set of weights encodes the prefix causally and denoises a canvas."""
 
+from functools import cache
 from math import sqrt
+
+import structlog
 
 from denoised.chat.syntax import GEMMA
 from denoised.decoding.task import CanvasSampler
@@ -15,6 +18,12 @@ from denoised.runtime.kv_cache import CacheLayout, KVCache, LayerCache
 from denoised.runtime.placement import OUTPUT
 from denoised.runtime.weights import Weights
 from denoised.steps import Attention, Rows
+
+
+@cache
+def _warn_once(text: str) -> None:
+    """A network is built several times while it is planned."""
+    structlog.get_logger().warning(text)
 
 
 class _Attention:
@@ -112,13 +121,15 @@ class DiffusionGemma:
         self.transposed_embeddings = weights.transposed(self._embeddings, OUTPUT)
         caches = [layer.attention.cache for layer in self._layers]
         self.layout = CacheLayout(caches, step_rows, soft_width=self.width)
+        for key in hyper.unknown_keys():
+            _warn_once(f"{weights.file.path} has the key {key}, which we do not know and pass over")
 
     def hidden(self, batch: Batch) -> Tensor:
         g = batch.graph
 
-        def condition(cache: KVCache, rows: Rows, own: Tensor) -> Tensor:
-            if rows.conditioned and cache.soft:
-                soft = g.scale(g.rows(cache.soft, 0, len(rows.tokens)), sqrt(self.width))
+        def condition(context: KVCache, rows: Rows, own: Tensor) -> Tensor:
+            if rows.conditioned and context.soft:
+                soft = g.scale(g.rows(context.soft, 0, len(rows.tokens)), sqrt(self.width))
                 own = g.add(own, self._conditioning(g, self._conditioning_norm(g, soft)))
             return g.rms_norm(own, self._epsilon) if rows.attention is Attention.CANVAS else own
 

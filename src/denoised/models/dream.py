@@ -1,10 +1,23 @@
 """Dream: a Qwen2 body that attends both ways."""
 
+from functools import partial
+
 from denoised.decoding.task import MaskedSampler
 from denoised.models.family import Family
+from denoised.models.layers import FeedForward, Scope, SelfAttention
+from denoised.models.transformer import Layer, Transformer
+from denoised.runtime.graph import ROPE_HALVES
+
+
+def _layer(scope: Scope) -> Layer:
+    attention = SelfAttention(scope, scope.hyper.rope(ROPE_HALVES))
+    return Layer(scope, attention, FeedForward(scope))
+
 
 FAMILY = Family(
     architecture="dream",
+    network=partial(Transformer, make_layer=_layer),
     sampler=MaskedSampler(temperature=0.2, top_p=0.95, ranking="entropy", schedule="dream"),
     mask_token=151666,
+    end_markers=("<|endoftext|>", "<|im_end|>"),
 )

@@ -12,9 +12,13 @@ from denoised.runtime.weights import Weights
 @dataclass(frozen=True)
 class Family:
     architecture: str
+    network: Callable[[Weights, int], Network]  # also takes `Traits.step_rows`
     sampler: Sampler  # its authors' own settings
-    network: Callable[[Weights, int], Network] | None = None  # also takes `Traits.step_rows`
     mask_token: int | None = None  # for a file that names none
     end_markers: tuple[str, ...] = ()  # beyond those that llama.cpp knows
     syntax: Syntax | None = None  # else the chat template tells
     vocabulary_as: str | None = None  # where llama.cpp does not know the architecture itself
+
+    @property
+    def known_to_llama(self) -> bool:
+        return self.vocabulary_as is None

@@ -6,11 +6,22 @@ from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import Rope
 
+# Keys that say nothing about the arithmetic, or that the shapes of the tensors say too.
+_HARMLESS = {
+    "attention.causal",
+    "context_length",
+    "expert_shared_feed_forward_length",
+    "rope.scaling.finetuned",
+    "vocab_size",
+}
+_FOREIGN_PREFIX = "prism."  # llama.cpp rotates the activations of such files
+
 
 class Hyperparameters:
     def __init__(self, file: GgufFile) -> None:
         self._file = file
         self._prefix = f"{file.architecture}."
+        self._read = {self._prefix + key for key in _HARMLESS}
         self.vocabulary_size = len(file.required("tokenizer.ggml.tokens"))
         self.layers = self.count("block_count")
         self.width = self.count("embedding_length")
@@ -19,6 +30,7 @@ class Hyperparameters:
     def get(self, key: str, default: Any = None, layer: int = 0) -> Any:
         """A key may hold one value, or one for each layer."""
         name = self._prefix + key
+        self._read.add(name)
         value = (
             self._file.required(name) if default is None else self._file.metadata.get(name, default)
         )
@@ -36,6 +48,14 @@ class Hyperparameters:
             )
         return value
 
+    def unknown_keys(self) -> list[str]:
+        """Those that are switched on, and that no layer has asked for."""
+        return [
+            key
+            for key, value in self._file.metadata.items()
+            if key.startswith((self._prefix, _FOREIGN_PREFIX)) and value and key not in self._read
+        ]
+
     def head_size(self, suffix: str = "", layer: int = 0) -> int:
         usual = self.width // self.count("attention.head_count", layer=layer)
         size = self.count(f"attention.key_length{suffix}", usual)
@@ -46,6 +66,8 @@ class Hyperparameters:
 
     def rope(self, mode: int) -> Rope:
         kind = self.get("rope.scaling.type", "linear")
+        if kind not in ("none", "linear", "yarn"):
+            raise UnsupportedByGraph(f"{self._file.path} has rope scaling of the kind {kind!r}")
         factor = self.get("rope.scaling.factor", self.get("rope.scale_linear", 0.0)) or 1.0
         original = self.get("rope.scaling.original_context_length", self.get("context_length"))
         return Rope(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from denoised.errors import UnsupportedByGraph
 from denoised.models.hyperparameters import Hyperparameters
 from denoised.runtime.batch import Batch
 from denoised.runtime.ggml import Tensor
@@ -70,8 +71,10 @@ class FeedForward:
 
 
 class SelfAttention:
-    def __init__(self, scope: Scope, rope: Rope) -> None:
+    def __init__(self, scope: Scope, rope: Rope, *, norm_heads: bool = False) -> None:
         width, heads = scope.hyper.width, scope.count("attention.head_count")
+        if scope.has("attn_qkv.weight"):
+            raise UnsupportedByGraph(f"{scope.weights.file.path} has its attn_qkv in one tensor")
         self._layer = scope.layer
         self._rope = rope
         self._size = size = scope.hyper.head_size(layer=scope.layer)
@@ -80,11 +83,14 @@ class SelfAttention:
         self._k = Linear(scope, "attn_k", width, self.kv_width, may_have_bias=True)
         self._v = Linear(scope, "attn_v", width, self.kv_width, may_have_bias=True)
         self._output = Linear(scope, "attn_output", size * heads, width)
+        self._norms = [Norm(scope, f"attn_{name}_norm", size) for name in "qk" if norm_heads]
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         g = batch.graph
         q, k, v = (
             g.split_heads(project(g, x), self._size) for project in (self._q, self._k, self._v)
         )
+        if self._norms:
+            q, k = self._norms[0](g, q), self._norms[1](g, k)
         q, k = (g.rope(each, batch.positions, self._rope) for each in (q, k))
         return self._output(g, batch.attend(self._layer, q, k, v, self._size**-0.5))

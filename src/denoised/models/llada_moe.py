@@ -1,10 +1,23 @@
-"""LLaDA-MoE: experts, and norms on queries and keys."""
+"""LLaDA-MoE: experts whose shares are not rescaled, and norms on queries and keys."""
+
+from functools import partial
 
 from denoised.decoding.task import MaskedSampler
+from denoised.models.experts import GatedExperts
 from denoised.models.family import Family
+from denoised.models.layers import Scope, SelfAttention
+from denoised.models.transformer import Layer, Transformer
+from denoised.runtime.graph import ROPE_HALVES
+
+
+def _layer(scope: Scope) -> Layer:
+    attention = SelfAttention(scope, scope.hyper.rope(ROPE_HALVES), norm_heads=True)
+    return Layer(scope, attention, GatedExperts(scope, renormalise=False))
+
 
 FAMILY = Family(
     architecture="llada-moe",
+    network=partial(Transformer, make_layer=_layer),
     sampler=MaskedSampler(reference_block_length=32),
     mask_token=156895,
     end_markers=("<|endoftext|>", "<|role_end|>"),

@@ -1,14 +1,17 @@
 """Chooses the back end and the devices for a file. Only the engine's process may call this."""
 
+from bisect import bisect_left
+from collections.abc import Callable
 from pathlib import Path
 
 import structlog
 
 from denoised import system
 from denoised.errors import StartupError, UnsupportedByGraph
+from denoised.footprint import Footprint, GpuReading
 from denoised.models.description import Description, describe
 from denoised.runtime.backend import Backend
-from denoised.runtime.devices import all_devices
+from denoised.runtime.devices import Device, choose_gpus
 from denoised.runtime.graph_backend import GraphBackend
 from denoised.runtime.llama_backend import LlamaBackend
 from denoised.runtime.placement import Placement, place
@@ -16,48 +19,79 @@ from denoised.settings import Settings
 
 log = structlog.get_logger()
 
+Fits = Callable[[Footprint, list[GpuReading]], bool]
+
 _FLASH = {"on": True, "off": False, "auto": None}
 
 
-def plan_backend(path: Path, settings: Settings) -> Backend:
-    """The back end knows its sizes, and has allocated nothing yet."""
-    model = describe(path)
-    gpus = [device for device in all_devices() if device.is_gpu]
-    if not gpus and settings.n_gpu_layers and "n_gpu_layers" in settings.model_fields_set:
-        log.warning("-ngl has no effect: this build of llama-cpp-python sees no GPU")
-    shares = {gpu: float(gpu.reading().free or 1) for gpu in gpus}
-    host_experts = model.layers if settings.cpu_moe else settings.n_cpu_moe
-    placement = place(
-        model.layers,
-        model.layers + 1 if settings.n_gpu_layers < 0 else settings.n_gpu_layers,
-        shares,
-        host_experts,
-    )
-    return _backend(model, placement, settings)
+def plan_backend(path: Path, settings: Settings, fits: Fits = lambda *_: True) -> Backend:
+    """The back end knows its sizes, and has allocated nothing yet. `fits` decides `-ngl auto`."""
+    model, shares = describe(path), _shares(settings)
+    host_experts = model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
+    settings = settings.model_copy(update={"backend": _backend_name(model, settings)})
+
+    def offloading(layers: int) -> Backend:
+        return _backend(model, place(model.layers, layers, shares, host_experts), settings)
+
+    def too_many(layers: int) -> bool:
+        trial = offloading(layers)
+        footprint = trial.footprint(model.longest(settings))
+        trial.free()
+        return not fits(footprint, trial.placement.readings())
+
+    wanted, everything = settings.n_gpu_layers, model.layers + 1
+    if wanted == "auto" and shares:
+        return offloading(bisect_left(range(1, everything + 1), True, key=too_many))
+    return offloading(wanted if isinstance(wanted, int) and wanted >= 0 else everything)
+
+
+def _shares(settings: Settings) -> dict[Device, float]:
+    gpus = choose_gpus(settings.device, settings.rpc)
+    if not gpus:
+        if settings.n_gpu_layers and "n_gpu_layers" in settings.model_fields_set:
+            log.warning("-ngl has no effect: there is no GPU to use")
+        return {}
+    if settings.split_mode == "none":
+        if settings.main_gpu >= len(gpus):
+            raise StartupError(f"--main-gpu must be below {len(gpus)}; see --list-devices")
+        return {gpus[settings.main_gpu]: 1.0}
+    if any(settings.tensor_split[len(gpus) :]):
+        raise StartupError(f"--tensor-split has more shares than the {len(gpus)} GPUs in use")
+    if any(settings.tensor_split):
+        return dict(zip(gpus, settings.tensor_split, strict=False))
+    return {gpu: float(gpu.reading().free or 1) for gpu in gpus}
+
+
+def _backend_name(model: Description, settings: Settings) -> str:
+    known_to_llama = model.family.known_to_llama
+    if settings.backend == "llama":
+        if not known_to_llama:
+            raise StartupError(
+                f"llama.cpp cannot run {model.file.architecture}; use --backend graph"
+            )
+        return "llama"
+    try:
+        _backend(model, place(model.layers, 0, {}), settings).free()
+    except UnsupportedByGraph as reason:
+        if not known_to_llama:
+            raise StartupError(f"{reason}; use another conversion of the model") from None
+        if settings.backend == "graph":
+            raise StartupError(f"{reason}; use --backend llama") from None
+        log.warning(f"{reason}; using the slower llama back end")
+        return "llama"
+    return "graph"
 
 
 def _backend(model: Description, placement: Placement, settings: Settings) -> Backend:
     threads = max(settings.threads, 0) or system.usable_cores()
-    flash, network = _FLASH[settings.flash_attn], model.family.network
-    known_to_llama = model.family.vocabulary_as is None
-    if settings.backend == "llama" and not known_to_llama:
-        raise StartupError(f"llama.cpp cannot run {model.family.architecture}; use --backend graph")
-    if settings.backend != "llama":
-        try:
-            if network is None:
-                raise UnsupportedByGraph(f"there is no graph for {model.family.architecture}")
-            return GraphBackend(
-                model.file,
-                lambda weights: network(weights, model.step_rows(settings)),
-                placement,
-                threads=threads,
-                flash=flash,
-                repack=settings.repack,
-            )
-        except UnsupportedByGraph as reason:
-            if not known_to_llama:
-                raise StartupError(f"{reason}; use another conversion of the model") from None
-            if settings.backend == "graph":
-                raise StartupError(f"{reason}; use --backend llama") from None
-            log.warning(f"{reason}; using the slower llama back end")
-    return LlamaBackend(model.file, placement, threads=threads, flash=flash, repack=settings.repack)
+    flash, repack = _FLASH[settings.flash_attn], settings.repack
+    if settings.backend == "llama":
+        return LlamaBackend(model.file, placement, threads=threads, flash=flash, repack=repack)
+    return GraphBackend(
+        model.file,
+        lambda weights: model.family.network(weights, model.step_rows(settings)),
+        placement,
+        threads=threads,
+        flash=flash,
+        repack=repack,
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from denoised.errors import UnsupportedByGraph
 from denoised.models.hyperparameters import Hyperparameters
 from denoised.models.layers import Norm, Scope, SelfAttention
 from denoised.runtime.batch import Batch
@@ -48,6 +49,10 @@ class Transformer:
         self._norm = Norm(head, "output_norm")
         tied = not head.has("output.weight")
         self._output = head.matrix("token_embd.weight" if tied else "output.weight", *sizes)
+        if unknown := hyper.unknown_keys():
+            raise UnsupportedByGraph(
+                f"{weights.file.path} has the key {unknown[0]}, which we do not know"
+            )
 
     def hidden(self, batch: Batch) -> Tensor:
         x = batch.graph.get_rows(self._embeddings, batch.tokens)

@@ -26,6 +26,9 @@ class Backend(Protocol):
 
     def load(self) -> None: ...
 
+    def declined_operations(self) -> list[str]:
+        """Those that no GPU in use can do. The scheduler gives them to the CPU, silently."""
+
     def reserve(self, tokens: int) -> None:
         """Grows or shrinks the shared scratch to serve a sequence this long."""
 

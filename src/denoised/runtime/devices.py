@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from denoised.errors import StartupError
-from denoised.footprint import HOST, GpuReading
+from denoised.footprint import HOST, MIB, GpuReading
 from denoised.runtime.ggml import LIBRARY_FOLDER, DeviceProperties, ggml
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
@@ -87,10 +89,59 @@ def cpu() -> Device:
     raise StartupError(f"no ggml CPU library in {LIBRARY_FOLDER} runs on this processor")
 
 
+def choose_gpus(names: Sequence[str], rpc_servers: Sequence[str]) -> list[Device]:
+    """Those named, else all, in llama.cpp's order and by its rules."""
+    for endpoint in rpc_servers:
+        _add_rpc_server(endpoint)
+    gpus = {device.name: device for device in all_devices() if device.is_gpu}
+    if list(names) == ["none"]:
+        return []
+    if unknown := [name for name in names if name not in gpus]:
+        raise StartupError(f"--device: there is no GPU {unknown[0]}; see --list-devices")
+    if names:
+        return [gpus[name] for name in names]
+    remote = [gpu for gpu in gpus.values() if gpu.library == "RPC"]
+    local = [gpu for gpu in gpus.values() if gpu not in remote]
+    # One card may be seen by two libraries, such as CUDA and Vulkan.
+    by_card: dict[str, Device] = {}
+    for gpu in [gpu for gpu in local if not gpu.is_integrated] or local:
+        by_card.setdefault(gpu.reading().pci_id or gpu.name, gpu)
+    return [*remote, *by_card.values()]
+
+
+def describe_devices(rpc_servers: Sequence[str]) -> str:
+    choose_gpus([], rpc_servers)
+    lines = ["Available devices:"]
+    for device in all_devices():
+        found = device.reading()
+        sizes = (
+            f" ({found.total // MIB} MiB, {found.free // MIB} MiB free)" if device.is_gpu else ""
+        )
+        lines.append(f"  {device.name}: {found.description}{sizes}")
+    return "\n".join(lines)
+
+
+@cache
+def _add_rpc_server(endpoint: str) -> None:
+    _load_libraries()
+    registry = ggml.backend_reg_by_name(b"RPC")
+    if not registry:
+        raise StartupError("--rpc needs a llama-cpp-python built with -DGGML_RPC=ON")
+    host, _, port = endpoint.rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), timeout=10).close()  # ggml would abort
+    except (OSError, ValueError, OverflowError):
+        raise StartupError(f"--rpc: no ggml-rpc-server answers at {endpoint}") from None
+    add = _extension(registry, b"ggml_backend_rpc_add_server", ctypes.c_void_p, ctypes.c_char_p)
+    ggml.backend_register(add(endpoint.encode()))
+
+
 @cache
 def _load_libraries() -> None:
-    # Finds back ends built as plug-ins, and the one that GGML_BACKEND_PATH names.
-    ggml.backend_load_all_from_path(os.fsencode(LIBRARY_FOLDER))
+    if not ggml.backend_dev_count():  # a build whose back ends are all plug-ins
+        ggml.backend_load_all_from_path(os.fsencode(LIBRARY_FOLDER))
+    elif plug_in := os.environ.get("GGML_BACKEND_PATH"):
+        ggml.backend_load(os.fsencode(plug_in))
 
 
 def _extension(registry: int, name: bytes, *signature: Any) -> Any:

@@ -69,7 +69,6 @@ _TYPES: dict[str, Any] = {
 
 # "result:arguments", in the letters above.
 _GGML = {
-    "version": "s:",
     "init": "p:I",
     "free": "-:p",
     "tensor_overhead": "z:",
@@ -138,7 +137,6 @@ _GGML = {
     "backend_sched_reserve_size": "-:ppp",
     "backend_sched_alloc_graph": "b:pp",
     "backend_sched_graph_compute": "i:pp",
-    "backend_sched_get_tensor_backend": "p:pp",
 }
 _GGUF = {
     "init_from_file": "p:sG",

@@ -27,6 +27,10 @@ def shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(head(tensor).ne)
 
 
+def describe_node(node: Tensor) -> str:
+    return f"{ggml.op_desc(node).decode()} ({ggml.type_name(head(node).type).decode()})"
+
+
 class Graph:
     def __init__(self, capacity: int) -> None:
         context = new_context(capacity, ggml.graph_overhead_custom(capacity, False))

@@ -1,6 +1,7 @@
 """Our own graphs on ggml: K/V caches, batches of requests, and sampling on the device."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, pa
 from denoised.runtime.batch import Batch, Work, signature
 from denoised.runtime.ggml import F32, Tensor
 from denoised.runtime.gguf_file import GgufFile
+from denoised.runtime.graph import describe_node
 from denoised.runtime.head import DeviceOutput
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.network import Network
@@ -23,7 +25,7 @@ _NODES_A_LAYER = 256
 _HEAD_NODES = 512
 # The head holds logits for this many rows at once. A GPU is fastest on wide products.
 _HEAD_ROWS_ON_CPU, _HEAD_ROWS_ON_GPU = 32, 128
-_SMALL_STEP = 8
+_SMALL_STEP, _USUAL_STEP = 8, 512
 _BOOKKEEPING = 16 * MIB  # of a request, on the host: its graphs' descriptions and its arrays
 
 
@@ -67,22 +69,29 @@ class GraphBackend:
             )
         self._scratch = self._new_scratch(_SMALL_STEP)
         self._live: tuple[Hashable, Batch] | None = None
+        if flash is None and any("FLASH_ATTN" in each for each in self.declined_operations()):
+            self._flash = False
 
     def footprint(self, longest: int) -> Footprint:
         contexts, scratch = {}, {}
         for tokens in doublings(longest):
-            cache = KVCache(self._network.layout, self.placement, tokens)
-            trial = self._new_scratch(tokens)
-            self._build_largest(trial, cache)
-            contexts[tokens] = cache.store.sizes() + Bytes({HOST: _BOOKKEEPING})
-            layers = trial.layers.measure()
-            # The CPU converts a product's input in a buffer that the scheduler does not report.
-            unreported = Bytes({HOST: layers[HOST] // 8})
-            scratch[tokens] = layers + unreported + trial.head.measure() + trial.store.sizes()
-            trial.free()
-            cache.free()
+            with self._rehearsal(tokens) as (trial, cache):
+                contexts[tokens] = cache.store.sizes() + Bytes({HOST: _BOOKKEEPING})
+                layers = trial.layers.measure()
+                # The CPU converts a product's input in a buffer that the scheduler does not report.
+                unreported = Bytes({HOST: layers[HOST] // 8})
+                scratch[tokens] = layers + unreported + trial.head.measure() + trial.store.sizes()
         weights = self._weights
         return Footprint(weights.sizes(), weights.mapped_bytes, Curve(contexts), Curve(scratch))
+
+    def declined_operations(self) -> list[str]:
+        gpus = self.placement.gpus
+        if not gpus:
+            return []
+        with self._rehearsal(_USUAL_STEP) as (trial, _):
+            nodes = [*trial.layers.graph.nodes(), *trial.head.graph.nodes()]
+            declined = [node for node in nodes if not any(gpu.supports(node) for gpu in gpus)]
+            return sorted(set(map(describe_node, declined)))
 
     def load(self) -> None:
         self._weights.load()
@@ -134,6 +143,18 @@ class GraphBackend:
         self._scratch.free()
         self._weights.free()
 
+    @contextmanager
+    def _rehearsal(self, tokens: int) -> Iterator[tuple[_Scratch, KVCache]]:
+        """The graphs of the largest step, with nothing allocated."""
+        cache = KVCache(self._network.layout, self.placement, tokens)
+        trial = self._new_scratch(tokens)
+        try:
+            self._build_largest(trial, cache)
+            yield trial, cache
+        finally:
+            trial.free()
+            cache.free()
+
     def _new_scratch(self, tokens: int) -> _Scratch:
         gpus, store = self.placement.gpus, TensorStore()
         capacity = _NODES_A_LAYER * len(self.placement.layers)
@@ -184,6 +205,6 @@ class GraphBackend:
             adjustment=Adjustment(np.zeros(1, np.int32), twos, twos),
             confidence=True,
             entropy=True,
-            candidates=64,
+            candidates=256,
             keep_soft_embeddings=True,
         )

@@ -71,17 +71,19 @@ class HeadGraph:
         return self._graph.cast(self._graph.clamp(index, 0, self._vocabulary_size - 1), I32)
 
     def _adjusted(self, change: Adjustment) -> Tensor:
-        g, logits = self._graph, self._logits
+        """Changes the logits in place, so that nothing as long as the vocabulary is sent."""
+        g, size = self._graph, len(change.tokens)
 
-        def dense(values: NDArray[np.floating], elsewhere: float) -> Tensor:
-            row = np.full(self._vocabulary_size, elsewhere, np.float32)
-            row[change.tokens] = values
-            return self._input(F32, row)
+        def column(values: NDArray[np.floating]) -> Tensor:
+            return g.reshape(self._input(F32, values), 1, size)
 
-        if (change.repetition != 1).any():
-            above_zero = g.mul(g.relu(logits), dense(1 / change.repetition - change.repetition, 0))
-            logits = g.add(g.mul(logits, dense(change.repetition, 1)), above_zero)
-        return g.add(logits, dense(change.bias, 0))
+        in_each_row = self._input(I32, np.tile(change.tokens, self.count))
+        old = g.gather(self._logits, g.reshape(in_each_row, size, self.count))
+        above_zero = g.mul(g.relu(old), column(1 / change.repetition - change.repetition))
+        new = g.add(g.add(g.mul(old, column(change.repetition)), above_zero), column(change.bias))
+        as_rows = g.reshape(self._logits, 1, self._vocabulary_size, self.count)
+        changed = g.set_rows(as_rows, new, self._input(I32, change.tokens))
+        return g.reshape(changed, self._vocabulary_size, self.count)
 
     def _input(self, kind: int, values: NDArray[np.generic]) -> Tensor:
         tensor = self._graph.input(kind, len(values))

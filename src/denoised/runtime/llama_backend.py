@@ -24,6 +24,10 @@ _MOST_OUTPUTS = 512  # of one pass; more rows of logits take another
 _CONTEXT_OVERHEAD = 64 * MIB  # its graph, and our sampling in NumPy
 
 
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
 class LlamaContext:
     def __init__(self, handle: llama_cpp.llama_context_p, tokens: int) -> None:
         self.handle = handle
@@ -61,7 +65,11 @@ class LlamaBackend:
         weights = Bytes()
         for name, tensor in self._file.tensors.items():
             layer = int(name.split(".")[1]) if name.startswith("blk.") else OUTPUT
-            device = self.placement.layers[layer]
+            device = (
+                self.placement.of_experts(layer)
+                if "_exps." in name
+                else self.placement.layers[layer]
+            )
             weights[HOST if name == "token_embd.weight" else device.memory] += tensor.size
         contexts = {tokens: self._context_size(tokens) for tokens in doublings(longest)}
         return Footprint(weights, weights[HOST], Curve(contexts), Curve({longest: Bytes()}))
@@ -89,6 +97,10 @@ class LlamaBackend:
         params = llama_cpp.llama_model_default_params()
         params.devices = ctypes.addressof(devices)
         params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*shares)
+        overrides = (_Override * 2)()
+        if layers := "|".join(map(str, range(self.placement.host_expert_layers))):
+            overrides[0] = _Override(rf"blk\.({layers})\.ffn_.*_exps".encode(), cpu().buffer_type)
+            params.tensor_buft_overrides = ctypes.addressof(overrides)
         params.n_gpu_layers = self.placement.offloaded
         params.use_extra_bufts = self._repack
         self._model = llama_cpp.llama_model_load_from_file(os.fsencode(self._file.path), params)
@@ -96,6 +108,9 @@ class LlamaBackend:
             raise StartupError(
                 f"llama.cpp cannot load {self._file.path} ({take_error()}); download it again"
             )
+
+    def declined_operations(self) -> list[str]:
+        return []  # llama.cpp does not tell
 
     def reserve(self, tokens: int) -> None:
         """Each context has scratch of its own."""

@@ -16,31 +16,31 @@ class Scheduler:
         self._backends = [device.open(threads) for device in self._devices]
         backends = (ctypes.c_void_p * len(self._backends))(*self._backends)
         self._handle = ggml.backend_sched_new(backends, None, len(backends), capacity, False, True)
-        self._graph = Graph(1)
+        self.graph = Graph(1)
 
     def new_graph(self) -> Graph:
         """Replaces the live graph with an empty one."""
         ggml.backend_sched_reset(self._handle)
-        self._graph.free()
-        self._graph = Graph(self._capacity)
-        return self._graph
+        self.graph.free()
+        self.graph = Graph(self._capacity)
+        return self.graph
 
     def measure(self) -> Bytes:
         """The scratch that the live graph needs. A scheduler that has measured cannot compute."""
         sizes = (ctypes.c_size_t * len(self._devices))()
-        ggml.backend_sched_reserve_size(self._handle, self._graph.handle, sizes)
+        ggml.backend_sched_reserve_size(self._handle, self.graph.handle, sizes)
         total = Bytes()
         for device, size in zip(self._devices, sizes, strict=True):
             total[device.memory] += size
         return total
 
     def allocate(self) -> None:
-        if not ggml.backend_sched_alloc_graph(self._handle, self._graph.handle):
+        if not ggml.backend_sched_alloc_graph(self._handle, self.graph.handle):
             raise OutOfMemory(f"no memory for a step's scratch ({take_error()})")
 
     def reserve(self) -> None:
         """Takes the scratch of the live graph, whose other tensors need not exist yet."""
-        if not ggml.backend_sched_reserve(self._handle, self._graph.handle):
+        if not ggml.backend_sched_reserve(self._handle, self.graph.handle):
             raise OutOfMemory(f"no memory for a step's scratch ({take_error()})")
         # The host lends pages only once they are written, and any input lies in its scratch.
         graph = self.new_graph()
@@ -50,11 +50,11 @@ class Scheduler:
         ggml.backend_buffer_clear(head(probe).buffer, 0)
 
     def compute(self) -> None:
-        if status := ggml.backend_sched_graph_compute(self._handle, self._graph.handle):
+        if status := ggml.backend_sched_graph_compute(self._handle, self.graph.handle):
             raise GenerationFailed(f"the device failed a step with status {status}")
 
     def free(self) -> None:
         ggml.backend_sched_free(self._handle)
-        self._graph.free()
+        self.graph.free()
         for backend in self._backends:
             ggml.backend_free(backend)

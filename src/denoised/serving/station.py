@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from denoised.admission.budget import Budget, plan_budget, refuse_if_hopeless
+from denoised.admission.budget import Budget, fits_gpus, plan_budget
 from denoised.admission.gate import Gate, Reading
 from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
@@ -47,7 +47,8 @@ class Station:
 
 async def open_station(settings: Settings, monitor: Monitor) -> Station:
     description = await _in_background(lambda: describe(locate(settings)))
-    plan = partial(plan_backend, description.file.path, settings)
+    fits = partial(fits_gpus, settings, description.usual_context)
+    plan = partial(plan_backend, description.file.path, settings, fits)
     engine = Engine(plan, description.longest(settings), monitor.update)
     try:
         model = await _in_background(lambda: Model(description, settings))
@@ -58,7 +59,6 @@ async def open_station(settings: Settings, monitor: Monitor) -> Station:
         budget = plan_budget(settings, planned.footprint, at_start, description.usual_context)
         ready = await engine.load(_load(settings, budget))
         budget = replace(budget, unreported=ready.unreported)
-        refuse_if_hopeless(budget)
     except BaseException:
         await engine.stop()
         raise

@@ -46,7 +46,7 @@ def value_name(field: FieldInfo) -> str:
 
 def help_text(field: FieldInfo) -> str:
     text = " ".join((field.description or "").split())
-    if field.default in (None, [], ""):
+    if field.default_factory or field.default in (None, ""):
         return text
     default = {True: "on", False: "off"}[field.default] if is_switch(field) else field.default
     return f"{text} Default: {default}."

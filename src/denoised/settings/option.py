@@ -1,8 +1,9 @@
 """How an option is declared: once, as a field of a group."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 from pydantic.fields import FieldInfo
 
 
@@ -14,6 +15,15 @@ class Also:
     off: str = ""  # flags that turn a switch off
     env: str = ""  # llama-server's variable
     metavar: str | None = None
+
+
+def _split(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+LISTED = BeforeValidator(_split)  # a list, which may also be written with commas
 
 
 class Options(BaseModel):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from denoised.settings.option import Also, Options
+from denoised.settings.option import LISTED, Also, Options
 
 
 def _on_or_off(value: Any) -> Any:
@@ -25,9 +25,32 @@ class RuntimeOptions(Options):
     backend: Literal["auto", "graph", "llama"] = "auto"
     """`graph` is ours and fast; `llama` is llama.cpp's own, for masked models only."""
     n_gpu_layers: Annotated[
-        int, Also("-ngl --gpu-layers", env="LLAMA_ARG_N_GPU_LAYERS"), Field(ge=-1)
+        Annotated[int, Field(ge=-1)] | Literal["auto", "all"],
+        Also("-ngl --gpu-layers", env="LLAMA_ARG_N_GPU_LAYERS", metavar="N|auto|all"),
     ] = 99
-    """How many layers go to the GPU. The head counts as one. -1 is all."""
+    """How many layers go to GPUs; the head counts as one. `auto` is as many as the budget holds."""
+    device: Annotated[list[str], Also("-dev", env="LLAMA_ARG_DEVICE", metavar="A,B"), LISTED] = (
+        Field(default_factory=list)
+    )
+    """The GPUs to use, by name, or `none`. Unset is all."""
+    list_devices: bool = False
+    """Print the devices, and exit."""
+    split_mode: Annotated[Literal["none", "layer"], Also("-sm", env="LLAMA_ARG_SPLIT_MODE")] = (
+        "layer"
+    )
+    """Share the layers among the GPUs, or with `none` use only `--main-gpu`."""
+    main_gpu: Annotated[int, Also("-mg", env="LLAMA_ARG_MAIN_GPU"), Field(ge=0)] = 0
+    """The index of the one GPU that `--split-mode none` uses."""
+    tensor_split: Annotated[
+        list[Annotated[float, Field(ge=0)]],
+        Also("-ts", env="LLAMA_ARG_TENSOR_SPLIT", metavar="X,Y"),
+        LISTED,
+    ] = Field(default_factory=list)
+    """Each GPU's share of the layers. Unset goes by their free memory."""
+    rpc: Annotated[list[str], Also(env="LLAMA_ARG_RPC", metavar="HOST:PORT,..."), LISTED] = Field(
+        default_factory=list
+    )
+    """`ggml-rpc-server`s to use as GPUs, in a build that has ggml's RPC back end."""
     cpu_moe: Annotated[bool, Also("-cmoe")] = False
     """Keep all experts in host memory, for a GPU that cannot hold the whole model."""
     n_cpu_moe: Annotated[int, Also("-ncmoe"), Field(ge=0)] = 0

@@ -120,8 +120,11 @@ def request_error(readings: Readings) -> Json:
 
 
 def _engine(books: Books, sampler: Sampler) -> Json:
+    wanted = books.settings.n_gpu_layers
     return {
-        "n_gpu_layers": books.settings.n_gpu_layers,
+        "n_gpu_layers": wanted
+        if isinstance(wanted, int)
+        else books.station.planned.offloaded_layers,
         "n_threads": books.station.planned.threads,
         "diffusion_steps": getattr(sampler, "diffusion_steps", 0),
         "streaming_enabled": books.settings.streaming,

@@ -1,0 +1,1 @@
+"""`denoised check`: the same steps on several paths, which must agree."""

@@ -1,0 +1,97 @@
+"""Loads a model one way, and takes a few steps."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from denoised.decoding.task import Traits
+from denoised.footprint import HOST, Bytes
+from denoised.models.loading import Fits, plan_backend
+from denoised.runtime.backend import Backend
+from denoised.settings import Settings
+from denoised.steps import Adjustment, Attention, Floats, HostOutput, Ints, Question, Rows
+
+ROWS = 32
+_CONTEXT = 512
+
+
+@dataclass(frozen=True)
+class Trial:
+    backend: str
+    layers: dict[str, int]  # by device
+    logits: Floats
+    sampling_error: float  # of the device's probabilities against NumPy's, on the same logits
+    declined: list[str]
+    predicted: Bytes
+    taken: Bytes
+    step_seconds: float
+
+
+def run_trial(path: Path, settings: Settings, fits: Fits, text: Ints, traits: Traits) -> Trial:
+    backend = plan_backend(path, settings, fits)
+    footprint, before = backend.footprint(_CONTEXT), _in_use(backend)
+    *preparation, last = _steps(text, traits)
+    with ExitStack() as cleanup:
+        cleanup.callback(backend.free)
+        backend.load()
+        backend.reserve(_CONTEXT)
+        context = backend.new_context(_CONTEXT)
+        cleanup.callback(context.free)
+        for rows in preparation:
+            (output,) = backend.run([(context, rows)])
+            if len(rows.outputs):
+                output.summary(Question(keep_soft_embeddings=True))
+        began = time.perf_counter()
+        (output,) = backend.run([(context, last)])
+        found = output.summary(question := _question())
+        seconds, taken = time.perf_counter() - began, _in_use(backend) - before
+        logits = output.logits(np.arange(ROWS, dtype=np.int32))
+        plain = HostOutput(logits).summary(question)
+        differences = (
+            found.candidate_probability - plain.candidate_probability,
+            found.entropy - plain.entropy,
+            # On a flat distribution rounding may move a draw to a neighbour, so most must agree.
+            np.median(found.confidence - plain.confidence),
+        )
+        names = [device.name for device in backend.placement.layers]
+        return Trial(
+            backend=backend.name,
+            layers={name: names.count(name) for name in names},
+            logits=logits,
+            sampling_error=float(np.max([np.abs(each).max() for each in differences])),
+            declined=backend.declined_operations(),
+            predicted=footprint.weights + footprint.pool(1, _CONTEXT),
+            taken=taken,
+            step_seconds=seconds,
+        )
+
+
+def _steps(text: Ints, traits: Traits) -> list[Rows]:
+    """Real text, because noise makes experts flip. The last step is timed, on a warm graph."""
+    start, every = len(text) - ROWS, np.arange(ROWS, dtype=np.int32)
+    if traits.mask_token >= 0:
+        masked = text.copy()
+        masked[start + 1 :: 4] = traits.mask_token
+        return [Rows(masked, 0, len(text), Attention.TWO_WAY, start + every)] * 2
+    prefix = Rows(text[:start], 0, start, Attention.CAUSAL, every[:0])
+    canvases = [
+        Rows(text[start:], start, len(text), Attention.CANVAS, every, i > 0) for i in range(3)
+    ]
+    return [prefix, *canvases]
+
+
+def _question() -> Question:
+    uniforms = np.linspace(0.05, 0.95, ROWS, dtype=np.float32)
+    change = Adjustment(
+        np.arange(2, dtype=np.int32), np.ones(2, np.float32), np.full(2, 2, np.float32)
+    )
+    return Question(0.7, uniforms, change, confidence=True, entropy=True, candidates=8)
+
+
+def _in_use(backend: Backend) -> Bytes:
+    gpus = {gpu.name: gpu.total - gpu.free for gpu in backend.placement.readings()}
+    return Bytes({HOST: psutil.Process().memory_info().rss, **gpus})

@@ -1,0 +1,142 @@
+"""Placement on two RPC devices. It proves where tensors lie and what is copied, not GPU kernels."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from denoised.decoding.decoder import decoder_for
+from denoised.decoding.task import Task, Traits
+from denoised.footprint import HOST
+from denoised.models.description import describe
+from denoised.models.loading import plan_backend
+from denoised.runtime.devices import Device, choose_gpus
+from denoised.runtime.graph import describe_node
+from denoised.settings import Settings
+from tests.support.backends import decode, full_pass, loaded, some_tokens
+from tests.support.recorded import RANDOM_CANVAS, replay
+from tests.support.rpc import CountingRelay, rpc_server
+from tests.support.tiny import MASK, rewrite, write_masked
+
+FAMILIES = ["llada", "llada-moe", "dream", "rnd1", "diffusion-gemma"]
+PLACEMENTS = {
+    "partial": {"n_gpu_layers": 2, "split_mode": "none", "main_gpu": 1},
+    "split": {"n_gpu_layers": "all"},
+    "uneven and partial": {"n_gpu_layers": 3, "tensor_split": "2,1"},
+    "experts on the host": {"n_gpu_layers": "all", "n_cpu_moe": 2},
+}
+
+
+@pytest.fixture(scope="session")
+def two():
+    """ggml cannot forget a device, so these live as long as the tests."""
+    with rpc_server() as first, rpc_server() as second, closing(CountingRelay(second)) as relay:
+        names = [gpu.name for gpu in choose_gpus([], [first, relay.endpoint])]
+        yield SimpleNamespace(names=names, relay=relay)
+
+
+def write_family(path, family, vocabulary=320):
+    if family != "diffusion-gemma":
+        return write_masked(path, family, vocabulary=vocabulary)
+    table = np.random.default_rng(0).standard_normal((vocabulary, 32), np.float32)
+    keys = {"tokenizer.ggml.tokens": [str(token) for token in range(vocabulary)]}
+    return rewrite(RANDOM_CANVAS, path, {"token_embd.weight": table}, keys)
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_placement_gives_the_logits_of_the_cpu(two, tmp_path, family, placement):
+    def logits(**options):
+        if family == "diffusion-gemma":
+            return replay(100, threads=1, **options)
+        return full_pass(
+            write_family(tmp_path / "m.gguf", family), some_tokens(40), threads=1, **options
+        )
+
+    assert np.abs(logits(**PLACEMENTS[placement]) - logits()).max() < 1e-4
+
+
+def test_the_llama_back_end_takes_the_same_placement(two, tmp_path):
+    path, options = (
+        write_masked(tmp_path / "m.gguf", "rnd1"),
+        {"backend": "llama", "flash_attn": "on"},
+    )
+    placed = full_pass(path, some_tokens(40), **options, **PLACEMENTS["experts on the host"])
+    assert np.abs(placed - full_pass(path, some_tokens(40), **options)).max() < 1e-4
+
+
+def test_keys_and_values_live_with_their_layer_and_experts_can_stay_behind(two):
+    def footprint(**options):
+        with loaded(RANDOM_CANVAS, n_gpu_layers=4, tensor_split="1,3", **options) as (backend, _):
+            first, second = two.names
+            assert [each.name for each in backend.placement.layers] == [HOST, first, *[second] * 3]
+            return backend.footprint(1024)
+
+    usual, moved = footprint(), footprint(cpu_moe=True)
+    # Layers 1 and 3 are global, and so the only ones that grow.
+    assert usual.context.at(1024) - usual.context.at(512) == dict.fromkeys(two.names, 512 * 128)
+    experts = 4 * 3 * 32 * 16 * 4
+    assert usual.weights - moved.weights == dict(
+        zip(two.names, (experts, 2 * experts), strict=True)
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_bytes_that_cross_in_a_step_do_not_grow_with_the_vocabulary(two, tmp_path, family):
+    def crossing(vocabulary):
+        path = write_family(tmp_path / f"{vocabulary}.gguf", family, vocabulary)
+        options = Settings(diffusion_steps=1, canvas_steps=2, canvas_stability=9)
+        sampler = options.applied_to(describe(path).sampler(on_gpu=True))
+        task = Task(
+            some_tokens(9), 12, 0, sampler, Traits(vocabulary, frozenset(), MASK, step_rows=32)
+        )
+        with loaded(path, n_gpu_layers="all", device=two.names[1]) as (backend, context):
+            backend.placement.readings()  # waits until the weights have arrived
+            before = dict(two.relay.counts)
+            decode(decoder_for(task), lambda rows: backend.run([(context, rows)])[0])
+            return {way: count - before[way] for way, count in two.relay.counts.items()}
+
+    small, large = crossing(400), crossing(8000)
+    assert 0 < large["to host"] < small["to host"] + 1000
+    assert 0 < large["to device"] < small["to device"] + 1000
+
+
+def test_operations_that_no_gpu_has_are_named_and_auto_does_without_flash_attention(
+    two, tiny_file, monkeypatch
+):
+    def declined(**options):
+        with loaded(tiny_file, n_gpu_layers="all", **options) as (backend, _):
+            return backend.declined_operations()
+
+    assert declined() == []
+    lacking = ("CUMSUM", "FLASH_ATTN_EXT")
+    monkeypatch.setattr(
+        Device, "supports", lambda _, node: not describe_node(node).startswith(lacking)
+    )
+    assert declined(flash_attn="on") == ["CUMSUM (f32)", "FLASH_ATTN_EXT (f32)"]
+    assert declined() == ["CUMSUM (f32)"]
+
+
+# Each was read against supports_op of CUDA, Metal and Vulkan, in the pinned llama-cpp-python.
+REVIEWED = {
+    "f32": "ADD CLAMP CONT CPY CUMSUM DIV FLASH_ATTN_EXT GEGLU GET_ROWS LOG MUL MUL_MAT MUL_MAT_ID "
+    "RELU REPEAT RMS_NORM ROPE SCALE SET_ROWS SOFT_MAX STEP SUB SUM_ROWS SWIGLU TANH",
+    "f16": "CONT SET_ROWS",
+    "i32": "ARGMAX ARGSORT CPY TOP_K",
+}
+
+
+def test_our_graphs_use_only_operations_that_were_reviewed_for_gpus(two, tmp_path, monkeypatch):
+    monkeypatch.setattr(Device, "supports", lambda *_: False)
+    used = set()
+    for family in FAMILIES:
+        for flash in ("on", "off"):
+            backend = plan_backend(
+                write_family(tmp_path / "m.gguf", family), Settings(flash_attn=flash)
+            )
+            used.update(backend.declined_operations())
+            backend.free()
+    views = ("PERMUTE", "RESHAPE", "TRANSPOSE", "VIEW")
+    reviewed = {f"{name} ({kind})" for kind, names in REVIEWED.items() for name in names.split()}
+    assert {each for each in used if not each.startswith(views)} == reviewed
