@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.cases import ask, is_plain_text, received
+from tests.support.cases import ask, received
 from tests.support.server import Server
 
 
@@ -23,7 +23,7 @@ def problems(server, case, stream):
 def main(model, cases):
     passed = failed = 0
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder), "-m", model) as server:
-        for case in filter(is_plain_text, json.loads(cases.read_text("utf-8"))):
+        for case in json.loads(cases.read_text("utf-8")):
             for stream in (False, True):
                 found = list(problems(server, case, stream))
                 print(case["name"], "streamed" if stream else "whole", "; ".join(found) or "ok")

@@ -42,7 +42,7 @@ def render(request):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         message["name"] = name
     variables = {"tools": request.get("tools"), **request.get("chat_template_kwargs", {})}
-    return ChatTemplate(TEMPLATE, bos="<bos>").render(messages, **variables)
+    return ChatTemplate(TEMPLATE, bos="<bos>").render(messages, variables)
 
 
 def exchanges(cases, tokenizer):

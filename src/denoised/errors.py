@@ -9,7 +9,9 @@ DenoisedError
     │   ├── NeverFits
     │   └── LimitExceeded
     │       └── BodyTooLarge
+    ├── NotFound
     ├── QueueFull
+    │   └── IntakeFull
     ├── Unavailable
     │   ├── QueueTimeout
     │   ├── OutOfMemory
@@ -75,8 +77,16 @@ class BodyTooLarge(LimitExceeded):
     code = "body_too_large"
 
 
+class NotFound(RequestError):
+    code = "model_not_found"
+
+
 class QueueFull(RequestError):
     code = "queue_full"
+
+
+class IntakeFull(QueueFull):
+    code = "intake_full"
 
 
 class Unavailable(RequestError):

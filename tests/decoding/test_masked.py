@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from denoised.decoding.decoder import decoder_for
-from denoised.decoding.task import MaskedSampler, Task, Traits
+from denoised.decoding.task import MaskedSampler, Penalties, Task, Traits
 from denoised.errors import GenerationFailed
 from denoised.steps import HostOutput
 from tests.support.backends import decode, full_pass, loaded, some_tokens
@@ -89,6 +89,7 @@ def test_each_ranking_prefers_its_own_slot(ranking, first):
         ({"temperature": 1, "top_k": 2}, [0.625, 0.375, 0, 0]),
         ({"temperature": 1, "top_p": 0.9}, np.array([0.5, 0.3, 0.15, 0]) / 0.95),
         ({"temperature": 1, "top_p": 0}, [1, 0, 0, 0]),
+        ({"temperature": 1, "min_p": 0.5}, [0.625, 0.375, 0, 0]),
         ({"temperature": 0}, [1, 0, 0, 0]),
     ],
 )
@@ -196,3 +197,28 @@ def test_the_reference_sampler_on_our_graph_equals_a_plain_loop_on_libllama(tiny
     with loaded(tiny_file) as (backend, context):
         decode(decoder, lambda rows: backend.run([(context, rows)])[0])
     assert decoder.reply.tokens == sequence[6:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("penalties", "expected"),
+    [
+        (Penalties(), [5, 5, 5, 5]),
+        (Penalties(presence=1.5), [5, 4, 5, 5]),
+        (Penalties(frequency=0.6), [5, 5, 4, 5]),
+        (Penalties(repetition=2), [4, 5, 5, 5]),  # 5 is in the prompt
+        (Penalties(bias={5: -100, 9: 3.5}), [9, 9, 9, 9]),
+    ],
+)
+def test_penalties_count_what_is_committed(penalties, expected):
+    table = (sure_of([5] * 4, 4) + sure_of([4] * 4, 3)).astype(np.float32)
+    task = Task(
+        PROMPT,
+        4,
+        0,
+        replace(REFERENCE, block_length=1),
+        Traits(SIZE, frozenset({END}), MASK),
+        penalties,
+    )
+    decoder = decoder_for(task)
+    decode(decoder, lambda rows: HostOutput(table[rows.outputs - len(PROMPT)]))
+    assert decoder.reply.tokens == expected

@@ -47,6 +47,9 @@ def test_an_odd_request_id_is_replaced(tiny, given):
         b'{"messages": [{"role": "user", "content": {"hush": 1}}]}',
         b'{"messages": [{"role": "user", "content": [{"type": "hush"}]}]}',
         b'{"messages": [{"role": "user", "content": "x"}], "seed": "hush"}',
+        b'{"messages": [{"role": "user", "content": "x"}], "logit_bias": {"hush": 1}}',
+        b'{"messages": [{"role": "user", "content": "x"}], "chat_template_kwargs": {"hush": []}}',
+        b'{"messages": [{"role": "tool", "tool_calls": [{"function": {"arguments": "hush"}}]}]}',
     ],
 )
 def test_a_broken_body_closes_once_and_leaves_none_of_its_text(tiny, body):

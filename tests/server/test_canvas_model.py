@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.cases import CASES, ask, is_plain_text, received
+from tests.support.cases import CASES, ask, received
 from tests.support.recorded import RANDOM_CANVAS
 from tests.support.server import events_of, refusal
 from tests.support.tiny import rewrite
@@ -12,14 +12,10 @@ COUNT = CASES["canvases"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if is_plain_text(case)])
+@pytest.mark.parametrize("name", CASES)
 def test_each_exchange(toy, name, stream):
     choice, _ = ask(toy.sdk, CASES[name]["request"], stream=stream)
     assert received(choice) == CASES[name]["expect"]
-
-
-def test_an_unasked_thought_stays_out_of_the_content(toy):
-    assert toy.chat("Think anyway.").json()["choices"][0]["message"]["content"] == "Done."
 
 
 def test_each_canvas_is_streamed_when_it_is_finished(toy):

@@ -7,10 +7,6 @@ DATA = Path(__file__).parents[1] / "data"
 CASES = {case["name"]: case for case in json.loads((DATA / "toy-canvas.cases.json").read_text())}
 
 
-def is_plain_text(case):
-    return set(case["expect"]) == {"content", "finish_reason"} and "tools" not in case["request"]
-
-
 def ask(sdk, request, *, stream):
     """The reply's choice and usage, as the SDK puts them together."""
     fields = {"model": "any", "messages": request["messages"], "extra_body": request}

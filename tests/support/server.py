@@ -13,6 +13,10 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
 
 COMMAND = [sys.executable, "-m", "denoised"]
 PATIENCE = 180  # seconds; only a broken test waits this long
@@ -51,11 +55,37 @@ def peak_resident_mib(process):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
+_SDK_TYPES = {
+    "chat.completion": ChatCompletion,
+    "chat.completion.chunk": ChatCompletionChunk,
+    "response": Response,
+}
+_RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
+
+
+def valid(payload):
+    """Holds a reply, chunk or event against the SDK's own type for it."""
+    if "sequence_number" in payload:
+        _RESPONSE_EVENT.validate_python(payload)
+    elif payload.get("object") == "text_completion":
+        # The SDK has one type for replies and chunks, which wrongly demands a reason in each.
+        choices = [c | {"finish_reason": c["finish_reason"] or "stop"} for c in payload["choices"]]
+        Completion.model_validate(payload | {"choices": choices})
+    elif kind := _SDK_TYPES.get(payload.get("object")):
+        kind.model_validate(payload)
+    return payload
+
+
+def _validate_reply(response):
+    if response.request.method == "POST" and response.headers["content-type"] == "application/json":
+        valid(json.loads(response.read()))
+
+
 def events_of(response):
     """The payloads of a stream, as they arrive."""
     for line in response.iter_lines():
         if line.startswith("data: "):
-            yield line[6:] if line == "data: [DONE]" else json.loads(line[6:])
+            yield line[6:] if line == "data: [DONE]" else valid(json.loads(line[6:]))
 
 
 class Server:
@@ -79,11 +109,21 @@ class Server:
 
     @cached_property
     def http(self):
-        return httpx.Client(base_url=self.url, timeout=PATIENCE, limits=httpx.Limits())
+        return httpx.Client(
+            base_url=self.url,
+            timeout=PATIENCE,
+            limits=httpx.Limits(),
+            event_hooks={"response": [_validate_reply]},
+        )
 
     @cached_property
     def sdk(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key="none",
+            max_retries=0,
+            _strict_response_validation=True,
+        )
 
     def __enter__(self):
         return self

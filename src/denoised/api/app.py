@@ -1,71 +1,127 @@
 """The routes."""
 
+import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
-from starlette.exceptions import HTTPException
 
 from denoised import __version__
-from denoised.api import chat, completions
-from denoised.api.errors import error_response
+from denoised.api import chat, completions, tokens
+from denoised.api.errors import add_error_handlers
 from denoised.api.exchange import exchange
 from denoised.api.identity import RequestIds
-from denoised.errors import InvalidRequest, RequestError
+from denoised.api.intake import Delivery, Intake
+from denoised.api.openapi import CHOICES, RESPONSE, Document, shape
+from denoised.api.responses.body import ResponsesBody
+from denoised.api.responses.writer import ResponsesWriter
+from denoised.api.writer import Json, Writer
+from denoised.errors import NotFound
 from denoised.serving.service import Service
+from denoised.serving.station import Station
+
+_GENERATING: list[tuple[str, str, Any, Callable[..., Writer], Json]] = [
+    ("/v1/chat/completions", "A chat completion", chat.ChatBody, chat.ChatWriter, CHOICES),
+    (
+        "/v1/completions",
+        "A text completion",
+        completions.CompletionBody,
+        completions.CompletionWriter,
+        CHOICES,
+    ),
+    (
+        "/completion",
+        "The same, as llama-diffusion-http has it",
+        completions.PlainCompletionBody,
+        completions.PlainCompletionWriter,
+        CHOICES,
+    ),
+    ("/v1/responses", "A response", ResponsesBody, ResponsesWriter, RESPONSE),
+]
+_TOKENISING: list[tuple[str, str, Any, Json]] = [
+    ("/tokenize", "The tokens of a text", tokens.TokenizeBody, shape(tokens="array")),
+    ("/detokenize", "The text of some tokens", tokens.DetokenizeBody, shape(content="string")),
+    ("/apply-template", "The prompt of a chat", tokens.ApplyTemplateBody, shape(prompt="string")),
+]
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="denoised", version=__version__, docs_url=None, redoc_url=None)
+    app.openapi = document = Document(app)  # type: ignore[method-assign]
+    add_error_handlers(app)
     app.add_middleware(RequestIds)
-
-    @app.exception_handler(RequestError)
-    async def refused(_: Request, error: RequestError) -> JSONResponse:
-        return error_response(error)
-
-    @app.exception_handler(HTTPException)
-    async def no_such_route(_: Request, error: HTTPException) -> JSONResponse:
-        response = error_response(InvalidRequest(error.detail), error.status_code)
-        response.headers.update(error.headers or {})
-        return response
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(http: Request) -> Response:
-        return await exchange(http, service, chat.ChatBody, chat.ChatWriter)
-
-    @app.post("/v1/completions")
-    async def text_completions(http: Request) -> Response:
-        return await exchange(
-            http, service, completions.CompletionBody, completions.CompletionWriter
+    intake = Intake(service.settings, service.workers)
+    for path, summary, body, writer, reply in _GENERATING:
+        app.post(path, **document.route(summary, reply, body))(
+            _generating(service, intake, body, writer)
         )
+    for path, summary, body, reply in _TOKENISING:
+        app.post(path, **document.route(summary, reply, body))(_tokenising(service, intake, body))
+    _add_readings(app, document, service)
+    return app
 
-    @app.post("/completion")
-    async def plain_completion(http: Request) -> Response:
-        return await exchange(
-            http, service, completions.PlainCompletionBody, completions.PlainCompletionWriter
-        )
 
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        model = service.station.model
-        file = model.description.file
-        entry = {
-            "id": model.name,
-            "object": "model",
-            "created": int(file.path.stat().st_mtime),
-            "owned_by": "local",
-            "architecture": file.architecture,
-            "path": str(file.path),
-        }
-        return {"object": "list", "data": [entry]}
+def _generating(
+    service: Service, intake: Intake, body: Any, writer: Callable[..., Writer]
+) -> Callable[..., Any]:
+    async def generate(http: Request) -> Response:
+        return await exchange(http, service, Delivery(intake), body, writer)
 
-    @app.get("/health")
-    async def health() -> dict[str, str]:
+    return generate
+
+
+def _tokenising(service: Service, intake: Intake, body: Any) -> Callable[..., Any]:
+    async def answer(http: Request) -> Response:
+        delivery = Delivery(intake)
+        try:
+            asked, model = await delivery.read(http, body), service.station.model
+            return await asyncio.get_running_loop().run_in_executor(
+                service.workers, lambda: JSONResponse(asked.answer(model, service.settings))
+            )
+        finally:
+            delivery.release()
+
+    return answer
+
+
+def _add_readings(app: FastAPI, document: Document, service: Service) -> None:
+    @app.get("/v1/models", **document.route("The one model", shape(object="string", data="array")))
+    async def models() -> Json:
+        return {"object": "list", "data": [_model_entry(service.station)]}
+
+    @app.get(
+        "/v1/models/{name:path}",
+        **document.route("The model", shape(id="string", created="integer")),
+    )
+    async def model(name: str) -> Json:
+        if name != service.station.model.name:
+            raise NotFound("this server's one model is listed at /v1/models", param="model")
+        return _model_entry(service.station)
+
+    @app.get("/health", **document.route("Whether requests can be served", shape(status="string")))
+    async def health() -> Json:
         _ = service.station
         return {"status": "ok"}
 
-    @app.get("/memory")
-    async def memory() -> dict[str, Any]:
-        return service.memory()
+    @app.get(
+        "/memory",
+        **document.route("The books and the readings", shape(status="string", devices="array")),
+    )
+    async def memory() -> Response:
+        return JSONResponse(service.memory())
 
-    return app
+
+def _model_entry(station: Station) -> Json:
+    file, longest = station.model.description.file, station.sizer.longest
+    return {
+        "id": station.model.name,
+        "object": "model",
+        "created": station.model.created,
+        "owned_by": "local",
+        "architecture": file.architecture,
+        "path": str(file.path),
+        # OpenRouter's name for it, and vLLM's.
+        "context_length": longest,
+        "max_model_len": longest,
+    }

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
 
 from denoised import errors
 from denoised.errors import RequestError
@@ -10,6 +12,7 @@ from denoised.errors import RequestError
 _STATUS: dict[type, tuple[int, str]] = {
     errors.InvalidRequest: (400, "invalid_request_error"),
     errors.BodyTooLarge: (413, "invalid_request_error"),
+    errors.NotFound: (404, "invalid_request_error"),
     errors.QueueFull: (429, "rate_limit_error"),
     errors.ClientLeft: (499, "invalid_request_error"),
     errors.Unavailable: (503, "server_error"),
@@ -30,3 +33,19 @@ def error_body(error: RequestError) -> dict[str, Any]:
 def error_response(error: RequestError, status: int | None = None) -> JSONResponse:
     headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
     return JSONResponse(error_body(error), status or status_and_type(error)[0], headers)
+
+
+def add_error_handlers(app: FastAPI) -> None:
+    @app.exception_handler(RequestError)
+    async def refused(_: Request, error: RequestError) -> JSONResponse:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(_: Request, error: HTTPException) -> JSONResponse:
+        response = error_response(errors.InvalidRequest(error.detail), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(Exception)
+    async def failed(_: Request, error: Exception) -> JSONResponse:
+        return error_response(RequestError("the server failed unexpectedly; its log has the cause"))

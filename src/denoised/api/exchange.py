@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse, Response
 from sse_starlette import EventSourceResponse
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from denoised.api.bodies import parse_body
 from denoised.api.identity import caller_of
+from denoised.api.intake import Delivery
 from denoised.api.writer import Frame, Writer
 from denoised.errors import ClientLeft, RequestError
 from denoised.serving.events import Event, Usage
@@ -27,31 +26,31 @@ _PINGS_BEFORE_A_CHUNK = 3
 
 
 async def exchange(
-    http: HttpRequest, service: Service, shape: Any, make_writer: Callable[..., Writer]
+    http: HttpRequest,
+    service: Service,
+    delivery: Delivery,
+    shape: Any,
+    make_writer: Callable[..., Writer],
 ) -> Response:
     trace = service.recorder.arrived(http.scope["path"], caller_of(http.scope))
     try:
-        body = parse_body(await _read(http), shape)
-        writer = make_writer(body, service.station.model.name)
-        run = service.start(body.to_request(service.settings), trace)
-    except asyncio.CancelledError:
-        service.recorder.closed(trace, ClientLeft("the connection was closed"))
-        raise
-    except Exception as error:
+        body = await delivery.read(http, shape)
+        request = await delivery.work(lambda: body.to_request(service.settings))
+        writer = make_writer(body, request, service.station.model.name)
+        run = service.start(request, trace)
+    except BaseException as error:
+        delivery.release()
+        if isinstance(error, asyncio.CancelledError):
+            service.recorder.closed(trace, ClientLeft("the connection was closed"))
+            raise
         refusal = as_request_error(error)
         service.recorder.closed(trace, refusal)
         raise refusal from None
-    if not body.stream:
+    run.task.add_done_callback(lambda _: delivery.release())
+    if not request.stream:
         return JSONResponse(writer.whole(await _while_connected(http, run, _collect(run))))
     await _while_connected(http, run, _admission(run))
     return _Stream(run, writer, service.settings.sse_ping_interval)
-
-
-async def _read(http: HttpRequest) -> bytes:
-    try:
-        return await http.body()
-    except ClientDisconnect:
-        raise ClientLeft("the client left before it had sent its request") from None
 
 
 async def _collect(run: Run) -> list[Event]:

@@ -1,16 +1,67 @@
 """The fields that every generating route takes."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from denoised.api.bodies import Wire
+from denoised.api.bodies import Wire, within
+from denoised.chat.parser import Reading
+from denoised.decoding.task import Penalties
 from denoised.errors import InvalidRequest
 from denoised.serving.request import Allocation, Prompt, Request
 from denoised.settings import Settings
 from denoised.settings.decoding import MOST_TOKENS, DecodingOptions
 
 TokenCount = Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]
+TopCount = Annotated[int | None, Field(ge=0, le=20)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+_MOST_BIASES = 4096
+_NO_STRUCTURE = "this server cannot constrain its output"
+_NO_STATE = "this server stores nothing; send the whole conversation in `input`"
+# Features of other servers that we lack. To ignore one would give a wrong reply in silence.
+_UNSUPPORTED = {
+    **dict.fromkeys(
+        ("grammar", "regex", "choice", "json_schema", "structured_outputs"), _NO_STRUCTURE
+    ),
+    **dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _NO_STRUCTURE
+    ),
+    **dict.fromkeys(("previous_response_id", "conversation", "background"), _NO_STATE),
+    **dict.fromkeys(("functions", "function_call"), "use `tools` and `tool_choice`"),
+    "audio": "this model writes text only",
+    "chat_template": "a template is never taken from a request",
+    "diffusing": "this server does not stream unsettled text",
+    "prompt": "this route takes messages, not a prompt",
+    "suffix": "this server cannot fill in the middle",
+    "web_search_options": "this server cannot search",
+}
+_THOUGHTS: dict[str, Literal["inline", "both"]] = {"none": "inline", "deepseek-legacy": "both"}
+
+
+def _biases(given: Any) -> dict[int, float]:
+    """Its keys are the user's text, so no error may quote them."""
+    try:
+        biases = {int(token): float(bias) for token, bias in dict(given).items()}
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("Input should map token ids to numbers") from None
+    if len(biases) > _MOST_BIASES or not all(abs(bias) <= 100 for bias in biases.values()):
+        raise ValueError(f"it holds up to {_MOST_BIASES} biases, from -100 to 100")
+    return biases
+
+
+def _plain(kind: Any) -> Any:
+    if kind in ("json_object", "json_schema"):
+        raise ValueError(f"{_NO_STRUCTURE}; only the type text is accepted")
+    return kind
 
 
 def one_or_many(value: Any) -> Any:
@@ -26,17 +77,33 @@ class StreamOptions(Wire):
     include_usage: bool = False
 
 
+class PlainFormat(Wire):
+    type: Annotated[Literal["text"], BeforeValidator(_plain)]
+
+
 class GenerationBody(Wire, DecodingOptions):
+    """The fields of every generating route."""
+
     model: str | None = None
     """Any name is accepted: the server has one model."""
     max_completion_tokens: TokenCount = None
     """The output limit. It is lowered to what fits the context."""
     max_tokens: TokenCount = named("max_tokens", "n_predict")
     """The same. Zero or less is the server's default."""
-    stop: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default_factory=list)
+    stop: Annotated[
+        list[Annotated[str, Field(max_length=1024)]],
+        BeforeValidator(one_or_many, json_schema_input_type=str | list[str]),
+    ] = Field(default_factory=list)
     """The answer ends before the first of these texts."""
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] = Field(
+        1, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    logit_bias: Annotated[
+        dict[int, float], PlainValidator(_biases, json_schema_input_type=dict[str, float])
+    ] = Field(default_factory=dict)
     stream: bool = False
-    stream_options: StreamOptions | None = None
     stream_chunk_chars: TokenCount = named("stream_chunk_chars", "stream_chunk_size")
     """The most characters in one chunk."""
     n_ctx: TokenCount = named("n_ctx", "ctx_size", "context_size")
@@ -49,6 +116,18 @@ class GenerationBody(Wire, DecodingOptions):
         "ctx_headroom_tokens", "context_headroom", "processing_headroom"
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name in _UNSUPPORTED.keys() - cls.model_fields.keys():
+            if data.get(name) not in (None, False, "", [], "none"):
+                raise InvalidRequest(f"{name}: {_UNSUPPORTED[name]}", param=name)
+        return data
+
+    @property
+    def choices(self) -> int:
+        return 1
+
     @field_validator("*", mode="before")
     @classmethod
     def _numbers_are_not_booleans(cls, value: Any, info: ValidationInfo) -> Any:
@@ -57,7 +136,16 @@ class GenerationBody(Wire, DecodingOptions):
             raise ValueError("Input should be a number")
         return value
 
-    def request_for(self, prompts: list[Prompt], settings: Settings) -> Request:
+    def request_for(
+        self,
+        prompts: list[Prompt],
+        settings: Settings,
+        *,
+        calls: Literal["none", "one", "many"] = "none",
+        top_logprobs: int | None = None,
+        echo: bool = False,
+    ) -> Request:
+        within(settings, "max_choices", self.choices * len(prompts), "n")
         if self.stream and not settings.streaming:
             raise InvalidRequest("stream: this server has streaming turned off", param="stream")
         limit = (
@@ -68,7 +156,20 @@ class GenerationBody(Wire, DecodingOptions):
             options=self,
             allocation=self._allocation(settings),
             max_tokens=_positive(limit, settings.max_tokens) or None,
-            stops=tuple(stop for stop in self.stop if stop),
+            choices=self.choices,
+            penalties=Penalties(
+                self.presence_penalty,
+                self.frequency_penalty,
+                self.repetition_penalty,
+                self.logit_bias,
+            ),
+            top_logprobs=top_logprobs,
+            echo=echo,
+            reading=Reading(
+                [stop for stop in self.stop if stop],
+                calls,
+                _THOUGHTS.get(settings.reasoning_format, "apart"),
+            ),
             stream=self.stream,
             chunk_chars=_positive(self.stream_chunk_chars, settings.stream_chunk_chars),
         )
@@ -83,6 +184,18 @@ class GenerationBody(Wire, DecodingOptions):
             n_ubatch=_positive(self.n_ubatch, settings.n_ubatch),
             headroom=max(settings.ctx_headroom_tokens if headroom is None else headroom, 0),
         )
+
+
+class ChoicesBody(GenerationBody):
+    n: Annotated[int, Field(ge=1)] = 1
+    """Choices for each prompt. Each is admitted on its own, and choice i has the seed plus i."""
+    stream_options: StreamOptions | None = None
+    response_format: PlainFormat | None = None
+    modalities: list[Literal["text"]] | None = None
+
+    @property
+    def choices(self) -> int:
+        return self.n
 
 
 def _positive(*values: int | None) -> int:

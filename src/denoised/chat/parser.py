@@ -1,16 +1,18 @@
-"""From a reply's tokens to its thinking and its answer, as they arrive. Whole replies too."""
+"""From a reply's tokens to its thinking, its answer and its tool calls, as they arrive."""
 
 import codecs
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from denoised.chat.calls import ToolCall
 from denoised.chat.scanner import scan
-from denoised.chat.syntax import Channel, Syntax
+from denoised.chat.syntax import THINK_TAGS, CallForm, Channel, Syntax
 from denoised.chat.tokenizer import Tokenizer
 
 # Inside the parser a marker's token is one of these characters, which decoded text cannot hold.
 _FIRST_SIGN = 0xDC00
-_PROMPT_TAIL = 16
+PROMPT_TAIL = 16
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,14 @@ class Thought:
     text: str
 
 
-Piece = Text | Thought
+Piece = Text | Thought | ToolCall
+
+
+@dataclass(frozen=True)
+class Reading:
+    stops: Collection[str] = ()
+    calls: Literal["none", "one", "many"] = "none"
+    thoughts: Literal["apart", "inline", "both"] = "apart"
 
 
 class ReplyParser:
@@ -31,31 +40,41 @@ class ReplyParser:
         self,
         tokenizer: Tokenizer,
         syntax: Syntax | None,
-        stops: Collection[str] = (),
+        reading: Reading,
         prompt: Sequence[int] = (),
     ) -> None:
         """Without a syntax the reply is raw: its markers are text."""
         self._vocabulary = tokenizer.vocabulary
-        self._stops = stops
+        self._reading = reading
         self._silent = tokenizer.silent if syntax else frozenset()
-        syntax = syntax or Syntax()
-        tokens = tokenizer.markers.tokens
+        syntax, tokens = syntax or Syntax(), tokenizer.markers.tokens
         own = [marker for marker in syntax.markers if marker in tokens]
         self._signs = {marker: chr(_FIRST_SIGN + index) for index, marker in enumerate(own)}
         self._sign_of_token = {tokens[marker]: sign for marker, sign in self._signs.items()}
-        self._without_signs = dict.fromkeys(map(ord, self._signs.values()))
         self._channels = {self._sign(channel.open): channel for channel in syntax.thoughts}
+        self._form = syntax.calls if reading.calls != "none" else None
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._unread = ""
         self._held = ""  # the answer's end, while it might be the start of a stop text
         self._skip = ""  # dropped if it comes next
+        self._call: str | None = None  # the text of the call that is open
         self._answering = False
         self._pieces: list[Piece] = []
         self.thinking: Channel | None = None
-        self.tokens = 0  # read so far; none is read after a stop text
+        self.tokens = 0  # read so far; none is read once it has stopped
         self.thought_tokens = 0
+        self.calls = 0
         self.stopped = False
-        self._resume(prompt[-_PROMPT_TAIL:])
+        self._resume(prompt[-PROMPT_TAIL:])
+
+    @property
+    def in_answer(self) -> bool:
+        return not self.thinking and self._call is None
+
+    @property
+    def in_thought(self) -> bool:
+        """Past the marker that opens it, and past its label."""
+        return self.thinking is not None and not self._skip
 
     def feed(self, tokens: Sequence[int]) -> list[Piece]:
         for token in tokens:
@@ -63,20 +82,27 @@ class ReplyParser:
                 break
             was_thinking = self.thinking
             self._unread += self._decode(token)
-            while self._advance():
+            while not self.stopped and self._advance():
                 pass
             self.tokens += 1
             self.thought_tokens += bool(was_thinking or self.thinking)
         return self._take()
 
-    def finish(self) -> list[Piece]:
-        """Gives up what was held back in case more came."""
+    def finish(self, *, cut_off: bool = False) -> list[Piece]:
+        """Gives up what was held back in case more came. A call that was cut off is dropped."""
         rest = self._unread + self._utf8.decode(b"", final=True)
-        if not self._skip.startswith(rest):
+        if self._form and self._call is not None:
+            self._call += rest
+            if not cut_off:
+                self._end_call(self._form)
+        elif not self._skip.startswith(rest) and not (cut_off and self._may_open_call(rest)):
             self._emit(rest)
         if not self.stopped:
             self._add(Text, self._held)
         return self._take()
+
+    def _may_open_call(self, text: str) -> bool:
+        return bool(self._form and self._form.open.startswith(text.lstrip("\n")) and text.strip())
 
     def _sign(self, marker: str) -> str:
         """A marker that has a token counts only as that token."""
@@ -94,7 +120,8 @@ class ReplyParser:
         for sign, channel in self._channels.items():
             _, found, after = text.rpartition(sign)
             if found and channel.label.startswith(after):
-                self.thinking, self._skip = channel, channel.label[len(after) :]
+                self._open_thought(channel)
+                self._skip = channel.label[len(after) :]
 
     def _advance(self) -> bool:
         """Reads up to the next marker. Returns whether there may be more to read."""
@@ -102,32 +129,69 @@ class ReplyParser:
             if len(self._unread) < len(self._skip) and self._skip.startswith(self._unread):
                 return False
             self._unread, self._skip = self._unread.removeprefix(self._skip), ""
-        if channel := self.thinking:
-            close = self._sign(channel.close)
-            if not self._read_until([close, f"\n{close}"]):
-                return False
-            self.thinking, self._skip = None, channel.padding
-            return True
-        # Spelled out in plain tokens, a tag opens a thought only at the very start.
-        at_start = not self._answering
-        openers = [sign for sign in self._channels if len(sign) == 1 or at_start]
-        if opener := self._read_until(openers):
-            self.thinking = self._channels[opener]
-            self._skip = self.thinking.label
-        return opener is not None
-
-    def _read_until(self, wanted: list[str]) -> str | None:
-        plain, found, self._unread = scan(self._unread, wanted)
+        if self._form and self._call is not None:
+            return self._advance_in_call(self._form, self._call)
+        if self.thinking:
+            wanted = [self._sign(self.thinking.close)]
+        else:  # spelled out in plain tokens, a tag opens a thought only at the very start
+            wanted = [sign for sign in self._channels if len(sign) == 1 or not self._answering]
+        call_open = self._sign(self._form.open) if self._form else ""
+        if len(call_open) == 1 or (call_open and not self.thinking):
+            wanted.append(call_open)
+        # The line break before a marker belongs to it.
+        broken = [f"\n{each}" for each in wanted if each not in self._channels]
+        plain, found, self._unread = scan(self._unread, wanted + broken)
         self._emit(plain)
-        return None if self.stopped else found
+        if found is None or self.stopped:
+            return False
+        if self.thinking:
+            self._close_thought(self.thinking)
+        elif found in self._channels:
+            self._open_thought(self._channels[found])
+        if found.lstrip("\n") == call_open:
+            self._add(Text, self._held)
+            self._call, self._held, self._skip = "", "", ""
+        return True
+
+    def _advance_in_call(self, form: CallForm, so_far: str) -> bool:
+        plain, found, self._unread = scan(self._unread, [self._sign(form.close)])
+        self._call = so_far + plain
+        if found and form.inside_string(self._call, self._sign(form.quote)):
+            self._call += found
+        elif found:
+            self._end_call(form)
+        return found is not None
+
+    def _end_call(self, form: CallForm) -> None:
+        text, self._call = self._call or "", None
+        spelled = {
+            ord(sign): marker for marker, sign in self._signs.items() if marker != form.quote
+        }
+        if call := form.read(text.translate(spelled), self._sign(form.quote)):
+            self._pieces.append(call)
+            self.calls += 1
+            self.stopped = self._reading.calls == "one"
+        else:
+            self._emit(text)
+
+    def _open_thought(self, channel: Channel) -> None:
+        self.thinking, self._skip = channel, channel.label
+        inline = {"apart": "", "inline": channel.open + channel.label, "both": THINK_TAGS.open}
+        self._add(Text, inline[self._reading.thoughts])
+
+    def _close_thought(self, channel: Channel) -> None:
+        self.thinking, self._skip = None, channel.padding
+        inline = {"apart": "", "inline": channel.close + channel.padding, "both": THINK_TAGS.close}
+        self._add(Text, inline[self._reading.thoughts])
 
     def _emit(self, text: str) -> None:
-        text = text.translate(self._without_signs)
+        text = text.translate(dict.fromkeys(map(ord, self._signs.values())))
         if self.thinking:
-            self._add(Thought, text)
+            self._add(Thought, text if self._reading.thoughts != "inline" else "")
+            self._add(Text, text if self._reading.thoughts != "apart" else "")
         elif text and not self.stopped:
             self._answering = self._answering or not text.isspace()
-            plain, stop, self._held = scan(self._held + text, self._stops)
+            plain, stop, self._held = scan(self._held + text, self._reading.stops)
             self.stopped = stop is not None
             self._add(Text, plain)
 

@@ -1,6 +1,9 @@
-"""How a model sets its thinking apart from its answer."""
+"""How a model sets its thinking and its tool calls apart from its answer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from denoised.chat.calls import ToolCall, inside_json_string, read_gemma_call, read_json_call
 
 
 @dataclass(frozen=True)
@@ -12,19 +15,46 @@ class Channel:
 
 
 @dataclass(frozen=True)
+class CallForm:
+    open: str
+    close: str
+    quote: str
+    # Both take the text between the markers, and the quote as it stands in that text.
+    read: Callable[[str, str], ToolCall | None]
+    inside_string: Callable[[str, str], bool]
+
+
+@dataclass(frozen=True)
 class Syntax:
     thoughts: tuple[Channel, ...] = ()
+    calls: CallForm | None = None
+    plain_schemas: bool = False  # its template garbles references and unions
 
     @property
     def markers(self) -> list[str]:
-        return [marker for channel in self.thoughts for marker in (channel.open, channel.close)]
+        calls = [self.calls.open, self.calls.close, self.calls.quote] if self.calls else []
+        return [marker for each in self.thoughts for marker in (each.open, each.close)] + calls
 
 
-_THINK_TAGS = Channel("<think>", "</think>", label="\n", padding="\n\n")
+THINK_TAGS = Channel("<think>", "</think>", label="\n", padding="\n\n")
+JSON_IN_TAGS = CallForm("<tool_call>", "</tool_call>", '"', read_json_call, inside_json_string)
 
-GEMMA = Syntax((Channel("<|channel>", "<channel|>", label="thought\n"), _THINK_TAGS))
+GEMMA = Syntax(
+    thoughts=(Channel("<|channel>", "<channel|>", label="thought\n"), THINK_TAGS),
+    calls=CallForm(
+        "<|tool_call>",
+        "<tool_call|>",
+        '<|"|>',
+        read_gemma_call,
+        inside_string=lambda text, quote: text.count(quote) % 2 == 1,
+    ),
+    plain_schemas=True,
+)
 
 
 def syntax_of(template: str) -> Syntax:
     """For a family with no syntax of its own."""
-    return Syntax((_THINK_TAGS,) if _THINK_TAGS.open in template else ())
+    return Syntax(
+        thoughts=(THINK_TAGS,) if THINK_TAGS.open in template else (),
+        calls=JSON_IN_TAGS if JSON_IN_TAGS.open in template else None,
+    )

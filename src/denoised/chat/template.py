@@ -5,11 +5,17 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2.defaults import DEFAULT_NAMESPACE
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from denoised.errors import InvalidRequest, StartupError
 
 PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+
+RESERVED_NAMES = frozenset(
+    {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+    | {"raise_exception", "strftime_now", *DEFAULT_NAMESPACE}
+)
 
 
 class ChatTemplate:
@@ -31,9 +37,13 @@ class ChatTemplate:
                 "Give another with --chat-template-file"
             ) from None
 
-    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None
+    ) -> str:
         try:
-            return self._template.render(variables, messages=messages, add_generation_prompt=True)
+            return self._template.render(
+                variables or {}, messages=messages, add_generation_prompt=True
+            )
         except Exception as error:
             raise InvalidRequest(
                 "the model's chat template refused these messages",

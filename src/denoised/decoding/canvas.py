@@ -4,8 +4,9 @@ from collections.abc import Generator
 
 import numpy as np
 
+from denoised.decoding.penalties import adjustment
 from denoised.decoding.picking import finite, uniforms
-from denoised.decoding.reply import Reply
+from denoised.decoding.reply import Odds, Reply
 from denoised.decoding.task import CanvasSampler, Task
 from denoised.steps import Attention, Floats, Ints, Output, Question, Rows
 
@@ -38,7 +39,8 @@ class CanvasDecoder:
         length, steps = sampler.canvas_length, sampler.canvas_steps
         every = np.arange(length, dtype=np.int32)
         canvas = best = self._noise()
-        unchanged = 0
+        unchanged, count = 0, self._task.top_logprobs
+        change = adjustment(self._task, np.array(self.reply.tokens, np.int32))
         for left in range(steps, 0, -1):
             first = left == steps
             output = yield Rows(canvas, start, start + length, Attention.CANVAS, every, not first)
@@ -46,7 +48,9 @@ class CanvasDecoder:
             question = Question(
                 temperature=sampler.canvas_t_min + span * left / steps,
                 uniforms=uniforms(self._rng, length),
+                adjustment=change,
                 entropy=True,
+                candidates=0 if count is None else max(count, 1),
                 keep_soft_embeddings=left > 1,
             )
             summary = finite(output.summary(question))
@@ -57,6 +61,11 @@ class CanvasDecoder:
             stable = unchanged >= sampler.canvas_stability
             if stable and summary.entropy.mean() < sampler.canvas_confidence:
                 break
+        if count is not None:
+            for row, confidence in enumerate(summary.candidate_confidence[:, 0]):
+                self.reply.odds[len(self.reply.tokens) + row] = Odds.of(
+                    summary, row, confidence, count
+                )
         return best
 
     def _noise(self) -> Ints:

@@ -5,14 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from denoised.decoding.penalties import adjustment
 from denoised.decoding.picking import Picks, pick
-from denoised.decoding.reply import Reply
+from denoised.decoding.reply import Odds, Reply
 from denoised.decoding.schedule import Block, blocks, quota
 from denoised.decoding.task import MaskedSampler, Task
-from denoised.steps import Adjustment, Attention, HostOutput, Ints, Output, Rows
-
-# Far below any logit, yet finite, so that no arithmetic on it gives NaN.
-_NEVER = -1e9
+from denoised.steps import Attention, HostOutput, Ints, Output, Rows
 
 
 class MaskedDecoder:
@@ -48,7 +46,10 @@ class MaskedDecoder:
             elif not least:
                 continue  # the pass would change nothing
             output = yield from self._predict(self._rows(block, masked, cached))
-            self._commit(masked, pick(output, len(masked), sampler, self._ban(), self._rng), least)
+            change, alternatives = adjustment(self._task, self._slots), self._task.top_logprobs or 0
+            self._commit(
+                masked, pick(output, len(masked), sampler, change, alternatives, self._rng), least
+            )
             cached = self._caching
 
     def _rows(self, block: Block, masked: Ints, cached: bool) -> Rows:
@@ -71,17 +72,15 @@ class MaskedDecoder:
         unguided = (yield replace(rows, tokens=without_prompt)).logits(every)
         return HostOutput(guided + np.float32(self._sampler.guidance_scale) * (guided - unguided))
 
-    def _ban(self) -> Adjustment:
-        """A mask that won a slot would keep its block open."""
-        return Adjustment(
-            np.array([self._mask], np.int32), np.full(1, _NEVER, np.float32), np.ones(1, np.float32)
-        )
-
     def _commit(self, masked: Ints, picks: Picks, least: int) -> None:
-        chosen = picks.confidence >= (self._sampler.confidence_threshold or np.inf)
+        summary = picks.summary
+        chosen = summary.confidence >= (self._sampler.confidence_threshold or np.inf)
         if chosen.sum() < least:
             chosen[np.argsort(-picks.rank, kind="stable")[:least]] = True
-        self._slots[masked[chosen]] = picks.tokens[chosen]
+        self._slots[masked[chosen]] = summary.drawn[chosen]
+        if (count := self._task.top_logprobs) is not None:
+            for row in np.flatnonzero(chosen).tolist():
+                self.reply.odds[masked[row]] = Odds.of(summary, row, summary.confidence[row], count)
         ahead = self._slots[len(self.reply.tokens) :]
         still_masked = np.flatnonzero(ahead == self._mask)
         self.reply.extend(ahead[: still_masked[0]] if len(still_masked) else ahead)

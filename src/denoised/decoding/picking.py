@@ -6,7 +6,7 @@ import numpy as np
 
 from denoised.decoding.task import MaskedSampler
 from denoised.errors import GenerationFailed
-from denoised.steps import Adjustment, Floats, Ints, Output, Question, Summary, draw, entropy_of
+from denoised.steps import Adjustment, Floats, Output, Question, Summary, draw, entropy_of
 
 # Filters choose among the likeliest tokens, so that whole rows never leave the device.
 CANDIDATES, MOST_CANDIDATES = 256, 1024
@@ -15,8 +15,7 @@ _COLDEST = 1e-4  # below this, dividing by the temperature could overflow
 
 @dataclass(frozen=True)
 class Picks:
-    tokens: Ints
-    confidence: Floats  # untempered and unfiltered
+    summary: Summary  # after any filter, but for its confidences
     rank: Floats  # the highest is committed first
 
 
@@ -37,12 +36,13 @@ def pick(
     output: Output,
     rows: int,
     sampler: MaskedSampler,
-    adjustment: Adjustment,
+    adjustment: Adjustment | None,
+    alternatives: int,
     rng: np.random.Generator,
 ) -> Picks:
     greedy = sampler.temperature < _COLDEST
     draws = None if greedy else uniforms(rng, rows)
-    filters = sampler.top_p < 1 or sampler.top_k > 0
+    filters = sampler.top_p < 1 or sampler.top_k > 0 or sampler.min_p > 0
     # A filter changes neither the best token nor its untempered confidence.
     filtered = filters and not (greedy and sampler.ranking in ("confidence", "origin"))
     wanted = min(sampler.top_k or CANDIDATES, MOST_CANDIDATES) if filtered else 0
@@ -52,19 +52,20 @@ def pick(
         adjustment=adjustment,
         confidence=True,
         entropy=sampler.ranking == "entropy" and not filtered,
-        candidates=max(wanted, 2 if sampler.ranking == "topk_margin" else 0),
+        candidates=max(wanted, alternatives, 2 if sampler.ranking == "topk_margin" else 0),
     )
     summary = finite(output.summary(question))
     if filtered:
         summary = _filter(summary, sampler, draws)
-    return Picks(summary.drawn, summary.confidence, _rank(summary, sampler, rng))
+    return Picks(summary, _rank(summary, sampler, rng))
 
 
 def _filter(summary: Summary, sampler: MaskedSampler, draws: Floats | None) -> Summary:
-    """The same summary for the distribution that top-p and top-k leave."""
+    """The same summary for the distribution that top-p, top-k and min-p leave."""
     probability = summary.candidate_probability
     keep = probability.cumsum(axis=1) - probability <= sampler.top_p
     keep[:, sampler.top_k or MOST_CANDIDATES :] = False
+    keep &= probability >= sampler.min_p * probability[:, :1]
     keep[:, 0] = True
     probability = probability * keep
     probability /= probability.sum(axis=1, keepdims=True)

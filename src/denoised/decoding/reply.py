@@ -1,11 +1,31 @@
 """The tokens of a reply that can no longer change."""
 
+from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from denoised.decoding.task import Task
-from denoised.steps import Ints
+from denoised.steps import Ints, Summary
 
 FinishReason = Literal["stop", "length"]
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for no probability at all
+
+
+@dataclass(frozen=True)
+class Odds:
+    """Log-probabilities in a slot, at the step that settled it."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+    @classmethod
+    def of(cls, summary: Summary, row: int, confidence: float, count: int) -> "Odds":
+        with np.errstate(divide="ignore"):
+            logs = np.log([confidence, *summary.candidate_confidence[row, :count]])
+        own, *others = np.clip(logs, _LEAST_LOGPROB, 0).tolist()
+        return cls(own, list(zip(summary.candidates[row, :count].tolist(), others, strict=True)))
 
 
 class Reply:
@@ -13,6 +33,7 @@ class Reply:
         self._task = task
         self._taken = 0
         self.tokens: list[int] = []  # never an end token, and never more than the limit
+        self.odds: dict[int, Odds] = {}  # by slot, where the task asks for them
         self.finish: FinishReason | None = None
         self.blocks = 0
 
@@ -27,6 +48,6 @@ class Reply:
             if len(self.tokens) == self._task.max_tokens:
                 self.finish = "length"
 
-    def take_new(self) -> list[int]:
-        new, self._taken = self.tokens[self._taken :], len(self.tokens)
-        return new
+    def take_new(self) -> tuple[list[int], list[Odds]]:
+        slots, self._taken = range(self._taken, len(self.tokens)), len(self.tokens)
+        return self.tokens[slots.start :], [self.odds.pop(i) for i in slots if i in self.odds]

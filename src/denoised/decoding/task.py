@@ -1,6 +1,6 @@
 """Everything that decoding one reply needs to know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from denoised.steps import Ints
@@ -15,6 +15,7 @@ class MaskedSampler:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
     ranking: Ranking = "confidence"
     schedule: Literal["even", "dream"] = "even"
     diffusion_steps: int = 0  # 0 is one for each slot
@@ -56,9 +57,19 @@ class Traits:
 
 
 @dataclass(frozen=True)
+class Penalties:
+    presence: float = 0.0
+    frequency: float = 0.0
+    repetition: float = 1.0
+    bias: dict[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Task:
     prompt: Ints
     max_tokens: int
     seed: int
     sampler: Sampler
     traits: Traits
+    penalties: Penalties = field(default_factory=Penalties)
+    top_logprobs: int | None = None  # None is no log-probabilities at all

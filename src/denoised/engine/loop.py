@@ -34,7 +34,7 @@ class _Job:
             self.effort.denoising_seconds += time.monotonic() - began
             self.effort.steps += 1
         self.effort.blocks = reply.blocks
-        return Progress(self.start.job, replace(self.effort), reply.take_new(), finish)
+        return Progress(self.start.job, replace(self.effort), *reply.take_new(), finish)
 
 
 class Loop:

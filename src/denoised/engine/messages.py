@@ -1,8 +1,8 @@
 """All that passes between the HTTP process and the engine's."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
-from denoised.decoding.reply import FinishReason
+from denoised.decoding.reply import FinishReason, Odds
 from denoised.decoding.task import Task
 from denoised.errors import DenoisedError, RequestError
 from denoised.footprint import Bytes, Footprint, GpuReading
@@ -59,6 +59,9 @@ class Effort:
     encoding_seconds: float = 0.0
     denoising_seconds: float = 0.0
 
+    def __add__(self, other: "Effort") -> "Effort":
+        return Effort(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -67,6 +70,7 @@ class Progress:
     job: int
     effort: Effort
     tokens: list[int] = field(default_factory=list)
+    odds: list[Odds] = field(default_factory=list)
     finish: FinishReason | None = None
 
 

@@ -1,13 +1,19 @@
-"""One reply to one prompt: its turn at the gate, its job in the engine, and its text."""
+"""One reply to one prompt: its turn at the gate, its jobs in the engine, and its text."""
 
 import json
 import time
 from collections.abc import Callable
 from contextlib import aclosing
+from dataclasses import replace
+from itertools import zip_longest
 
-from denoised.chat.parser import Piece, ReplyParser, Text
+import numpy as np
+
+from denoised.chat.parser import PROMPT_TAIL, ReplyParser, Text
+from denoised.decoding.reply import FinishReason, Odds
 from denoised.decoding.task import Task
-from denoised.serving.events import Event, Finish, Part
+from denoised.serving.events import Event, Logprob
+from denoised.serving.outbox import Outbox
 from denoised.serving.request import Request
 from denoised.serving.station import Station
 from denoised.serving.trace import ChoiceTrace
@@ -25,51 +31,88 @@ class Choice:
         publish: Callable[[Event], None],
     ) -> None:
         self.trace = trace
-        self._index = index
         self._task = task
-        self._request = request
         self._station = station
         self._settings = station.budget.settings
-        self._publish = publish
+        self._tokenizer = station.model.tokenizer
+        syntax = None if self._settings.raw else station.model.syntax
+        self._parser = ReplyParser(
+            self._tokenizer, syntax, request.reading, task.prompt[-PROMPT_TAIL:].tolist()
+        )
+        self._outbox = Outbox(index, request.chunk_chars, publish)
+        self._echo = request.prompts[index // request.choices] if request.echo else ""
         self._tokens: list[int] = []
+        self._thinking_spent = 0
 
     async def generate(self) -> None:
-        queue, model, trace = self._station.queue, self._station.model, self.trace
+        queue, trace, parser = self._station.queue, self.trace, self._parser
         await queue.turn(trace.ticket, patient=True)
-        syntax = None if self._settings.raw else model.syntax
-        parser = ReplyParser(
-            model.tokenizer, syntax, self._request.stops, self._task.prompt[-64:].tolist()
+        echo = (
+            self._echo
+            if isinstance(self._echo, str)
+            else self._tokenizer.decode(self._task.prompt.tolist())
         )
+        self._outbox.add([Text(echo)])
         try:
-            finish = await self._denoise(parser)
+            finish = await self._write()
         finally:
             queue.leave(trace.ticket)
-        self._send(parser.finish())
-        trace.finish_reason = "stop" if parser.stopped else finish
-        self._publish(Part(self._index, Finish(trace.finish_reason)))
-        raw = model.tokenizer.decode(self._tokens)
-        trace.raw_chars = len(raw)
+        self._outbox.add(parser.finish(cut_off=finish == "length"))
+        ended = parser.stopped or finish == "stop"
+        trace.finish_reason = "length" if not ended else "tool_calls" if parser.calls else "stop"
+        self._outbox.finish(trace.finish_reason)
+        raw = self._tokenizer.decode(self._tokens)
+        trace.raw_chars, trace.clean_chars = len(raw), self._outbox.answer_chars
         if self._settings.log_raw:
             stderr().write(f"[raw] request {trace.ticket.request_id}: {json.dumps(raw)}")
 
-    async def _denoise(self, parser: ReplyParser) -> str:
-        trace, size = self.trace, self.trace.size
-        job = self._station.engine.generate(self._task, trace.ticket.slot, size.n_ctx, size.needed)
+    async def _write(self) -> FinishReason:
+        """One job, or one more each time that the thinking budget ends a thought."""
+        size, unit = self.trace.size, self.trace.size.canvas or 1
+        while True:
+            if self._over_budget and (channel := self._parser.thinking):
+                ending = self._tokenizer.markers.disguise(self._settings.reasoning_budget_message)
+                tokens = self._tokenizer.encode(ending + channel.close, add_bos=False)
+                for token in tokens[: size.max_tokens - len(self._tokens)]:
+                    self._read(token, None)
+            prompt = np.concatenate([self._task.prompt, np.array(self._tokens, np.int32)])
+            left = min(
+                size.max_tokens - len(self._tokens), (size.needed - len(prompt)) // unit * unit
+            )
+            if left <= 0:
+                return "length"
+            if finish := await self._denoise(replace(self._task, prompt=prompt, max_tokens=left)):
+                return finish
+
+    async def _denoise(self, task: Task) -> FinishReason | None:
+        trace, size, before = self.trace, self.trace.size, self.trace.effort
+        job = self._station.engine.generate(task, trace.ticket.slot, size.n_ctx, size.needed)
         async with aclosing(job):
             async for progress in job:
                 began = time.monotonic()
                 trace.ticket.allocated_at = trace.ticket.allocated_at or began
-                self._tokens += progress.tokens
-                self._send(parser.feed(progress.tokens))
-                trace.effort, trace.output_tokens = progress.effort, parser.tokens
+                trace.effort = before + progress.effort
+                for token, odds in zip_longest(progress.tokens, progress.odds):
+                    self._read(token, odds)
+                    if self._parser.stopped or self._over_budget:
+                        return "stop" if self._parser.stopped else None
+                self._outbox.flush()
                 trace.parsing_seconds += time.monotonic() - began
-                if parser.stopped:
-                    break
-        return progress.finish or "stop"
+        return progress.finish
 
-    def _send(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            self.trace.clean_chars += len(piece.text) if isinstance(piece, Text) else 0
-            most = self._request.chunk_chars if self._request.stream else len(piece.text)
-            for start in range(0, len(piece.text), most):
-                self._publish(Part(self._index, type(piece)(piece.text[start : start + most])))
+    def _read(self, token: int, odds: Odds | None) -> None:
+        parser, piece = self._parser, self._tokenizer.vocabulary.piece
+        self._thinking_spent += parser.in_thought
+        was_answer, pieces = parser.in_answer, parser.feed([token])
+        logprob = None
+        if odds and was_answer and parser.in_answer and token not in self._tokenizer.silent:
+            logprob = Logprob(piece(token), odds.logprob, [(piece(t), p) for t, p in odds.top])
+        self._outbox.add(pieces, logprob)
+        self._tokens.append(token)
+        self.trace.output_tokens, self.trace.reasoning_tokens = parser.tokens, parser.thought_tokens
+
+    @property
+    def _over_budget(self) -> bool:
+        return (
+            self._parser.in_thought and 0 <= self._settings.reasoning_budget <= self._thinking_spent
+        )

@@ -1,6 +1,6 @@
 """What a running request tells the API. Every dialect reads this one stream."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from denoised.chat.parser import Piece
 
@@ -16,9 +16,17 @@ class Finish:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    token: bytes
+    logprob: float
+    top: list[tuple[bytes, float]]
+
+
+@dataclass(frozen=True)
 class Part:
     choice: int
     content: Piece | Finish
+    logprobs: list[Logprob] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Usage:
 
     prompt_tokens: int
     completion_tokens: int
+    reasoning_tokens: int
 
 
 Event = Admitted | Part | Usage

@@ -1,5 +1,11 @@
 """The HTTP process's half of the model: its header, template and tokeniser."""
 
+from typing import Any
+
+import numpy as np
+
+from denoised.chat.conversation import tidy, without_system
+from denoised.chat.schemas import Simplifier
 from denoised.chat.syntax import syntax_of
 from denoised.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
@@ -8,12 +14,14 @@ from denoised.models.description import Description
 from denoised.serving.request import Chat, Prompt
 from denoised.settings import Settings
 from denoised.settings.text_files import read_text
+from denoised.steps import Ints
 
 
 class Model:
     def __init__(self, description: Description, settings: Settings) -> None:
         self.description = description
-        self.name = description.name
+        self.name = settings.alias or description.name
+        self.created = int(description.file.path.stat().st_mtime)
         vocabulary = description.load_vocabulary()
         self.traits = description.traits(vocabulary, settings.mask_token, settings.shift_logits)
         self.template = ChatTemplate(
@@ -23,18 +31,56 @@ class Model:
         )
         self.tokenizer = Tokenizer(vocabulary, self.template.source)
         self.syntax = description.family.syntax or syntax_of(self.template.source)
+        self._usual_variables = {
+            "on": {"enable_thinking": True},
+            "off": {"enable_thinking": False},
+            "auto": {},
+        }[settings.reasoning]
 
     def render(self, chat: Chat) -> str:
         """Markers in the user's text are still disguised in the result."""
-        return self.template.render(self.tokenizer.markers.disguise(chat.messages))
+        disguise = self.tokenizer.markers.disguise
+        messages = disguise(tidy(chat.messages, self.syntax))
+        variables = self._usual_variables | disguise(chat.variables)
+        if chat.tools:
+            variables["tools"] = disguise(self._tools(chat.tools))
+        try:
+            return self.template.render(messages, variables)
+        except InvalidRequest:
+            if messages[0]["role"] != "system":
+                raise
+            return self.template.render(without_system(messages), variables)
 
-    def encode(self, prompt: Prompt, at_most: int) -> list[int]:
-        text = self.render(prompt) if isinstance(prompt, Chat) else prompt
-        if tokens := self.tokenizer.encode(text, at_most=at_most):
-            return tokens
-        if (bos := self.tokenizer.vocabulary.bos) is None:
+    def encode(self, prompt: Prompt, at_most: int) -> Ints:
+        if isinstance(prompt, list):
+            tokens = self.known(prompt, "prompt")
+        else:
+            text = self.render(prompt) if isinstance(prompt, Chat) else prompt
+            tokens = self.tokenizer.encode(text, at_most=at_most)
+        if not tokens and (bos := self.tokenizer.vocabulary.bos) is not None:
+            tokens = [bos]
+        if not tokens:
             raise InvalidRequest("prompt: this model cannot start from nothing", param="prompt")
-        return [bos]
+        return np.array(tokens, np.int32)
+
+    def known(self, tokens: list[int], param: str) -> list[int]:
+        size = self.traits.vocabulary_size
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            raise InvalidRequest(f"{param}: token ids run from 0 to {size - 1}", param=param)
+        return tokens
+
+    def _tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not self.syntax.calls or "tools" not in self.template.source:
+            raise InvalidRequest(
+                "tools: this model's chat template has no way to call tools; leave them out",
+                param="tools",
+            )
+        if self.syntax.plain_schemas:
+            simplifier = Simplifier()
+            tools = [
+                tool | {"parameters": simplifier.simplify(tool["parameters"])} for tool in tools
+            ]
+        return [{"type": "function", "function": tool} for tool in tools]
 
 
 def _template_source(description: Description, settings: Settings) -> str:

@@ -3,15 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
+from denoised.chat.parser import Reading
+from denoised.decoding.task import Penalties
 from denoised.settings.decoding import DecodingOptions
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]  # each has a name, a description and parameters
+    variables: dict[str, Any]  # for the template
 
 
-Prompt = Chat | str
+Prompt = Chat | str | list[int]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,10 @@ class Request:
     options: DecodingOptions
     allocation: Allocation
     max_tokens: int | None
-    stops: tuple[str, ...]
+    choices: int  # for each prompt
+    penalties: Penalties
+    top_logprobs: int | None
+    echo: bool
+    reading: Reading
     stream: bool
     chunk_chars: int

@@ -10,7 +10,6 @@ import traceback
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
 
-import numpy as np
 import structlog
 
 from denoised.admission.gate import Ticket
@@ -23,6 +22,7 @@ from denoised.serving.request import Request
 from denoised.serving.sampling import configured
 from denoised.serving.station import Station
 from denoised.serving.trace import ChoiceTrace, Trace
+from denoised.steps import Ints
 
 log = structlog.get_logger()
 
@@ -80,32 +80,45 @@ class Run:
             for ticket in reversed(tickets):  # or one that leaves would admit the next
                 queue.leave(ticket)
 
-    async def _tokenise(self) -> list[list[int]]:
-        began, model = time.monotonic(), self._station.model
+    async def _tokenise(self) -> list[Ints]:
+        began, model, prompts = time.monotonic(), self._station.model, list[Ints]()
         # Enough to tell by how much a prompt is too long, without reading megabytes of it.
         at_most = 2 * max(self._station.sizer.longest, model.description.context_length)
-        prompts = await asyncio.get_running_loop().run_in_executor(
-            self._workers, lambda: [model.encode(each, at_most) for each in self._request.prompts]
-        )
+        for prompt in self._request.prompts:
+            prompts.append(
+                await asyncio.get_running_loop().run_in_executor(
+                    self._workers, model.encode, prompt, at_most
+                )
+            )
         self.trace.tokenising_seconds = time.monotonic() - began
         self.trace.prompt_tokens = sum(map(len, prompts))
         return prompts
 
-    def _choices(self, prompts: list[list[int]], sampler: Sampler) -> list[Choice]:
+    def _choices(self, prompts: list[Ints], sampler: Sampler) -> list[Choice]:
         station, request, trace = self._station, self._request, self.trace
+        station.model.known(list(request.penalties.bias), "logit_bias")
         canvas = sampler.canvas_length if isinstance(sampler, CanvasSampler) else 0
+        # A thought that is cut in mid-canvas moves the later canvases along by up to one.
+        spare = canvas if station.budget.settings.reasoning_budget >= 0 else 0
         room, choices = station.queue.room_alone(), list[Choice]()
         for prompt in prompts:
             size = station.sizer.size(
-                len(prompt), request.max_tokens, canvas, request.allocation, room
+                len(prompt) + spare, request.max_tokens, canvas, request.allocation, room
             )
-            task = Task(
-                np.array(prompt, np.int32), size.max_tokens, trace.seed, sampler, station.traits
-            )
-            own = ChoiceTrace(
-                len(prompt), size, Ticket(size.cost, size.pooled, trace.id, trace.arrived_at)
-            )
-            choices.append(Choice(len(choices), task, own, request, station, self._publish))
+            for seed in range(trace.seed, trace.seed + request.choices):
+                task = Task(
+                    prompt,
+                    size.max_tokens,
+                    seed,
+                    sampler,
+                    station.traits,
+                    request.penalties,
+                    request.top_logprobs,
+                )
+                own = ChoiceTrace(
+                    len(prompt), size, Ticket(size.cost, size.pooled, trace.id, trace.arrived_at)
+                )
+                choices.append(Choice(len(choices), task, own, request, station, self._publish))
         return choices
 
     def _seed(self) -> int:
@@ -121,7 +134,12 @@ class Run:
         """A callback, as it must also run for a task that is cancelled before it starts."""
         failure = self._cancelled_for if task.cancelled() else task.exception()
         error = as_request_error(failure) if failure else None
-        self._events.put_nowait(error or Usage(self.trace.prompt_tokens, self.trace.output_tokens))
+        self._events.put_nowait(
+            error
+            or Usage(
+                self.trace.prompt_tokens, self.trace.output_tokens, self.trace.reasoning_tokens
+            )
+        )
         self._recorder.closed(self.trace, error)
 
 

@@ -1,7 +1,7 @@
 """The facts about one request, gathered along its way. None of them is the user's text."""
 
 import time
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from denoised.admission.gate import Ticket
 from denoised.decoding.task import Sampler
@@ -45,6 +45,7 @@ class ChoiceTrace:
     ticket: Ticket
     effort: Effort = field(default_factory=Effort)
     output_tokens: int = 0
+    reasoning_tokens: int = 0
     raw_chars: int = 0
     clean_chars: int = 0
     parsing_seconds: float = 0.0
@@ -90,11 +91,14 @@ class Trace:
         return sum(choice.output_tokens for choice in self.choices)
 
     @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)
+
+    @property
     def canvas_tokens(self) -> int:
         """Slots that were denoised, padding included."""
         return sum(c.effort.blocks * c.size.canvas or c.size.max_tokens for c in self.choices)
 
     @property
     def effort(self) -> Effort:
-        efforts = [choice.effort for choice in self.choices] or [Effort()]
-        return Effort(*(sum(getattr(e, each.name) for e in efforts) for each in fields(Effort)))
+        return sum((choice.effort for choice in self.choices), Effort())

@@ -2,6 +2,7 @@
 
 from denoised.settings.admission import ContextOptions, MemoryOptions, PoolOptions, QueueOptions
 from denoised.settings.decoding import DecodingOptions
+from denoised.settings.limits import LimitOptions
 from denoised.settings.model import ModelOptions
 from denoised.settings.runtime import RuntimeOptions
 from denoised.settings.server import HttpOptions, LogOptions
@@ -16,6 +17,7 @@ class Settings(
     PoolOptions,
     MemoryOptions,
     QueueOptions,
+    LimitOptions,
     LogOptions,
 ):
     """Each base is a heading of the help."""

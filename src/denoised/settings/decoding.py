@@ -23,6 +23,8 @@ class DecodingOptions(Options):
     """Masked models: draw from the likeliest tokens that hold this much probability."""
     top_k: Annotated[int | None, Field(ge=-1, le=MOST_TOKENS)] = None
     """Masked models: draw from this many likeliest tokens. 0 or -1 is all."""
+    min_p: Annotated[float | None, Field(ge=0, le=1)] = None
+    """Masked models: leave out tokens that are less likely than this share of the best."""
     diffusion_steps: Annotated[int | None, Field(ge=1, le=1 << 16)] = None
     """Masked models: the most steps for a whole reply. Unset is one a token (RND1: 256)."""
     ranking: Literal["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"] | None = None

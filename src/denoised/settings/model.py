@@ -1,7 +1,7 @@
 """Which model to serve, and how to talk to it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -22,6 +22,8 @@ class ModelOptions(Options):
         Field(min_length=1),
     ] = None
     """A repository on the Hugging Face hub, or a short name such as `diffusiongemma`."""
+    alias: Annotated[str | None, Also("-a", env="LLAMA_ARG_ALIAS")] = None
+    """The model's name in the API. Unset is the name in its file."""
     chat_template: bool = True
     """When off, a chat becomes lines of `role: content`, then `assistant: `."""
     chat_template_file: Path | None = None
@@ -35,3 +37,16 @@ class ModelOptions(Options):
     model writes until it ends or its context does."""
     raw: bool = False
     """Leave thoughts and markers in the reply's text."""
+    reasoning: Annotated[Literal["on", "off", "auto"], Also("-rea", env="LLAMA_ARG_REASONING")] = (
+        "auto"
+    )
+    """Whether the model thinks, unless a request says. `auto` leaves it to the chat template."""
+    reasoning_format: Annotated[
+        Literal["auto", "deepseek", "deepseek-legacy", "none"], Also(env="LLAMA_ARG_THINK")
+    ] = "auto"
+    """Where thoughts go: to `reasoning_content` (`auto`, `deepseek`), into the content with their
+    markers (`none`), or to both, in `<think>` tags (`deepseek-legacy`)."""
+    reasoning_budget: Annotated[int, Also(env="LLAMA_ARG_THINK_BUDGET"), Field(ge=-1)] = -1
+    """End a thought after this many tokens. -1 is no limit."""
+    reasoning_budget_message: Annotated[str, Also(env="LLAMA_ARG_THINK_BUDGET_MESSAGE")] = ""
+    """Text that is added to a thought when the budget ends it."""

@@ -1,0 +1,146 @@
+"""Messages and tools, as the chat dialects share them."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+
+from denoised.api.bodies import Wire, read_json
+from denoised.chat.template import RESERVED_NAMES
+from denoised.errors import InvalidRequest
+from denoised.serving.request import Chat
+
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_OTHER_PARTS = (
+    "image_url",
+    "input_image",
+    "image",
+    "input_audio",
+    "audio",
+    "file",
+    "input_file",
+    "video_url",
+)
+_MOST_VARIABLES, _LONGEST_VARIABLE = 16, 256
+
+
+def _text_of(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = str(part.get("type", "text")) if isinstance(part, dict) else ""
+    if kind in _OTHER_PARTS:
+        raise ValueError(f"this model reads text only, and a part has the type {kind}")
+    if kind not in _TEXT_PARTS or not isinstance(text := part.get(_TEXT_PARTS[kind]), str):
+        raise ValueError('each part must be like {"type": "text", "text": "..."}')
+    return text
+
+
+def _as_text(content: Any) -> Any:
+    return "".join(map(_text_of, content)) if isinstance(content, list) else content
+
+
+def _as_object(arguments: Any) -> Any:
+    try:
+        return read_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
+        raise ValueError("Input should be a JSON object") from None
+
+
+def _plain_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    if reserved := RESERVED_NAMES & variables.keys():
+        raise ValueError(f"{min(reserved)} is the server's own variable")
+    if not isinstance(variables.get("enable_thinking", False), bool | None):
+        raise ValueError("enable_thinking must be true or false")
+    if len(variables) > _MOST_VARIABLES or any(
+        isinstance(value, dict | list) or len(f"{name}{value}") > _LONGEST_VARIABLE
+        for name, value in variables.items()
+    ):
+        raise ValueError(f"it holds up to {_MOST_VARIABLES} booleans, numbers or short texts")
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _tool_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.:/-]{1,256}", name):
+        raise ValueError("a name is made of letters, digits and _ . : / -")
+    return name
+
+
+def _unforced(choice: Any) -> Any:
+    if choice == "required" or isinstance(choice, dict):
+        raise ValueError("this server cannot force a call; use auto or none")
+    return choice
+
+
+Content = Annotated[
+    str, BeforeValidator(_as_text, json_schema_input_type=str | list[dict[str, Any]])
+]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_as_object, json_schema_input_type=str)]
+Variables = Annotated[dict[str, Any], AfterValidator(_plain_variables)]
+ToolChoice = Annotated[Literal["auto", "none"], BeforeValidator(_unforced)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Function(Wire):
+    name: Annotated[str, AfterValidator(_tool_name)]
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+
+
+class Tool(Wire):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Called(Wire):
+    name: str
+    arguments: Arguments = Field(default_factory=dict)
+
+
+class Call(Wire):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Called
+
+
+class Message(Wire):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = ""
+    name: str | None = None
+    reasoning_content: str | None = Field(
+        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        fields = self.model_dump(exclude_none=True)
+        return {key: value for key, value in fields.items() if value or key == "content"}
+
+
+class Conversation(Wire):
+    """The fields that shape a prompt, beside its messages and tools."""
+
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Variables = Field(default_factory=dict)
+    """Small variables for the template, such as `enable_thinking`."""
+
+    def chat(
+        self, messages: Sequence[Message], functions: Sequence[Function], effort: Effort | None
+    ) -> Chat:
+        thinking = {} if effort is None else {"enable_thinking": effort != "none"}
+        tools = [each.model_dump() for each in functions if self.tool_choice == "auto"]
+        return Chat(
+            [each.for_template() for each in messages], tools, thinking | self.chat_template_kwargs
+        )
+
+    def calls_allowed(self, chat: Chat) -> Literal["none", "one", "many"]:
+        return "none" if not chat.tools else "many" if self.parallel_tool_calls else "one"
+
+
+def require_content(messages: Sequence[Message]) -> None:
+    for index, message in enumerate(messages):
+        if message.role not in ("assistant", "tool") and "content" not in message.model_fields_set:
+            param = f"messages[{index}].content"
+            raise InvalidRequest(f"{param}: Field required", param=param)

@@ -1,0 +1,72 @@
+"""The OpenAPI document. Routes read their bodies themselves, so FastAPI must be told of them."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from denoised.api.writer import Json
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+def shape(**kinds: str | list[str]) -> Json:
+    """An object that has at least these keys."""
+    properties = {name: {"type": kind} for name, kind in kinds.items()}
+    return {"type": "object", "properties": properties, "required": list(kinds)}
+
+
+_DETAILS = shape(message="string", type="string", param=["string", "null"], code=["string", "null"])
+_ERROR = {"type": "object", "properties": {"error": _DETAILS}, "required": ["error"]}
+CHOICES = shape(
+    id="string", object="string", created="integer", model="string", choices="array", usage="object"
+)
+RESPONSE = shape(
+    id="string", object="string", status="string", model="string", output="array", usage="object"
+)
+
+
+class Document:
+    def __init__(self, app: FastAPI) -> None:
+        self._app = app
+        self._bodies: list[type[BaseModel]] = []
+
+    def route(
+        self, summary: str, reply: Json, body: type[BaseModel] | None = None
+    ) -> dict[str, Any]:
+        """Arguments for FastAPI's `get` or `post`."""
+        content: Json = {"application/json": {"schema": reply}}
+        if body and "stream" in body.model_fields:
+            content["text/event-stream"] = {"schema": {}}
+        error = {"description": "An error", "content": {"application/json": {"schema": _ERROR}}}
+        responses = {200: {"description": summary, "content": content}, "4XX": error, "5XX": error}
+        extra = None
+        if body:
+            self._bodies.append(body)
+            schema = {"$ref": _REFERENCE.format(model=body.__name__)}
+            extra = {
+                "requestBody": {
+                    "required": True,
+                    "content": {"application/json": {"schema": schema}},
+                }
+            }
+        return {
+            "summary": summary,
+            "responses": responses,
+            "openapi_extra": extra,
+            "response_model": None,
+        }
+
+    def __call__(self) -> Json:
+        app = self._app
+        if not app.openapi_schema:
+            _, found = models_json_schema(
+                [(b, "validation") for b in self._bodies], ref_template=_REFERENCE
+            )
+            app.openapi_schema = get_openapi(
+                title=app.title, version=app.version, routes=app.routes
+            )
+            app.openapi_schema["components"] = {"schemas": found["$defs"]}
+        return app.openapi_schema

@@ -1,0 +1,1 @@
+"""POST /v1/responses, without stored state."""

@@ -1,0 +1,47 @@
+"""Puts a client's messages into the form that templates expect."""
+
+from typing import Any
+
+from denoised.chat.syntax import Syntax
+
+Message = dict[str, Any]
+
+
+def tidy(messages: list[Message], syntax: Syntax) -> list[Message]:
+    """One system message at most, and first; a name on each tool result; thoughts set apart."""
+    system: list[str] = []
+    others: list[Message] = []
+    called: dict[str, str] = {}
+    for message in messages:
+        if message["role"] in ("system", "developer"):
+            system.append(message["content"])
+            continue
+        for call in message.get("tool_calls", ()):
+            called[call["id"]] = call["function"]["name"]
+        if message["role"] == "tool" and "name" not in message:
+            message = message | {"name": called.get(message.get("tool_call_id", ""), "unknown")}
+        others.append(
+            _thought_apart(message, syntax) if message["role"] == "assistant" else message
+        )
+    return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
+
+
+def without_system(messages: list[Message]) -> list[Message]:
+    """For a template that refuses the role."""
+    system, *others = messages
+    if others and others[0]["role"] == "user":
+        return [
+            others[0] | {"content": f"{system['content']}\n\n{others[0]['content']}"},
+            *others[1:],
+        ]
+    return [system | {"role": "user"}, *others]
+
+
+def _thought_apart(message: Message, syntax: Syntax) -> Message:
+    """A reply comes back with its thought inside when the reasoning format left it there."""
+    for channel in syntax.thoughts:
+        thought, closed, answer = message["content"].partition(channel.close)
+        if closed and thought.startswith(channel.open):
+            thought = thought.removeprefix(channel.open).removeprefix(channel.label)
+            return {"reasoning_content": thought} | message | {"content": answer}
+    return message

@@ -1,0 +1,105 @@
+"""Rewrites a tool's JSON Schema into the plain kind that Gemma's template can show."""
+
+import json
+from typing import Any
+
+from denoised.errors import LimitExceeded
+
+Schema = dict[str, Any]
+
+MOST_NODES = 50_000  # for all tools together; references can multiply a schema's size
+MOST_CHARACTERS = 16 << 20
+_DEEPEST = 32
+_TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number"}
+
+
+class Simplifier:
+    def __init__(self) -> None:
+        self._nodes = self._characters = 0
+        self._root: Schema = {}
+
+    def simplify(self, schema: Schema) -> Schema:
+        self._root = schema
+        return self._plain(schema, ("#",), 0)
+
+    def _plain(self, schema: Any, inside: tuple[str, ...], depth: int) -> Schema:
+        if not isinstance(schema, dict):
+            return {}
+        self._count(schema)
+        plain = {key: value for key, value in schema.items() if key not in ("$defs", "definitions")}
+        if isinstance(reference := plain.pop("$ref", None), str):
+            if reference in inside or depth > _DEEPEST:  # a recursive type is shown once
+                return {"type": "object", "properties": {}}
+            return self._plain(self._target(reference) | plain, (*inside, reference), depth + 1)
+        for key in ("allOf", "anyOf", "oneOf"):
+            if isinstance(options := plain.pop(key, None), list):
+                parts = [self._plain(option, inside, depth + 1) for option in options]
+                plain = (_merged(parts) if key == "allOf" else _one_of(parts)) | plain
+        if isinstance(kinds := plain.get("type"), list):
+            del plain["type"]
+            plain = _one_of([{"type": kind} for kind in kinds]) | plain
+        if isinstance(properties := schema.get("properties"), dict):
+            plain["properties"] = {
+                k: self._plain(v, inside, depth + 1) for k, v in properties.items()
+            }
+        if "items" in schema:
+            plain["items"] = self._plain(schema["items"], inside, depth + 1)
+        return _completed(plain)
+
+    def _target(self, reference: str) -> Schema:
+        found: Any = self._root
+        for part in reference.split("/")[1:]:
+            name = part.replace("~1", "/").replace("~0", "~")
+            found = found.get(name) if isinstance(found, dict) else None
+        return found if isinstance(found, dict) and reference.startswith("#") else {}
+
+    def _count(self, schema: Schema) -> None:
+        nested = ("properties", "items", "$defs", "definitions", "allOf", "anyOf", "oneOf")
+        self._nodes += 1
+        self._characters += sum(len(str(v)) for k, v in schema.items() if k not in nested)
+        self._characters += (
+            sum(map(len, names)) if isinstance(names := schema.get("properties"), dict) else 0
+        )
+        if self._nodes > MOST_NODES or self._characters > MOST_CHARACTERS:
+            raise LimitExceeded(
+                f"tools: with references written out, the schemas have over {MOST_NODES} parts "
+                f"or {MOST_CHARACTERS} characters",
+                param="tools",
+            )
+
+
+def _merged(parts: list[Schema]) -> Schema:
+    merged: Schema = {}
+    for part in parts:
+        old, merged = merged, merged | part
+        if isinstance(old.get("properties"), dict) and isinstance(part.get("properties"), dict):
+            merged["properties"] = old["properties"] | part["properties"]
+        if isinstance(old.get("required"), list) and isinstance(part.get("required"), list):
+            merged["required"] = old["required"] + part["required"]
+    return merged
+
+
+def _one_of(options: list[Schema]) -> Schema:
+    """The first that is not null. The template cannot show the others, so we describe them."""
+    real = [option for option in options if option.get("type") != "null"]
+    chosen = dict(real[0]) if real else {}
+    if len(real) < len(options):
+        chosen["nullable"] = True
+    if len(real) > 1:
+        chosen["also"] = [option.get("enum") or option.get("type") for option in real[1:]]
+    return chosen
+
+
+def _completed(plain: Schema) -> Schema:
+    notes = [f"May also be: {json.dumps(plain.pop('also'))}"] if "also" in plain else []
+    if "const" in plain:
+        plain["enum"] = [plain.pop("const")]
+    if isinstance(values := plain.get("enum"), list) and values:
+        plain.setdefault("type", _TYPE_OF.get(type(values[0]), "string"))
+        if plain["type"] != "string":  # the template shows only those of strings
+            notes.append(f"One of: {json.dumps(plain.pop('enum'))}")
+    if plain.get("type") == "object":  # or it takes `title` and its like for properties
+        plain.setdefault("properties", {})
+    if notes:
+        plain["description"] = " ".join([str(plain.get("description", "")), *notes]).strip()
+    return plain

@@ -1,0 +1,55 @@
+"""Turns the pieces of one choice into events of a bounded size, with their log-probabilities."""
+
+from collections import deque
+from collections.abc import Callable
+
+from denoised.chat.calls import ToolCall
+from denoised.chat.parser import Piece, Text, Thought
+from denoised.serving.events import Event, Finish, Logprob, Part
+
+
+class Outbox:
+    def __init__(self, index: int, chunk_chars: int, publish: Callable[[Event], None]) -> None:
+        self._index = index
+        self._chunk_chars = chunk_chars
+        self._publish = publish
+        self._pieces: list[Piece] = []
+        # A token's log-probability waits for its text, or it could give away a stop text.
+        self._waiting: deque[Logprob] = deque()
+        self._bytes_ahead = 0
+        self.answer_chars = 0
+
+    def add(self, pieces: list[Piece], logprob: Logprob | None = None) -> None:
+        self._waiting.extend([logprob] if logprob else [])
+        for piece in pieces:
+            last = self._pieces[-1] if self._pieces else None
+            if isinstance(piece, Text | Thought) and isinstance(last, type(piece)):
+                self._pieces[-1] = type(piece)(last.text + piece.text)
+            else:
+                self._pieces.append(piece)
+
+    def flush(self) -> None:
+        pieces, self._pieces = self._pieces, []
+        for piece in pieces:
+            if isinstance(piece, ToolCall):
+                self._publish(Part(self._index, piece))
+                continue
+            for start in range(0, len(piece.text), self._chunk_chars):
+                chunk = type(piece)(piece.text[start : start + self._chunk_chars])
+                self._publish(
+                    Part(self._index, chunk, self._due(chunk) if isinstance(chunk, Text) else [])
+                )
+
+    def finish(self, reason: str) -> None:
+        self.flush()
+        self._publish(Part(self._index, Finish(reason)))
+
+    def _due(self, sent: Text) -> list[Logprob]:
+        self.answer_chars += len(sent.text)
+        self._bytes_ahead += len(sent.text.encode())
+        due = []
+        while self._waiting and self._bytes_ahead > 0:
+            due.append(self._waiting.popleft())
+            self._bytes_ahead -= len(due[-1].token)
+        self._bytes_ahead = min(self._bytes_ahead, 0)
+        return due

@@ -1,0 +1,32 @@
+"""Bounds on what a client may send. Each is far above real use."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from denoised.settings.option import Options
+
+Positive = Annotated[int, Field(ge=1)]
+
+
+class LimitOptions(Options):
+    """Limits of a request"""
+
+    max_body_mb: Positive = 32
+    """The size of a body."""
+    max_intake_mb: Positive = 256
+    """The bodies of all unfinished requests together, beyond 64 KiB each. Past it: a 429."""
+    max_json_depth: Annotated[int, Field(ge=4, le=128)] = 64
+    """How deeply a body may nest."""
+    max_json_values: Positive = 1_000_000
+    """The values in a body, token ids included."""
+    max_messages: Positive = 4096
+    """Messages, or input items."""
+    max_tools: Positive = 512
+    """Tools."""
+    max_stops: Positive = 64
+    """Stop texts, each of up to 1,024 characters."""
+    max_prompts: Positive = 128
+    """Prompts in a list."""
+    max_choices: Positive = 128
+    """`n` times the number of prompts."""

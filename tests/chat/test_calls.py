@@ -1,0 +1,130 @@
+"""Tool calls in both syntaxes, through the one parser."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from denoised.chat.calls import ToolCall
+from denoised.chat.parser import Reading, ReplyParser, Text, Thought
+from denoised.chat.syntax import GEMMA, syntax_of
+from denoised.chat.tokenizer import Tokenizer
+from denoised.runtime.vocabulary import Vocabulary
+
+Q = '<|"|>'
+QWEN = syntax_of("<think> <tool_call>")
+AWKWARD = ['"', "'", "\\", "{", "}", ",", ":", "\n", "é🎉", "a", "</tool_call>", "<tool_call|>"]
+texts = st.lists(st.sampled_from(AWKWARD), max_size=4).map("".join)
+keys = st.text("abc_ é", min_size=1, max_size=4).map(str.strip).filter(bool)
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=6,
+)
+calls = st.lists(st.dictionaries(keys, values, max_size=3), min_size=1, max_size=2)
+
+
+@pytest.fixture(scope="module")
+def words(toy_file):
+    """It has Gemma's markers as tokens, and spells out Qwen's."""
+    return Tokenizer(Vocabulary(toy_file, "gemma4"))
+
+
+@pytest.fixture(scope="module")
+def long_words(starter_file):
+    """Its tokens reach across the edges of tags."""
+    return Tokenizer(Vocabulary(starter_file, "llada"))
+
+
+def gemma_value(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{gemma_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(gemma_value, value)) + "]"
+    return Q + value + Q if isinstance(value, str) else json.dumps(value)
+
+
+def written(syntax, arguments):
+    if syntax is GEMMA:
+        body = "".join(f"<|tool_call>call:f{gemma_value(each)}<tool_call|>" for each in arguments)
+        return "<|channel>thought\nHm\n<channel|>So" + body
+    tags = (json.dumps({"name": "f", "arguments": each}, ensure_ascii=False) for each in arguments)
+    return "<think>\nHm\n</think>\n\nSo" + "".join(
+        f"\n<tool_call>\n{t}\n</tool_call>" for t in tags
+    )
+
+
+def parse(words, syntax, *batches, cut_off=False, **reading):
+    parser = ReplyParser(words, syntax, Reading(**{"calls": "many"} | reading))
+    pieces = [p for batch in batches for p in parser.feed(batch)] + parser.finish(cut_off=cut_off)
+    thought, text = (
+        "".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Thought, Text)
+    )
+    return thought, text, [json.loads(p.arguments) for p in pieces if isinstance(p, ToolCall)]
+
+
+@pytest.mark.parametrize("syntax", [GEMMA, QWEN], ids=["gemma", "qwen"])
+@settings(max_examples=12)
+@given(arguments=calls)
+def test_a_reply_parses_the_same_wherever_it_is_split(words, long_words, syntax, arguments):
+    """Each half is tokenised alone, so the tokens' own edges move too."""
+    words = words if syntax is GEMMA else long_words
+    parts = list(words.markers.split(written(syntax, arguments)))
+    units = [u for p in parts for u in (p if isinstance(p, str) else [words.decode([p])])]
+    for cut in range(len(units) + 1):
+        halves = (words.encode("".join(h), add_bos=False) for h in (units[:cut], units[cut:]))
+        assert parse(words, syntax, *halves) == ("Hm", "So", arguments)
+
+
+@pytest.mark.parametrize("syntax", [GEMMA, QWEN], ids=["gemma", "qwen"])
+@given(arguments=calls)
+def test_any_arguments_come_back_as_they_were_written(words, syntax, arguments):
+    tokens = words.encode(written(syntax, arguments), add_bos=False)
+    assert parse(words, syntax, tokens) == ("Hm", "So", arguments)
+
+
+@pytest.mark.parametrize("syntax", [GEMMA, QWEN], ids=["gemma", "qwen"])
+def test_a_call_that_is_cut_off_leaves_no_trace(words, syntax):
+    arguments = [{"a": [1, {"b": "x}"}]}, {"c": None}]
+    tokens = words.encode(written(syntax, arguments), add_bos=False)
+    start = next(n for n in range(len(tokens)) if parse(words, syntax, tokens[:n])[1] == "So")
+    for end in range(start, len(tokens)):
+        _, text, found = parse(words, syntax, tokens[:end], cut_off=True)
+        assert text.rstrip() == "So"
+        assert found in ([], arguments[:1])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "call:f{a:}",
+        "call:f{a:1",
+        "call:f{a:1}}",
+        "f{a:1}",
+        "call:f[1]",
+        "call:f{a:NaN}",
+        "call:f{a:1 b:2}",
+        "call:f{a:" + "[" * 3000 + "}",
+    ],
+)
+def test_a_malformed_call_is_text_without_its_markers(words, body):
+    tokens = words.encode(f"<|tool_call>{body}<tool_call|>", add_bos=False)
+    assert parse(words, GEMMA, tokens) == ("", body, [])
+
+
+@pytest.mark.parametrize(
+    "body", ['{"name": 1}', "[]", '{"name": "f", "arguments": 3}', '{"name": "f"']
+)
+def test_a_malformed_json_call_is_text_too(words, body):
+    tokens = words.encode(f"<tool_call>{body}</tool_call>", add_bos=False)
+    assert parse(words, QWEN, tokens) == ("", body, [])
+
+
+def test_a_call_whose_closing_marker_the_model_left_out_still_counts(words):
+    tokens = words.encode(f"<|tool_call>call:f{{a:None,{Q}b{Q}: 2}}", add_bos=False)
+    assert parse(words, GEMMA, tokens)[2] == [{"a": None, "b": 2}]

@@ -1,0 +1,51 @@
+"""What reaches a template."""
+
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from denoised.chat.schemas import Simplifier
+from denoised.errors import LimitExceeded
+
+
+class Stop(BaseModel):
+    port: str = Field(description="Where")
+    next: "Stop | None" = None
+
+
+class Trip(BaseModel):
+    stops: list[Stop]
+    speed: Literal[1, 2]
+    mode: Literal["sail"]
+    note: str | int | None = None
+
+
+def test_what_pydantic_writes_becomes_plain():
+    plain = Simplifier().simplify(Trip.model_json_schema())
+    assert not any(word in str(plain) for word in ("$ref", "$defs", "anyOf", "const"))
+    fields = plain["properties"]
+    stop = fields["stops"]["items"]["properties"]
+    assert (stop["port"]["type"], stop["port"]["description"]) == ("string", "Where")
+    assert (stop["next"]["type"], stop["next"]["nullable"]) == ("object", True)
+    assert (fields["speed"]["description"], fields["mode"]["enum"]) == ("One of: [1, 2]", ["sail"])
+    assert (fields["note"]["type"], fields["note"]["nullable"]) == ("string", True)
+    assert "integer" in fields["note"]["description"]
+
+
+def test_a_list_of_types_and_all_of():
+    schema = {
+        "allOf": [{"properties": {"a": {"type": ["null", "number"]}}}, {"properties": {"b": True}}]
+    }
+    assert Simplifier().simplify(schema) == {
+        "properties": {"a": {"type": "number", "nullable": True}, "b": {}}
+    }
+
+
+def test_references_that_multiply_are_refused():
+    levels = {
+        str(i): {"properties": {k: {"$ref": f"#/$defs/{i + 1}"} for k in "abcdef"}}
+        for i in range(12)
+    }
+    with pytest.raises(LimitExceeded, match="tools"):
+        Simplifier().simplify({"$defs": levels, "$ref": "#/$defs/0"})

@@ -1,0 +1,83 @@
+"""Limits on what a client sends, and the routes that generate nothing."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+
+from tests.support.server import peak_resident_mib, wait_until
+
+USER = {"role": "user", "content": "x"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "flag"),
+    [
+        ({"messages": [USER] * 4097}, "--max-messages"),
+        ({"tools": [{}] * 513}, "--max-tools"),
+        ({"stop": ["x"] * 65}, "--max-stops"),
+        ({"n": 129}, "--max-choices"),
+        ({"metadata": json.loads("[" * 64 + "]" * 64)}, "--max-json-depth"),
+        ({"metadata": [0] * 1_000_001}, "--max-json-values"),
+    ],
+)
+def test_past_a_limit_the_400_names_it(tiny, fields, flag):
+    response = tiny.chat(**fields)
+    assert (response.status_code, flag in response.text) == (400, True)
+
+
+def test_prompts_and_choices_multiply(tiny):
+    assert "--max-prompts" in tiny.complete(["a"] * 129).text
+    assert "--max-choices" in tiny.complete(["a"] * 12, n=12).text
+
+
+def test_brackets_inside_strings_are_no_depth(tiny):
+    assert tiny.chat('\\"[{,' * 200, max_tokens=1).status_code == 200
+
+
+def test_bodies_are_bounded_one_by_one_and_together(serve):
+    server = serve("--max-body-mb", 1, "--max-intake-mb", 1)
+    large = {"max_tokens": 1, "padding": "x" * 700_000}
+    assert server.complete(padding="x" * (1 << 20)).status_code == 413
+    chunked = server.http.post("/tokenize", content=iter([b" " * 600_000] * 2))
+    assert (chunked.status_code, "--max-body-mb" in chunked.text) == (413, True)
+    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as unfinished:
+        head = b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: 900000\r\n\r\n"
+        unfinished.sendall(head + b" " * 800_000)
+        server.http.get("/health")
+        wait_until(lambda: server.complete(**large).status_code == 429)
+        assert server.complete(max_tokens=1).status_code == 200
+    wait_until(lambda: server.complete(**large).status_code == 200)
+
+
+def test_megabytes_are_tokenised_while_health_answers_and_in_proportion(serve):
+    server, answers = serve(), 0
+    before = peak_resident_mib(server.process)
+    with ThreadPoolExecutor() as pool:
+        tokens = pool.submit(server.http.post, "/tokenize", json={"content": "he " * 450_000})
+        while not tokens.done():
+            answers += server.http.get("/health").is_success
+    assert (len(tokens.result().json()["tokens"]), answers > 5) == (900_000, True)
+    assert server.chat("word " * 3_400_000).json()["error"]["code"] == "context_length_exceeded"
+    assert peak_resident_mib(server.process) - before < 200
+
+
+def test_tokenize_and_back(toy):
+    body = {"content": "<|turn>é", "add_special": True, "with_pieces": True}
+    entries = toy.http.post("/tokenize", json=body).json()["tokens"]
+    assert [entry["piece"] for entry in entries] == ["<bos>", "<|turn>", [0xC3], [0xA9]]
+    back = toy.http.post("/detokenize", json={"tokens": [entry["id"] for entry in entries]})
+    assert back.json() == {"content": "<bos><|turn>é"}
+    assert toy.http.post("/detokenize", json={"tokens": [-1]}).json()["error"]["param"] == "tokens"
+
+
+def test_a_model_by_an_alias_with_slashes(serve):
+    server = serve("--alias", "org/name", "-c", 512)
+    model = server.sdk.models.retrieve("org/name")
+    assert (model.id, model.context_length, model.created > 0) == ("org/name", 512, True)
+    assert server.chat(max_tokens=1).json()["model"] == "org/name"
+    with pytest.raises(openai.NotFoundError):
+        server.sdk.models.retrieve("other")
