@@ -111,7 +111,9 @@ class ReplyParser:
     def _decode(self, token: int) -> str:
         if token in self._sign_of_token:
             return self._utf8.decode(b"", final=True) + self._sign_of_token[token]
-        return "" if token in self._silent else self._utf8.decode(self._vocabulary.piece(token))
+        if token in self._silent and self._call is None:  # in an argument, it is part of the value
+            return ""
+        return self._utf8.decode(self._vocabulary.piece(token))
 
     def _resume(self, tail: Sequence[int]) -> None:
         """A template may have opened the thought itself."""

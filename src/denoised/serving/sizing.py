@@ -106,11 +106,11 @@ def _whole(tokens: int, unit: int) -> int:
 
 
 def _too_long(needed: int, context: int, asked: Allocation) -> ContextLengthExceeded:
-    # LangChain looks for the code in the message, and LiteLLM for "maximum context length".
+    # LangChain looks for the code in the message, and LiteLLM for the words after it.
     named = asked.context == context
     return ContextLengthExceeded(
-        f"context_length_exceeded: the maximum context length is {context} tokens, and this "
-        f"request needs at least {needed}; "
+        f"context_length_exceeded: this model's maximum context length is {context} tokens here, "
+        f"and the request needs at least {needed}; "
         + ("raise n_ctx or lower max_tokens" if named else "shorten it"),
         param="n_ctx" if named else None,
         numbers={"needed_tokens": needed, "context_tokens": context},
