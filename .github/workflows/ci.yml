@@ -24,3 +24,4 @@ jobs:
             ~/.cache/huggingface
           key: ${{ runner.os }}-${{ hashFiles('pyproject.toml') }}
       - run: .ci/run
+      - run: scripts/environment ray && scripts/test tests/deployment/test_replicas.py

@@ -1,6 +1,6 @@
 """An OpenAI-compatible server for GGUF diffusion language models.
 
-The command line and the HTTP routes are the interface. Every submodule is private.
+The interface is the command, the HTTP routes and `denoised.replicas.build`. All else is private.
 """
 
 __all__ = ["__version__"]

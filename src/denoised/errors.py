@@ -9,6 +9,8 @@ DenoisedError
     │   ├── NeverFits
     │   └── LimitExceeded
     │       └── BodyTooLarge
+    ├── Unauthorized
+    ├── Forbidden
     ├── NotFound
     ├── QueueFull
     │   └── IntakeFull
@@ -16,6 +18,7 @@ DenoisedError
     │   ├── QueueTimeout
     │   ├── OutOfMemory
     │   ├── NotReady
+    │   ├── Restarting
     │   └── Draining
     ├── GenerationFailed
     │   └── EngineLost
@@ -77,6 +80,14 @@ class BodyTooLarge(LimitExceeded):
     code = "body_too_large"
 
 
+class Unauthorized(RequestError):
+    code = "invalid_api_key"
+
+
+class Forbidden(RequestError):
+    code = "forbidden"
+
+
 class NotFound(RequestError):
     code = "model_not_found"
 
@@ -103,6 +114,10 @@ class OutOfMemory(Unavailable):
 
 class NotReady(Unavailable):
     code = "model_loading"
+
+
+class Restarting(Unavailable):
+    code = "engine_restarting"
 
 
 class Draining(Unavailable):

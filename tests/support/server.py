@@ -94,7 +94,11 @@ class Server:
         arguments = ["serve", "--port", 0, "--audit-log", self.audit_path, *flags]
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, *map(str, arguments)], stderr=log, env=environment(env), cwd=folder
+                [*command, *map(str, arguments)],
+                stderr=log,
+                env=environment(env),
+                cwd=folder,
+                start_new_session=True,
             )
         try:
             if wait:

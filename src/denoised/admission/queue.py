@@ -63,6 +63,11 @@ class Queue:
             self._service_times.append(time.monotonic() - admitted_at)
         self.wake()
 
+    def set_open(self, is_open: bool) -> None:
+        """While it is closed, waiters keep their places."""
+        self.gate.open = is_open
+        self.wake()
+
     def wake(self) -> None:
         for ticket in self.gate.admit():
             self._admitted_at[ticket] = time.monotonic()

@@ -5,21 +5,26 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import Scope
 
 from denoised import __version__
 from denoised.api import chat, completions, tokens
+from denoised.api.access import Access
 from denoised.api.errors import add_error_handlers
 from denoised.api.exchange import exchange
-from denoised.api.identity import RequestIds
+from denoised.api.identity import RequestIds, caller_of
 from denoised.api.intake import Delivery, Intake
+from denoised.api.keys import Keys
 from denoised.api.openapi import CHOICES, RESPONSE, Document, shape
 from denoised.api.responses.body import ResponsesBody
 from denoised.api.responses.writer import ResponsesWriter
 from denoised.api.writer import Json, Writer
-from denoised.errors import NotFound
+from denoised.errors import NotFound, RequestError
 from denoised.serving.service import Service
 from denoised.serving.station import Station
+from denoised.telemetry.metrics import CONTENT_TYPE
 
 _GENERATING: list[tuple[str, str, Any, Callable[..., Writer], Json]] = [
     ("/v1/chat/completions", "A chat completion", chat.ChatBody, chat.ChatWriter, CHOICES),
@@ -50,7 +55,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="denoised", version=__version__, docs_url=None, redoc_url=None)
     app.openapi = document = Document(app)  # type: ignore[method-assign]
     add_error_handlers(app)
-    app.add_middleware(RequestIds)
+    _add_middleware(app, service)
     intake = Intake(service.settings, service.workers)
     for path, summary, body, writer, reply in _GENERATING:
         app.post(path, **document.route(summary, reply, body))(
@@ -60,6 +65,27 @@ def create_app(service: Service) -> FastAPI:
         app.post(path, **document.route(summary, reply, body))(_tokenising(service, intake, body))
     _add_readings(app, document, service)
     return app
+
+
+def _add_middleware(app: FastAPI, service: Service) -> None:
+    """The last one added is the outermost. A browser's preflight comes without a key."""
+    settings, recorder = service.settings, service.recorder
+    audited = {path for path, *_ in _GENERATING}
+
+    def refused(scope: Scope, error: RequestError) -> None:
+        if scope["path"] in audited:
+            recorder.closed(recorder.arrived(scope["path"], caller_of(scope)), error)
+
+    app.add_middleware(Access, settings, Keys(settings), refused)
+    if settings.cors_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origin,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    app.add_middleware(RequestIds)
 
 
 def _generating(
@@ -101,8 +127,17 @@ def _add_readings(app: FastAPI, document: Document, service: Service) -> None:
 
     @app.get("/health", **document.route("Whether requests can be served", shape(status="string")))
     async def health() -> Json:
-        _ = service.station
+        if problem := service.unhealthy():
+            raise problem
         return {"status": "ok"}
+
+    @app.get("/livez", **document.route("That the process lives", shape(status="string")))
+    async def livez() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        return Response(service.metrics(), media_type=CONTENT_TYPE)
 
     @app.get(
         "/memory",

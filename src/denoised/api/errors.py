@@ -12,6 +12,8 @@ from denoised.errors import RequestError
 _STATUS: dict[type, tuple[int, str]] = {
     errors.InvalidRequest: (400, "invalid_request_error"),
     errors.BodyTooLarge: (413, "invalid_request_error"),
+    errors.Unauthorized: (401, "authentication_error"),
+    errors.Forbidden: (403, "permission_error"),
     errors.NotFound: (404, "invalid_request_error"),
     errors.QueueFull: (429, "rate_limit_error"),
     errors.ClientLeft: (499, "invalid_request_error"),
@@ -32,6 +34,8 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 def error_response(error: RequestError, status: int | None = None) -> JSONResponse:
     headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
+    if isinstance(error, errors.Unauthorized):
+        headers["WWW-Authenticate"] = "Bearer"
     return JSONResponse(error_body(error), status or status_and_type(error)[0], headers)
 
 

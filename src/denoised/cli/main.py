@@ -56,8 +56,7 @@ def _run(command: str, settings: Settings) -> int:
         return check(settings)
     from denoised.cli.serve import serve
 
-    serve(settings)
-    return 0
+    return serve(settings)
 
 
 def parse(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, Settings]:

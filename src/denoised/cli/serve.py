@@ -1,25 +1,46 @@
-"""`denoised serve`"""
+"""`denoised serve`: the socket, the signals, and the order in which things end."""
 
 import asyncio
 import errno
 import os
 import socket
+from types import FrameType
 
+import structlog
 import uvicorn
+from sse_starlette.sse import AppStatus
 
 from denoised import system
 from denoised.api.app import create_app
+from denoised.api.connections import protocol_with_deadlines
 from denoised.errors import StartupError
 from denoised.serving.service import Service
 from denoised.settings import Settings
 from denoised.telemetry.logs import configure_logs, stderr
 
+log = structlog.get_logger()
 
-def serve(settings: Settings) -> None:
+_LAST_BYTES_SECONDS = 5  # for clients to read what is already written
+
+
+class _Server(uvicorn.Server):
+    """It keeps listening after a signal, so that it can answer 503 while it drains."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._loop = asyncio.get_running_loop()
+        self.signals: asyncio.Queue[int] = asyncio.Queue()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._loop.call_soon_threadsafe(self.signals.put_nowait, sig)
+
+
+def serve(settings: Settings) -> int:
     configure_logs(settings.log_level)
+    AppStatus.enable_automatic_graceful_drain = False  # or sse-starlette cuts streams short
     try:
         with _listen(settings.host, settings.port) as listener:
-            asyncio.run(_serve(settings, listener))
+            return asyncio.run(_serve(settings, listener))
     finally:
         stderr().flush()
 
@@ -41,20 +62,60 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> None:
+def _configuration(settings: Settings, service: Service) -> uvicorn.Config:
+    if settings.ssl_key_file and not settings.ssl_cert_file:
+        raise StartupError("--ssl-key-file needs --ssl-cert-file too")
+    config = uvicorn.Config(
+        create_app(service),
+        http=protocol_with_deadlines(settings.client_timeout),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=settings.keep_alive_timeout,
+        timeout_graceful_shutdown=_LAST_BYTES_SECONDS,
+        ssl_certfile=settings.ssl_cert_file,
+        ssl_keyfile=settings.ssl_key_file,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise StartupError(f"cannot use --ssl-cert-file and --ssl-key-file: {error}") from None
+    return config
+
+
+async def _serve(settings: Settings, listener: socket.socket) -> int:
     service = Service(settings)
+    server = _Server(_configuration(settings, service))
     system.on_hangup(service.recorder.audit.reopen)
     port = listener.getsockname()[1]
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, access_log=False))
+    url = f"{'https' if settings.ssl_cert_file else 'http'}://{host}:{port}"
     listening = asyncio.create_task(server.serve([listener]))
-    serving = asyncio.create_task(service.serve(f"http://{host}:{port}", port))
+    serving = asyncio.create_task(service.serve(url, port))
+    draining = asyncio.create_task(_drain_on_signal(server, service))
     try:
-        await asyncio.wait([listening, serving], return_when=asyncio.FIRST_COMPLETED)
-        if serving.done():
-            serving.result()
+        await asyncio.wait([listening, serving, draining], return_when=asyncio.FIRST_COMPLETED)
+        return (
+            serving if serving.done() else draining if draining.done() else listening
+        ).result() or 0
     finally:
-        server.should_exit = True
+        draining.cancel()
         serving.cancel()
-        await asyncio.gather(listening, serving, return_exceptions=True)
-        service.recorder.audit.flush()
+        await asyncio.wait([serving])
+        server.should_exit = True
+        await listening
+        await service.recorder.settle()
+
+
+async def _drain_on_signal(server: _Server, service: Service) -> int:
+    """Returns the exit status."""
+    await server.signals.get()
+    log.info("finishing the running requests; a second signal ends them at once")
+    drained = asyncio.create_task(service.drain(service.settings.drain_timeout))
+    second = asyncio.create_task(server.signals.get())
+    await asyncio.wait([drained, second], return_when=asyncio.FIRST_COMPLETED)
+    if not second.done():
+        return 0
+    server.force_exit = True
+    return 128 + second.result()

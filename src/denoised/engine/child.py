@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import structlog
 
+from denoised import system
 from denoised.engine import process
 from denoised.engine.messages import FromEngine, Logged, ToEngine
 from denoised.errors import EngineLost
@@ -30,7 +31,8 @@ class Child:
         self._process = spawning.Process(
             target=process.main, args=(theirs, plan, longest), name="denoised-engine"
         )
-        self._process.start()
+        with system.signals_held():
+            self._process.start()
         theirs.close()
         self.pid = self._process.pid
         self._loop = asyncio.get_running_loop()

@@ -37,8 +37,12 @@ class Planned:
     backend: str
     footprint: Footprint
     gpus: list[GpuReading]
-    offloaded_layers: int
+    gpu_layers: dict[str, int]
     threads: int
+
+    @property
+    def offloaded_layers(self) -> int:
+        return sum(self.gpu_layers.values())
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ class Failed:
 @dataclass(frozen=True)
 class Measured:
     gpus: list[GpuReading]
+    idle: bool
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def main(pipe: Pipe, plan: Callable[[], Backend], longest: int) -> None:
     try:
         backend = plan()
         loop = _start(pipe, send, backend, longest)
-        _serve(pipe, loop, lambda: send(Measured(backend.placement.readings())))
+        _serve(pipe, loop, lambda: send(Measured(backend.placement.readings(), not loop.busy)))
     except DenoisedError as error:
         send(Refused(error))
     except (EOFError, ConnectionError):
@@ -48,7 +48,7 @@ def main(pipe: Pipe, plan: Callable[[], Backend], longest: int) -> None:
 
 def _start(pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, longest: int) -> Loop:
     footprint, before = backend.footprint(longest), backend.placement.readings()
-    send(Planned(backend.name, footprint, before, backend.placement.offloaded, backend.threads))
+    send(Planned(backend.name, footprint, before, backend.placement.gpu_layers, backend.threads))
     load = pipe.recv()
     backend.load()
     pool = ContextPool(backend, load)

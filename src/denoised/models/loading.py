@@ -48,6 +48,11 @@ def plan_backend(path: Path, settings: Settings, fits: Fits = lambda *_: True) -
 def _shares(settings: Settings) -> dict[Device, float]:
     gpus = choose_gpus(settings.device, settings.rpc)
     if not gpus:
+        if settings.require_gpu:
+            raise StartupError(
+                "--require-gpu is set, but there is no GPU to use; in Docker add --gpus all, "
+                "or allow the CPU with --no-require-gpu"
+            )
         if settings.n_gpu_layers and "n_gpu_layers" in settings.model_fields_set:
             log.warning("-ngl has no effect: there is no GPU to use")
         return {}

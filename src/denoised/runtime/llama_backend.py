@@ -93,7 +93,7 @@ class LlamaBackend:
         cpu()  # has ggml load its plug-ins
         gpus = self.placement.gpus
         devices = (ctypes.c_void_p * (len(gpus) + 1))(*(gpu.handle for gpu in gpus))
-        shares = [self.placement.layers.count(gpu) for gpu in gpus]
+        shares = self.placement.gpu_layers.values()
         params = llama_cpp.llama_model_default_params()
         params.devices = ctypes.addressof(devices)
         params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*shares)
@@ -101,7 +101,7 @@ class LlamaBackend:
         if layers := "|".join(map(str, range(self.placement.host_expert_layers))):
             overrides[0] = _Override(rf"blk\.({layers})\.ffn_.*_exps".encode(), cpu().buffer_type)
             params.tensor_buft_overrides = ctypes.addressof(overrides)
-        params.n_gpu_layers = self.placement.offloaded
+        params.n_gpu_layers = sum(shares)
         params.use_extra_bufts = self._repack
         self._model = llama_cpp.llama_model_load_from_file(os.fsencode(self._file.path), params)
         if not self._model:

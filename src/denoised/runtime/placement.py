@@ -20,8 +20,8 @@ class Placement:
         return [device for device in dict.fromkeys(self.layers) if device.is_gpu]
 
     @property
-    def offloaded(self) -> int:
-        return sum(device.is_gpu for device in self.layers)
+    def gpu_layers(self) -> dict[str, int]:
+        return {gpu.name: self.layers.count(gpu) for gpu in self.gpus}
 
     def readings(self) -> list[GpuReading]:
         """Of the GPUs in use that have memory of their own."""

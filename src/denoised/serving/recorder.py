@@ -1,5 +1,6 @@
-"""Turns the moments of a request into audit records."""
+"""Turns the moments of a request into audit records and metrics."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -7,7 +8,7 @@ from itertools import count
 
 from denoised import __version__
 from denoised.admission.monitor import Monitor
-from denoised.errors import RequestError
+from denoised.errors import ClientLeft, Draining, RequestError
 from denoised.serving.reports import full, summary
 from denoised.serving.reports.books import Books
 from denoised.serving.reports.readings import Json, Readings
@@ -16,6 +17,7 @@ from denoised.serving.sizing import DEFAULT_MAX_TOKENS
 from denoised.serving.trace import Asked, Caller, Trace
 from denoised.settings import Settings
 from denoised.telemetry.audit import AuditLog
+from denoised.telemetry.metrics import Metrics
 
 
 class Recorder:
@@ -23,6 +25,8 @@ class Recorder:
 
     def __init__(self, settings: Settings, monitor: Monitor) -> None:
         self.audit = AuditLog(settings.audit_log if settings.audit else None)
+        self.metrics = Metrics()
+        self._open: dict[int, Trace] = {}
         self._settings = settings
         self._form = full if settings.audit_full else summary
         self._readings: Callable[[], Readings] = lambda: Readings.of(
@@ -38,7 +42,9 @@ class Recorder:
         self._write("server_start", None, ours | self._form.server_start(books, port))
 
     def arrived(self, endpoint: str, caller: Caller) -> Trace:
-        return Trace(next(self._ids), endpoint, caller)
+        trace = Trace(next(self._ids), endpoint, caller)
+        self._open[trace.id] = trace
+        return trace
 
     def began(self, trace: Trace, request: Request) -> None:
         station, temperature = self.books.station, request.options.temperature
@@ -59,9 +65,10 @@ class Recorder:
 
     def closed(self, trace: Trace, error: RequestError | None = None) -> None:
         """Only the first call for a request writes."""
-        if trace.closed_at is not None:
+        if not self._open.pop(trace.id, None):
             return
         trace.closed_at = time.monotonic()
+        _count(self.metrics, trace, error)
         if error:
             outcome = {"error": error.message, "cause": error.code, "param": error.param}
             fields = (
@@ -82,6 +89,12 @@ class Recorder:
             fields = self._form.generation_complete(self.books, trace, trace.admission)
             self._write("generation_complete", trace, ours | _account(trace) | fields)
 
+    async def settle(self) -> None:
+        """At the very end: closes what is still open, such as uploads, and waits for the file."""
+        for trace in list(self._open.values()):
+            self.closed(trace, Draining("the server is shutting down"))
+        await asyncio.to_thread(self.audit.flush)
+
     def _write(self, event: str, trace: Trace | None, fields: Json) -> None:
         if not self._settings.audit:
             return
@@ -93,6 +106,25 @@ class Recorder:
         if self._settings.audit_full and self._settings.audit_memory_pressure:
             fields["memory_pressure"] = self._readings().pressure()
         self.audit.write(event, self._model | who | fields)
+
+
+def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
+    left, steps = isinstance(error, ClientLeft), trace.effort.steps
+    if error and not trace.admission and not left:
+        metrics.rejections.labels(error.code).inc()
+        return
+    reason = "cancelled" if left else "error" if error else trace.choices[0].finish_reason
+    metrics.requests.labels(reason).inc()
+    if trace.admission:
+        metrics.prompt_tokens.inc(trace.prompt_tokens)
+        metrics.generated_tokens.inc(trace.output_tokens)
+        metrics.steps.inc(steps)
+        metrics.queue_time.observe(trace.queue_seconds)
+    if trace.first_text_seconds is not None:
+        metrics.first_token.observe(trace.first_text_seconds)
+    if not error:
+        metrics.latency.observe(trace.seconds)
+        metrics.tokens_a_step.observe(trace.output_tokens / max(steps, 1))
 
 
 def _waiting(trace: Trace) -> Json:

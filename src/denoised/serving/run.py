@@ -42,7 +42,7 @@ class Run:
         self._recorder = recorder
         self._workers = workers
         self._events: asyncio.Queue[Event | RequestError] = asyncio.Queue()
-        self._cancelled_for: RequestError = ClientLeft("the client left")
+        self._cancelled_for: RequestError | None = None
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(self._close)
 
@@ -57,7 +57,9 @@ class Run:
             yield event
         yield event
 
-    def cancel(self) -> None:
+    def cancel(self, reason: RequestError | None = None) -> None:
+        """The first reason stands. Without one, the client has left."""
+        self._cancelled_for = self._cancelled_for or reason or ClientLeft("the client left")
         self.task.cancel()
 
     async def _run(self) -> None:
@@ -132,7 +134,9 @@ class Run:
 
     def _close(self, task: asyncio.Task[None]) -> None:
         """A callback, as it must also run for a task that is cancelled before it starts."""
-        failure = self._cancelled_for if task.cancelled() else task.exception()
+        failure: BaseException | None = self._cancelled_for or ClientLeft("the request was ended")
+        if not task.cancelled():
+            failure = task.exception()
         error = as_request_error(failure) if failure else None
         self._events.put_nowait(
             error

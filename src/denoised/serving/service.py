@@ -7,11 +7,12 @@ from typing import Any, NoReturn
 import structlog
 
 from denoised.admission.monitor import Monitor
-from denoised.errors import EngineLost, NotReady, StartupError
+from denoised.errors import Draining, NotReady, RequestError, Restarting
 from denoised.fetch.catalogue import suggestion
 from denoised.footprint import HOST
 from denoised.serving.recorder import Recorder
 from denoised.serving.reports.books import Books
+from denoised.serving.reports.gauges import gauges
 from denoised.serving.reports.memory import memory_report
 from denoised.serving.request import Request
 from denoised.serving.run import Run
@@ -23,6 +24,7 @@ log = structlog.get_logger()
 
 _QUIET_SECONDS = 3
 _USUAL_WORKERS = 4
+_RETRY_SECONDS = 5
 
 
 class Service:
@@ -31,17 +33,28 @@ class Service:
         self._monitor = Monitor()
         self.recorder = Recorder(settings, self._monitor)
         self.workers = ThreadPoolExecutor(settings.http_worker_threads or _USUAL_WORKERS)
+        self.loaded = asyncio.Event()
         self._station: Station | None = None
         self._runs: set[Run] = set()
+        self._draining = False
 
     @property
     def station(self) -> Station:
         if self._station is None:
-            raise NotReady("the model is loading", retry_after=5)
+            raise NotReady("the model is loading", retry_after=_RETRY_SECONDS)
         return self._station
 
+    def unhealthy(self) -> RequestError | None:
+        if self._draining:
+            return _draining()
+        if self._station is None:
+            return NotReady("the model is loading", retry_after=_RETRY_SECONDS)
+        if not self._station.engine.ready:
+            return Restarting("the engine is restarting", retry_after=_RETRY_SECONDS)
+        return None
+
     async def serve(self, url: str, port: int) -> NoReturn:
-        """Loads the model, and keeps it served until this is cancelled."""
+        """Loads the model, and keeps it served until this is cancelled or the engine gives up."""
         # Said late, so that a mistake in the command gets one line and nothing else.
         notice = f"listening at {url} while the model loads"
         waiting = asyncio.get_running_loop().call_later(_QUIET_SECONDS, log.info, notice)
@@ -52,17 +65,33 @@ class Service:
         waking = asyncio.create_task(station.queue.keep_waking())
         try:
             self.recorder.server_started(Books(station, self._monitor), port)
+            self.loaded.set()
             _greet(self.settings, station, url)
-            await station.engine.serve()
-        except EngineLost as lost:
-            raise StartupError(f"{lost}; start the server again") from None
+            await station.supervisor.run(station.queue.set_open)
         finally:
             waking.cancel()
+            await self.drain(0)
             await station.engine.stop()
 
+    async def drain(self, seconds: float) -> None:
+        """Refuses new and queued requests, and gives running ones this long to finish."""
+        self._draining = True
+        for run in self._runs:
+            if not run.trace.admission:
+                run.cancel(_draining())
+        if seconds and self._runs:
+            await asyncio.wait([run.task for run in self._runs], timeout=seconds)
+        for run in self._runs:
+            run.cancel(_draining())
+        if self._runs:
+            await asyncio.wait([run.task for run in self._runs])
+
     def start(self, request: Request, trace: Trace) -> Run:
+        """While the engine restarts, requests queue."""
         station = self.station
         self.recorder.began(trace, request)
+        if self._draining:
+            raise _draining()
         run = Run(request, trace, station, self.recorder, self.workers)
         self._runs.add(run)
         run.task.add_done_callback(lambda _: self._runs.discard(run))
@@ -72,17 +101,28 @@ class Service:
         _ = self.station
         return memory_report(self.recorder.books, self.recorder.audit.lost_records)
 
+    def metrics(self) -> bytes:
+        books = self.recorder.books if self._station else None
+        lost = self.recorder.audit.lost_records
+        return self.recorder.metrics.render(gauges(books, lost, healthy=not self.unhealthy()))
+
+
+def _draining() -> Draining:
+    return Draining("the server is shutting down", retry_after=_RETRY_SECONDS)
+
 
 def _greet(settings: Settings, station: Station, url: str) -> None:
     planned, budget = station.planned, station.budget
+    if not settings.on_loopback and not (settings.api_key or settings.api_key_file):
+        log.warning(f"anyone who can reach {url} can use it; set --api-key")
     if not station.model.description.chat_template and not settings.chat_template_file:
         log.warning("the model has no chat template; chats become lines of 'role: content'")
     if not settings.model and not settings.hf_repo:
         gpu_bytes = sum(gpu.total for gpu in planned.gpus)
         advice = suggestion(gpu_bytes, budget.totals[HOST])
         log.info(f"smol-diffusion is a small demonstration, and often wrong. {advice}")
-    devices = ", ".join(gpu.name for gpu in planned.gpus) or "the CPU"
     log.info(
-        f"{station.model.name} is ready at {url} ({planned.backend} back end on {devices}; "
+        f"{station.model.name} is ready at {url} ({planned.backend} back end on "
+        f"{', '.join(planned.gpu_layers) or 'the CPU'}; "
         f"{budget.pool_size} warm contexts of {budget.pool_tokens} tokens)"
     )

@@ -15,6 +15,7 @@ from denoised.admission.queue import Queue
 from denoised.decoding.task import CanvasSampler, Sampler, Traits
 from denoised.engine.client import Engine
 from denoised.engine.messages import Load, Planned
+from denoised.engine.supervisor import Supervisor
 from denoised.errors import InvalidRequest, StartupError
 from denoised.fetch.locate import locate
 from denoised.footprint import HOST, MIB
@@ -32,6 +33,7 @@ Result = TypeVar("Result")
 class Station:
     model: Model
     engine: Engine
+    supervisor: Supervisor
     planned: Planned
     budget: Budget
     sizer: Sizer
@@ -48,8 +50,8 @@ class Station:
 async def open_station(settings: Settings, monitor: Monitor) -> Station:
     description = await _in_background(lambda: describe(locate(settings)))
     fits = partial(fits_gpus, settings, description.usual_context)
-    plan = partial(plan_backend, description.file.path, settings, fits)
-    engine = Engine(plan, description.longest(settings), monitor.update)
+    engine = Engine(description.longest(settings), settings.step_timeout, monitor.update)
+    engine.spawn(partial(plan_backend, description.file.path, settings, fits))
     try:
         model = await _in_background(lambda: Model(description, settings))
         planned = await engine.planned()
@@ -57,7 +59,8 @@ async def open_station(settings: Settings, monitor: Monitor) -> Station:
         await monitor.settle()
         at_start = {HOST: monitor.host(), **monitor.readings()}
         budget = plan_budget(settings, planned.footprint, at_start, description.usual_context)
-        ready = await engine.load(_load(settings, budget))
+        load = _load(settings, budget)
+        ready = await engine.load(load)
         budget = replace(budget, unreported=ready.unreported)
     except BaseException:
         await engine.stop()
@@ -65,9 +68,11 @@ async def open_station(settings: Settings, monitor: Monitor) -> Station:
     monitor.mapped = min(planned.footprint.mapped, budget.model[HOST])
     gate = Gate(budget.rules(), monitor.readings if settings.gpu_memory_guard else dict)
     on_graph = planned.backend == "graph"
+    same_plan = partial(plan_backend, description.file.path, _pinned(settings, planned))
     return Station(
         model=model,
         engine=engine,
+        supervisor=Supervisor(engine, same_plan, planned, load),
         planned=planned,
         budget=budget,
         sizer=Sizer(budget, description.context_length, one_batch=not on_graph),
@@ -84,6 +89,18 @@ def _default_sampler(description: Description, settings: Settings, planned: Plan
         return configured(usual, settings, description.step_rows(settings))
     except InvalidRequest as error:
         raise StartupError(f"--{error.message.replace('_', '-')}") from None
+
+
+def _pinned(settings: Settings, planned: Planned) -> Settings:
+    """Settings that give this placement again, whatever is free by then."""
+    placement = {
+        "backend": planned.backend,
+        "n_gpu_layers": planned.offloaded_layers,
+        "device": list(planned.gpu_layers) or ["none"],
+        "tensor_split": list(planned.gpu_layers.values()),
+        "split_mode": "layer",
+    }
+    return settings.model_copy(update=placement)
 
 
 def _load(settings: Settings, budget: Budget) -> Load:

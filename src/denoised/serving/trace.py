@@ -15,6 +15,7 @@ class Caller:
     x_request_id: str
     user_agent: str = ""
     retry_count: int = 0
+    api_key: str | None = None  # its label or fingerprint
 
 
 @dataclass(frozen=True)

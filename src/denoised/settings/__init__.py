@@ -5,12 +5,13 @@ from denoised.settings.decoding import DecodingOptions
 from denoised.settings.limits import LimitOptions
 from denoised.settings.model import ModelOptions
 from denoised.settings.runtime import RuntimeOptions
-from denoised.settings.server import HttpOptions, LogOptions
+from denoised.settings.server import AccessOptions, HttpOptions, LogOptions
 
 
 class Settings(
     ModelOptions,
     HttpOptions,
+    AccessOptions,
     RuntimeOptions,
     DecodingOptions,
     ContextOptions,

@@ -63,6 +63,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                 group.add_argument(*flags(name, field), action="store_true", help=text, **shared)
                 group.add_argument(*off_flags(name, field), action="store_false", **shared)
             else:
+                shared["action"] = "append" if get_origin(field.annotation) is list else "store"
                 group.add_argument(
                     *flags(name, field), metavar=value_name(field), help=text, **shared
                 )

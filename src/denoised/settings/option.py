@@ -19,11 +19,13 @@ class Also:
 
 def _split(value: Any) -> Any:
     if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
+        value = [value]
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return [part.strip() for each in value for part in each.split(",") if part.strip()]
     return value
 
 
-LISTED = BeforeValidator(_split)  # a list, which may also be written with commas
+LISTED = BeforeValidator(_split)  # a list, which may also be written with commas or a repeated flag
 
 
 class Options(BaseModel):

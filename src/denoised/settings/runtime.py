@@ -33,6 +33,8 @@ class RuntimeOptions(Options):
         Field(default_factory=list)
     )
     """The GPUs to use, by name, or `none`. Unset is all."""
+    require_gpu: bool = False
+    """Refuse to start without a GPU, rather than run a hundred times slower."""
     list_devices: bool = False
     """Print the devices, and exit."""
     split_mode: Annotated[Literal["none", "layer"], Also("-sm", env="LLAMA_ARG_SPLIT_MODE")] = (
@@ -65,3 +67,5 @@ class RuntimeOptions(Options):
     """Flash attention. `auto` uses it where the device has it."""
     repack: bool = True
     """Copy weights into the layout that the CPU multiplies fastest, where it has one."""
+    step_timeout: Annotated[float, Field(gt=0)] = 600
+    """Seconds that one step may take before the engine counts as hung, and is restarted."""

@@ -1,11 +1,19 @@
 """Where the server listens, and what it writes down."""
 
+import ipaddress
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from denoised.settings.option import Also, Options
+from denoised.settings.option import LISTED, Also, Options
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().rpartition(".")[2] == "localhost"
 
 
 class HttpOptions(Options):
@@ -23,6 +31,41 @@ class HttpOptions(Options):
     """The most characters in one chunk of a stream."""
     sse_ping_interval: Annotated[float, Field(gt=0)] = 10
     """Seconds between a stream's keep-alive comments. After three, it gets an empty chunk."""
+    client_timeout: Annotated[float, Field(gt=0)] = 60
+    """Seconds that a client has to send a whole request, or to take what we have written."""
+    keep_alive_timeout: Annotated[int, Field(ge=1)] = 75
+    """Seconds that an idle connection stays open. Keep it above your proxy's."""
+    drain_timeout: Annotated[float, Field(ge=0)] = 30
+    """Seconds that running requests get to finish after SIGTERM or Ctrl-C."""
+    ssl_cert_file: Annotated[Path | None, Also(env="LLAMA_ARG_SSL_CERT_FILE")] = None
+    """Serve HTTPS with this PEM certificate."""
+    ssl_key_file: Annotated[Path | None, Also(env="LLAMA_ARG_SSL_KEY_FILE")] = None
+    """Its private key, unless the certificate's file holds it."""
+
+    @property
+    def on_loopback(self) -> bool:
+        return is_loopback(self.host)
+
+
+class AccessOptions(Options):
+    """Access"""
+
+    api_key: Annotated[list[str], Also(env="LLAMA_API_KEY", metavar="KEY,..."), LISTED] = Field(
+        default_factory=list, repr=False
+    )
+    """Keys that clients must send. Other users of the host can read a flag, so prefer a file."""
+    api_key_file: Annotated[Path | None, Also(env="LLAMA_ARG_API_KEY_FILE")] = None
+    """A key on each line, and after a space the label that audit records give it."""
+    cors_origin: Annotated[list[str], Also(metavar="URL,..."), LISTED] = Field(default_factory=list)
+    """Origins whose pages may call the server, or `*`."""
+    allowed_host: Annotated[list[str], Also(metavar="NAME,..."), LISTED] = Field(
+        default_factory=list
+    )
+    """Names in the Host header that a server on loopback answers to, such as a proxy's."""
+    public_metrics: bool = False
+    """Let `/metrics` be read without a key."""
+    metrics: bool = True
+    """Accepted, and changes nothing: `/metrics` is always on."""
 
 
 class LogOptions(Options):

@@ -51,6 +51,19 @@ def load_settings(from_flags: Mapping[str, Any], environment: Mapping[str, str])
     return settings
 
 
+def options_named(values: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """The same values under the options' own names."""
+    options: dict[str, Any] = {}
+    for key, value in values.items():
+        name = _NAMES.get(key.replace("-", "_"))
+        if name is None:
+            raise StartupError(f"unknown key {key} in {source}; {nearest(key.lower(), _NAMES)}")
+        if name in options:
+            raise StartupError(f"{key} and another key in {source} are the same option; keep one")
+        options[name] = value
+    return options
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     found = get_close_matches(word, list(known), n=1, cutoff=0.4)
     return f"did you mean {found[0]}?" if found else "see denoised serve --help"
@@ -78,17 +91,15 @@ def _from_file(path: Path) -> Layer:
     except tomllib.TOMLDecodeError as error:
         advice = "put texts in 'single quotes', and write one `key = value` a line"
         raise StartupError(f"{path} is not TOML: {error}; {advice}") from None
-    layer: Layer = {}
-    for key, value in data.items():
-        name = _NAMES.get(key.replace("-", "_"))
-        if isinstance(value, dict):
-            raise StartupError(f"{path} has the table [{key}]; remove that line, as keys are flat")
-        if name is None or name == "config":
-            known = _NAMES.keys() - {"config"}
-            raise StartupError(f"unknown key {key} in {path}; {nearest(key.lower(), known)}")
-        if name in layer:
-            raise StartupError(f"{key} and {layer[name][1]} are the same option; keep one")
-        layer[name] = value, f"{key} in {path}"
+    if tables := [key for key, value in data.items() if isinstance(value, dict)]:
+        raise StartupError(
+            f"{path} has the table [{tables[0]}]; remove that line, as keys are flat"
+        )
+    layer = {
+        name: (value, f"{name} in {path}") for name, value in options_named(data, str(path)).items()
+    }
+    if "config" in layer:
+        raise StartupError(f"{path} names another file with config; put all keys in one")
     # TOML has types, so "8081" and `true` are not taken for numbers.
     try:
         typed = json.dumps({name: value for name, (value, _) in layer.items()}, default=str)
@@ -102,6 +113,5 @@ def _ill_typed(error: ValidationError, layer: Layer) -> StartupError:
     first = error.errors()[0]
     name = str(first["loc"][0])
     reason = first["msg"].removeprefix("Value error, ").partition(", unable")[0]
-    return StartupError(
-        f"{layer[name][1]}: {reason[0].lower()}{reason[1:]}, not {first['input']!r}"
-    )
+    given = "" if name == "api_key" else f", not {first['input']!r}"
+    return StartupError(f"{layer[name][1]}: {reason[0].lower()}{reason[1:]}{given}")

@@ -1,0 +1,53 @@
+# docker build --target cpu -t denoised:cpu .
+# docker build --target cuda -t denoised:cuda .
+ARG CUDA_VERSION=12.8.1
+
+FROM ubuntu:24.04 AS cpu-build
+WORKDIR /src
+COPY scripts/image scripts/image
+RUN scripts/image/install-packages build-essential python3-venv
+COPY pyproject.toml ./
+RUN scripts/image/build-llama /opt/denoised
+COPY README.md LICENSE ./
+COPY src src
+RUN /opt/denoised/bin/pip install --no-cache-dir .
+
+FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS cuda-build
+# T4, A100, RTX 30, RTX 40, H100 and RTX 50. Naming only yours makes the build much shorter.
+ARG CUDA_ARCHITECTURES="75;80;86;89;90;120a"
+WORKDIR /src
+COPY scripts/image scripts/image
+RUN scripts/image/install-packages build-essential python3-venv
+COPY pyproject.toml ./
+RUN CUDAARCHS="${CUDA_ARCHITECTURES}" CMAKE_ARGS="-DGGML_CUDA=ON" scripts/image/build-llama /opt/denoised
+COPY README.md LICENSE ./
+COPY src src
+RUN /opt/denoised/bin/pip install --no-cache-dir .
+
+FROM nvidia/cuda:${CUDA_VERSION}-runtime-ubuntu24.04 AS cuda
+COPY scripts/image /opt/image
+RUN /opt/image/install-packages && useradd --uid 10001 denoised && install -d -o 10001 /models
+COPY --from=cuda-build /opt/denoised /opt/denoised
+# Without --gpus all, it would otherwise run on the CPU, a hundred times slower.
+ENV DENOISED_REQUIRE_GPU=true
+ENV PATH=/opt/denoised/bin:$PATH DENOISED_HOST=0.0.0.0 XDG_CACHE_HOME=/models
+USER 10001
+WORKDIR /models
+VOLUME /models
+EXPOSE 8081
+HEALTHCHECK --start-period=60m CMD ["/opt/image/healthcheck"]
+ENTRYPOINT ["denoised"]
+CMD ["serve"]
+
+FROM ubuntu:24.04 AS cpu
+COPY scripts/image /opt/image
+RUN /opt/image/install-packages && useradd --uid 10001 denoised && install -d -o 10001 /models
+COPY --from=cpu-build /opt/denoised /opt/denoised
+ENV PATH=/opt/denoised/bin:$PATH DENOISED_HOST=0.0.0.0 XDG_CACHE_HOME=/models
+USER 10001
+WORKDIR /models
+VOLUME /models
+EXPOSE 8081
+HEALTHCHECK --start-period=60m CMD ["/opt/image/healthcheck"]
+ENTRYPOINT ["denoised"]
+CMD ["serve"]

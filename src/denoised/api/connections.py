@@ -1,0 +1,62 @@
+"""uvicorn's HTTP protocol, with deadlines for clients that send or read too slowly."""
+
+import asyncio
+from typing import ClassVar
+
+import h11
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+
+class _Deadline:
+    def __init__(self, transport: asyncio.Transport, seconds: float) -> None:
+        self._transport = transport
+        self._seconds = seconds
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self) -> None:
+        """One that is running is not extended."""
+        loop = asyncio.get_running_loop()
+        self._timer = self._timer or loop.call_later(self._seconds, self._transport.abort)
+
+    def stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+
+
+class _Protocol(H11Protocol):
+    seconds: ClassVar[float]
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._sending = _Deadline(transport, self.seconds)
+        self._reading = _Deadline(transport, self.seconds)
+        self._sending.start()
+        # So that we hear of any byte that the client does not take.
+        transport.set_write_buffer_limits(high=1, low=0)
+
+    def handle_events(self) -> None:
+        super().handle_events()
+        if self.conn.their_state in (h11.IDLE, h11.SEND_BODY):
+            # Between requests, with nothing received, uvicorn's own keep-alive timer runs.
+            if not self.timeout_keep_alive_task:
+                self._sending.start()
+        else:
+            self._sending.stop()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._reading.start()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._reading.stop()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._sending.stop()
+        self._reading.stop()
+        super().connection_lost(exc)
+
+
+def protocol_with_deadlines(seconds: float) -> type[H11Protocol]:
+    return type("Protocol", (_Protocol,), {"seconds": seconds})

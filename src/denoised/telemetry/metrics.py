@@ -1,0 +1,61 @@
+"""Prometheus metrics. Requests feed them as they close; the books are read at each scrape."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.metrics_core import Metric
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_TOKENS_A_STEP = (0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
+# A series that appears with its first event has no increase, so alerts would miss that event.
+_USUAL_ENDS = ("stop", "length", "tool_calls", "cancelled", "error")
+_USUAL_CAUSES = ("queue_full", "queue_timeout", "memory_limit_exceeded", "context_length_exceeded")
+
+
+@dataclass(frozen=True)
+class _Scrape:
+    metrics: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.metrics
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, namespace="denoised", registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+            return Histogram(
+                name, meaning, namespace="denoised", registry=registry, buckets=buckets
+            )
+
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of admitted requests.")
+        self.generated_tokens = counter("generated_tokens", "Tokens written, without padding.")
+        self.steps = counter("steps", "Denoising steps.")
+        self.requests = counter("requests", "Requests that ended, unless refused.", "finish_reason")
+        self.rejections = counter("rejections", "Requests refused before admission.", "cause")
+        self.queue_time = histogram(
+            "queue_time_seconds", "Time in the queue, of admitted requests."
+        )
+        self.first_token = histogram(
+            "time_to_first_token_seconds", "From arrival to the first text."
+        )
+        self.latency = histogram("request_latency_seconds", "From arrival to a finished reply.")
+        self.tokens_a_step = histogram(
+            "tokens_per_step", "Of each finished request.", _TOKENS_A_STEP
+        )
+        for reason in _USUAL_ENDS:
+            self.requests.labels(reason)
+        for cause in _USUAL_CAUSES:
+            self.rejections.labels(cause)
+
+    def render(self, current: Iterable[Metric]) -> bytes:
+        return generate_latest(_Scrape([*self._registry.collect(), *current]))

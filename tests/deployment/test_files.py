@@ -1,0 +1,49 @@
+"""What can be checked of the images and manifests without Docker or a cluster."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import yaml
+
+from denoised.settings.sources import load_settings
+from tests.support.rpc import free_port
+
+ROOT = Path(__file__).parents[2]
+MANIFESTS = ROOT / "configs" / "kubernetes"
+
+
+def test_the_manifests_match_the_schema():
+    command = [Path(sys.prefix) / "bin" / "kubernetes-validate", "--strict", *MANIFESTS.iterdir()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count(" passed ")) == (0, 3), result.stdout
+
+
+def test_the_pod_has_real_options_and_time_to_drain():
+    pod = yaml.safe_load((MANIFESTS / "deployment.yaml").read_text())["spec"]["template"]["spec"]
+    settings = load_settings(
+        {}, {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
+    )
+    assert pod["terminationGracePeriodSeconds"] > settings.drain_timeout + 10
+
+
+def test_compose_and_the_images_have_real_options():
+    service = yaml.safe_load((ROOT / "configs" / "compose.yaml").read_text())["services"][
+        "denoised"
+    ]
+    image = dict(re.findall(r"(DENOISED_\w+)=(\S+)", (ROOT / "Dockerfile").read_text()))
+    settings = load_settings({}, image | service["environment"])
+    assert (settings.require_gpu, settings.on_loopback) == (True, False)
+    assert int(service["stop_grace_period"][:-1]) > settings.drain_timeout
+
+
+def test_the_health_check(tiny):
+    def status(port):
+        command = [sys.executable, ROOT / "scripts/image/healthcheck"]
+        return subprocess.run(
+            command, env={"DENOISED_PORT": str(port)}, capture_output=True
+        ).returncode
+
+    assert (status(urlsplit(tiny.url).port), status(free_port())) == (0, 1)
