@@ -51,8 +51,9 @@ def one_request(server, rng):
 def client(server, seed, until):
     rng, outcomes, longest = random.Random(seed), Counter(), 0.0
     while (began := time.monotonic()) < until:
-        outcomes[one_request(server, rng)] += 1
+        outcomes[outcome := one_request(server, rng)] += 1
         longest = max(longest, time.monotonic() - began)
+        time.sleep(0.5 if outcome == "429" else 0)
     return outcomes, longest
 
 

@@ -63,7 +63,7 @@ class Gate:
     def arrive(self, tickets: list[Ticket]) -> None:
         """Queues the choices of one request, all or none. Call `admit` before, and after."""
         for ticket in tickets:
-            self.refuse_if_impossible(ticket.cost)
+            self._refuse_if_impossible(ticket.cost)
         if self._obstacle(tickets[0]) or self.is_held_back:
             self._refuse_if_full(tickets[0])
         for ticket in tickets:
@@ -115,7 +115,7 @@ class Gate:
             by_readings[name] = max(reading.free - unseen - self.rules.margin, 0)
         return {"memory_limit": by_books, "free_memory": by_readings}
 
-    def refuse_if_impossible(self, cost: Bytes) -> None:
+    def _refuse_if_impossible(self, cost: Bytes) -> None:
         for name, size in cost.items():
             if size > (budget := self.rules.budget[name]):
                 raise NeverFits(

@@ -4,10 +4,11 @@ import asyncio
 import math
 import time
 from collections import deque
+from contextlib import suppress
 from typing import NoReturn
 
 from denoised.admission.gate import Gate, Ticket
-from denoised.errors import QueueFull, QueueTimeout, RequestError
+from denoised.errors import QueueFull, QueueTimeout
 from denoised.footprint import Bytes
 
 _RECHECK_SECONDS = 0.25  # other programs free memory too, and do not say so
@@ -18,7 +19,7 @@ class Queue:
     def __init__(self, gate: Gate, timeout: float | None = None) -> None:
         self.gate = gate
         self._timeout = timeout
-        self._verdicts: dict[Ticket, asyncio.Future[RequestError | None]] = {}
+        self._admitted: dict[Ticket, asyncio.Event] = {}
         self._admitted_at: dict[Ticket, float] = {}
         self._service_times: deque[float] = deque([1.0], maxlen=32)
         self._most_room = Bytes()
@@ -34,31 +35,26 @@ class Queue:
             error.retry_after = self.retry_after()
             raise
         for ticket in tickets:
-            self._verdicts[ticket] = asyncio.get_running_loop().create_future()
+            self._admitted[ticket] = asyncio.Event()
         self.wake()
 
     async def turn(self, ticket: Ticket, *, patient: bool = False) -> None:
-        verdict = self._verdicts[ticket]
-        if not verdict.done():
-            limit = None if patient else self._timeout
-            left = None if limit is None else ticket.arrived_at + limit - time.monotonic()
-            await asyncio.wait([verdict], timeout=left)
-        if not verdict.done():
-            waited, limit_ms = (
-                time.monotonic() - ticket.arrived_at,
-                int(1000 * (self._timeout or 0)),
-            )
+        """Returns when the ticket is admitted. Its timeout counts from the request's arrival."""
+        admitted, limit = self._admitted[ticket], None if patient else self._timeout
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit and ticket.arrived_at + limit - time.monotonic()):
+                await admitted.wait()
+        if limit and not admitted.is_set():
+            waited, limit_ms = time.monotonic() - ticket.arrived_at, round(1000 * limit)
             raise QueueTimeout(
                 f"not admitted within {limit_ms} ms: the request waited for {ticket.waits_for}",
                 numbers={"waited_ms": int(1000 * waited), "queue_timeout_ms": limit_ms},
                 retry_after=self.retry_after(),
             )
-        if refusal := verdict.result():
-            raise refusal
 
     def leave(self, ticket: Ticket) -> None:
         self.gate.leave(ticket)
-        self._verdicts.pop(ticket, None)
+        self._admitted.pop(ticket, None)
         if (admitted_at := self._admitted_at.pop(ticket, None)) is not None:
             self._service_times.append(time.monotonic() - admitted_at)
         self.wake()
@@ -71,7 +67,7 @@ class Queue:
     def wake(self) -> None:
         for ticket in self.gate.admit():
             self._admitted_at[ticket] = time.monotonic()
-            self._verdicts[ticket].set_result(None)
+            self._admitted[ticket].set()
             self.pool_hits += ticket.pooled
             self.pool_misses += bool(self.gate.rules.pool_size) and not ticket.pooled
         self.peak_booked |= self.gate.booked

@@ -12,7 +12,7 @@ import numpy as np
 from denoised.chat.parser import PROMPT_TAIL, ReplyParser, Text
 from denoised.decoding.reply import FinishReason, Odds
 from denoised.decoding.task import Task
-from denoised.serving.events import Event, Logprob
+from denoised.serving.events import Logprob, Part
 from denoised.serving.outbox import Outbox
 from denoised.serving.request import Request
 from denoised.serving.station import Station
@@ -28,7 +28,7 @@ class Choice:
         trace: ChoiceTrace,
         request: Request,
         station: Station,
-        publish: Callable[[Event], None],
+        publish: Callable[[Part], None],
     ) -> None:
         self.trace = trace
         self._task = task

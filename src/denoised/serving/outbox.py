@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Piece, Text, Thought
-from denoised.serving.events import Event, Finish, Logprob, Part
+from denoised.serving.events import Finish, Logprob, Part
 
 
 class Outbox:
-    def __init__(self, index: int, chunk_chars: int, publish: Callable[[Event], None]) -> None:
+    def __init__(self, index: int, chunk_chars: int, publish: Callable[[Part], None]) -> None:
         self._index = index
         self._chunk_chars = chunk_chars
         self._publish = publish

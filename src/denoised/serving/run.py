@@ -16,7 +16,7 @@ from denoised.admission.gate import Ticket
 from denoised.decoding.task import CanvasSampler, Sampler, Task
 from denoised.errors import ClientLeft, GenerationFailed, RequestError
 from denoised.serving.choice import Choice
-from denoised.serving.events import Admitted, Event, Usage
+from denoised.serving.events import Admitted, Event, Finish, Part, Usage
 from denoised.serving.recorder import Recorder
 from denoised.serving.request import Request
 from denoised.serving.sampling import configured
@@ -128,8 +128,9 @@ class Run:
         seed = self._station.budget.settings.seed if seed is None else seed
         return secrets.randbits(32) if seed is None or seed == -1 else seed % (1 << 64)
 
-    def _publish(self, event: Event) -> None:
-        self.trace.first_text_at = self.trace.first_text_at or time.monotonic()
+    def _publish(self, event: Part) -> None:
+        if not isinstance(event.content, Finish):
+            self.trace.first_text_at = self.trace.first_text_at or time.monotonic()
         self._events.put_nowait(event)
 
     def _close(self, task: asyncio.Task[None]) -> None:

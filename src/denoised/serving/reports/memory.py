@@ -40,15 +40,16 @@ def _how_many_fit(books: Books) -> Iterator[tuple[Obstacle, int]]:
         yield "engine", 0
     if gate.is_held_back:
         yield gate.waiting[0].waits_for or "queue_order", 0
+        return
     if gate.rules.max_running:
-        yield "concurrency", 0 if gate.is_held_back else gate.rules.max_running - len(gate.running)
+        yield "concurrency", gate.rules.max_running - len(gate.running)
     if budget.pool_size:
-        yield "context_pool", 0 if gate.is_held_back else len(gate.free_slots)
+        yield "context_pool", len(gate.free_slots)
     tokens = books.settings.n_ctx or books.settings.processing_tokens or _DEFAULT_REQUEST_TOKENS
     cost = budget.base if budget.pool_size else budget.fresh_cost(tokens, _DEFAULT_REQUEST_TOKENS)
     for obstacle, room in gate.rooms().items():
         if counts := [room[name] // size for name, size in cost.items() if size]:
-            yield obstacle, 0 if gate.is_held_back else min(counts)
+            yield obstacle, min(counts)
 
 
 def _largest_context(books: Books, room: Bytes, counts: dict[Obstacle, int]) -> int:
