@@ -5,8 +5,9 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from denoised.steps import Adjustment, HostOutput, Question, Summary
+from denoised.steps import Adjustment, Attention, HostOutput, Question, Rows, Summary
 from tests.support.backends import full_pass, loaded, logits_of, some_tokens, two_way
+from tests.support.recorded import RANDOM_CANVAS
 from tests.support.tiny import masked_shapes, write_masked
 
 
@@ -70,3 +71,37 @@ def test_sampling_on_the_device_equals_numpy(tiny_file, temperature):
         np.testing.assert_allclose(
             getattr(found, field.name), getattr(plain, field.name), atol=1e-4
         )
+
+
+def canvas_step(tokens, start):
+    return Rows(
+        tokens, start, start + len(tokens), Attention.CANVAS, np.arange(len(tokens), dtype=np.int32)
+    )
+
+
+@pytest.mark.parametrize("canvas", [False, True])
+def test_requests_that_share_a_step_get_what_each_would_alone(tiny_file, canvas):
+    first, second = some_tokens(20, 288), some_tokens(9, 288, seed=2)
+    if canvas:  # one is encoded while the other is denoised
+        encoding = Rows(first, 0, 20, Attention.CAUSAL, np.empty(0, np.int32))
+        steps = [
+            (encoding, canvas_step(second, 0)),
+            (canvas_step(first[:12], 20), canvas_step(second, 0)),
+        ]
+    else:
+        steps = [(two_way(first), two_way(second)), (two_way(first[4:8], 4, 20), two_way(second))]
+
+    def last_logits(together):
+        with loaded(RANDOM_CANVAS if canvas else tiny_file) as (backend, context):
+            other = backend.new_context(256)
+            for work in (list(zip((context, other), step, strict=True)) for step in steps):
+                outputs = backend.run(work) if together else (backend.run([w])[0] for w in work)
+                found = [
+                    out.logits(rows.outputs)
+                    for out, (_, rows) in zip(outputs, work, strict=True)
+                    if len(rows.outputs)
+                ]
+            other.free()
+        return np.concatenate(found)
+
+    assert np.abs(last_logits(True) - last_logits(False)).max() < 0.02

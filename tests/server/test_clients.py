@@ -107,6 +107,7 @@ def test_nulls_and_unknown_fields_are_accepted(toy):
     others = {
         "user": "u",
         "store": True,
+        "prompt": "p",
         "metadata": {"a": "b"},
         "response_format": {"type": "text"},
     }

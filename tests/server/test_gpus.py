@@ -43,6 +43,14 @@ def test_auto_offloads_as_many_layers_as_the_budget_holds(rpc, serve, starter_fi
     assert "try -ngl auto" in refusal("-m", starter_file, *flags, "-ngl", layers + 1)
 
 
+def test_a_restarted_engine_takes_the_same_placement(rpc, serve):
+    server = serve(*rpc, "-ngl", 3, "-ts", "1,2", "--require-gpu")
+    before = server.complete(max_tokens=9).json()["choices"]
+    server.engine.kill()
+    server.wait_for_log("running again")
+    assert server.complete(max_tokens=9).json()["choices"] == before
+
+
 def test_the_list_of_devices(rpc):
     lines = run_command("serve", "--list-devices", *rpc).stdout.splitlines()
     assert [line.split(":")[0].strip() for line in lines] == [

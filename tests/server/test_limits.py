@@ -11,6 +11,7 @@ import pytest
 from tests.support.server import peak_resident_mib, wait_until
 
 USER = {"role": "user", "content": "x"}
+DEEP_CALL = USER | {"tool_calls": [{"function": {"name": "f", "arguments": "[" * 70 + "]" * 70}}]}
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,7 @@ USER = {"role": "user", "content": "x"}
         ({"stop": ["x"] * 65}, "--max-stops"),
         ({"n": 129}, "--max-choices"),
         ({"metadata": json.loads("[" * 64 + "]" * 64)}, "--max-json-depth"),
+        ({"messages": [DEEP_CALL]}, "--max-json-depth"),
         ({"metadata": [0] * 1_000_001}, "--max-json-values"),
     ],
 )

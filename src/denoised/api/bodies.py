@@ -58,8 +58,26 @@ def within(settings: Settings, option: str, amount: int, param: str | None = Non
         )
 
 
+class Allowance:
+    """Counts the values of JSON before it is parsed: as objects they take thirty times the room."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._values = 0
+
+    def take(self, raw: bytes) -> None:
+        structure = _STRING.sub(b"", raw)
+        brackets = np.frombuffer(structure.translate(None, _NOT_BRACKETS), np.uint8)
+        self._values += structure.count(b",") + len(brackets) // 2
+        within(self._settings, "max_json_values", self._values)
+        opening = (brackets == ord("[")) | (brackets == ord("{"))
+        depth = np.where(opening, 1, -1).cumsum().max(initial=0)
+        within(self._settings, "max_json_depth", int(depth))
+
+
 def parse_body(raw: bytes, shape: type[Body], settings: Settings) -> Body:
-    _check_structure(raw, settings)
+    allowance = Allowance(settings)
+    allowance.take(raw)
     try:
         data = read_json(raw.removeprefix(codecs.BOM_UTF8).decode())
     except UnicodeDecodeError as error:
@@ -71,27 +89,20 @@ def parse_body(raw: bytes, shape: type[Body], settings: Settings) -> Body:
     for key in _LISTS.keys() & shape.model_fields.keys():
         if isinstance(items := data.get(key), list) and not (key == "prompt" and is_tokens(items)):
             within(settings, _LISTS[key], len(items), key)
-    return validated(shape, data)
+    return validated(shape, data, allowance=allowance)
 
 
-def validated(shape: type[Body], data: Any, *place: str | int) -> Body:
+def validated(
+    shape: type[Body], data: Any, *place: str | int, allowance: Allowance | None = None
+) -> Body:
     try:
-        return shape.model_validate(data)
+        return shape.model_validate(data, context=allowance)
     except ValidationError as error:
         raise _refusal(error.errors(include_url=False)[0], place) from None
 
 
 def is_tokens(items: list[Any]) -> bool:
     return bool(items) and all(type(item) is int for item in items)
-
-
-def _check_structure(raw: bytes, settings: Settings) -> None:
-    """Before parsing, because a body of tiny values takes thirty times its size as objects."""
-    structure = _STRING.sub(b"", raw)
-    brackets = np.frombuffer(structure.translate(None, _NOT_BRACKETS), np.uint8)
-    within(settings, "max_json_values", structure.count(b",") + len(brackets) // 2)
-    opening = (brackets == ord("[")) | (brackets == ord("{"))
-    within(settings, "max_json_depth", int(np.where(opening, 1, -1).cumsum().max(initial=0)))
 
 
 def _refusal(problem: ErrorDetails, place: tuple[str | int, ...]) -> InvalidRequest:

@@ -1,6 +1,6 @@
 """The fields that every generating route takes."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AliasChoices,
@@ -19,6 +19,7 @@ from denoised.errors import InvalidRequest
 from denoised.serving.request import Allocation, Prompt, Request
 from denoised.settings import Settings
 from denoised.settings.decoding import MOST_TOKENS, DecodingOptions
+from denoised.settings.server import CHUNK_CHARS
 
 TokenCount = Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]
 TopCount = Annotated[int | None, Field(ge=0, le=20)]
@@ -26,21 +27,15 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 _MOST_BIASES = 4096
 _NO_STRUCTURE = "this server cannot constrain its output"
-_NO_STATE = "this server stores nothing; send the whole conversation in `input`"
+_CONSTRAINTS = """grammar regex choice json_schema structured_outputs
+guided_json guided_regex guided_choice guided_grammar"""
 # Features of other servers that we lack. To ignore one would give a wrong reply in silence.
 _UNSUPPORTED = {
-    **dict.fromkeys(
-        ("grammar", "regex", "choice", "json_schema", "structured_outputs"), _NO_STRUCTURE
-    ),
-    **dict.fromkeys(
-        ("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _NO_STRUCTURE
-    ),
-    **dict.fromkeys(("previous_response_id", "conversation", "background"), _NO_STATE),
+    **dict.fromkeys(_CONSTRAINTS.split(), _NO_STRUCTURE),
     **dict.fromkeys(("functions", "function_call"), "use `tools` and `tool_choice`"),
     "audio": "this model writes text only",
     "chat_template": "a template is never taken from a request",
     "diffusing": "this server does not stream unsettled text",
-    "prompt": "this route takes messages, not a prompt",
     "suffix": "this server cannot fill in the middle",
     "web_search_options": "this server cannot search",
 }
@@ -64,7 +59,7 @@ def _plain(kind: Any) -> Any:
     return kind
 
 
-def one_or_many(value: Any) -> Any:
+def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -84,6 +79,8 @@ class PlainFormat(Wire):
 class GenerationBody(Wire, DecodingOptions):
     """The fields of every generating route."""
 
+    unsupported: ClassVar[dict[str, str]] = _UNSUPPORTED
+
     model: str | None = None
     """Any name is accepted: the server has one model."""
     max_completion_tokens: TokenCount = None
@@ -92,7 +89,7 @@ class GenerationBody(Wire, DecodingOptions):
     """The same. Zero or less is the server's default."""
     stop: Annotated[
         list[Annotated[str, Field(max_length=1024)]],
-        BeforeValidator(one_or_many, json_schema_input_type=str | list[str]),
+        BeforeValidator(_one_or_many, json_schema_input_type=str | list[str]),
     ] = Field(default_factory=list)
     """The answer ends before the first of these texts."""
     presence_penalty: Penalty = 0
@@ -119,9 +116,9 @@ class GenerationBody(Wire, DecodingOptions):
     @model_validator(mode="before")
     @classmethod
     def _nothing_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name in _UNSUPPORTED.keys() - cls.model_fields.keys():
+        for name, reason in cls.unsupported.items():
             if data.get(name) not in (None, False, "", [], "none"):
-                raise InvalidRequest(f"{name}: {_UNSUPPORTED[name]}", param=name)
+                raise InvalidRequest(f"{name}: {reason}", param=name)
         return data
 
     @property
@@ -171,7 +168,9 @@ class GenerationBody(Wire, DecodingOptions):
                 _THOUGHTS.get(settings.reasoning_format, "apart"),
             ),
             stream=self.stream,
-            chunk_chars=_positive(self.stream_chunk_chars, settings.stream_chunk_chars),
+            chunk_chars=_positive(
+                self.stream_chunk_chars, settings.stream_chunk_chars, CHUNK_CHARS
+            ),
         )
 
     def _allocation(self, settings: Settings) -> Allocation:

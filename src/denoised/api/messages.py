@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, ValidationInfo
 
-from denoised.api.bodies import Wire, read_json
+from denoised.api.bodies import Allowance, Wire, read_json
 from denoised.chat.template import RESERVED_NAMES
 from denoised.errors import InvalidRequest
 from denoised.serving.request import Chat
@@ -40,7 +40,9 @@ def _as_text(content: Any) -> Any:
     return "".join(map(_text_of, content)) if isinstance(content, list) else content
 
 
-def _as_object(arguments: Any) -> Any:
+def _as_object(arguments: Any, info: ValidationInfo) -> Any:
+    if isinstance(arguments, str) and isinstance(info.context, Allowance):
+        info.context.take(arguments.encode())
     try:
         return read_json(arguments or "{}") if isinstance(arguments, str) else arguments
     except ValueError:

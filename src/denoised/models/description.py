@@ -1,15 +1,18 @@
 """What the header of a file says about the model in it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from denoised.decoding.task import CanvasSampler, Sampler, Traits
 from denoised.errors import StartupError
 from denoised.models import diffusion_gemma, dream, llada, llada_moe, rnd1
 from denoised.models.family import Family
+from denoised.models.hyperparameters import Hyperparameters
 from denoised.runtime.gguf_file import GgufFile, read_gguf
 from denoised.runtime.vocabulary import Vocabulary
 from denoised.settings import Settings
+from denoised.settings.admission import LONGEST_CONTEXT
 
 FAMILIES = {
     module.FAMILY.architecture: module.FAMILY
@@ -41,11 +44,11 @@ class Description:
 
     @property
     def layers(self) -> int:
-        return int(self.file.required(f"{self.file.architecture}.block_count"))
+        return Hyperparameters(self.file).layers
 
-    @property
+    @cached_property
     def context_length(self) -> int:
-        return int(self.file.required(f"{self.file.architecture}.context_length"))
+        return min(Hyperparameters(self.file).count("context_length"), LONGEST_CONTEXT)
 
     @property
     def chat_template(self) -> str | None:

@@ -99,6 +99,7 @@ def _pinned(settings: Settings, planned: Planned) -> Settings:
         "device": list(planned.gpu_layers) or ["none"],
         "tensor_split": list(planned.gpu_layers.values()),
         "split_mode": "layer",
+        "require_gpu": False,  # a named device that has gone is an error anyway
     }
     return settings.model_copy(update=placement)
 

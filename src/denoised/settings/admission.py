@@ -7,7 +7,9 @@ from pydantic import Field
 from denoised.settings.decoding import MOST_TOKENS
 from denoised.settings.option import Also, Options
 
-Tokens = Annotated[int, Field(ge=0, le=MOST_TOKENS)]
+LONGEST_CONTEXT = 1 << 24
+
+Tokens = Annotated[int, Field(ge=0, le=LONGEST_CONTEXT)]
 Amount = Annotated[int, Field(ge=0, le=1 << 40)]
 
 

@@ -8,6 +8,8 @@ from pydantic import Field
 
 from denoised.settings.option import LISTED, Also, Options
 
+CHUNK_CHARS = 96
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -27,7 +29,7 @@ class HttpOptions(Options):
     """Threads for tokenising and other blocking work. 0 is 4."""
     streaming: bool = True
     """When off, a request with `stream` gets a 400."""
-    stream_chunk_chars: Annotated[int, Field(ge=1)] = 96
+    stream_chunk_chars: int = CHUNK_CHARS
     """The most characters in one chunk of a stream."""
     sse_ping_interval: Annotated[float, Field(gt=0)] = 10
     """Seconds between a stream's keep-alive comments. After three, it gets an empty chunk."""

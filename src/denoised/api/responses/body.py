@@ -4,12 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import structlog
 from pydantic import BeforeValidator, Field
 
-from denoised.api.bodies import Wire, validated, within
+from denoised.api.bodies import Allowance, Wire, validated, within
 from denoised.api.fields import GenerationBody, PlainFormat, TokenCount, TopCount, named
 from denoised.api.messages import (
     Arguments,
@@ -76,6 +76,11 @@ class TextOptions(Wire):
 
 
 class ResponsesBody(Conversation, GenerationBody):
+    unsupported: ClassVar[dict[str, str]] = GenerationBody.unsupported | dict.fromkeys(
+        ("previous_response_id", "conversation", "prompt", "background"),
+        "this server stores nothing; send the whole conversation in `input`",
+    )
+
     input: Annotated[
         list[dict[str, Any]],
         BeforeValidator(_as_items, json_schema_input_type=str | list[dict[str, Any]]),
@@ -107,7 +112,7 @@ class ResponsesBody(Conversation, GenerationBody):
         functions = [
             each.model_copy(update={"name": name}) for name, (_, each) in self.functions.items()
         ]
-        chat = self.chat(self._messages(), functions, self.reasoning.effort)
+        chat = self.chat(self._messages(Allowance(settings)), functions, self.reasoning.effort)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         top = (self.top_logprobs or 0) if wants_logprobs else None
         return self.request_for([chat], settings, calls=self.calls_allowed(chat), top_logprobs=top)
@@ -128,7 +133,7 @@ class ResponsesBody(Conversation, GenerationBody):
         if left_out:
             log.info(f"left out tools that this server cannot run: {', '.join(sorted(left_out))}")
 
-    def _messages(self) -> list[Message]:
+    def _messages(self, allowance: Allowance) -> list[Message]:
         messages = [Message(role="system", content=self.instructions)] if self.instructions else []
         shown_as = {(space, each.name): name for name, (space, each) in self.functions.items()}
 
@@ -152,7 +157,10 @@ class ResponsesBody(Conversation, GenerationBody):
                         p.text for p in thought.content or thought.summary
                     )
                 case "function_call":
-                    call, turn = validated(_FunctionCall, item, "input", index), own_turn()
+                    call, turn = (
+                        validated(_FunctionCall, item, "input", index, allowance=allowance),
+                        own_turn(),
+                    )
                     called = Called(
                         name=shown_as.get((call.namespace, call.name), call.name),
                         arguments=call.arguments,
