@@ -1,10 +1,13 @@
 """Our graphs against libllama, on the same file."""
 
+import ctypes
 from dataclasses import replace
 from itertools import product
 
+import llama_cpp
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType
 from structlog.testing import capture_logs
 
 from denoised.decoding.decoder import decoder_for
@@ -85,6 +88,17 @@ def test_each_family(tmp_path, family, quants, tolerance, flash):
 )
 def test_what_real_files_have(tmp_path, family, variant):
     assert_parity(write_variant(tmp_path, family, *VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_published_quantisation_as_llama_cpp_makes_it(tmp_path, family):
+    source, path = write_masked(tmp_path / "f32.gguf", family, width=256), tmp_path / "q4_k_m.gguf"
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    assert llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(params)) == 0
+    kinds = {GGMLQuantizationType(t.kind).name for t in describe(path).file.tensors.values()}
+    assert {"Q4_K", "Q6_K"} <= kinds
+    assert_parity(path)
 
 
 def test_heads_that_are_wider_than_the_model(tmp_path):

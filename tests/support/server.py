@@ -204,4 +204,4 @@ class Server:
 
 CLOSING = ("generation_complete", "request_error")
 REFERENCE = {"confidence_threshold": 0, "dual_cache": False, "short_tail": False}
-SLOWEST = REFERENCE | {"early_stop": False, "block_length": 1}
+SLOWEST = REFERENCE | {"early_stop": False, "block_length": 1, "guidance_scale": 1}

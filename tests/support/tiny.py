@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-WIDTH, INNER, LAYERS, HEADS, KV_HEADS = 64, 96, 3, 4, 2
+WIDTH, LAYERS, HEADS, KV_HEADS = 64, 3, 4, 2
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|mask|>"]
 END, MASK = 2, 3
 CHATML = (
@@ -26,36 +26,36 @@ def add_vocabulary(writer, size, pre="qwen2", control=CONTROL, user_defined=()):
     writer.add_token_merges(["h e"])
 
 
-def masked_shapes(architecture, vocabulary):
+def masked_shapes(architecture, vocabulary, width=WIDTH):
     """In NumPy's order."""
-    head = WIDTH // HEADS
+    head, inner, expert = width // HEADS, 3 * width // 2, width // 2
     layer = {
-        "attn_norm.weight": (WIDTH,),
-        "ffn_norm.weight": (WIDTH,),
-        "attn_q.weight": (WIDTH, WIDTH),
-        "attn_k.weight": (KV_HEADS * head, WIDTH),
-        "attn_v.weight": (KV_HEADS * head, WIDTH),
-        "attn_output.weight": (WIDTH, WIDTH),
+        "attn_norm.weight": (width,),
+        "ffn_norm.weight": (width,),
+        "attn_q.weight": (width, width),
+        "attn_k.weight": (KV_HEADS * head, width),
+        "attn_v.weight": (KV_HEADS * head, width),
+        "attn_output.weight": (width, width),
     }
     if architecture in ("llada-moe", "rnd1"):
         layer |= {
             "attn_q_norm.weight": (head,),
             "attn_k_norm.weight": (head,),
-            "ffn_gate_inp.weight": (8, WIDTH),
-            "ffn_gate_exps.weight": (8, 32, WIDTH),
-            "ffn_up_exps.weight": (8, 32, WIDTH),
-            "ffn_down_exps.weight": (8, WIDTH, 32),
+            "ffn_gate_inp.weight": (8, width),
+            "ffn_gate_exps.weight": (8, expert, width),
+            "ffn_up_exps.weight": (8, expert, width),
+            "ffn_down_exps.weight": (8, width, expert),
         }
     else:
         layer |= {
-            "ffn_gate.weight": (INNER, WIDTH),
-            "ffn_up.weight": (INNER, WIDTH),
-            "ffn_down.weight": (WIDTH, INNER),
+            "ffn_gate.weight": (inner, width),
+            "ffn_up.weight": (inner, width),
+            "ffn_down.weight": (width, inner),
         }
     return {
-        "token_embd.weight": (vocabulary, WIDTH),
-        "output_norm.weight": (WIDTH,),
-        "output.weight": (vocabulary, WIDTH),
+        "token_embd.weight": (vocabulary, width),
+        "output_norm.weight": (width,),
+        "output.weight": (vocabulary, width),
         **{f"blk.{i}.{name}": shape for i in range(LAYERS) for name, shape in layer.items()},
     }
 
@@ -81,6 +81,7 @@ def write_masked(
     *,
     quants=("F32",),
     vocabulary=320,
+    width=WIDTH,
     shapes=None,
     keys=None,
     parts=1,
@@ -88,7 +89,7 @@ def write_masked(
     **tokeniser,
 ):
     """`shapes` and `keys` add to the usual ones, or with None remove. The model never ends."""
-    shapes = masked_shapes(architecture, vocabulary) | (shapes or {})
+    shapes = masked_shapes(architecture, vocabulary, width) | (shapes or {})
     shapes = {name: shape for name, shape in shapes.items() if shape}
     writer = gguf.GGUFWriter(
         path, architecture, split_max_tensors=-(-len(shapes) // parts) * (parts > 1)
@@ -96,15 +97,19 @@ def write_masked(
     usual = {
         "block_count": LAYERS,
         "context_length": 4096,
-        "embedding_length": WIDTH,
-        "feed_forward_length": INNER,
+        "embedding_length": width,
+        "feed_forward_length": 3 * width // 2,
         "attention.head_count": HEADS,
         "attention.head_count_kv": KV_HEADS,
         "attention.layer_norm_rms_epsilon": 1e-5,
         "rope.freq_base": 5000.0,
     }
     if architecture in ("llada-moe", "rnd1"):
-        usual |= {"expert_count": 8, "expert_used_count": 3, "expert_feed_forward_length": 32}
+        usual |= {
+            "expert_count": 8,
+            "expert_used_count": 3,
+            "expert_feed_forward_length": width // 2,
+        }
     add_keys(
         writer,
         {f"{architecture}.{key}": value for key, value in usual.items()}
@@ -125,7 +130,7 @@ def write_masked(
         if len(shape) == 1:
             values = 0.3 * values + name.endswith("norm.weight")
         elif name == "output.weight":
-            values *= 3 / np.sqrt(WIDTH, dtype=np.float32)
+            values *= 3 / np.sqrt(width, dtype=np.float32)
             values[: len(CONTROL)] = 0
         else:
             values /= np.sqrt(shape[-1], dtype=np.float32)

@@ -46,7 +46,8 @@ def add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(_: Request, error: HTTPException) -> JSONResponse:
-        response = error_response(errors.InvalidRequest(error.detail), error.status_code)
+        refusal = errors.InvalidRequest(f"{error.detail}; /openapi.json lists the routes")
+        response = error_response(refusal, error.status_code)
         response.headers.update(error.headers or {})
         return response
 
