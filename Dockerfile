@@ -19,7 +19,8 @@ WORKDIR /src
 COPY scripts/image scripts/image
 RUN scripts/image/install-packages build-essential python3-venv
 COPY pyproject.toml ./
-RUN CUDAARCHS="${CUDA_ARCHITECTURES}" CMAKE_ARGS="-DGGML_CUDA=ON" scripts/image/build-llama /opt/denoised
+RUN CMAKE_ARGS="-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}" \
+    scripts/image/build-llama /opt/denoised
 COPY README.md LICENSE ./
 COPY src src
 RUN /opt/denoised/bin/pip install --no-cache-dir .
