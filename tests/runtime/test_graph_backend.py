@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from denoised.steps import Adjustment, Attention, HostOutput, Question, Rows, Summary
+from scripts.gemma import full_size
+from scripts.gemma.layout import Sizes
 from tests.support.backends import full_pass, loaded, logits_of, some_tokens, two_way
 from tests.support.recorded import RANDOM_CANVAS
 from tests.support.tiny import masked_shapes, write_masked
@@ -44,6 +46,21 @@ def test_repacked_weights_equal_mapped_ones(tmp_path):
     path = write_masked(tmp_path / "m.gguf", quants=["Q4_0"])
     repacked, mapped = (full_pass(path, some_tokens(30), repack=each) for each in (True, False))
     assert np.abs(repacked - mapped).max() < 0.4
+
+
+def test_a_canvas_models_weights_stay_mapped_unless_asked(tmp_path):
+    sizes = Sizes(
+        vocabulary=512,
+        width=256,
+        inner=64,
+        sliding=(True, False),
+        heads=8,
+        experts=8,
+        expert_inner=32,
+    )
+    full_size.write(path := tmp_path / "m.gguf", sizes)
+    with loaded(path) as (usual, _), loaded(path, repack=False) as (mapped, _):
+        assert usual.footprint(256) == mapped.footprint(256)
 
 
 def test_weights_that_are_not_repacked_stay_mapped(tiny_file):

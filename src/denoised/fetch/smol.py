@@ -18,7 +18,7 @@ BASE_FILES = ("model.safetensors", "vocab.json", "merges.txt")
 _LAYERS, _HEADS, _KV_HEADS, _HEAD_SIZE, _INNER = 30, 9, 3, 64, 1536
 _START, _END, _MASK, _CONTROL_TOKENS = 1, 2, 16, 17
 _ADAPTER_SCALE = 2
-_CHATML = (
+CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}"
@@ -114,4 +114,4 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:
     writer.add_eos_token_id(_END)
     writer.add_pad_token_id(_END)
     writer.add_mask_token_id(_MASK)
-    writer.add_chat_template(_CHATML)
+    writer.add_chat_template(CHAT_TEMPLATE)

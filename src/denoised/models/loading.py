@@ -89,7 +89,9 @@ def _backend_name(model: Description, settings: Settings) -> str:
 
 def _backend(model: Description, placement: Placement, settings: Settings) -> Backend:
     threads = max(settings.threads, 0) or system.usable_cores()
-    flash, repack = _FLASH[settings.flash_attn], settings.repack
+    flash = _FLASH[settings.flash_attn]
+    # It speeds up narrow steps only. A canvas gains nothing, and its weights could not be evicted.
+    repack = not model.step_rows(settings) if settings.repack is None else settings.repack
     if settings.backend == "llama":
         return LlamaBackend(model.file, placement, threads=threads, flash=flash, repack=repack)
     return GraphBackend(

@@ -65,7 +65,8 @@ class RuntimeOptions(Options):
         BeforeValidator(_on_or_off),
     ] = "auto"
     """Flash attention. `auto` uses it where the device has it."""
-    repack: bool = True
-    """Copy weights into the layout that the CPU multiplies fastest, where it has one."""
+    repack: bool | None = None
+    """Copy weights into the layout that the CPU multiplies fastest, rather than keep them mapped.
+    Unset is on for masked models, and off for canvas models."""
     step_timeout: Annotated[float, Field(gt=0)] = 600
     """Seconds that one step may take before the engine counts as hung, and is restarted."""
