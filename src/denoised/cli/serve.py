@@ -95,10 +95,10 @@ async def _serve(settings: Settings, listener: socket.socket) -> int:
     serving = asyncio.create_task(service.serve(url, port))
     draining = asyncio.create_task(_drain_on_signal(server, service))
     try:
-        await asyncio.wait([listening, serving, draining], return_when=asyncio.FIRST_COMPLETED)
-        return (
-            serving if serving.done() else draining if draining.done() else listening
-        ).result() or 0
+        ended, _ = await asyncio.wait(
+            [listening, serving, draining], return_when=asyncio.FIRST_COMPLETED
+        )
+        return ended.pop().result() or 0
     finally:
         draining.cancel()
         serving.cancel()
