@@ -37,6 +37,11 @@ class Budget:
         return given & self.totals
 
     @property
+    def warm_tokens(self) -> int:
+        """The most that a warm context holds, or 0 without a pool."""
+        return self.pool_tokens if self.pool_size else 0
+
+    @property
     def margin(self) -> int:
         return self.settings.memory_safety_margin_mb * MIB
 

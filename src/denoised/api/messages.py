@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, ValidationInfo
 
 from denoised.api.bodies import Allowance, Wire, read_json
+from denoised.chat.calls import NAME_CHARACTER
 from denoised.chat.template import RESERVED_NAMES
 from denoised.errors import InvalidRequest
 from denoised.serving.request import Chat
@@ -63,7 +64,7 @@ def _plain_variables(variables: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tool_name(name: str) -> str:
-    if not re.fullmatch(r"[\w.:/-]{1,256}", name):
+    if not re.fullmatch(NAME_CHARACTER + "{1,256}", name):
         raise ValueError("a name is made of letters, digits and _ . : / -")
     return name
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-_NAME = r"[\w.:/-]+"
+NAME_CHARACTER = r"[\w.:/-]"
+_NAME = f"{NAME_CHARACTER}+"
 _JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
 _SCALAR = re.compile(rf"{_JSON_STRING}|[\w.+-]+", re.DOTALL)
 _BARE_KEY = re.compile(r"[^:,{}\[\]]+")

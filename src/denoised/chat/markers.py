@@ -14,8 +14,9 @@ _FIRST_SURROGATE = 0xD800
 class Markers:
     def __init__(self, tokens: dict[str, int]) -> None:
         self.tokens = {text: token for text, token in tokens.items() if len(text) > 1}
-        self._pattern = re.compile(f"({_alternatives(self.tokens) or '(?!)'})")
-        self._starts = re.compile(f"(?={_alternatives(self.tokens) or '(?!)'}).", re.DOTALL)
+        any_marker = _alternatives(self.tokens) or "(?!)"
+        self._pattern = re.compile(f"({any_marker})")
+        self._starts = re.compile(f"(?={any_marker}).", re.DOTALL)
         self._prefixes = {text[:end] for text in self.tokens for end in range(1, len(text))}
         self._longest = max(map(len, self.tokens), default=0)
         firsts = sorted({text[0] for text in self.tokens})

@@ -28,6 +28,16 @@ class Thought:
 Piece = Text | Thought | ToolCall
 
 
+def add_piece(pieces: list[Piece], piece: Piece) -> None:
+    """Text joins the last piece, if that is of its kind."""
+    if isinstance(piece, ToolCall):
+        pieces.append(piece)
+    elif pieces and isinstance(last := pieces[-1], type(piece)):
+        pieces[-1] = type(piece)(last.text + piece.text)
+    elif piece.text:
+        pieces.append(piece)
+
+
 @dataclass(frozen=True)
 class Reading:
     stops: Collection[str] = ()
@@ -51,6 +61,7 @@ class ReplyParser:
         own = [marker for marker in syntax.markers if marker in tokens]
         self._signs = {marker: chr(_FIRST_SIGN + index) for index, marker in enumerate(own)}
         self._sign_of_token = {tokens[marker]: sign for marker, sign in self._signs.items()}
+        self._without_signs = dict.fromkeys(map(ord, self._signs.values()))
         self._channels = {self._sign(channel.open): channel for channel in syntax.thoughts}
         self._form = syntax.calls if reading.calls != "none" else None
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -187,7 +198,7 @@ class ReplyParser:
         self._add(Text, inline[self._reading.thoughts])
 
     def _emit(self, text: str) -> None:
-        text = text.translate(dict.fromkeys(map(ord, self._signs.values())))
+        text = text.translate(self._without_signs)
         if self.thinking:
             self._add(Thought, text if self._reading.thoughts != "inline" else "")
             self._add(Text, text if self._reading.thoughts != "apart" else "")
@@ -198,10 +209,7 @@ class ReplyParser:
             self._add(Text, plain)
 
     def _add(self, kind: type[Text | Thought], text: str) -> None:
-        if self._pieces and isinstance(last := self._pieces[-1], kind):
-            self._pieces[-1] = kind(last.text + text)
-        elif text:
-            self._pieces.append(kind(text))
+        add_piece(self._pieces, kind(text))
 
     def _take(self) -> list[Piece]:
         pieces, self._pieces = self._pieces, []

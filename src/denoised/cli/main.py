@@ -67,9 +67,15 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, Se
         and arguments[0] not in ("-h", "--help", "--version")
     ):
         arguments = ["serve", *arguments]  # as llama-diffusion-http was called
+    known = [
+        each
+        for _, fields in groups()
+        for name, field in fields.items()
+        for each in flags(name, field) + off_flags(name, field)
+    ]
     # Before argparse, which would read llama-server's -md as "-m d".
     for word in arguments[1:]:
-        _refuse_if_unknown(word.partition("=")[0])
+        _refuse_if_unknown(word.partition("=")[0], known)
     given, extra = _parser().parse_known_args(arguments)
     if extra:
         raise _UsageError(f"unexpected argument {extra[0]!r}; name a model with -m or -hf")
@@ -90,13 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _refuse_if_unknown(word: str) -> None:
-    known = [
-        each
-        for _, fields in groups()
-        for name, field in fields.items()
-        for each in flags(name, field) + off_flags(name, field)
-    ]
+def _refuse_if_unknown(word: str, known: list[str]) -> None:
     if word in (*known, "-h", "--help") or not re.fullmatch(r"--[\w-]+|-[a-zA-Z]+", word):
         return
     if _DRAFT_FLAG.match(word):

@@ -42,7 +42,7 @@ class Description:
     def name(self) -> str:
         return str(self.file.metadata.get("general.name") or self.file.path.name)
 
-    @property
+    @cached_property
     def layers(self) -> int:
         return Hyperparameters(self.file).layers
 

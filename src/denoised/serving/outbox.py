@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from denoised.chat.calls import ToolCall
-from denoised.chat.parser import Piece, Text, Thought
+from denoised.chat.parser import Piece, Text, add_piece
 from denoised.serving.events import Finish, Logprob, Part
 
 
@@ -22,11 +22,7 @@ class Outbox:
     def add(self, pieces: list[Piece], logprob: Logprob | None = None) -> None:
         self._waiting.extend([logprob] if logprob else [])
         for piece in pieces:
-            last = self._pieces[-1] if self._pieces else None
-            if isinstance(piece, Text | Thought) and isinstance(last, type(piece)):
-                self._pieces[-1] = type(piece)(last.text + piece.text)
-            else:
-                self._pieces.append(piece)
+            add_piece(self._pieces, piece)
 
     def flush(self) -> None:
         pieces, self._pieces = self._pieces, []

@@ -13,7 +13,6 @@ from denoised.serving.reports import full, summary
 from denoised.serving.reports.books import Books
 from denoised.serving.reports.readings import Json, Readings
 from denoised.serving.request import Request
-from denoised.serving.sizing import DEFAULT_MAX_TOKENS
 from denoised.serving.trace import Asked, Caller, Trace
 from denoised.settings import Settings
 from denoised.telemetry.audit import AuditLog
@@ -49,7 +48,7 @@ class Recorder:
     def began(self, trace: Trace, request: Request) -> None:
         station, temperature = self.books.station, request.options.temperature
         trace.asked = Asked(
-            max_tokens=request.max_tokens or (0 if station.canvas_length else DEFAULT_MAX_TOKENS),
+            max_tokens=request.max_tokens or station.usual_limit,
             temperature=getattr(station.sampler, "temperature", 0.0)
             if temperature is None
             else temperature,

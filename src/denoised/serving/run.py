@@ -13,13 +13,13 @@ from concurrent.futures import Executor
 import structlog
 
 from denoised.admission.gate import Ticket
-from denoised.decoding.task import CanvasSampler, Sampler, Task
+from denoised.decoding.task import Sampler, Task
 from denoised.errors import ClientLeft, GenerationFailed, RequestError
 from denoised.serving.choice import Choice
 from denoised.serving.events import Admitted, Event, Finish, Part, Usage
 from denoised.serving.recorder import Recorder
 from denoised.serving.request import Request
-from denoised.serving.sampling import configured
+from denoised.serving.sampling import canvas_length_of, configured
 from denoised.serving.station import Station
 from denoised.serving.trace import ChoiceTrace, Trace
 from denoised.steps import Ints
@@ -99,7 +99,7 @@ class Run:
     def _choices(self, prompts: list[Ints], sampler: Sampler) -> list[Choice]:
         station, request, trace = self._station, self._request, self.trace
         station.model.known(list(request.penalties.bias), "logit_bias")
-        canvas = sampler.canvas_length if isinstance(sampler, CanvasSampler) else 0
+        canvas = canvas_length_of(sampler)
         # A thought that is cut in mid-canvas moves the later canvases along by up to one.
         spare = canvas if station.budget.settings.reasoning_budget >= 0 else 0
         room, choices = station.queue.room_alone(), list[Choice]()
@@ -117,9 +117,7 @@ class Run:
                     request.penalties,
                     request.top_logprobs,
                 )
-                own = ChoiceTrace(
-                    len(prompt), size, Ticket(size.cost, size.pooled, trace.id, trace.arrived_at)
-                )
+                own = ChoiceTrace(size, Ticket(size.cost, size.pooled, trace.id, trace.arrived_at))
                 choices.append(Choice(len(choices), task, own, request, station, self._publish))
         return choices
 

@@ -5,6 +5,11 @@ from denoised.errors import InvalidRequest
 from denoised.settings.decoding import DecodingOptions
 
 
+def canvas_length_of(sampler: Sampler) -> int:
+    """0 for a masked model."""
+    return sampler.canvas_length if isinstance(sampler, CanvasSampler) else 0
+
+
 def configured(sampler: Sampler, options: DecodingOptions, step_rows: int) -> Sampler:
     sampler = options.applied_to(sampler)
     if not isinstance(sampler, CanvasSampler):

@@ -41,14 +41,14 @@ class Service:
     @property
     def station(self) -> Station:
         if self._station is None:
-            raise NotReady("the model is loading", retry_after=_RETRY_SECONDS)
+            raise _loading()
         return self._station
 
     def unhealthy(self) -> RequestError | None:
         if self._draining:
             return _draining()
         if self._station is None:
-            return NotReady("the model is loading", retry_after=_RETRY_SECONDS)
+            return _loading()
         if not self._station.engine.ready:
             return Restarting("the engine is restarting", retry_after=_RETRY_SECONDS)
         return None
@@ -105,6 +105,10 @@ class Service:
         books = self.recorder.books if self._station else None
         lost = self.recorder.audit.lost_records
         return self.recorder.metrics.render(gauges(books, lost, healthy=not self.unhealthy()))
+
+
+def _loading() -> NotReady:
+    return NotReady("the model is loading", retry_after=_RETRY_SECONDS)
 
 
 def _draining() -> Draining:

@@ -39,11 +39,7 @@ class Sizer:
         if settings.context_pool_strict:
             return self.budget.pool_tokens
         given = settings.n_ctx or settings.processing_tokens
-        return given or max(self.model_tokens, self._pool_tokens)
-
-    @property
-    def _pool_tokens(self) -> int:
-        return self.budget.pool_tokens if self.budget.pool_size else 0
+        return given or max(self.model_tokens, self.budget.warm_tokens)
 
     def size(
         self, prompt: int, limit: int | None, canvas: int, asked: Allocation, room: Bytes
@@ -56,8 +52,8 @@ class Sizer:
         if least > ceiling:
             raise _too_long(least, ceiling, asked)
         wanted = limit or self._usual_limit(prompt, canvas, asked, ceiling)
-        if not explicit and prompt + _whole(wanted, unit) > self._pool_tokens:
-            affordable = max(self.budget.largest_fresh(room, ceiling), self._pool_tokens)
+        if not explicit and prompt + _whole(wanted, unit) > self.budget.warm_tokens:
+            affordable = max(self.budget.largest_fresh(room, ceiling), self.budget.warm_tokens)
             ceiling = min(ceiling, affordable) if affordable >= least else ceiling
         max_tokens = min(wanted, (ceiling - prompt) // unit * unit)
         needed = prompt + _whole(max_tokens, unit)
@@ -72,9 +68,9 @@ class Sizer:
                 param="n_batch" if n_batch == batch else "n_ubatch",
                 numbers={"needed_tokens": needed, "context_tokens": batch},
             )
-        pooled = max(needed, explicit) <= self._pool_tokens
+        pooled = max(needed, explicit) <= self.budget.warm_tokens
         if not pooled and self.budget.settings.context_pool_strict:
-            raise _too_long(explicit, self._pool_tokens, Allocation())
+            raise _too_long(explicit, self.budget.warm_tokens, Allocation())
         cost = (
             self.budget.base
             if pooled
@@ -93,10 +89,10 @@ class Sizer:
             return DEFAULT_MAX_TOKENS
         if asked.n_ctx or asked.processing_tokens:
             return ceiling
-        left = (self._pool_tokens - prompt) // canvas * canvas
+        left = (self.budget.warm_tokens - prompt) // canvas * canvas
         return (
             left
-            if left >= max(self._pool_tokens // 4, 1)
+            if left >= max(self.budget.warm_tokens // 4, 1)
             else _whole(max(asked.headroom, 1), canvas)
         )
 

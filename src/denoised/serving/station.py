@@ -12,18 +12,18 @@ from denoised.admission.budget import Budget, fits_gpus, plan_budget
 from denoised.admission.gate import Gate, Reading
 from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
-from denoised.decoding.task import CanvasSampler, Sampler, Traits
+from denoised.decoding.task import Sampler, Traits
 from denoised.engine.client import Engine
 from denoised.engine.messages import Load, Planned
 from denoised.engine.supervisor import Supervisor
 from denoised.errors import InvalidRequest, StartupError
 from denoised.fetch.locate import locate
-from denoised.footprint import HOST, MIB
+from denoised.footprint import HOST
 from denoised.models.description import Description, describe
 from denoised.models.loading import plan_backend
 from denoised.serving.model import Model
-from denoised.serving.sampling import configured
-from denoised.serving.sizing import Sizer
+from denoised.serving.sampling import canvas_length_of, configured
+from denoised.serving.sizing import DEFAULT_MAX_TOKENS, Sizer
 from denoised.settings import Settings
 
 Result = TypeVar("Result")
@@ -44,7 +44,12 @@ class Station:
 
     @property
     def canvas_length(self) -> int:
-        return self.sampler.canvas_length if isinstance(self.sampler, CanvasSampler) else 0
+        return canvas_length_of(self.sampler)
+
+    @property
+    def usual_limit(self) -> int:
+        """The output limit that records show where nobody set one. 0 is none."""
+        return 0 if self.canvas_length else DEFAULT_MAX_TOKENS
 
 
 async def open_station(settings: Settings, monitor: Monitor) -> Station:
@@ -106,7 +111,7 @@ def _pinned(settings: Settings, planned: Planned) -> Settings:
 
 def _load(settings: Settings, budget: Budget) -> Load:
     checks = settings.gpu_memory_guard and settings.post_context_memory_check
-    least_free = settings.memory_safety_margin_mb * MIB // 2 if checks else 0
+    least_free = budget.margin // 2 if checks else 0
     return Load(budget.pool_size, budget.pool_tokens, settings.context_pool_clear, least_free)
 
 

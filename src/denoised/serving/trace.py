@@ -41,7 +41,6 @@ class Moment:
 
 @dataclass
 class ChoiceTrace:
-    prompt_tokens: int
     size: Size
     ticket: Ticket
     effort: Effort = field(default_factory=Effort)

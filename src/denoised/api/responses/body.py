@@ -21,6 +21,7 @@ from denoised.api.messages import (
     Function,
     Message,
 )
+from denoised.chat.calls import NAME_CHARACTER
 from denoised.errors import InvalidRequest
 from denoised.serving.request import Request
 from denoised.settings import Settings
@@ -63,7 +64,7 @@ class _Thought(Wire):
 
 
 class _Namespace(Wire):
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+    name: Annotated[str, Field(pattern="^" + NAME_CHARACTER + "{1,128}$")]
     tools: list[dict[str, Any]]
 
 

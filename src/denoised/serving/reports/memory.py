@@ -56,7 +56,7 @@ def _largest_context(books: Books, room: Bytes, counts: dict[Obstacle, int]) -> 
     gate, budget = books.gate, books.budget
     if gate.is_held_back or 0 in (counts.get("engine"), counts.get("concurrency")):
         return 0
-    pooled = budget.pool_tokens if budget.pool_size else 0
+    pooled = budget.warm_tokens
     fresh = budget.largest_fresh(room, books.station.sizer.longest)
     if fresh > pooled:
         return fresh

@@ -3,13 +3,11 @@
 from denoised.footprint import MIB
 from denoised.serving.reports.books import Books
 from denoised.serving.reports.readings import Json, Readings
-from denoised.serving.sizing import DEFAULT_MAX_TOKENS
 from denoised.serving.trace import Asked, Moment, Trace
 
 
 def server_facts(books: Books, port: int) -> Json:
     station, settings = books.station, books.settings
-    usual_limit = 0 if station.canvas_length else DEFAULT_MAX_TOKENS
     return {
         "host": settings.host,
         "port": port,
@@ -17,7 +15,7 @@ def server_facts(books: Books, port: int) -> Json:
         "model_arch": station.model.description.file.architecture,
         "model_path": str(station.model.description.file.path),
         "canvas_length": station.canvas_length,
-        "default_max_tokens": max(settings.max_tokens or 0, 0) or usual_limit,
+        "default_max_tokens": max(settings.max_tokens or 0, 0) or station.usual_limit,
         "max_concurrent_requests": max(settings.max_concurrent, 0),
         "http_worker_threads": settings.http_worker_threads,
     }
