@@ -31,6 +31,13 @@ def test_past_a_limit_the_400_names_it(tiny, fields, flag):
     assert (response.status_code, flag in response.text) == (400, True)
 
 
+def test_json_in_the_arguments_of_an_item_counts_with_the_bodys(tiny):
+    half = [0] * 600_000
+    call = {"type": "function_call", "name": "f", "arguments": json.dumps({"a": half})}
+    response = tiny.http.post("/v1/responses", json={"input": [call], "padding": half})
+    assert (response.status_code, "--max-json-values" in response.text) == (400, True)
+
+
 def test_prompts_and_choices_multiply(tiny):
     assert "--max-prompts" in tiny.complete(["a"] * 129).text
     assert "--max-choices" in tiny.complete(["a"] * 12, n=12).text

@@ -97,6 +97,11 @@ class ResponsesBody(Conversation, GenerationBody):
     include: list[str] = Field(default_factory=list)
     metadata: dict[str, Any] | None = None
     truncation: Literal["disabled"] = "disabled"
+    _allowance: Allowance | None = None
+
+    def model_post_init(self, allowance: Allowance | None) -> None:
+        """Items are read later, and the JSON in their arguments counts with the body's."""
+        self._allowance = allowance
 
     @cached_property
     def functions(self) -> dict[str, tuple[str | None, Function]]:
@@ -113,7 +118,7 @@ class ResponsesBody(Conversation, GenerationBody):
         functions = [
             each.model_copy(update={"name": name}) for name, (_, each) in self.functions.items()
         ]
-        chat = self.chat(self._messages(Allowance(settings)), functions, self.reasoning.effort)
+        chat = self.chat(self._messages(), functions, self.reasoning.effort)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         top = (self.top_logprobs or 0) if wants_logprobs else None
         return self.request_for([chat], settings, calls=self.calls_allowed(chat), top_logprobs=top)
@@ -134,7 +139,7 @@ class ResponsesBody(Conversation, GenerationBody):
         if left_out:
             log.info(f"left out tools that this server cannot run: {', '.join(sorted(left_out))}")
 
-    def _messages(self, allowance: Allowance) -> list[Message]:
+    def _messages(self) -> list[Message]:
         messages = [Message(role="system", content=self.instructions)] if self.instructions else []
         shown_as = {(space, each.name): name for name, (space, each) in self.functions.items()}
 
@@ -158,10 +163,8 @@ class ResponsesBody(Conversation, GenerationBody):
                         p.text for p in thought.content or thought.summary
                     )
                 case "function_call":
-                    call, turn = (
-                        validated(_FunctionCall, item, "input", index, allowance=allowance),
-                        own_turn(),
-                    )
+                    call = validated(_FunctionCall, item, "input", index, allowance=self._allowance)
+                    turn = own_turn()
                     called = Called(
                         name=shown_as.get((call.namespace, call.name), call.name),
                         arguments=call.arguments,
