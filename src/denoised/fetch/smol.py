@@ -15,9 +15,10 @@ from denoised.steps import Floats
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_FILES = ("model.safetensors", "vocab.json", "merges.txt")
 
-_LAYERS, _HEADS, _KV_HEADS, _HEAD_SIZE, _INNER = 30, 9, 3, 64, 1536
-_START, _END, _MASK, _CONTROL_TOKENS = 1, 2, 16, 17
-_ADAPTER_SCALE = 2
+LAYERS, HEADS, KV_HEADS, HEAD_SIZE, _INNER = 30, 9, 3, 64, 1536
+_START, END, MASK, _CONTROL_TOKENS = 1, 2, 16, 17
+ROPE_BASE, NORM_EPSILON = 100_000, 1e-5
+ADAPTER_SCALE = 2
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -25,7 +26,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # Each of the adapter's matrices changes these of the base model, stacked in this order.
-_FUSED = {
+FUSED = {
     "qkv": {
         "self_attn.q_proj": "attn_q",
         "self_attn.k_proj": "attn_k",
@@ -62,14 +63,14 @@ def _merged(checkpoint: Path, changes: dict[str, Floats]) -> Iterator[tuple[str,
         return (bfloat16.astype(np.uint32) << 16).view(np.float32).reshape(tensor["shape"])
 
     embeddings = base("embed_tokens")
-    embeddings[_MASK] = changes["mask"]
+    embeddings[MASK] = changes["mask"]
     yield "token_embd", embeddings
     yield "output_norm", base("norm")
-    for layer in range(_LAYERS):
+    for layer in range(LAYERS):
         yield f"blk.{layer}.attn_norm", base(f"layers.{layer}.input_layernorm")
         yield f"blk.{layer}.ffn_norm", base(f"layers.{layer}.post_attention_layernorm")
-        for fused, parts in _FUSED.items():
-            change = _ADAPTER_SCALE * changes[f"{layer}.{fused}.b"] @ changes[f"{layer}.{fused}.a"]
+        for fused, parts in FUSED.items():
+            change = ADAPTER_SCALE * changes[f"{layer}.{fused}.b"] @ changes[f"{layer}.{fused}.a"]
             for source, name in parts.items():
                 weight = base(f"layers.{layer}.{source}")
                 weight, change = weight + change[: len(weight)], change[len(weight) :]
@@ -79,8 +80,8 @@ def _merged(checkpoint: Path, changes: dict[str, Floats]) -> Iterator[tuple[str,
 
 def _pair_up(weight: Floats) -> Floats:
     """The checkpoint turns element i of a head with i + 32; `llada` turns neighbours."""
-    within_head = np.arange(_HEAD_SIZE).reshape(2, -1).T.ravel()
-    order = np.arange(0, len(weight), _HEAD_SIZE)[:, None] + within_head
+    within_head = np.arange(HEAD_SIZE).reshape(2, -1).T.ravel()
+    order = np.arange(0, len(weight), HEAD_SIZE)[:, None] + within_head
     return np.take(weight, order.ravel(), axis=0)
 
 
@@ -88,14 +89,14 @@ def _describe(writer: gguf.GGUFWriter) -> None:
     writer.add_name("smol-diffusion")
     writer.add_license("apache-2.0")
     writer.add_context_length(8192)
-    writer.add_block_count(_LAYERS)
-    writer.add_embedding_length(_HEADS * _HEAD_SIZE)
+    writer.add_block_count(LAYERS)
+    writer.add_embedding_length(HEADS * HEAD_SIZE)
     writer.add_feed_forward_length(_INNER)
-    writer.add_head_count(_HEADS)
-    writer.add_head_count_kv(_KV_HEADS)
-    writer.add_rope_dimension_count(_HEAD_SIZE)
-    writer.add_rope_freq_base(100_000)
-    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(KV_HEADS)
+    writer.add_rope_dimension_count(HEAD_SIZE)
+    writer.add_rope_freq_base(ROPE_BASE)
+    writer.add_layer_norm_rms_eps(NORM_EPSILON)
     writer.add_causal_attention(False)
     writer.add_bool("diffusion.shift_logits", True)
 
@@ -111,7 +112,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:
     writer.add_token_merges(merges)
     writer.add_add_bos_token(False)
     writer.add_bos_token_id(_START)
-    writer.add_eos_token_id(_END)
-    writer.add_pad_token_id(_END)
-    writer.add_mask_token_id(_MASK)
+    writer.add_eos_token_id(END)
+    writer.add_pad_token_id(END)
+    writer.add_mask_token_id(MASK)
     writer.add_chat_template(CHAT_TEMPLATE)
