@@ -1,7 +1,7 @@
 """Scores starters through the running server, and their base model through `transformers`.
 
-Usage: .venv/bin/python -m scripts.starter.evaluate [base] [shipped] [ADAPTER.safetensors ...]
-`base` needs the `train` extra.
+Usage: .venv/bin/python -m scripts.starter.evaluate [base] [shipped] [PRESET] [ADAPTER_FILE] ...
+`base` needs the `train` extra. A preset scores the shipped starter on the short facts alone.
 """
 
 import re
@@ -18,6 +18,7 @@ from scripts.starter.held_out import CONVERSATION, FACTS, OPEN, PREDICTABLE
 from tests.support.server import Server
 
 LIMIT = 192
+PRESETS = "exact", "balanced", "fast"
 FACT_LIMIT, FACT_CHARACTERS = 40, 120  # an answer counts only near the start of the reply
 # A word four times running, or a phrase of up to twelve words three times running.
 LOOP = re.compile(r"(?<!\S)(?:(\S+ )\1{3}|((?:\S+ ){2,12}?)\2{2})")
@@ -32,10 +33,10 @@ class Reply:
 
 
 @contextmanager
-def served(adapter):
+def served(adapter, *flags):
     with tempfile.TemporaryDirectory() as name:
         smol.write_gguf(path := Path(name) / "starter.gguf", base_folder(), adapter)
-        with Server(Path(name), "-m", path) as server:
+        with Server(Path(name), "-m", path, *flags) as server:
 
             def reply(messages, limit):
                 response = server.chat(messages=messages, max_tokens=limit).raise_for_status()
@@ -70,13 +71,21 @@ def base_model():
     yield lambda chats, limit: list(replies(chats, limit))
 
 
+def right(replies):
+    pairs = zip(FACTS.values(), replies, strict=True)
+    return mean(bool(re.search(wanted, r.text[:FACT_CHARACTERS], re.I)) for wanted, r in pairs)
+
+
+def score_preset(name):
+    """The rest of the evaluation would take `exact` an hour on a CPU."""
+    with served(ADAPTER, "--preset", name) as answer:
+        replies = answer([[{"role": "user", "content": each}] for each in FACTS], FACT_LIMIT)
+    print(f"{name}: {right(replies):.0%} of the factual questions answered rightly", flush=True)
+
+
 def measure(answer):
     def ask(prompts, limit=LIMIT, before=()):
         return answer([[*before, {"role": "user", "content": each}] for each in prompts], limit)
-
-    def right(replies):
-        pairs = zip(FACTS.values(), replies, strict=True)
-        return mean(bool(re.search(wanted, r.text[:FACT_CHARACTERS], re.I)) for wanted, r in pairs)
 
     def tokens_a_step(replies):
         return sum(r.tokens for r in replies) / sum(r.steps for r in replies)
@@ -95,7 +104,11 @@ def measure(answer):
 
 
 def main(names):
-    columns = []
+    for name in [name for name in names if name in PRESETS]:
+        score_preset(name)
+    names, columns = [name for name in names if name not in PRESETS], []
+    if not names:
+        return
     for name in names:
         model = (
             base_model() if name == "base" else served(ADAPTER if name == "shipped" else Path(name))

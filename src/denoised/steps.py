@@ -122,6 +122,8 @@ def summarise_in_chunks(
     summarise: Callable[[slice, Question], Summary], question: Question, rows: int, chunk: int
 ) -> Summary:
     """A few rows at a time, so that no memory grows with vocabulary times rows."""
+    if rows <= chunk:
+        return summarise(slice(0, rows), question)
     parts = []
     for start in range(0, rows, chunk):
         part = slice(start, start + chunk)

@@ -68,7 +68,7 @@ def turn_every_pair(patch):
 
 def forget_self_conditioning(patch):
     patch.setattr(
-        "denoised.runtime.head.soft_embeddings",
+        "denoised.runtime.summary_graph.soft_embeddings",
         lambda g, pieces, p: g.scale(soft_embeddings.soft_embeddings(g, pieces, p), 0),
     )
 

@@ -122,3 +122,12 @@ def test_requests_that_share_a_step_get_what_each_would_alone(tiny_file, canvas)
         return np.concatenate(found)
 
     assert np.abs(last_logits(True) - last_logits(False)).max() < 0.02
+
+
+def test_kept_graphs_equal_new_ones_in_any_order(tiny_file):
+    lengths = [5, 9, 5, *range(10, 22), 9, 21, 5]
+    expected = {count: full_pass(tiny_file, some_tokens(count)) for count in set(lengths)}
+    with loaded(tiny_file) as (backend, context):
+        for count in lengths:
+            found = logits_of(backend, context, two_way(some_tokens(count)))
+            assert np.abs(found - expected[count]).max() < 1e-4

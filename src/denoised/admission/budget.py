@@ -9,8 +9,7 @@ from denoised.admission.gate import Reading, Rules
 from denoised.errors import StartupError
 from denoised.footprint import HOST, MIB, ROW_MULTIPLE, Bytes, Footprint, GpuReading, times
 from denoised.settings import Settings
-
-_USUAL_POOL_SIZE = 4
+from denoised.settings.admission import USUAL_POOL_SIZE
 
 
 @dataclass(frozen=True)
@@ -160,6 +159,6 @@ def _pools(settings: Settings, usual_tokens: int) -> list[tuple[int, int]]:
         lengths.append(lengths[-1] // 2)
     if settings.context_pool_size is not None:
         return [(settings.context_pool_size, length) for length in lengths]
-    most = min(settings.max_concurrent, 256) if settings.max_concurrent > 0 else _USUAL_POOL_SIZE
+    most = min(settings.max_concurrent, 256) if settings.max_concurrent > 0 else USUAL_POOL_SIZE
     pools = [(size, lengths[0]) for size in range(most, 1, -1)] + [(1, n) for n in lengths]
     return pools if settings.context_pool_strict else [*pools, (0, lengths[0])]

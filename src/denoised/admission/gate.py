@@ -32,6 +32,7 @@ class Reading:
     free: int
     taken_at: float = 0.0
     source: str = ""
+    reclaimable: int = 0  # the prompt cache, which gives way to any request
 
 
 @dataclass(eq=False)
@@ -112,8 +113,14 @@ class Gate:
                 for ticket in self.running
                 if ticket.allocated_at is None or ticket.allocated_at >= reading.taken_at
             )
-            by_readings[name] = max(reading.free - unseen - self.rules.margin, 0)
+            by_readings[name] = max(
+                reading.free + reading.reclaimable - unseen - self.rules.margin, 0
+            )
         return {"memory_limit": by_books, "free_memory": by_readings}
+
+    def room(self) -> Bytes:
+        rooms = self.rooms()
+        return rooms["memory_limit"] & rooms["free_memory"]
 
     def _refuse_if_impossible(self, cost: Bytes) -> None:
         for name, size in cost.items():

@@ -44,14 +44,16 @@ class _Probe:
 class Monitor:
     def __init__(self, root: Path = cgroups.ROOT) -> None:
         self.mapped = 0
+        self.cache_bytes = 0  # of the prompt cache
         self.gpus: dict[str, GpuReading] = {}
         self._root = root
         self._stopped = threading.Event()
         self._from_engine: dict[str, Reading] = {}
-        self._probes = {HOST: [_Probe(lambda: read_host(self.mapped, root), self._stopped)]}
+        self._probes = {HOST: [_Probe(self._read_host, self._stopped)]}
 
-    def update(self, gpus: list[GpuReading]) -> None:
+    def update(self, gpus: list[GpuReading], cache_bytes: int = 0) -> None:
         """Takes ggml's own readings of the GPUs in use, which serve where no probe does."""
+        self.cache_bytes = cache_bytes
         for gpu in gpus:
             self.gpus[gpu.name] = gpu
             self._from_engine[gpu.name] = Reading(gpu.total, gpu.free, time.monotonic(), "ggml")
@@ -80,6 +82,9 @@ class Monitor:
 
     def stop(self) -> None:
         self._stopped.set()
+
+    def _read_host(self) -> Reading:
+        return replace(read_host(self.mapped, self._root), reclaimable=self.cache_bytes)
 
     def _describes(self, name: str, reading: Reading) -> bool:
         # A MIG slice has the PCI id of its whole card.

@@ -20,6 +20,7 @@ def caller_of(scope: Scope) -> Caller:
         user_agent=headers.get("user-agent", "")[:_LONGEST_USER_AGENT],
         retry_count=int(retries) if re.fullmatch("[0-9]{1,4}", retries) else 0,
         api_key=scope.get("api_key"),
+        key_digest=scope.get("key_digest", ""),
     )
 
 

@@ -19,7 +19,7 @@ class Keys:
             entries += [(key, "".join(label)[:64]) for key, *label in found]
         if "api_key" in settings.model_fields_set and not settings.api_key:
             raise StartupError("--api-key is empty; give a key, or leave the option out")
-        digests = [(_digest(key.encode()), label) for key, label in entries]
+        digests = [(digest_of(key.encode()), label) for key, label in entries]
         self._names = {each: label or f"sha256:{each.hex()[:8]}" for each, label in digests}
 
     @property
@@ -28,10 +28,10 @@ class Keys:
 
     def name_of(self, offered: bytes) -> str | None:
         """It takes the same time whichever key matches, and however much of one."""
-        digest = _digest(offered)
+        digest = digest_of(offered)
         matches = [name for each, name in self._names.items() if hmac.compare_digest(each, digest)]
         return matches[0] if matches else None
 
 
-def _digest(key: bytes) -> bytes:
+def digest_of(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()

@@ -10,12 +10,14 @@ from typing import NoReturn
 from denoised import __version__
 from denoised.errors import StartupError
 from denoised.settings import Settings
-from denoised.settings.flags import add_flags, flags, groups, off_flags
-from denoised.settings.sources import load_settings, nearest
+from denoised.settings.bench import BenchOptions
+from denoised.settings.flags import Group, add_flags, flags, groups, off_flags
+from denoised.settings.sources import load_settings, nearest, own_options
 
 _COMMANDS = {
     "serve": "serve a model",
     "check": "test a model on this machine's devices, with the options of serve",
+    "bench": "time a model, or any OpenAI-compatible server, under several loads",
 }
 _DRAFT_FLAG = re.compile(
     r"--(spec-|draft|.*-draft$)|-(md|hfd|hfrd|ngld|cd|td|tbd|devd|ctkd|ctvd|otd|n?cmoed)$"
@@ -33,6 +35,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main() -> int:
     try:
+        if sys.argv[1:2] == ["bench"]:
+            return _bench(sys.argv[2:])
         return _run(*parse(sys.argv[1:], os.environ))
     except StartupError as error:
         print(f"denoised: {' '.join(str(error).splitlines())}", file=sys.stderr)
@@ -59,6 +63,17 @@ def _run(command: str, settings: Settings) -> int:
     return serve(settings)
 
 
+def _bench(arguments: list[str]) -> int:
+    parser = _Parser(prog="denoised bench", add_help=False, allow_abbrev=False)
+    add_flags(parser, groups(BenchOptions))
+    own, for_server = parser.parse_known_args(arguments)
+    _, settings = parse(["bench", *for_server], os.environ)
+    options = own_options(BenchOptions, vars(own))
+    from denoised.cli.bench import bench
+
+    return bench(options, settings, for_server)
+
+
 def parse(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, Settings]:
     """The command, and its settings."""
     if (
@@ -69,7 +84,7 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, Se
         arguments = ["serve", *arguments]  # as llama-diffusion-http was called
     known = [
         each
-        for _, fields in groups()
+        for _, fields in _groups_of(arguments[0] if arguments else "")
         for name, field in fields.items()
         for each in flags(name, field) + off_flags(name, field)
     ]
@@ -90,10 +105,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"denoised {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose in _COMMANDS.items():
-        add_flags(
-            commands.add_parser(name, help=purpose, usage="%(prog)s [options]", allow_abbrev=False)
+        own = commands.add_parser(
+            name, help=purpose, usage="%(prog)s [options]", allow_abbrev=False
         )
+        add_flags(own, _groups_of(name))
     return parser
+
+
+def _groups_of(command: str) -> list[Group]:
+    return [*(groups(BenchOptions) if command == "bench" else ()), *groups()]
 
 
 def _refuse_if_unknown(word: str, known: list[str]) -> None:

@@ -12,15 +12,18 @@ from denoised.steps import Attention, Floats, Ints, Output, Question, Rows
 
 
 class CanvasDecoder:
-    def __init__(self, task: Task, sampler: CanvasSampler, rng: np.random.Generator) -> None:
+    def __init__(
+        self, task: Task, sampler: CanvasSampler, rng: np.random.Generator, encoded: int = 0
+    ) -> None:
         self.reply = Reply(task)
         self._task = task
         self._sampler = sampler
         self._rng = rng
-        self._encoded = 0
+        self._encoded = encoded
+        self.company = 1
 
     def steps(self) -> Generator[Rows, Output, None]:
-        new = self._task.prompt
+        new = self._task.prompt[self._encoded :]
         while not self.reply.finish:
             yield from self._encode(new)
             new = yield from self._denoise()

@@ -14,13 +14,15 @@ from denoised.steps import Output, Rows
 
 class Decoder(Protocol):
     reply: Reply
+    company: int  # requests that share its steps, itself included; the engine may raise it
 
     def steps(self) -> Generator[Rows, Output, None]:
         """Yields the rows of each step and is sent their output, until the reply is finished."""
 
 
-def decoder_for(task: Task) -> Decoder:
+def decoder_for(task: Task, encoded: int = 0) -> Decoder:
+    """The context already holds the first `encoded` tokens of the prompt."""
     rng = np.random.default_rng(task.seed)
     if isinstance(task.sampler, CanvasSampler):
-        return CanvasDecoder(task, task.sampler, rng)
+        return CanvasDecoder(task, task.sampler, rng, encoded)
     return MaskedDecoder(task, task.sampler, rng)

@@ -24,7 +24,11 @@ class MaskedSampler:
     reference_block_length: int = 0  # 0 is the whole reply
     fast_block_length: int = 32
     confidence_threshold: float = 0.9
+    confidence_factor: float = 0.0
     dual_cache: bool = True
+    vicinity_refresh: bool = False
+    window_length: int = 0  # 0 is the whole block
+    cheap_rows: int = 512  # a step with more is bound by arithmetic, so requests share these out
     short_tail: bool = True
     tail_length: int = 96
     early_stop: bool = True
@@ -73,3 +77,5 @@ class Task:
     traits: Traits
     penalties: Penalties = field(default_factory=Penalties)
     top_logprobs: int | None = None  # None is no log-probabilities at all
+    repeatable: bool = True  # its seed was given, so the load must not change how it is decoded
+    cache_owner: str | None = None  # whose prompt cache it uses, if any

@@ -33,8 +33,9 @@ class Engine:
     _child: Child
 
     def __init__(
-        self, longest: int, step_timeout: float, measured: Callable[[list[GpuReading]], None]
+        self, longest: int, step_timeout: float, measured: Callable[[list[GpuReading], int], None]
     ) -> None:
+        """`measured` gets the GPUs' readings, and the size of the prompt cache."""
         self._longest = longest
         self._step_timeout = step_timeout
         self._measured = measured
@@ -50,7 +51,7 @@ class Engine:
 
     async def planned(self) -> Planned:
         planned = await self._expect(Planned)
-        self._measured(planned.gpus)
+        self._measured(planned.gpus, 0)
         return planned
 
     async def load(self, load: Load) -> Ready:
@@ -60,14 +61,14 @@ class Engine:
         return ready
 
     async def generate(
-        self, task: Task, slot: int | None, context_tokens: int, needed_tokens: int
+        self, task: Task, slot: int | None, context_tokens: int, needed_tokens: int, cache_room: int
     ) -> AsyncGenerator[Progress, None]:
         """Closing this cancels the job. The engine reads in order, so its context is free then."""
         if not self.ready:
             raise EngineLost("the engine is restarting")
         job, child = next(self._numbers), self._child
         inbox = self._jobs[job] = asyncio.Queue()
-        child.send(Start(job, task, slot, context_tokens, needed_tokens))
+        child.send(Start(job, task, slot, context_tokens, needed_tokens, cache_room))
         self._idle = False
         try:
             while True:
@@ -89,7 +90,7 @@ class Engine:
                 news = await self._watch()
                 if isinstance(news, Measured):
                     self._idle = news.idle and not self._jobs
-                    self._measured(news.gpus)
+                    self._measured(news.gpus, news.cache_bytes)
                 elif isinstance(news, Progress | Failed) and news.job in self._jobs:
                     self._jobs[news.job].put_nowait(
                         news.error if isinstance(news, Failed) else news

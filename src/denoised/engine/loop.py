@@ -1,50 +1,32 @@
-"""The step loop: choose, run, record."""
+"""The step loop: choose, run, record. Requests join and leave between steps."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from denoised.decoding.decoder import decoder_for
-from denoised.engine.messages import Cancel, Effort, Failed, FromEngine, Progress, Start
+from denoised.engine.job import Job
+from denoised.engine.messages import Cancel, Failed, FromEngine, Progress, Start
 from denoised.engine.pool import ContextPool
+from denoised.engine.prompt_cache import PromptCache
 from denoised.errors import RequestError
-from denoised.runtime.backend import Backend, Context
-from denoised.steps import Attention, Output, Rows
-
-
-class _Job:
-    def __init__(self, start: Start, context: Context) -> None:
-        self.start = start
-        self.context = context
-        self.effort = Effort()
-        self._decoder = decoder_for(start.task)
-        self._steps = self._decoder.steps()
-        self.rows: Rows = next(self._steps)
-
-    def record(self, output: Output, began: float) -> Progress:
-        encoding = self.rows.attention is Attention.CAUSAL
-        reply, finish = self._decoder.reply, None
-        try:
-            self.rows = self._steps.send(output)
-        except StopIteration:
-            finish = reply.finish
-        if encoding:
-            self.effort.encoding_seconds += time.monotonic() - began
-        else:
-            self.effort.denoising_seconds += time.monotonic() - began
-            self.effort.steps += 1
-        self.effort.blocks = reply.blocks
-        return Progress(self.start.job, replace(self.effort), *reply.take_new(), finish)
+from denoised.runtime.backend import Backend
 
 
 class Loop:
     def __init__(
-        self, backend: Backend, pool: ContextPool, send: Callable[[FromEngine], None]
+        self,
+        backend: Backend,
+        pool: ContextPool,
+        send: Callable[[FromEngine], None],
+        *,
+        batching: bool,
     ) -> None:
         self._backend = backend
         self._pool = pool
         self._send = send
-        self._jobs: dict[int, _Job] = {}  # in the order of their turns
+        self._batching = batching
+        self._jobs: dict[int, Job] = {}  # those that have waited longest for a step are first
+        self.cache = PromptCache()
 
     @property
     def busy(self) -> bool:
@@ -55,28 +37,49 @@ class Loop:
             self._end(message.job, finished=False)
             return
         began = time.monotonic()
+        self.cache.limit_to(message.cache_room)
         try:
-            job = _Job(message, self._pool.lease(message))
+            context = self._pool.lease(message)
         except RequestError as error:
             self._send(Failed(message.job, error))
             return
-        job.effort.context_seconds = time.monotonic() - began
-        self._jobs[message.job] = job
-        self._send(Progress(message.job, replace(job.effort)))
+        seconds = time.monotonic() - began
+        job = self._jobs[message.job] = Job(message, context, self.cache)
+        job.effort.context_seconds = seconds
+        self._send(Progress(message.job, replace(job.effort), cached_tokens=job.cached_tokens))
 
     def step(self) -> None:
-        number = next(iter(self._jobs))
-        job = self._jobs[number] = self._jobs.pop(number)
-        began = time.monotonic()
-        news: Progress | Failed
+        # Ending a job may resize the scratch, so all outputs are read before any ends.
+        for news in self._run(self._choose()):
+            self._send(news)
+            if isinstance(news, Failed) or news.finish:
+                self._end(news.job, finished=isinstance(news, Progress))
+
+    def _choose(self) -> list[Job]:
+        chosen, rows = list[int](), 0
+        for number, job in self._jobs.items():
+            more = rows + len(job.rows.tokens)
+            if not chosen or (self._batching and self._backend.has_room(len(chosen) + 1, more)):
+                chosen.append(number)
+                rows = more
+        for number in chosen:
+            self._jobs[number] = self._jobs.pop(number)
+        # A steady order keeps the graph's shape.
+        return [self._jobs[number] for number in sorted(chosen)]
+
+    def _run(self, jobs: list[Job]) -> list[Progress | Failed]:
+        began, running = time.monotonic(), len(self._jobs) if self._batching else 1
         try:
-            (output,) = self._backend.run([(job.context, job.rows)])
-            news = job.record(output, began)
+            outputs = self._backend.run([(job.context, job.rows) for job in jobs])
         except RequestError as error:
-            news = Failed(number, error)
-        self._send(news)
-        if isinstance(news, Failed) or news.finish:
-            self._end(number, finished=isinstance(news, Progress))
+            return [Failed(job.start.job, error) for job in jobs]
+        news: list[Progress | Failed] = []
+        for job, output in zip(jobs, outputs, strict=True):
+            try:
+                news.append(job.record(output, began, len(jobs), running))
+            except RequestError as error:
+                news.append(Failed(job.start.job, error))
+        return news
 
     def _end(self, number: int, *, finished: bool) -> None:
         if job := self._jobs.pop(number, None):

@@ -14,6 +14,7 @@ class Load:
     pool_tokens: int
     clear: bool = True
     least_free: int = 0  # on each GPU, after a fresh context is made
+    batching: bool = True
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Start:
     slot: int | None  # of the pool; None is a fresh context
     context_tokens: int
     needed_tokens: int
+    cache_room: int = 0  # what the prompt cache may hold from now on, in bytes
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,14 @@ class Refused:
 class Effort:
     steps: int = 0
     blocks: int = 0
+    batch_sizes: int = 0  # summed over the steps
     context_seconds: float = 0.0
     encoding_seconds: float = 0.0
     denoising_seconds: float = 0.0
+
+    @property
+    def batch_size(self) -> float:
+        return self.batch_sizes / max(self.steps, 1)
 
     def __add__(self, other: "Effort") -> "Effort":
         return Effort(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -76,6 +83,7 @@ class Progress:
     tokens: list[int] = field(default_factory=list)
     odds: list[Odds] = field(default_factory=list)
     finish: FinishReason | None = None
+    cached_tokens: int = 0  # in the first message only
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,7 @@ class Failed:
 class Measured:
     gpus: list[GpuReading]
     idle: bool
+    cache_bytes: int
 
 
 @dataclass(frozen=True)

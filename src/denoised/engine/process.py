@@ -39,7 +39,8 @@ def main(pipe: Pipe, plan: Callable[[], Backend], longest: int) -> None:
     try:
         backend = plan()
         loop = _start(pipe, send, backend, longest)
-        _serve(pipe, loop, lambda: send(Measured(backend.placement.readings(), not loop.busy)))
+        readings = backend.placement.readings
+        _serve(pipe, loop, lambda: send(Measured(readings(), not loop.busy, loop.cache.size)))
     except DenoisedError as error:
         send(Refused(error))
     except (EOFError, ConnectionError):
@@ -55,15 +56,15 @@ def _start(pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, lon
     for operation in backend.declined_operations():
         log.warning(f"no GPU in use can do {operation}, so it falls back to the CPU")
     send(Ready(_unreported(footprint, load, before, backend.placement.readings())))
-    return Loop(backend, pool, send)
+    return Loop(backend, pool, send, batching=load.batching)
 
 
 def _serve(pipe: Pipe, loop: Loop, measure: Callable[[], None]) -> None:
-    measured_at = 0.0
+    measured_at, cache_size = 0.0, 0
     while True:
-        if time.monotonic() - measured_at >= _MEASURE_SECONDS:
+        if time.monotonic() - measured_at >= _MEASURE_SECONDS or cache_size != loop.cache.size:
             measure()
-            measured_at = time.monotonic()
+            measured_at, cache_size = time.monotonic(), loop.cache.size
         if pipe.poll(0 if loop.busy else _MEASURE_SECONDS):
             loop.handle(pipe.recv())
         elif loop.busy:

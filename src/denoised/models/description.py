@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from denoised.decoding.task import CanvasSampler, Sampler, Traits
 from denoised.errors import StartupError
@@ -12,7 +13,7 @@ from denoised.models.hyperparameters import Hyperparameters
 from denoised.runtime.gguf_file import GgufFile, read_gguf
 from denoised.runtime.vocabulary import Vocabulary
 from denoised.settings import Settings
-from denoised.settings.admission import LONGEST_CONTEXT
+from denoised.settings.admission import LONGEST_CONTEXT, USUAL_POOL_SIZE
 
 FAMILIES = {
     module.FAMILY.architecture: module.FAMILY
@@ -20,7 +21,12 @@ FAMILIES = {
 }
 
 # A CPU pays for each row of a step, so narrow windows win. On a GPU rows are nearly free.
-_CPU_BLOCK_LENGTH, _CPU_TAIL_LENGTH = 8, 24
+_ON_CPU: dict[str, Any] = {
+    "fast_block_length": 16,
+    "tail_length": 24,
+    "window_length": 4,
+    "cheap_rows": 16,
+}
 _USUAL_CHUNK, _LARGEST_CHUNK = 512, 4096
 _CANVAS_KEYS = {
     "canvas_length": "diffusion.canvas_length",
@@ -65,7 +71,7 @@ class Description:
             )
         if on_gpu:
             return sampler
-        return replace(sampler, fast_block_length=_CPU_BLOCK_LENGTH, tail_length=_CPU_TAIL_LENGTH)
+        return replace(sampler, **_ON_CPU)
 
     def step_rows(self, settings: Settings) -> int:
         """The most rows in a step of a canvas model. A masked model has no bound, and gets 0."""
@@ -76,6 +82,15 @@ class Description:
             settings.n_ubatch or _USUAL_CHUNK, settings.n_batch or _LARGEST_CHUNK, _LARGEST_CHUNK
         )
         return max(settings.canvas_length or sampler.canvas_length, chunk)
+
+    def largest_steps(self, settings: Settings) -> int:
+        """How many of those a step must have room for, to take a canvas of each running request."""
+        sampler = self.sampler(on_gpu=False)
+        if not isinstance(sampler, CanvasSampler) or not settings.cont_batching:
+            return 1
+        running = max(settings.max_concurrent, 0) or settings.context_pool_size or USUAL_POOL_SIZE
+        rows = running * (settings.canvas_length or sampler.canvas_length)
+        return -(-rows // self.step_rows(settings))
 
     def longest(self, settings: Settings) -> int:
         """No sequence can be longer than this."""

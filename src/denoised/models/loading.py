@@ -101,4 +101,5 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
         threads=threads,
         flash=flash,
         repack=repack,
+        largest_steps=model.largest_steps(settings),
     )

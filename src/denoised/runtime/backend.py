@@ -37,6 +37,9 @@ class Backend(Protocol):
 
     def new_context(self, tokens: int) -> Context: ...
 
+    def has_room(self, requests: int, rows: int) -> bool:
+        """Whether one step can take that many, with that many rows in all."""
+
     def run(self, work: Sequence[tuple[Any, Rows]]) -> list[Output]:
         """One step for each pair of a context from `new_context` and its rows."""
 

@@ -70,14 +70,13 @@ class Batch:
                 self._mask(index, window),
                 scale,
             )
-            results.append(g.reshape(attended, head_size * heads, count))
-        return g.concat(results, axis=1)
+            results.append(attended)
+        return g.reshape(g.concat(results, axis=2), head_size * heads, self.size)
 
     def _attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
     ) -> Tensor:
         g = self.graph
-        q, k, v = (g.swap_middle_axes(x) for x in (q, k, v))
         if self._flash:
             return g.flash_attention(q, k, v, mask, scale)
         weights = g.softmax(g.matmul_f32(k, q), scale, mask)

@@ -71,6 +71,8 @@ _TYPES: dict[str, Any] = {
 _GGML = {
     "init": "p:I",
     "free": "-:p",
+    "get_mem_buffer": "p:p",
+    "used_mem": "z:p",
     "tensor_overhead": "z:",
     "graph_overhead_custom": "z:zb",
     "new_graph_custom": "p:pzb",

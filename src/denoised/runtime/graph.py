@@ -1,5 +1,7 @@
 """A compute graph under construction. Shapes are in ggml's order: the fastest axis first."""
 
+import ctypes
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -35,6 +37,7 @@ class Graph:
     def __init__(self, capacity: int) -> None:
         context = new_context(capacity, ggml.graph_overhead_custom(capacity, False))
         self._context = context
+        weakref.finalize(self, ggml.free, context).atexit = False
         self.handle: int = ggml.new_graph_custom(context, capacity, False)
 
         self.argmax: Unary = partial(ggml.argmax, context)
@@ -64,8 +67,12 @@ class Graph:
         self.top_k_unsorted: Callable[[Tensor, int], Tensor] = partial(ggml.top_k, context)
         self.top_k_of_few: Callable[[Tensor, int], Tensor] = partial(ggml.argsort_top_k, context)
 
-    def free(self) -> None:
-        ggml.free(self._context)
+    def snapshot(self) -> bytes:
+        """Allocating writes addresses and device copies into a graph. This can undo that."""
+        return ctypes.string_at(ggml.get_mem_buffer(self._context), ggml.used_mem(self._context))
+
+    def restore(self, snapshot: bytes) -> None:
+        ctypes.memmove(ggml.get_mem_buffer(self._context), snapshot, len(snapshot))
 
     def nodes(self) -> Iterator[Tensor]:
         return (ggml.graph_node(self.handle, i) for i in range(ggml.graph_n_nodes(self.handle)))
@@ -110,10 +117,10 @@ class Graph:
         return Tensor(ggml.view_2d(self._context, x, count, found.ne[1], found.nb[1], offset))
 
     def heads(self, x: Tensor, head_size: int, start: int, count: int) -> Tensor:
-        """A view of some rows of a matrix, as [head size, heads, rows]."""
+        """A view of some rows of a matrix, as [head size, rows, heads]."""
         found = head(x)
-        sizes = head_size, found.ne[0] // head_size, count
-        strides = head_size * found.nb[0], found.nb[1]
+        sizes = head_size, count, found.ne[0] // head_size
+        strides = found.nb[1], head_size * found.nb[0]
         return Tensor(ggml.view_3d(self._context, x, *sizes, *strides, start * found.nb[1]))
 
     def concat(self, parts: list[Tensor], axis: int) -> Tensor:

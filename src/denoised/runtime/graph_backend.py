@@ -1,27 +1,30 @@
 """Our own graphs on ggml: K/V caches, batches of requests, and sampling on the device."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from denoised.errors import UnsupportedByGraph
 from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
 from denoised.runtime.batch import Batch, Work, signature
-from denoised.runtime.ggml import F32, Tensor
+from denoised.runtime.ggml import F32
 from denoised.runtime.gguf_file import GgufFile
-from denoised.runtime.graph import describe_node
-from denoised.runtime.head import DeviceOutput
+from denoised.runtime.graph import Graph, describe_node
+from denoised.runtime.head import DeviceOutput, Head
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.network import Network
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.runtime.scheduler import Scheduler
 from denoised.runtime.store import TensorStore
 from denoised.runtime.weights import Weights
-from denoised.steps import Adjustment, Attention, Ints, Output, Question, Rows
+from denoised.steps import Adjustment, Attention, Output, Question, Rows
 
-_NODES_A_LAYER = 256
+MOST_REQUESTS = 16  # in one step
+_NODES_A_LAYER = 128 + 16 * MOST_REQUESTS
 _HEAD_NODES = 512
 # The head holds logits for this many rows at once. A GPU is fastest on wide products.
 _HEAD_ROWS_ON_CPU, _HEAD_ROWS_ON_GPU = 32, 128
@@ -35,13 +38,16 @@ class _Scratch:
 
     tokens: int
     layers: Scheduler
-    head: Scheduler
+    head: Head
     store: TensorStore
-    hidden: Tensor  # carries the last layer's rows over to the head
+
+    @property
+    def schedulers(self) -> tuple[Scheduler, ...]:
+        return self.layers, self.head.products, self.head.summaries
 
     def free(self) -> None:
-        self.layers.free()
-        self.head.free()
+        for scheduler in self.schedulers:
+            scheduler.free()
         self.store.free()
 
 
@@ -57,7 +63,10 @@ class GraphBackend:
         threads: int,
         flash: bool | None,
         repack: bool,
+        largest_steps: int = 1,
     ) -> None:
+        """A step has room for the rows of that many of a request's largest."""
+        self._largest_steps = largest_steps
         self.placement = placement
         self.threads = threads
         self._flash = flash is not False
@@ -68,7 +77,6 @@ class GraphBackend:
                 f"{file.path} has the tensor {min(self._weights.unread)}, which we do not know"
             )
         self._scratch = self._new_scratch(_SMALL_STEP)
-        self._live: tuple[Hashable, Batch] | None = None
         if flash is None and any("FLASH_ATTN" in each for each in self.declined_operations()):
             self._flash = False
 
@@ -80,7 +88,8 @@ class GraphBackend:
                 layers = trial.layers.measure()
                 # The CPU converts a product's input in a buffer that the scheduler does not report.
                 unreported = Bytes({HOST: layers[HOST] // 8})
-                scratch[tokens] = layers + unreported + trial.head.measure() + trial.store.sizes()
+                head = trial.head.products.measure() + trial.head.summaries.measure()
+                scratch[tokens] = layers + unreported + head + trial.store.sizes()
         weights = self._weights
         return Footprint(weights.sizes(), weights.mapped_bytes, Curve(contexts), Curve(scratch))
 
@@ -89,7 +98,7 @@ class GraphBackend:
         if not gpus:
             return []
         with self._rehearsal(_USUAL_STEP) as (trial, _):
-            nodes = [*trial.layers.graph.nodes(), *trial.head.graph.nodes()]
+            nodes = [node for each in trial.schedulers for node in each.graph.nodes()]
             declined = [node for node in nodes if not any(gpu.supports(node) for gpu in gpus)]
             return sorted(set(map(describe_node, declined)))
 
@@ -99,15 +108,14 @@ class GraphBackend:
     def reserve(self, tokens: int) -> None:
         if padded(tokens) == self._scratch.tokens:
             return
-        self._live = None
         self._scratch.free()
         self._scratch = scratch = self._new_scratch(padded(tokens))
         cache = KVCache(self._network.layout, self.placement, tokens)
         try:
             scratch.store.allocate()
             self._build_largest(scratch, cache)
-            scratch.layers.reserve()
-            scratch.head.reserve()
+            for scheduler in scratch.schedulers:
+                scheduler.reserve()
         finally:
             cache.free()
 
@@ -124,19 +132,20 @@ class GraphBackend:
         cache.store.allocate()
         return cache
 
+    def has_room(self, requests: int, rows: int) -> bool:
+        return requests <= MOST_REQUESTS and rows <= self._step_rows(self._scratch.tokens)
+
     def run(self, work: Work) -> list[Output]:
-        scratch, key = self._scratch, signature(work)
-        if self._live is None or self._live[0] != key:
-            self._live = None
-            batch = self._build(scratch, work)
-            scratch.layers.allocate()
-            self._live = key, batch
-        batch = self._live[1]
+        scratch = self._scratch
+        batch = scratch.layers.prepare(signature(work), partial(self._build, scratch, work))
         batch.feed(work)
         scratch.layers.compute()
+        wanted = [start + rows.outputs for start, (_, rows) in zip(batch.starts, work, strict=True)]
+        scratch.head.begin(np.concatenate(wanted))
+        bounds = pairwise(accumulate(map(len, wanted), initial=0))
         return [
-            self._output(scratch, cache, start + rows.outputs)
-            for start, (cache, rows) in zip(batch.starts, work, strict=True)
+            DeviceOutput(scratch.head, range(*own), cache)
+            for own, (cache, _) in zip(bounds, work, strict=True)
         ]
 
     def free(self) -> None:
@@ -156,36 +165,38 @@ class GraphBackend:
             cache.free()
 
     def _new_scratch(self, tokens: int) -> _Scratch:
-        gpus, store = self.placement.gpus, TensorStore()
-        capacity = _NODES_A_LAYER * len(self.placement.layers)
-        return _Scratch(
-            tokens,
-            layers=Scheduler(gpus, self.threads, capacity),
-            head=Scheduler(gpus, self.threads, _HEAD_NODES),
-            store=store,
-            hidden=store.new(
-                self.placement.layers[OUTPUT], F32, (self._network.width, self._most_rows(tokens))
-            ),
+        network, device, store = self._network, self.placement.layers[OUTPUT], TensorStore()
+        scheduler = partial(Scheduler, self.placement.gpus, self.threads)
+        chunk = _HEAD_ROWS_ON_GPU if device.is_gpu else _HEAD_ROWS_ON_CPU
+        head = Head(
+            network,
+            hidden=store.new(device, F32, (network.width, self._step_rows(tokens))),
+            logits=store.new(device, F32, (network.vocabulary_size, chunk)),
+            products=scheduler(_HEAD_NODES),
+            summaries=scheduler(_HEAD_NODES),
         )
+        return _Scratch(tokens, scheduler(_NODES_A_LAYER * len(self.placement.layers)), head, store)
 
-    def _build(self, scratch: _Scratch, work: Work) -> Batch:
-        graph = scratch.layers.new_graph()
+    def _build(self, scratch: _Scratch, work: Work, graph: Graph) -> Batch:
         batch = Batch(graph, work, flash=self._flash)
         hidden = self._network.hidden(batch)
         if any(len(rows.outputs) for _, rows in work):  # else the last keys and values end it
-            graph.run(graph.copy_into(hidden, graph.rows(scratch.hidden, 0, batch.size)))
+            graph.run(graph.copy_into(hidden, graph.rows(scratch.head.hidden, 0, batch.size)))
         return batch
 
-    def _output(self, scratch: _Scratch, cache: KVCache, rows: Ints) -> DeviceOutput:
-        chunk = _HEAD_ROWS_ON_GPU if self.placement.layers[OUTPUT].is_gpu else _HEAD_ROWS_ON_CPU
-        return DeviceOutput(scratch.head, self._network, scratch.hidden, rows, chunk, cache.soft)
-
     def _build_largest(self, scratch: _Scratch, cache: KVCache) -> None:
-        rows = self._largest_rows(scratch.tokens)
-        self._build(scratch, [(cache, rows)])
-        output = self._output(scratch, cache, rows.outputs)
-        first = rows.outputs[: output.chunk]
-        output.build(first).summarise(self._hardest_question(len(first)), cache.soft, 0)
+        rows, head = self._largest_rows(scratch.tokens), scratch.head
+        work = [(cache, rows)] * (self._step_rows(scratch.tokens) // len(rows.tokens))
+        self._build(scratch, work, scratch.layers.new_graph())
+        head.product(head.chunk, head.products.new_graph())
+        count = min(head.chunk, len(rows.outputs))
+        head.summary(
+            self._hardest_question(count), count, cache.soft, 0, head.summaries.new_graph()
+        )
+
+    def _step_rows(self, tokens: int) -> int:
+        """Of all requests together."""
+        return self._most_rows(tokens) * min(self._largest_steps, MOST_REQUESTS)
 
     def _most_rows(self, tokens: int) -> int:
         return min(tokens, self._network.layout.step_rows or tokens)

@@ -1,15 +1,19 @@
 """A context of the `graph` back end: the keys and values of one sequence."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
+from numpy.typing import NDArray
 
 from denoised.footprint import padded
 from denoised.runtime.ggml import F16, F32, Tensor
 from denoised.runtime.placement import OUTPUT, Placement
-from denoised.runtime.store import TensorStore
+from denoised.runtime.store import TensorStore, read_into, write
 from denoised.steps import Attention, Rows
+
+Halves = NDArray[np.float16]
 
 _serials = count()
 
@@ -71,6 +75,44 @@ class KVCache:
         oldest = np.maximum(anchor - window + 1, 0) if window else 0
         mask = np.where((oldest <= held) & (held <= newest), np.float16(0), np.float16(-np.inf))
         return np.broadcast_to(mask, (len(rows.tokens), len(held)))
+
+    @property
+    def row_width(self) -> int:
+        """Of one position's keys and values, in all layers."""
+        return 2 * sum(layer.width for layer in self.layout.layers)
+
+    def export(self, start: int, stop: int, blocks: Sequence[Halves]) -> bool:
+        """Fills equal blocks with positions from `start` on, if every ring still holds them."""
+        if any(stop - start > self.length(layer.window) for layer in self.layout.layers):
+            return False
+        for tensor, columns, window in self._parts():
+            values = np.empty((sum(map(len, blocks)), columns.stop - columns.start), np.float16)
+            for row, piece in self._around_ring(values, start, window):
+                read_into(piece, tensor, row)
+            for block, own in zip(blocks, np.split(values, len(blocks)), strict=True):
+                block[:, columns] = own
+        return True
+
+    def restore(self, blocks: Sequence[Halves]) -> None:
+        """Takes exported blocks from position 0 on. A sliding layer needs only the last few."""
+        size = len(blocks[0])
+        for tensor, columns, window in self._parts():
+            first = max(size * len(blocks) - window, 0) if window else 0
+            values = np.concatenate([block[:, columns] for block in blocks[first // size :]])
+            for row, piece in self._around_ring(values[first % size :], first, window):
+                write(tensor, piece, row)
+
+    def _parts(self) -> Iterator[tuple[Tensor, slice, int]]:
+        at = 0
+        for layer, *tensors in zip(self.layout.layers, self.keys, self.values, strict=True):
+            for tensor in tensors:
+                yield tensor, slice(at, at + layer.width), layer.window
+                at += layer.width
+
+    def _around_ring(self, values: Halves, start: int, window: int) -> list[tuple[int, Halves]]:
+        row, length = start % self.length(window), self.length(window)
+        pieces = (row, values[: length - row]), (0, values[length - row :])
+        return [(row, piece) for row, piece in pieces if len(piece)]
 
     def clear(self) -> None:
         self.store.clear()

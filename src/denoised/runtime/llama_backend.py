@@ -131,6 +131,9 @@ class LlamaBackend:
             raise OutOfMemory(f"no memory for a context of {tokens} tokens ({take_error()})")
         return LlamaContext(handle, padded(tokens))
 
+    def has_room(self, requests: int, rows: int) -> bool:
+        return requests == 1
+
     def run(self, work: Sequence[tuple[LlamaContext, Rows]]) -> list[Output]:
         return [self._output(context, rows) for context, rows in work]
 

@@ -1,12 +1,18 @@
 """ggml's scheduler, which holds one live graph and the scratch memory for it."""
 
 import ctypes
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.footprint import Bytes
 from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import F32, ggml, head, take_error
 from denoised.runtime.graph import Graph
+
+Built = TypeVar("Built")
+
+_KEPT_GRAPHS = 8
 
 
 class Scheduler:
@@ -16,14 +22,33 @@ class Scheduler:
         self._backends = [device.open(threads) for device in self._devices]
         backends = (ctypes.c_void_p * len(self._backends))(*self._backends)
         self._handle = ggml.backend_sched_new(backends, None, len(backends), capacity, False, True)
+        self._kept: dict[Hashable, tuple[Graph, bytes, Any]] = {}  # the latest used is last
+        self._live: Hashable = None
         self.graph = Graph(1)
 
     def new_graph(self) -> Graph:
         """Replaces the live graph with an empty one."""
-        ggml.backend_sched_reset(self._handle)
-        self.graph.free()
-        self.graph = Graph(self._capacity)
+        self._switch(Graph(self._capacity))
         return self.graph
+
+    def prepare(self, key: Hashable, build: Callable[[Graph], Built]) -> Built:
+        """Makes the graph of this key live and allocated. It is built only if it is not kept."""
+        built: Built
+        if key == self._live:
+            built = self._kept[key][2]
+            return built
+        if kept := self._kept.pop(key, None):
+            graph, unallocated, built = kept
+            self._switch(graph)
+            graph.restore(unallocated)
+        else:
+            built = build(graph := self.new_graph())
+            unallocated = graph.snapshot()
+        self.allocate()
+        self._kept[key], self._live = (graph, unallocated, built), key
+        if len(self._kept) > _KEPT_GRAPHS:
+            del self._kept[next(iter(self._kept))]
+        return built
 
     def measure(self) -> Bytes:
         """The scratch that the live graph needs. A scheduler that has measured cannot compute."""
@@ -55,6 +80,10 @@ class Scheduler:
 
     def free(self) -> None:
         ggml.backend_sched_free(self._handle)
-        self.graph.free()
+        self._kept.clear()
         for backend in self._backends:
             ggml.backend_free(backend)
+
+    def _switch(self, graph: Graph) -> None:
+        ggml.backend_sched_reset(self._handle)
+        self.graph, self._live = graph, None

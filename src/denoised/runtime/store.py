@@ -87,14 +87,19 @@ class TensorStore:
         self._shelves = {}
 
 
-def write(tensor: Tensor, values: NDArray[np.generic]) -> None:
-    values = np.ascontiguousarray(values)
-    ggml.backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
+def write(tensor: Tensor, values: NDArray[np.generic], first_row: int = 0) -> None:
+    values, offset = np.ascontiguousarray(values), first_row * head(tensor).nb[1]
+    ggml.backend_tensor_set(tensor, values.ctypes.data, offset, values.nbytes)
+
+
+def read_into(values: NDArray[np.generic], tensor: Tensor, first_row: int = 0) -> None:
+    offset = first_row * head(tensor).nb[1]
+    ggml.backend_tensor_get(tensor, values.ctypes.data, offset, values.nbytes)
 
 
 def read(tensor: Tensor) -> NDArray[np.generic]:
     """A flat copy of an F32 or I32 tensor."""
     size = ggml.nbytes(tensor)
     values = np.empty(size // 4, np.float32 if head(tensor).type == F32 else np.int32)
-    ggml.backend_tensor_get(tensor, values.ctypes.data, 0, size)
+    read_into(values, tensor)
     return values

@@ -86,11 +86,14 @@ class Choice:
 
     async def _denoise(self, task: Task) -> FinishReason | None:
         trace, size, before = self.trace, self.trace.size, self.trace.effort
-        job = self._station.engine.generate(task, trace.ticket.slot, size.n_ctx, size.needed)
+        engine, cache_room = self._station.engine, self._station.cache_room
+        job = engine.generate(task, trace.ticket.slot, size.n_ctx, size.needed, cache_room)
         async with aclosing(job):
             async for progress in job:
                 began = time.monotonic()
                 trace.ticket.allocated_at = trace.ticket.allocated_at or began
+                if not self._tokens:  # a later job finds this reply's own prompt
+                    trace.cached_tokens += progress.cached_tokens
                 trace.effort = before + progress.effort
                 for token, odds in zip_longest(progress.tokens, progress.odds):
                     self._read(token, odds)

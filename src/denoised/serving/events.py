@@ -34,8 +34,10 @@ class Usage:
     """The last event."""
 
     prompt_tokens: int
+    cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int
+    steps: int
 
 
 Event = Admitted | Part | Usage

@@ -102,6 +102,7 @@ class Recorder:
             if trace
             else {}
         )
+        who.pop("key_digest", None)
         if self._settings.audit_full and self._settings.audit_memory_pressure:
             fields["memory_pressure"] = self._readings().pressure()
         self.audit.write(event, self._model | who | fields)
@@ -116,6 +117,7 @@ def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
     metrics.requests.labels(reason).inc()
     if trace.admission:
         metrics.prompt_tokens.inc(trace.prompt_tokens)
+        metrics.cached_tokens.inc(trace.cached_tokens)
         metrics.generated_tokens.inc(trace.output_tokens)
         metrics.steps.inc(steps)
         metrics.queue_time.observe(trace.queue_seconds)
@@ -124,6 +126,7 @@ def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
     if not error:
         metrics.latency.observe(trace.seconds)
         metrics.tokens_a_step.observe(trace.output_tokens / max(steps, 1))
+        metrics.batch_size.observe(trace.effort.batch_size)
 
 
 def _waiting(trace: Trace) -> Json:
@@ -140,6 +143,8 @@ def _account(trace: Trace) -> Json:
     return {
         **_waiting(trace),
         "steps": effort.steps,
+        "batch_size": round(effort.batch_size, 2),
+        "cached_tokens": trace.cached_tokens,
         "output_tokens": trace.output_tokens,
         "timing_s": {
             "tokenize": trace.tokenising_seconds,

@@ -65,7 +65,9 @@ class Run:
     async def _run(self) -> None:
         station, trace, queue = self._station, self.trace, self._station.queue
         trace.sampler = configured(station.sampler, self._request.options, station.traits.step_rows)
-        trace.seed = self._seed()
+        given = self._given_seed()
+        trace.seed = secrets.randbits(32) if given is None else given
+        trace.choices_a_prompt = self._request.choices
         choices = self._choices(await self._tokenise(), trace.sampler)
         trace.choices = [choice.trace for choice in choices]
         tickets = [choice.trace.ticket for choice in choices]
@@ -116,15 +118,21 @@ class Run:
                     station.traits,
                     request.penalties,
                     request.top_logprobs,
+                    repeatable=self._given_seed() is not None,
+                    cache_owner=trace.caller.key_digest if canvas and self._caches() else None,
                 )
                 own = ChoiceTrace(size, Ticket(size.cost, size.pooled, trace.id, trace.arrived_at))
                 choices.append(Choice(len(choices), task, own, request, station, self._publish))
         return choices
 
-    def _seed(self) -> int:
+    def _given_seed(self) -> int | None:
         seed = self._request.options.seed
         seed = self._station.budget.settings.seed if seed is None else seed
-        return secrets.randbits(32) if seed is None or seed == -1 else seed % (1 << 64)
+        return None if seed is None or seed == -1 else seed % (1 << 64)
+
+    def _caches(self) -> bool:
+        asked = self._request.options.cache_prompt
+        return (self._station.budget.settings.cache_prompt if asked is None else asked) is not False
 
     def _publish(self, event: Part) -> None:
         if not isinstance(event.content, Finish):
@@ -137,12 +145,7 @@ class Run:
         if not task.cancelled():
             failure = task.exception()
         error = as_request_error(failure) if failure else None
-        self._events.put_nowait(
-            error
-            or Usage(
-                self.trace.prompt_tokens, self.trace.output_tokens, self.trace.reasoning_tokens
-            )
-        )
+        self._events.put_nowait(error or self.trace.usage)
         self._recorder.closed(self.trace, error)
 
 

@@ -18,7 +18,7 @@ from denoised.engine.messages import Load, Planned
 from denoised.engine.supervisor import Supervisor
 from denoised.errors import InvalidRequest, StartupError
 from denoised.fetch.locate import locate
-from denoised.footprint import HOST
+from denoised.footprint import HOST, MIB
 from denoised.models.description import Description, describe
 from denoised.models.loading import plan_backend
 from denoised.serving.model import Model
@@ -45,6 +45,12 @@ class Station:
     @property
     def canvas_length(self) -> int:
         return canvas_length_of(self.sampler)
+
+    @property
+    def cache_room(self) -> int:
+        """The prompt cache may have only what the running requests leave."""
+        room, most = self.queue.gate.room()[HOST], self.budget.settings.cache_ram * MIB
+        return 0 if not self.canvas_length else room if most < 0 else min(room, most)
 
     @property
     def usual_limit(self) -> int:
@@ -112,7 +118,8 @@ def _pinned(settings: Settings, planned: Planned) -> Settings:
 def _load(settings: Settings, budget: Budget) -> Load:
     checks = settings.gpu_memory_guard and settings.post_context_memory_check
     least_free = budget.margin // 2 if checks else 0
-    return Load(budget.pool_size, budget.pool_tokens, settings.context_pool_clear, least_free)
+    clear, batching = settings.context_pool_clear, settings.cont_batching
+    return Load(budget.pool_size, budget.pool_tokens, clear, least_free, batching)
 
 
 async def _in_background(work: Callable[[], Result]) -> Result:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from denoised.admission.gate import Ticket
 from denoised.decoding.task import Sampler
 from denoised.engine.messages import Effort
+from denoised.serving.events import Usage
 from denoised.serving.request import Allocation
 from denoised.serving.sizing import Size
 
@@ -16,6 +17,7 @@ class Caller:
     user_agent: str = ""
     retry_count: int = 0
     api_key: str | None = None  # its label or fingerprint
+    key_digest: str = field(default="", repr=False)  # labels can be shared; this is never recorded
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class ChoiceTrace:
     size: Size
     ticket: Ticket
     effort: Effort = field(default_factory=Effort)
+    cached_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
     raw_chars: int = 0
@@ -63,6 +66,7 @@ class Trace:
     seed: int = 0
     prompt_tokens: int = 0  # each prompt counts once, however many choices it has
     tokenising_seconds: float = 0.0
+    choices_a_prompt: int = 1
     choices: list[ChoiceTrace] = field(default_factory=list)
     queued_at: float | None = None
     admission: Moment | None = None
@@ -87,12 +91,21 @@ class Trace:
         return self.first_text_at and self.first_text_at - self.arrived_at
 
     @property
+    def cached_tokens(self) -> int:
+        return sum(choice.cached_tokens for choice in self.choices[:: self.choices_a_prompt])
+
+    @property
     def output_tokens(self) -> int:
         return sum(choice.output_tokens for choice in self.choices)
 
     @property
     def reasoning_tokens(self) -> int:
         return sum(choice.reasoning_tokens for choice in self.choices)
+
+    @property
+    def usage(self) -> Usage:
+        tokens = self.prompt_tokens, self.cached_tokens, self.output_tokens, self.reasoning_tokens
+        return Usage(*tokens, self.effort.steps)
 
     @property
     def canvas_tokens(self) -> int:

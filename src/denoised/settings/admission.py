@@ -8,6 +8,7 @@ from denoised.settings.decoding import MOST_TOKENS
 from denoised.settings.option import Also, Options
 
 LONGEST_CONTEXT = 1 << 24
+USUAL_POOL_SIZE = 4
 
 Tokens = Annotated[int, Field(ge=0, le=LONGEST_CONTEXT)]
 Amount = Annotated[int, Field(ge=0, le=1 << 40)]
@@ -53,6 +54,11 @@ class MemoryOptions(Options):
     """The budget on the model's GPU, else on the host. 0 is all that the device or cgroup has."""
     memory_safety_margin_mb: Annotated[Amount, Also("--mem-safety-margin-mb")] = 512
     """Kept free on each device."""
+    cache_ram: Annotated[
+        int, Also("-cram", env="LLAMA_ARG_CACHE_RAM"), Field(ge=-1, le=1 << 40)
+    ] = 8192
+    """Canvas models: the most host memory, in MB, for the prompt cache. 0 is off, and -1 is all
+    that requests leave."""
     model_memory_mb: Amount = 0
     """Book the model at this size. 0 computes it."""
     bytes_per_token: Amount = 0
@@ -86,6 +92,8 @@ class QueueOptions(Options):
     """The same, for the summed costs of those waiting."""
     fifo_queue: bool = True
     """Nobody passes the head of the queue. When off, at most 8 requests may pass any one."""
+    cont_batching: Annotated[bool, Also("-cb", off="-nocb", env="LLAMA_ARG_CONT_BATCHING")] = True
+    """Running requests share each step. When off, they take turns at a step each."""
     serialize_generation: Annotated[bool, Also(off="--parallel-generation")] = False
     """Run one request at a time."""
     serialize_context_creation: bool = True

@@ -11,10 +11,22 @@ MOST_TOKENS = 1 << 31
 
 Sampler = TypeVar("Sampler", bound=Any)
 
+_APPROXIMATIONS = (
+    "confidence_threshold", "confidence_factor", "dual_cache", "short_tail", "vicinity_refresh",
+)  # fmt: skip
+_PRESETS = {
+    "exact": (0.0, 0.0, False, False, False),
+    "balanced": (0.9, 0.0, True, True, False),
+    "fast": (0.9, 1.0, True, True, True),
+}
+
 
 class DecodingOptions(Options):
     """Decoding"""
 
+    preset: Literal["exact", "balanced", "fast"] | None = None
+    """Masked models: `exact` is the reference sampler, and the others trade some quality for
+    speed. Options that are given with it win. Unset is `balanced`."""
     seed: Annotated[int | None, Field(ge=-(1 << 63), lt=1 << 64)] = None
     """The same seed gives the same reply. Unset or -1 is a fresh one for each request."""
     temperature: Annotated[float | None, Also("--temp"), Field(ge=0, le=10)] = None
@@ -32,18 +44,29 @@ class DecodingOptions(Options):
     guidance_scale: Annotated[float | None, Field(ge=0, le=20)] = None
     """Masked models: classifier-free guidance. It takes two full passes a step."""
     block_length: Annotated[int | None, Field(ge=1, le=MOST_TOKENS)] = None
-    """Masked models: slots that are filled together. Unset is 8 on a CPU and 32 on a GPU, or
+    """Masked models: slots that are filled together. Unset is 16 on a CPU and 32 on a GPU, or
     the family's own when the dual cache and the short tail are both off."""
     confidence_threshold: Annotated[float | None, Field(ge=0, le=1)] = None
     """Masked models: commit every slot that is this sure. 0 turns it off. Unset is 0.9."""
+    confidence_factor: Annotated[float | None, Field(ge=0, le=10)] = None
+    """Masked models: also commit the n surest slots while each has 1 - this / (n + 1). Unset is
+    0, which is off."""
     dual_cache: bool | None = None
     """Masked models: after a block's first step, recompute only the block. Unset is on."""
+    window_length: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
+    """Masked models: a cached step recomputes only the next few slots, a multiple of this. 0 is
+    the whole block. Unset is 4 on a CPU and 0 on a GPU."""
+    vicinity_refresh: bool | None = None
+    """Masked models: start a block by recomputing from 16 slots before it, not from the start of
+    the prompt. It needs the dual cache. Unset is off."""
     short_tail: bool | None = None
     """Masked models: leave out masks far beyond the block. Unset is on."""
     tail_length: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
     """Masked models: masks that the short tail keeps. Unset is 24 on a CPU and 96 on a GPU."""
     early_stop: bool | None = None
     """Masked models: stop once all before the first end token is settled. Unset is on."""
+    cache_prompt: bool | None = None
+    """Canvas models: read and fill the prompt cache. Unset is on."""
     canvas_length: Annotated[int | None, Field(ge=1, le=4096)] = None
     """Canvas models: tokens that are denoised together. Unset is the file's, 256."""
     canvas_steps: Annotated[int | None, Field(ge=1, le=1024)] = None
@@ -63,6 +86,8 @@ class DecodingOptions(Options):
         """A sampler takes the options that it has a field for, where they are set."""
         names = {field.name for field in fields(sampler)} & DecodingOptions.model_fields.keys()
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        if self.preset and names.issuperset(_APPROXIMATIONS):
+            given = dict(zip(_APPROXIMATIONS, _PRESETS[self.preset], strict=True)) | given
         if given.get("top_k") == -1:
             given["top_k"] = 0
         return replace(sampler, **given)

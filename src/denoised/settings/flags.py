@@ -1,7 +1,7 @@
 """The options as command-line flags."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -10,9 +10,12 @@ from pydantic.fields import FieldInfo
 from denoised.settings import Settings
 from denoised.settings.option import Options, spellings
 
+Group = tuple[str, dict[str, FieldInfo]]
 
-def groups() -> Iterator[tuple[str, dict[str, FieldInfo]]]:
-    for group in Settings.__bases__:
+
+def groups(*kinds: type[Options]) -> Iterator[Group]:
+    """By default, those of the settings."""
+    for group in kinds or Settings.__bases__:
         assert issubclass(group, Options)
         yield group.__doc__ or "", group.model_fields
 
@@ -52,9 +55,9 @@ def help_text(field: FieldInfo) -> str:
     return f"{text} Default: {default}."
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, these: Iterable[Group]) -> None:
     """Values stay strings: the settings check them, wherever they came from."""
-    for title, fields in groups():
+    for title, fields in these:
         group = parser.add_argument_group(title)
         for name, field in fields.items():
             shared: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}

@@ -6,14 +6,14 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from denoised.errors import StartupError
 from denoised.settings import Settings
 from denoised.settings.flags import flag, flags
-from denoised.settings.option import spellings
+from denoised.settings.option import Options, spellings
 from denoised.settings.text_files import read_text
 
 _PREFIX = "DENOISED_"
@@ -29,6 +29,7 @@ _NAMES = {
     if spelling.startswith("--")
 }
 
+Own = TypeVar("Own", bound=Options)
 Layer = dict[str, tuple[Any, str]]  # each option's value, and what the user called it
 
 
@@ -49,6 +50,14 @@ def load_settings(from_flags: Mapping[str, Any], environment: Mapping[str, str])
     if settings.context_pool_strict and settings.context_pool_size == 0:
         raise StartupError("--context-pool-strict needs a pool; raise --context-pool-size")
     return settings
+
+
+def own_options(kind: type[Own], from_flags: Mapping[str, Any]) -> Own:
+    """Those of one command, which come from flags alone."""
+    try:
+        return kind(**from_flags)
+    except ValidationError as error:
+        raise _ill_typed(error, {n: (v, flag(n)) for n, v in from_flags.items()}) from None
 
 
 def options_named(values: Mapping[str, Any], source: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 _TOKENS_A_STEP = (0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
+_BATCH_SIZES = (1, 1.5, 2, 3, 4, 6, 8, 12, 16)
 # A series that appears with its first event has no increase, so alerts would miss that event.
 _USUAL_ENDS = ("stop", "length", "tool_calls", "cancelled", "error")
 _USUAL_CAUSES = ("queue_full", "queue_timeout", "memory_limit_exceeded", "context_length_exceeded")
@@ -38,6 +39,7 @@ class Metrics:
             )
 
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of admitted requests.")
+        self.cached_tokens = counter("cached_tokens", "Those that came from the prompt cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens written, without padding.")
         self.steps = counter("steps", "Denoising steps.")
         self.requests = counter("requests", "Requests that ended, unless refused.", "finish_reason")
@@ -51,6 +53,9 @@ class Metrics:
         self.latency = histogram("request_latency_seconds", "From arrival to a finished reply.")
         self.tokens_a_step = histogram(
             "tokens_per_step", "Of each finished request.", _TOKENS_A_STEP
+        )
+        self.batch_size = histogram(
+            "batch_size", "Requests a step: the mean of each finished request.", _BATCH_SIZES
         )
         for reason in _USUAL_ENDS:
             self.requests.labels(reason)

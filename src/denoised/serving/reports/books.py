@@ -3,7 +3,7 @@
 import time
 
 from denoised.admission.monitor import Monitor
-from denoised.footprint import Bytes
+from denoised.footprint import HOST, Bytes
 from denoised.serving.reports.readings import Json, Readings, sized
 from denoised.serving.station import Station
 from denoised.serving.trace import Moment
@@ -34,6 +34,10 @@ class Books:
     @property
     def booked(self) -> int:
         return self.budget.of_primary(self.gate.booked)
+
+    @property
+    def cache(self) -> Bytes:
+        return Bytes({HOST: self.monitor.cache_bytes})
 
     @property
     def waiting_bytes(self) -> int:
@@ -86,15 +90,14 @@ class Books:
 
     def flat(self) -> Json:
         gate, queue, budget, now = self.gate, self.station.queue, self.budget, self.now()
+        tracked = self.model + self.pool + self.booked + budget.of_primary(self.cache)
         return {
             **self.costs(),
             **sized("active_request_memory", self.booked),
             **sized("peak_request_memory", budget.of_primary(queue.peak_booked)),
             **sized("queued_request_memory", self.waiting_bytes),
             **sized("peak_queued_request_memory", budget.of_primary(queue.peak_waiting)),
-            **sized(
-                "tracked_total_with_safety", self.model + self.pool + self.booked + budget.margin
-            ),
+            **sized("tracked_total_with_safety", tracked + budget.margin),
             "active_requests": len(gate.running),
             "queued_requests": len(gate.waiting),
             "queue_depth": len(gate.waiting),

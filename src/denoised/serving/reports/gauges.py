@@ -45,6 +45,7 @@ def _memory(books: Books) -> Metric:
         "limit": budget.limits,
         "model": budget.model,
         "pool": budget.pool,
+        "prompt_cache": books.cache,
         "requests": books.gate.booked,
     }
     metric = GaugeMetricFamily("denoised_memory_bytes", "By device.", labels=["device", "kind"])

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from denoised.admission.gate import Obstacle, Ticket
-from denoised.footprint import Bytes
+from denoised.footprint import HOST, Bytes
 from denoised.serving.reports.books import Books
 from denoised.serving.reports.readings import Json, sized
 from denoised.serving.sizing import DEFAULT_MAX_TOKENS
@@ -14,8 +14,7 @@ _DEFAULT_REQUEST_TOKENS = 2 * DEFAULT_MAX_TOKENS
 
 def memory_report(books: Books, lost_records: int) -> Json:
     gate = books.gate
-    rooms = gate.rooms()
-    room = rooms["memory_limit"] & rooms["free_memory"]
+    room = gate.room()
     counts = dict(_how_many_fit(books))
     binding = min(counts, key=counts.__getitem__)
     return {
@@ -29,6 +28,8 @@ def memory_report(books: Books, lost_records: int) -> Json:
         "devices": _devices(books, room),
         "backend": books.station.planned.backend,
         "audit_records_lost": lost_records,
+        **sized("prompt_cache", books.cache[HOST]),
+        **sized("prompt_cache_limit", books.station.cache_room),
         **books.flat(),
     }
 
@@ -84,6 +85,7 @@ def _devices(books: Books, room: Bytes) -> list[Json]:
             "limit_bytes": budget.limits[name],
             "model_bytes": budget.model[name],
             "pool_bytes": budget.pool[name],
+            "cache_bytes": books.cache[name],
             "active_bytes": books.gate.booked[name],
             "free_budget_bytes": room[name],
         }

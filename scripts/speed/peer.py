@@ -1,0 +1,62 @@
+"""Time to a finished reply: each preset against llama-diffusion-cli (see scripts/build-peer).
+
+Usage: .venv/bin/python -m scripts.speed.peer [short] [long]
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import mean
+
+from denoised import system
+from denoised.bench.prompts import QUESTIONS, prompt
+from denoised.fetch.starter import starter_path
+from tests.support.server import Server
+
+PEER = Path(sys.prefix) / "peer" / "llama-diffusion-cli"
+# Tokens before the question, the output limit, and the presets to time.
+CASES = {"short": (0, 96, ("exact", "balanced", "fast")), "long": (280, 256, ("balanced", "fast"))}
+
+
+def peer_seconds(text, prompt_tokens, limit):
+    """By its own clock, which starts after loading. Its sequence is its batch."""
+    length = prompt_tokens + limit
+    flags = {
+        "-m": starter_path(), "-p": text, "-t": system.usable_cores(), "-ngl": 99,
+        "-c": length, "-b": length, "-ub": length,
+        "--diffusion-block-length": length, "--diffusion-steps": limit,
+    }  # fmt: skip
+    command = [PEER, *(str(each) for pair in flags.items() for each in pair)]
+    log = subprocess.run(command, capture_output=True, errors="replace", check=True).stderr
+    return float(re.search(r"total time: ([\d.]+)ms", log)[1]) / 1000
+
+
+def ask(server, text, limit, preset):
+    began = time.perf_counter()
+    usage = server.chat(text, max_tokens=limit, preset=preset).raise_for_status().json()["usage"]
+    seconds = time.perf_counter() - began
+    return seconds, usage["completion_tokens"], usage["steps"], usage["prompt_tokens"]
+
+
+def main(names):
+    print("| Case | Path | Seconds | Tokens | Steps | Times sooner |\n|---|---|---|---|---|---|")
+    for name in names:
+        before, limit, presets = CASES[name]
+        texts = [prompt(number, before) for number in range(len(QUESTIONS))]
+        with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
+            found = {each: [ask(server, text, limit, each) for text in texts] for each in presets}
+        # The peer's time depends on the length alone, so it gets the shortest prompt, once.
+        length, shortest = min(zip((each[3] for each in found["balanced"]), texts, strict=True))
+        peer = peer_seconds(shortest, length, limit)
+        print(f"| {name}, {length} + {limit} | peer | {peer:.2f} | | {limit} | |")
+        for preset, replies in found.items():
+            seconds, tokens, steps, _ = map(mean, zip(*replies, strict=True))
+            cells = f"{seconds:.2f} | {tokens:.1f} | {steps:.1f} | {peer / seconds:.1f}"
+            print(f"| | {preset} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or CASES)

@@ -1,0 +1,1 @@
+"""`denoised bench`: a client that times any OpenAI-compatible server."""

@@ -1,0 +1,95 @@
+"""Streams replies from an OpenAI-compatible server, and times them."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from denoised.errors import StartupError
+
+_TEXT_FIELDS = ("reasoning_content", "reasoning", "content")
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    first_text_seconds: float | None = None
+    seconds: float = 0.0
+    usage: dict[str, Any] | None = None
+
+
+class Client:
+    def __init__(self, http: httpx.AsyncClient, root: str, fields: dict[str, Any]) -> None:
+        self._http = http
+        self._root = root
+        self.fields = fields
+
+    async def find_model(self) -> None:
+        if "model" not in self.fields:
+            listed = await self._optional("/v1/models")
+            self.fields["model"] = (listed.get("data") or [{}])[0].get("id", "default")
+
+    async def ask(self, prompt: str) -> Reply:
+        body = self.fields | {
+            "messages": [{"role": "user", "content": prompt}],
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        url = f"{self._root}/v1/chat/completions"
+        try:
+            return await self._stream(url, body)
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            raise StartupError(f"{url} failed: {str(error) or type(error).__name__}") from None
+
+    async def count_tokens(self, reply: Reply) -> int | None:
+        """Some servers count padding in `usage`, so the text is counted where that is possible."""
+        if reply.usage and "steps" in reply.usage:  # ours, which never does
+            return int(reply.usage["completion_tokens"])
+        body = {"content": reply.text, "prompt": reply.text, "add_special_tokens": False}
+        found = await self._optional("/tokenize", body)
+        if "tokens" in found:
+            return len(found["tokens"])
+        return (reply.usage or {}).get("completion_tokens")
+
+    async def booked_memory(self) -> int | None:
+        books = await self._optional("/memory")
+        with suppress(KeyError):
+            margin = books["memory_safety_margin_bytes"]
+            return int(books["tracked_total_with_safety_bytes"] - margin)
+        return None
+
+    async def _stream(self, url: str, body: dict[str, Any]) -> Reply:
+        reply, began, chunks = Reply(), time.perf_counter(), 0
+        async with self._http.stream("POST", url, json=body) as response:
+            if not response.is_success:
+                raise ValueError(f"{response.status_code} {(await response.aread())[:300]!r}")
+            async for line in response.aiter_lines():
+                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+                    _take(reply, json.loads(data), time.perf_counter() - began)
+                    chunks += 1
+        if not chunks:
+            raise ValueError("its reply is not a stream of events")
+        reply.seconds = time.perf_counter() - began
+        return reply
+
+    async def _optional(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        with suppress(httpx.HTTPError, httpx.InvalidURL, ValueError):
+            method = "POST" if body else "GET"
+            response = await self._http.request(method, self._root + path, json=body, timeout=10)
+            if isinstance(found := response.raise_for_status().json(), dict):
+                return found
+        return {}
+
+
+def _take(reply: Reply, chunk: dict[str, Any], seconds: float) -> None:
+    if chunk.get("error"):
+        raise ValueError(repr(chunk["error"])[:300])
+    reply.usage = chunk.get("usage") or reply.usage
+    for choice in chunk.get("choices") or []:
+        delta = choice.get("delta") or {}
+        if text := "".join(delta.get(name) or "" for name in _TEXT_FIELDS):
+            reply.text += text
+            reply.first_text_seconds = reply.first_text_seconds or seconds

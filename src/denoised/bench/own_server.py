@@ -1,0 +1,62 @@
+"""A `denoised serve` that lives as long as the benchmark."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+
+from denoised.errors import StartupError
+
+_STOP_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class OwnServer:
+    url: str
+    process: psutil.Process
+
+    async def resident_memory(self) -> int:
+        total = 0
+        with suppress(psutil.Error):
+            for each in (self.process, *self.process.children()):
+                total += each.memory_info().rss
+        return total
+
+
+@contextmanager
+def own_server(arguments: Sequence[str], key: str) -> Iterator[OwnServer]:
+    ours = ["--host", "127.0.0.1", "--port", "0", "--no-audit", "--log-level", "info"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "denoised", "serve", *arguments, *ours],
+        stderr=subprocess.PIPE,
+        env=os.environ | {"DENOISED_API_KEY": key},
+        errors="replace",
+    ) as process:
+        try:
+            url = _await_ready(lines := process.stderr or ())
+            threading.Thread(target=_pass_on, args=(lines,), daemon=True).start()
+            yield OwnServer(url, psutil.Process(process.pid))
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
+            process.kill()
+
+
+def _await_ready(lines: Iterable[str]) -> str:
+    for line in lines:
+        sys.stderr.write(line)
+        if found := re.search(r"is ready at (\S+)", line):
+            return found[1]
+    raise StartupError("the server to benchmark did not start")
+
+
+def _pass_on(lines: Iterable[str]) -> None:
+    with suppress(ValueError):  # the pipe was closed
+        sys.stderr.writelines(lines)

@@ -1,0 +1,29 @@
+"""Which rows of a block a cached step recomputes."""
+
+from denoised.decoding.task import MaskedSampler
+from denoised.steps import Ints
+
+_NARROWEST = 4
+
+
+def window(
+    sampler: MaskedSampler, block: range, readers: Ints, stale: Ints, least: int, company: int
+) -> range:
+    """All are positions. `readers` predict the block's masks, and `stale` were just committed.
+
+    It covers what is stale, and looks further ahead the more the last step settled. Its width is
+    a multiple of the window length, so that few graphs serve all steps.
+    """
+    share = max(sampler.cheap_rows // company, _NARROWEST)
+    if not sampler.window_length and share >= len(block):
+        return block
+    unit = sampler.window_length or 1 << (share.bit_length() - 1)
+    start = min([int(readers[0]), *stale[:1].tolist()])
+
+    def width(masks: int) -> int:
+        last = max([int(readers[:masks][-1]), *stale[-1:].tolist()])
+        return -(-(last + 1 - start) // unit) * unit
+
+    rows = max(width(least), min(width(len(stale) + 1), share // unit * unit))
+    stop = min(start + rows, block.stop)
+    return range(max(stop - rows, block.start), stop)

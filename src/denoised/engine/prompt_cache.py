@@ -1,0 +1,82 @@
+"""Keys and values of earlier prompts, in host memory. It is exact where encoding is causal.
+
+A prompt is kept in blocks, each named by its owner and all tokens up to its end. So prompts share
+the blocks of a common start, and one whose end was rewritten loses only the blocks after that.
+"""
+
+import hashlib
+import mmap
+from dataclasses import dataclass
+
+import numpy as np
+
+from denoised.runtime.kv_cache import Halves, KVCache
+from denoised.steps import Ints
+
+BLOCK_TOKENS = 16
+_BOOKKEEPING = 1024  # of a block: its name, and the objects that hold it
+
+
+@dataclass(frozen=True)
+class Prompt:
+    names: list[bytes]  # of its whole blocks
+
+    @classmethod
+    def of(cls, owner: str, tokens: Ints) -> "Prompt":
+        running, names = hashlib.sha256(hashlib.sha256(owner.encode()).digest()), []
+        for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+            running.update(tokens[end - BLOCK_TOKENS : end].tobytes())
+            names.append(running.digest())
+        return cls(names)
+
+
+class PromptCache:
+    def __init__(self) -> None:
+        self._blocks: dict[bytes, Halves] = {}  # the least recently used is first
+        self._block_bytes = 0
+        self._limit = 0
+
+    @property
+    def size(self) -> int:
+        return len(self._blocks) * self._block_bytes
+
+    def limit_to(self, size: int) -> None:
+        self._limit = size
+        self._shrink(size)
+
+    def restore(self, prompt: Prompt, context: KVCache) -> int:
+        """Gives the context the longest start of the prompt that is kept, and says how long."""
+        if kept := self._touch(prompt.names):
+            context.restore([self._blocks[name] for name in prompt.names[:kept]])
+        return kept * BLOCK_TOKENS
+
+    def keep(self, prompt: Prompt, context: KVCache, encoded: int) -> None:
+        """Call it after each chunk, before a sliding layer writes over that."""
+        shape = BLOCK_TOKENS, context.row_width
+        size = 2 * shape[0] * shape[1]
+        self._block_bytes = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE + _BOOKKEEPING
+        names = prompt.names[: min(encoded // BLOCK_TOKENS, self._limit // self._block_bytes)]
+        kept = self._touch(names)
+        if not (new := names[kept:]):
+            return
+        self._shrink(self._limit - len(new) * self._block_bytes)
+        # Pages of their own, so that a block that is dropped goes back to the system at once.
+        pages = (mmap.mmap(-1, size, access=mmap.ACCESS_COPY) for _ in new)
+        blocks = [np.frombuffer(each, np.float16).reshape(shape) for each in pages]
+        # A NaN would outlive the request that made it.
+        if context.export(kept * BLOCK_TOKENS, encoded, blocks) and all(
+            np.isfinite(block[-1]).all() for block in blocks
+        ):
+            self._blocks.update(zip(new, blocks, strict=True))
+            self._touch(names)
+
+    def _touch(self, names: list[bytes]) -> int:
+        """Counts the leading blocks that are kept. Each is made younger than those after it."""
+        kept = next((i for i, name in enumerate(names) if name not in self._blocks), len(names))
+        for name in reversed(names[:kept]):
+            self._blocks[name] = self._blocks.pop(name)
+        return kept
+
+    def _shrink(self, size: int) -> None:
+        while self.size > size:
+            del self._blocks[next(iter(self._blocks))]

@@ -1,0 +1,81 @@
+"""Presets, the window, the vicinity and the factor, against the plain path."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from denoised.decoding.decoder import decoder_for
+from denoised.decoding.task import CanvasSampler, MaskedSampler, Task, Traits
+from denoised.settings.decoding import DecodingOptions
+from denoised.steps import HostOutput
+from tests.decoding.test_masked import END, MASK, PROMPT, REFERENCE, SIZE, commits, run, sure_of
+from tests.support.backends import decode
+
+NARROW = MaskedSampler(block_length=32, window_length=4, cheap_rows=16)
+
+
+def test_presets_set_the_approximations_and_options_beat_them():
+    exact = DecodingOptions(preset="exact").applied_to(MaskedSampler())
+    assert exact == replace(REFERENCE, early_stop=True)
+    assert DecodingOptions(preset="balanced").applied_to(exact) == MaskedSampler()
+    mixed = DecodingOptions(preset="fast", short_tail=False).applied_to(exact)
+    assert (mixed.vicinity_refresh, mixed.short_tail) == (True, False)
+    assert DecodingOptions(preset="fast").applied_to(CanvasSampler()) == CanvasSampler()
+
+
+def test_the_factor_asks_more_of_each_further_slot():
+    table = np.full((4, SIZE), 1e-9)
+    table[:, 4] = [0.85, 0.70, 0.78, 0.76]
+    table[:, 5] = 1 - table[:, 4]
+    assert commits(run(replace(REFERENCE, confidence_factor=1), np.log(table))[1]) == [3, 1]
+
+
+@pytest.mark.parametrize(("strength", "company", "widest"), [(2, 1, 4), (9, 1, 16), (9, 8, 4)])
+def test_the_window_widens_with_success_and_narrows_with_load(strength, company, widest):
+    table = sure_of([4] * 32, [2] + [strength] * 31).astype(np.float32)
+    decoder = decoder_for(Task(PROMPT, 32, 0, NARROW, Traits(SIZE, frozenset({END}), MASK)))
+    decoder.company = company
+
+    def model(rows):
+        slots = rows.positions[rows.outputs] - len(PROMPT)
+        return HostOutput(table[slots if rows.start else slots * 0] * (1 - slots[:, None] / 999))
+
+    assert max(len(rows.tokens) for rows in decode(decoder, model)[1:]) == widest
+
+
+@given(
+    st.builds(
+        MaskedSampler,
+        block_length=st.integers(1, 40),
+        window_length=st.integers(0, 9),
+        cheap_rows=st.integers(1, 64),
+        tail_length=st.integers(0, 9),
+        diffusion_steps=st.integers(0, 60),
+        confidence_threshold=st.sampled_from([0, 0.4]),
+        confidence_factor=st.sampled_from([0, 1]),
+        vicinity_refresh=st.booleans(),
+    ),
+    st.integers(1, 70),
+    st.booleans(),
+)
+def test_no_step_sees_a_key_of_another_token_than_stands_there(sampler, slots, shifted):
+    table = 2 * np.random.default_rng(slots).standard_normal((slots, SIZE))
+    table -= sure_of([END], 99) + sure_of([MASK], 99)
+    reply, steps = run(sampler, table, shifted=shifted)
+    assert reply.tokens == table.argmax(axis=1).tolist()
+    assert len(steps) <= (sampler.diffusion_steps or slots)
+    held, final = np.full(len(PROMPT) + slots, -1), np.concatenate([PROMPT, reply.tokens])
+    for rows in steps:
+        held[rows.positions] = rows.tokens
+        assert (held[: rows.visible] >= 0).all()
+        first = rows.positions[rows.outputs[0]] + shifted
+        assert held[:first].tolist() == final[:first].tolist()
+
+
+def test_the_vicinity_spares_the_prompt():
+    sampler = MaskedSampler(block_length=20, tail_length=0, vicinity_refresh=True)
+    _, steps = run(sampler, sure_of([4] * 40, [9] * 19 + [2] + [9] * 20))
+    assert (steps[-1].start, steps[-1].visible) == (len(PROMPT) + 20 - 16, len(PROMPT) + 40)
