@@ -131,3 +131,10 @@ def test_kept_graphs_equal_new_ones_in_any_order(tiny_file):
         for count in lengths:
             found = logits_of(backend, context, two_way(some_tokens(count)))
             assert np.abs(found - expected[count]).max() < 1e-4
+
+
+def test_a_last_layer_of_few_rows_equals_one_of_all(tiny_file):
+    tokens, few = some_tokens(100), np.array([3, 50, 99], np.int32)
+    with loaded(tiny_file) as (backend, context):
+        found = logits_of(backend, context, Rows(tokens, 0, 100, Attention.TWO_WAY, few))
+    assert np.abs(found - full_pass(tiny_file, tokens)[few]).max() < 0.02

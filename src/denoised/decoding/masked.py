@@ -28,6 +28,7 @@ class MaskedDecoder:
         masks = np.full(task.max_tokens, self._mask, np.int32)
         self._sequence = np.concatenate([task.prompt, masks])
         self._slots = self._sequence[len(task.prompt) :]
+        self._change = adjustment(task, self._slots)
         # Guidance runs two sequences through one context, so neither can keep its K/V.
         self._caching = sampler.dual_cache and task.traits.has_cache and not sampler.guidance_scale
 
@@ -52,8 +53,10 @@ class MaskedDecoder:
                 continue  # the pass would change nothing
             rows = self._rows(block, masked, stale, least)
             output = yield from self._predict(rows)
-            change, alternatives = adjustment(self._task, self._slots), self._task.top_logprobs or 0
-            picks = pick(output, len(rows.outputs), sampler, change, alternatives, self._rng)
+            if self._task.penalties.follow_the_reply:
+                self._change = adjustment(self._task, self._slots)
+            alternatives = self._task.top_logprobs or 0
+            picks = pick(output, len(rows.outputs), sampler, self._change, alternatives, self._rng)
             committed = self._commit(masked[: len(rows.outputs)], picks, least)
             stale = committed if self._caching else None
             self._first_stale = int(committed.min(initial=block.end))

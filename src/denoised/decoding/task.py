@@ -67,6 +67,10 @@ class Penalties:
     repetition: float = 1.0
     bias: dict[int, float] = field(default_factory=dict)
 
+    @property
+    def follow_the_reply(self) -> bool:
+        return bool(self.presence or self.frequency or self.repetition != 1)
+
 
 @dataclass(frozen=True)
 class Task:

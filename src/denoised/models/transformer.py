@@ -25,9 +25,10 @@ class Layer:
         self._attention_norm = Norm(scope, "attn_norm")
         self._feed_forward_norm = Norm(scope, "ffn_norm")
 
-    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+    def __call__(self, batch: Batch, x: Tensor, *, last: bool) -> Tensor:
         g = batch.graph
         x = g.add(self.attention(batch, self._attention_norm(g, x)), x)
+        x = batch.narrow(x) if last else x
         return g.add(self._feed_forward(g, self._feed_forward_norm(g, x)), x)
 
 
@@ -57,7 +58,7 @@ class Transformer:
     def hidden(self, batch: Batch) -> Tensor:
         x = batch.graph.get_rows(self._embeddings, batch.tokens)
         for layer in self._layers:
-            x = layer(batch, x)
+            x = layer(batch, x, last=layer is self._layers[-1])
         return x
 
     def logits(self, graph: Graph, hidden: Tensor) -> Tensor:

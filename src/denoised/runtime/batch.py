@@ -10,18 +10,26 @@ from denoised.runtime.ggml import F16, I32, Tensor, head
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.store import write
-from denoised.steps import Attention, Rows
+from denoised.steps import Attention, Ints, Rows
 
 Work = Sequence[tuple[KVCache, Rows]]
 Fill = Callable[[Work], NDArray[np.generic]]
 
+_NARROWING = 32
+
 
 def signature(work: Work) -> Hashable:
     """Steps with equal signatures run the same graph, with other inputs."""
-    return tuple(
+    return _narrowed_size(work), *(
         (cache.serial, len(rows.tokens), cache.keys_in_view(rows), rows.attention, rows.conditioned)
         for cache, rows in work
     )
+
+
+def _narrowed_size(work: Work) -> int:
+    """Rounded up, so that it seldom changes the graph. 0 where narrowing would save little."""
+    size = -(-sum(len(rows.outputs) for _, rows in work) // _NARROWING) * _NARROWING
+    return size if 2 * size <= sum(len(rows.tokens) for _, rows in work) else 0
 
 
 class Batch:
@@ -31,6 +39,8 @@ class Batch:
         self._flash = flash
         self._inputs: dict[Hashable, tuple[Tensor, Fill]] = {}
         *self.starts, self.size = accumulate((len(rows.tokens) for _, rows in work), initial=0)
+        self._views: dict[tuple[int, int], tuple[Tensor, int, Tensor | None]] = {}
+        self._narrowed = False
         self.tokens = self._joined("tokens", lambda rows: rows.tokens)
         self.positions = self._joined("positions", lambda rows: rows.positions)
 
@@ -39,6 +49,23 @@ class Batch:
         for tensor, fill in self._inputs.values():
             if head(tensor).buffer:
                 write(tensor, fill(work))
+
+    def narrow(self, x: Tensor) -> Tensor:
+        """After the last attention, only the rows that need logits need to go on."""
+        if not (size := _narrowed_size(self.work)):
+            return x
+        self._narrowed = True
+        kept = self._input("kept", I32, (size,), lambda work: np.resize(self._outputs(work), size))
+        return self.graph.get_rows(x, kept)
+
+    def outputs(self, work: Work) -> Ints:
+        """Which of the last layer's rows need logits."""
+        rows = self._outputs(work)
+        return np.arange(len(rows), dtype=np.int32) if self._narrowed else rows
+
+    def _outputs(self, work: Work) -> Ints:
+        pairs = zip(self.starts, work, strict=True)
+        return np.concatenate([start + rows.outputs for start, (_, rows) in pairs], dtype=np.int32)
 
     def each(self, x: Tensor, change: Callable[[KVCache, Rows, Tensor], Tensor]) -> Tensor:
         """Changes each request's rows in a way of its own."""
@@ -59,7 +86,13 @@ class Batch:
         for index, (cache, rows) in enumerate(self.work):
             start, count = self.starts[index], len(rows.tokens)
             window = cache.layout.layers[layer].window
-            slots, in_view = self._slots(index, window), cache.keys_in_view(rows, window)
+            if (key := (index, window)) not in self._views:
+                self._views[key] = (
+                    self._slots(*key),
+                    cache.keys_in_view(rows, window),
+                    self._mask(*key),
+                )
+            slots, in_view, mask = self._views[key]
             keys = g.set_rows(cache.keys[layer], g.rows(k, start, count), slots)
             values = g.set_rows(cache.values[layer], g.rows(v, start, count), slots)
             g.run(keys, values)
@@ -67,7 +100,7 @@ class Batch:
                 g.heads(q, head_size, start, count),
                 g.heads(keys, head_size, 0, in_view),
                 g.heads(values, head_size, 0, in_view),
-                self._mask(index, window),
+                mask,
                 scale,
             )
             results.append(attended)

@@ -13,7 +13,7 @@ from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, pa
 from denoised.runtime.batch import Batch, Work, signature
 from denoised.runtime.ggml import F32
 from denoised.runtime.gguf_file import GgufFile
-from denoised.runtime.graph import Graph, describe_node
+from denoised.runtime.graph import Graph, describe_node, shape
 from denoised.runtime.head import DeviceOutput, Head
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.network import Network
@@ -140,9 +140,8 @@ class GraphBackend:
         batch = scratch.layers.prepare(signature(work), partial(self._build, scratch, work))
         batch.feed(work)
         scratch.layers.compute()
-        wanted = [start + rows.outputs for start, (_, rows) in zip(batch.starts, work, strict=True)]
-        scratch.head.begin(np.concatenate(wanted))
-        bounds = pairwise(accumulate(map(len, wanted), initial=0))
+        scratch.head.begin(batch.outputs(work))
+        bounds = pairwise(accumulate((len(rows.outputs) for _, rows in work), initial=0))
         return [
             DeviceOutput(scratch.head, range(*own), cache)
             for own, (cache, _) in zip(bounds, work, strict=True)
@@ -181,7 +180,7 @@ class GraphBackend:
         batch = Batch(graph, work, flash=self._flash)
         hidden = self._network.hidden(batch)
         if any(len(rows.outputs) for _, rows in work):  # else the last keys and values end it
-            graph.run(graph.copy_into(hidden, graph.rows(scratch.head.hidden, 0, batch.size)))
+            graph.run(graph.copy_into(hidden, graph.rows(scratch.head.hidden, 0, shape(hidden)[1])))
         return batch
 
     def _build_largest(self, scratch: _Scratch, cache: KVCache) -> None:

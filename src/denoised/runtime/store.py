@@ -88,12 +88,12 @@ class TensorStore:
 
 
 def write(tensor: Tensor, values: NDArray[np.generic], first_row: int = 0) -> None:
-    values, offset = np.ascontiguousarray(values), first_row * head(tensor).nb[1]
+    values, offset = np.ascontiguousarray(values), first_row and first_row * head(tensor).nb[1]
     ggml.backend_tensor_set(tensor, values.ctypes.data, offset, values.nbytes)
 
 
 def read_into(values: NDArray[np.generic], tensor: Tensor, first_row: int = 0) -> None:
-    offset = first_row * head(tensor).nb[1]
+    offset = first_row and first_row * head(tensor).nb[1]
     ggml.backend_tensor_get(tensor, values.ctypes.data, offset, values.nbytes)
 
 

@@ -35,7 +35,7 @@ class SummaryGraph:
         if change := question.adjustment:
             values |= {
                 "tokens": change.tokens,
-                "in_each_row": np.tile(change.tokens, self.count),
+                "in_each_row": change.tokens[None].repeat(self.count, axis=0),
                 "above_zero": 1 / change.repetition - change.repetition,
                 "repetition": change.repetition,
                 "bias": change.bias,
@@ -110,7 +110,7 @@ class SummaryGraph:
 
 def _as_summary(found: dict[str, NDArray[Any]]) -> Summary:
     zeros = np.zeros((len(found["best"]), 1), np.float32)
-    order = np.argsort(-found.get("candidate_confidence", zeros[:, :0]), axis=1, kind="stable")
+    order = (-found.get("candidate_confidence", zeros[:, :0])).argsort(axis=1, kind="stable")
 
     def likeliest_first(name: str) -> NDArray[Any]:
         return np.take_along_axis(found[name], order, axis=1) if name in found else zeros[:, :0]
