@@ -35,6 +35,6 @@ def plot(rounds: Sequence[Round], title: str, path: Path) -> None:
         known = [each for each in rounds if getattr(each, name) is not None]
         bars = axes.bar([str(r.clients) for r in known], [getattr(r, name) for r in known])
         axes.bar_label(bars, fmt=f"%{form}")
-        axes.set(title=heading, xlabel="Clients", yticks=[])
+        axes.set(title=heading, xlabel="Clients", yticks=[], ymargin=0.15)
         axes.spines[["top", "right", "left"]].set_visible(False)
     figure.savefig(path)
