@@ -41,7 +41,8 @@ def measure(folder, path, kind, context, full, flags):
             timeout=None,
         )
         record = server.closing_record(reply.raise_for_status())
-        return record["allocation"]["request_est_mib"], peak_resident_mib(engine) - before
+        booked = record["allocation"]["request_est_mib"] + server.memory()["prompt_cache_mib"]
+        return booked, peak_resident_mib(engine) - before
 
 
 def main(flags):
