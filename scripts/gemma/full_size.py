@@ -79,11 +79,16 @@ def random_values(rng, name, kind, *shape):
 
 
 def write(path, sizes=SIZES):
-    writer, tensors = gguf.GGUFWriter(path, "diffusion-gemma"), inventory(sizes)
+    writer = gguf.GGUFWriter(path, "diffusion-gemma")
     add_metadata(writer, sizes, "rehearsal")
     template = Path(__file__).with_name("toy_template.jinja").read_text()
     alphabet = ["\n", "▁", *map(chr, range(33, 127)), "he"]
     toy_vocabulary.add_vocabulary(writer, alphabet, ["h e"], template, sizes.vocabulary)
+    fill(writer, inventory(sizes))
+
+
+def fill(writer, tensors):
+    """Ends the file with random tensors, holding one at a time."""
     for name, (kind, *shape) in tensors.items():
         raw_type = gguf.GGMLQuantizationType[kind]
         writer.add_tensor_info(name, shape[::-1], np.float32, byte_count(kind, *shape), raw_type)

@@ -60,6 +60,33 @@ def masked_shapes(architecture, vocabulary, width=WIDTH):
     }
 
 
+def masked_keys(architecture, width=WIDTH):
+    usual = {
+        "block_count": LAYERS,
+        "context_length": 4096,
+        "embedding_length": width,
+        "feed_forward_length": 3 * width // 2,
+        "attention.head_count": HEADS,
+        "attention.head_count_kv": KV_HEADS,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": 5000.0,
+    }
+    if architecture in ("llada-moe", "rnd1"):
+        usual |= {
+            "expert_count": 8,
+            "expert_used_count": 3,
+            "expert_feed_forward_length": width // 2,
+        }
+    return {f"{architecture}.{key}": value for key, value in usual.items()} | {
+        "general.name": "tiny",
+        "diffusion.shift_logits": architecture in ("dream", "rnd1"),
+        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.eos_token_id": END,
+        "tokenizer.ggml.mask_token_id": MASK,
+        "tokenizer.chat_template": CHATML,
+    }
+
+
 def add_keys(writer, keys):
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
     for key, value in keys.items():
@@ -94,35 +121,7 @@ def write_masked(
     writer = gguf.GGUFWriter(
         path, architecture, split_max_tensors=-(-len(shapes) // parts) * (parts > 1)
     )
-    usual = {
-        "block_count": LAYERS,
-        "context_length": 4096,
-        "embedding_length": width,
-        "feed_forward_length": 3 * width // 2,
-        "attention.head_count": HEADS,
-        "attention.head_count_kv": KV_HEADS,
-        "attention.layer_norm_rms_epsilon": 1e-5,
-        "rope.freq_base": 5000.0,
-    }
-    if architecture in ("llada-moe", "rnd1"):
-        usual |= {
-            "expert_count": 8,
-            "expert_used_count": 3,
-            "expert_feed_forward_length": width // 2,
-        }
-    add_keys(
-        writer,
-        {f"{architecture}.{key}": value for key, value in usual.items()}
-        | {
-            "general.name": "tiny",
-            "diffusion.shift_logits": architecture in ("dream", "rnd1"),
-            "tokenizer.ggml.bos_token_id": 0,
-            "tokenizer.ggml.eos_token_id": END,
-            "tokenizer.ggml.mask_token_id": MASK,
-            "tokenizer.chat_template": CHATML,
-        }
-        | (keys or {}),
-    )
+    add_keys(writer, masked_keys(architecture, width) | (keys or {}))
     add_vocabulary(writer, vocabulary, **tokeniser)
     rng = np.random.default_rng(0)
     for index, (name, shape) in enumerate(shapes.items()):
