@@ -18,8 +18,12 @@ def times(sizes: Bytes, factor: int) -> Bytes:
     return Bytes({name: size * factor for name, size in sizes.items()})
 
 
+def rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
 def padded(rows: int) -> int:
-    return -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE
+    return rounded_up(rows, ROW_MULTIPLE)
 
 
 def doublings(longest: int) -> list[int]:

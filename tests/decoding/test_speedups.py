@@ -33,7 +33,7 @@ def test_the_factor_asks_more_of_each_further_slot():
     assert commits(run(replace(REFERENCE, confidence_factor=1), np.log(table))[1]) == [3, 1]
 
 
-@pytest.mark.parametrize(("strength", "company", "widest"), [(2, 1, 4), (9, 1, 16), (9, 8, 4)])
+@pytest.mark.parametrize(("strength", "company", "widest"), [(2, 1, 4), (9, 1, 16), (9, 4, 4)])
 def test_the_window_widens_with_success_and_narrows_with_load(strength, company, widest):
     table = sure_of([4] * 32, [2] + [strength] * 31).astype(np.float32)
     decoder = decoder_for(Task(PROMPT, 32, 0, NARROW, Traits(SIZE, frozenset({END}), MASK)))

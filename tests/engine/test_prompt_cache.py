@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from denoised.engine.prompt_cache import Prompt, PromptCache
+from denoised.engine.prompt_cache import PromptCache, block_names
 from denoised.steps import Attention, Rows
 from tests.support.backends import loaded, logits_of, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
@@ -17,7 +17,7 @@ def model():
 
 def encode(model, cache, tokens, owner=""):
     """Returns how many tokens were cached, and the logits of a canvas after them all."""
-    (backend, context), prompt, none = model, Prompt.of(owner, tokens), np.empty(0, np.int32)
+    (backend, context), prompt, none = model, block_names(owner, tokens), np.empty(0, np.int32)
     context.clear()
     cached = cache.restore(prompt, context)
     for start in range(cached, len(tokens), 40):
@@ -53,7 +53,7 @@ def test_the_least_recently_used_goes_first_and_from_its_end(model):
     cache.limit_to(limit := cache.size * 10 // 8)
     encode(model, cache, new)
     assert cache.size == limit
-    assert [cache.restore(Prompt.of("", t), model[1]) for t in (old, other, new)] == [64, 32, 64]
+    assert [cache.restore(block_names("", t), model[1]) for t in (old, other, new)] == [64, 32, 64]
 
 
 def test_a_prompt_beyond_the_limit_keeps_its_start(model):

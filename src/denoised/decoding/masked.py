@@ -10,7 +10,7 @@ from denoised.decoding.picking import Picks, pick
 from denoised.decoding.reply import Odds, Reply
 from denoised.decoding.schedule import Block, blocks, quota
 from denoised.decoding.task import MaskedSampler, Task
-from denoised.decoding.window import window
+from denoised.decoding.window import for_company, window
 from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Rows
 
 _VICINITY = 16
@@ -33,7 +33,9 @@ class MaskedDecoder:
         self._caching = sampler.dual_cache and task.traits.has_cache and not sampler.guidance_scale
 
     def steps(self) -> Generator[Rows, Output, None]:
-        for block in blocks(self._sampler, len(self._slots)):
+        usual = self._sampler
+        for block in blocks(usual, len(self._slots)):
+            self._sampler = for_company(usual, self.company)  # a tail must not grow in mid-block
             yield from self._fill(block)
             self.reply.blocks += 1
             if self._may_stop():

@@ -1,7 +1,7 @@
 """Everything that decoding one reply needs to know."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from denoised.steps import Ints
 
@@ -32,6 +32,7 @@ class MaskedSampler:
     short_tail: bool = True
     tail_length: int = 96
     early_stop: bool = True
+    when_crowded: dict[str, Any] = field(default_factory=dict)  # other values for some of these
 
 
 @dataclass(frozen=True)

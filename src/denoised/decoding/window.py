@@ -1,9 +1,17 @@
 """Which rows of a block a cached step recomputes."""
 
+from dataclasses import replace
+
 from denoised.decoding.task import MaskedSampler
+from denoised.footprint import rounded_up
 from denoised.steps import Ints
 
-_NARROWEST = 4
+CROWD = 4  # this many requests at once count as load
+_NARROWEST = 2
+
+
+def for_company(sampler: MaskedSampler, company: int) -> MaskedSampler:
+    return replace(sampler, **sampler.when_crowded) if company >= CROWD else sampler
 
 
 def window(
@@ -22,7 +30,7 @@ def window(
 
     def width(masks: int) -> int:
         last = max([int(readers[:masks][-1]), *stale[-1:].tolist()])
-        return -(-(last + 1 - start) // unit) * unit
+        return rounded_up(last + 1 - start, unit)
 
     rows = max(width(least), min(width(len(stale) + 1), share // unit * unit))
     stop = min(start + rows, block.stop)

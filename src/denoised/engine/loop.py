@@ -44,7 +44,7 @@ class Loop:
             self._send(Failed(message.job, error))
             return
         seconds = time.monotonic() - began
-        job = self._jobs[message.job] = Job(message, context, self.cache)
+        job = self._jobs[message.job] = Job(message, context, self.cache, self._company(1))
         job.effort.context_seconds = seconds
         self._send(Progress(message.job, replace(job.effort), cached_tokens=job.cached_tokens))
 
@@ -54,6 +54,9 @@ class Loop:
             self._send(news)
             if isinstance(news, Failed) or news.finish:
                 self._end(news.job, finished=isinstance(news, Progress))
+
+    def _company(self, joining: int = 0) -> int:
+        return len(self._jobs) + joining if self._batching else 1
 
     def _choose(self) -> list[Job]:
         chosen, rows = list[int](), 0
@@ -68,7 +71,7 @@ class Loop:
         return [self._jobs[number] for number in sorted(chosen)]
 
     def _run(self, jobs: list[Job]) -> list[Progress | Failed]:
-        began, running = time.monotonic(), len(self._jobs) if self._batching else 1
+        began, running = time.monotonic(), self._company()
         try:
             outputs = self._backend.run([(job.context, job.rows) for job in jobs])
         except RequestError as error:

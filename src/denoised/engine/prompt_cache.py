@@ -6,10 +6,10 @@ the blocks of a common start, and one whose end was rewritten loses only the blo
 
 import hashlib
 import mmap
-from dataclasses import dataclass
 
 import numpy as np
 
+from denoised.footprint import rounded_up
 from denoised.runtime.kv_cache import Halves, KVCache
 from denoised.steps import Ints
 
@@ -17,17 +17,12 @@ BLOCK_TOKENS = 16
 _BOOKKEEPING = 1024  # of a block: its name, and the objects that hold it
 
 
-@dataclass(frozen=True)
-class Prompt:
-    names: list[bytes]  # of its whole blocks
-
-    @classmethod
-    def of(cls, owner: str, tokens: Ints) -> "Prompt":
-        running, names = hashlib.sha256(hashlib.sha256(owner.encode()).digest()), []
-        for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
-            running.update(tokens[end - BLOCK_TOKENS : end].tobytes())
-            names.append(running.digest())
-        return cls(names)
+def block_names(owner: str, tokens: Ints) -> list[bytes]:
+    running, names = hashlib.sha256(hashlib.sha256(owner.encode()).digest()), []
+    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+        running.update(tokens[end - BLOCK_TOKENS : end].tobytes())
+        names.append(running.digest())
+    return names
 
 
 class PromptCache:
@@ -44,18 +39,18 @@ class PromptCache:
         self._limit = size
         self._shrink(size)
 
-    def restore(self, prompt: Prompt, context: KVCache) -> int:
+    def restore(self, names: list[bytes], context: KVCache) -> int:
         """Gives the context the longest start of the prompt that is kept, and says how long."""
-        if kept := self._touch(prompt.names):
-            context.restore([self._blocks[name] for name in prompt.names[:kept]])
+        if kept := self._touch(names):
+            context.restore([self._blocks[name] for name in names[:kept]])
         return kept * BLOCK_TOKENS
 
-    def keep(self, prompt: Prompt, context: KVCache, encoded: int) -> None:
+    def keep(self, names: list[bytes], context: KVCache, encoded: int) -> None:
         """Call it after each chunk, before a sliding layer writes over that."""
         shape = BLOCK_TOKENS, context.row_width
         size = 2 * shape[0] * shape[1]
-        self._block_bytes = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE + _BOOKKEEPING
-        names = prompt.names[: min(encoded // BLOCK_TOKENS, self._limit // self._block_bytes)]
+        self._block_bytes = rounded_up(size, mmap.PAGESIZE) + _BOOKKEEPING
+        names = names[: min(encoded // BLOCK_TOKENS, self._limit // self._block_bytes)]
         kept = self._touch(names)
         if not (new := names[kept:]):
             return

@@ -26,6 +26,7 @@ _ON_CPU: dict[str, Any] = {
     "tail_length": 24,
     "window_length": 4,
     "cheap_rows": 16,
+    "when_crowded": {"window_length": 2, "tail_length": 8},
 }
 _USUAL_CHUNK, _LARGEST_CHUNK = 512, 4096
 _CANVAS_KEYS = {

@@ -6,6 +6,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from denoised.footprint import rounded_up
 from denoised.runtime.ggml import F16, I32, Tensor, head
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.kv_cache import KVCache
@@ -28,7 +29,7 @@ def signature(work: Work) -> Hashable:
 
 def _narrowed_size(work: Work) -> int:
     """Rounded up, so that it seldom changes the graph. 0 where narrowing would save little."""
-    size = -(-sum(len(rows.outputs) for _, rows in work) // _NARROWING) * _NARROWING
+    size = rounded_up(sum(len(rows.outputs) for _, rows in work), _NARROWING)
     return size if 2 * size <= sum(len(rows.tokens) for _, rows in work) else 0
 
 

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
+from typing import Any
 
 import structlog
 
@@ -65,10 +66,11 @@ class Run:
     async def _run(self) -> None:
         station, trace, queue = self._station, self.trace, self._station.queue
         trace.sampler = configured(station.sampler, self._request.options, station.traits.step_rows)
-        given = self._given_seed()
-        trace.seed = secrets.randbits(32) if given is None else given
+        seed = self._option("seed")
+        repeatable = seed not in (None, -1)
+        trace.seed = seed % (1 << 64) if repeatable else secrets.randbits(32)
         trace.choices_a_prompt = self._request.choices
-        choices = self._choices(await self._tokenise(), trace.sampler)
+        choices = self._choices(await self._tokenise(), trace.sampler, repeatable)
         trace.choices = [choice.trace for choice in choices]
         tickets = [choice.trace.ticket for choice in choices]
         trace.queued_at = time.monotonic()
@@ -98,13 +100,14 @@ class Run:
         self.trace.prompt_tokens = sum(map(len, prompts))
         return prompts
 
-    def _choices(self, prompts: list[Ints], sampler: Sampler) -> list[Choice]:
+    def _choices(self, prompts: list[Ints], sampler: Sampler, repeatable: bool) -> list[Choice]:
         station, request, trace = self._station, self._request, self.trace
         station.model.known(list(request.penalties.bias), "logit_bias")
         canvas = canvas_length_of(sampler)
         # A thought that is cut in mid-canvas moves the later canvases along by up to one.
         spare = canvas if station.budget.settings.reasoning_budget >= 0 else 0
         room, choices = station.queue.room_alone(), list[Choice]()
+        caches = canvas and self._option("cache_prompt") is not False
         for prompt in prompts:
             size = station.sizer.size(
                 len(prompt) + spare, request.max_tokens, canvas, request.allocation, room
@@ -118,21 +121,17 @@ class Run:
                     station.traits,
                     request.penalties,
                     request.top_logprobs,
-                    repeatable=self._given_seed() is not None,
-                    cache_owner=trace.caller.key_digest if canvas and self._caches() else None,
+                    repeatable=repeatable,
+                    cache_owner=trace.caller.key_digest if caches else None,
                 )
                 own = ChoiceTrace(size, Ticket(size.cost, size.pooled, trace.id, trace.arrived_at))
                 choices.append(Choice(len(choices), task, own, request, station, self._publish))
         return choices
 
-    def _given_seed(self) -> int | None:
-        seed = self._request.options.seed
-        seed = self._station.budget.settings.seed if seed is None else seed
-        return None if seed is None or seed == -1 else seed % (1 << 64)
-
-    def _caches(self) -> bool:
-        asked = self._request.options.cache_prompt
-        return (self._station.budget.settings.cache_prompt if asked is None else asked) is not False
+    def _option(self, name: str) -> Any:
+        """The request's, else the server's."""
+        asked = getattr(self._request.options, name)
+        return getattr(self._station.budget.settings, name) if asked is None else asked
 
     def _publish(self, event: Part) -> None:
         if not isinstance(event.content, Finish):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from denoised.admission.budget import Budget
 from denoised.errors import ContextLengthExceeded
-from denoised.footprint import Bytes
+from denoised.footprint import Bytes, rounded_up
 from denoised.serving.request import Allocation
 
 DEFAULT_MAX_TOKENS = 256
@@ -48,15 +48,15 @@ class Sizer:
         unit, explicit = canvas or 1, asked.context
         ceiling = self._ceiling(asked)
         # A context that the request itself names must hold all that the request asks for.
-        least = prompt + _whole(limit if explicit and limit else 1, unit)
+        least = prompt + rounded_up(limit if explicit and limit else 1, unit)
         if least > ceiling:
             raise _too_long(least, ceiling, asked)
         wanted = limit or self._usual_limit(prompt, canvas, asked, ceiling)
-        if not explicit and prompt + _whole(wanted, unit) > self.budget.warm_tokens:
+        if not explicit and prompt + rounded_up(wanted, unit) > self.budget.warm_tokens:
             affordable = max(self.budget.largest_fresh(room, ceiling), self.budget.warm_tokens)
             ceiling = min(ceiling, affordable) if affordable >= least else ceiling
         max_tokens = min(wanted, (ceiling - prompt) // unit * unit)
-        needed = prompt + _whole(max_tokens, unit)
+        needed = prompt + rounded_up(max_tokens, unit)
         roomy = needed - prompt + asked.headroom if canvas else 0
         n_ctx = asked.n_ctx or asked.processing_tokens or max(needed, min(roomy, ceiling))
         n_batch = asked.n_batch or n_ctx
@@ -93,12 +93,8 @@ class Sizer:
         return (
             left
             if left >= max(self.budget.warm_tokens // 4, 1)
-            else _whole(max(asked.headroom, 1), canvas)
+            else rounded_up(max(asked.headroom, 1), canvas)
         )
-
-
-def _whole(tokens: int, unit: int) -> int:
-    return -(-tokens // unit) * unit
 
 
 def _too_long(needed: int, context: int, asked: Allocation) -> ContextLengthExceeded:

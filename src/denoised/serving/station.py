@@ -49,8 +49,10 @@ class Station:
     @property
     def cache_room(self) -> int:
         """The prompt cache may have only what the running requests leave."""
+        if not self.canvas_length:
+            return 0
         room, most = self.queue.gate.room()[HOST], self.budget.settings.cache_ram * MIB
-        return 0 if not self.canvas_length else room if most < 0 else min(room, most)
+        return room if most < 0 else min(room, most)
 
     @property
     def usual_limit(self) -> int:

@@ -11,14 +11,16 @@ MOST_TOKENS = 1 << 31
 
 Sampler = TypeVar("Sampler", bound=Any)
 
-_APPROXIMATIONS = (
-    "confidence_threshold", "confidence_factor", "dual_cache", "short_tail", "vicinity_refresh",
-)  # fmt: skip
-_PRESETS = {
-    "exact": (0.0, 0.0, False, False, False),
-    "balanced": (0.9, 0.0, True, True, False),
-    "fast": (0.9, 1.0, True, True, True),
+_EXACT = {
+    "confidence_threshold": 0.0,
+    "confidence_factor": 0.0,
+    "dual_cache": False,
+    "short_tail": False,
+    "vicinity_refresh": False,
 }
+_BALANCED = _EXACT | {"confidence_threshold": 0.9, "dual_cache": True, "short_tail": True}
+_FAST = _BALANCED | {"confidence_factor": 1.0, "vicinity_refresh": True}
+_PRESETS = {"exact": _EXACT, "balanced": _BALANCED, "fast": _FAST}
 
 
 class DecodingOptions(Options):
@@ -55,14 +57,15 @@ class DecodingOptions(Options):
     """Masked models: after a block's first step, recompute only the block. Unset is on."""
     window_length: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
     """Masked models: a cached step recomputes only the next few slots, a multiple of this. 0 is
-    the whole block. Unset is 4 on a CPU and 0 on a GPU."""
+    the whole block. Unset is 4 on a CPU (2 under load) and 0 on a GPU."""
     vicinity_refresh: bool | None = None
     """Masked models: start a block by recomputing from 16 slots before it, not from the start of
     the prompt. It needs the dual cache. Unset is off."""
     short_tail: bool | None = None
     """Masked models: leave out masks far beyond the block. Unset is on."""
     tail_length: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
-    """Masked models: masks that the short tail keeps. Unset is 24 on a CPU and 96 on a GPU."""
+    """Masked models: masks that the short tail keeps. Unset is 24 on a CPU (8 under load) and 96
+    on a GPU."""
     early_stop: bool | None = None
     """Masked models: stop once all before the first end token is settled. Unset is on."""
     cache_prompt: bool | None = None
@@ -86,8 +89,10 @@ class DecodingOptions(Options):
         """A sampler takes the options that it has a field for, where they are set."""
         names = {field.name for field in fields(sampler)} & DecodingOptions.model_fields.keys()
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        if self.preset and names.issuperset(_APPROXIMATIONS):
-            given = dict(zip(_APPROXIMATIONS, _PRESETS[self.preset], strict=True)) | given
+        if self.preset and names.issuperset(_EXACT):
+            given = _PRESETS[self.preset] | given
+        if crowded := getattr(sampler, "when_crowded", None):  # load never overrules a user
+            given["when_crowded"] = {name: crowded[name] for name in crowded.keys() - given.keys()}
         if given.get("top_k") == -1:
             given["top_k"] = 0
         return replace(sampler, **given)
