@@ -54,12 +54,11 @@ def full_pass(path):
 
 
 def outside_ggml(clients):
-    """All of a step but computing and allocating its graphs."""
+    """All of a step but ggml's computing, allocating and clearing."""
     description, inside = describe(starter_path()), []
     model, sampler = Model(description, Settings()), description.sampler(on_gpu=False)
-    real = {
-        n: getattr(ggml, n) for n in ("backend_sched_graph_compute", "backend_sched_alloc_graph")
-    }
+    names = "backend_sched_graph_compute", "backend_sched_alloc_graph", "backend_buffer_clear"
+    real = {name: getattr(ggml, name) for name in names}
 
     def timed(function):
         def call(*arguments):
