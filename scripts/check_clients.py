@@ -7,6 +7,9 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
 
 from tests.support.cases import CASES, DATA
 from tests.support.server import Server
@@ -14,6 +17,15 @@ from tests.support.server import Server
 TOOLS = CASES["call"]["request"]["tools"]
 COUNT = CASES["canvases"]["expect"]["content"]
 TOO_LONG = "x" * 20_000
+
+
+class Port(BaseModel):
+    name: Literal["Brest", "Cork"]
+
+
+class Tide(BaseModel):
+    port: Port
+    hour: int = Field(ge=0, le=23)
 
 
 def raised(call):
@@ -47,6 +59,9 @@ def langchain(url):
             with_tools.invoke([question, asked, result]).text,
             "High tide is at noon.",
         )
+        for method in ("json_schema", "function_calling"):
+            found = model.with_structured_output(Tide, method=method).invoke("Tide in Brest?")
+            yield f"structured output, {method}, {name}", type(found), Tide
     yield "too long", "ContextOverflowError" in raised(lambda: chat.invoke(TOO_LONG)), True
 
 

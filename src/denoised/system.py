@@ -4,8 +4,9 @@ import asyncio
 import mmap
 import os
 import signal
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from pathlib import Path
 
@@ -52,6 +53,13 @@ def signals_held() -> Iterator[None]:
 def on_hangup(action: Callable[[], None]) -> None:
     if hasattr(signal, "SIGHUP"):
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, action)
+
+
+def keep_little_unsent(listener: socket.socket) -> None:
+    """Or the kernel would queue megabytes of stale frames for a slow reader."""
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        with suppress(OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 16 << 10)
 
 
 def cache_folder() -> Path:

@@ -118,13 +118,10 @@ def test_nulls_and_unknown_fields_are_accepted(toy):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"response_format": {"type": "json_object"}},
-        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {}}}},
         {"tool_choice": "required"},
         {"tool_choice": {"type": "function", "function": {"name": "tide"}}},
         {"functions": [{"name": "f"}]},
         {"modalities": ["audio"]},
-        {"grammar": "root ::= 'a'"},
         {"chat_template": "{{ 1 }}"},
         {"chat_template_kwargs": {"messages": "mine"}},
         {"chat_template_kwargs": {"big": "x" * 999}},

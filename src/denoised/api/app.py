@@ -36,6 +36,13 @@ _GENERATING: list[tuple[str, str, Any, Callable[..., Writer], Json]] = [
         CHOICES,
     ),
     (
+        "/v1/fim/completions",
+        "The same, by the name that clients of infill use",
+        completions.CompletionBody,
+        completions.CompletionWriter,
+        CHOICES,
+    ),
+    (
         "/completion",
         "The same, as llama-diffusion-http has it",
         completions.PlainCompletionBody,

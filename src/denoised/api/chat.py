@@ -38,7 +38,8 @@ class ChatBody(ChatPromptBody, ChoicesBody):
     def to_request(self, settings: Settings) -> Request:
         chat = self.to_chat()
         top = (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
-        return self.request_for([chat], settings, calls=self.calls_allowed(chat), top_logprobs=top)
+        tools = self.calls([tool.function for tool in self.tools])
+        return self.request_for([chat], settings, tools=tools, top_logprobs=top)
 
 
 class ChatWriter(ChoicesWriter):
@@ -70,6 +71,10 @@ class ChatWriter(ChoicesWriter):
                 self._calls[choice] += 1
                 return {"delta": {"tool_calls": [{"index": self._calls[choice] - 1} | _call(call)]}}
         return {"delta": {}}
+
+    def replacement(self, answer: str, thought: str, parts: list[Part]) -> Json:
+        delta = {"content": answer} | ({"reasoning_content": thought} if thought else {})
+        return {"delta": delta} | self._logprobs(parts)
 
     def _logprobs(self, parts: list[Part]) -> Json:
         if self.request.top_logprobs is None:

@@ -28,7 +28,7 @@ class ChoicesWriter(Writer):
             "model": model,
         }
         self._unfinished = set(range(len(request.prompts) * request.choices))
-        self._last: list[Json] = []
+        self._last: Json = {}
 
     @abstractmethod
     def message(self, parts: list[Part]) -> Json:
@@ -36,6 +36,10 @@ class ChoicesWriter(Writer):
 
     @abstractmethod
     def delta(self, part: Part | None) -> Json: ...
+
+    @abstractmethod
+    def replacement(self, answer: str, thought: str, parts: list[Part]) -> Json:
+        """A delta that holds the whole text, and the log-probabilities of these parts."""
 
     def whole(self, events: list[Event]) -> Json:
         parts: dict[int, list[Part]] = {index: [] for index in sorted(self._unfinished)}
@@ -53,13 +57,18 @@ class ChoicesWriter(Writer):
         if isinstance(event, Usage):
             yield from self._closing(_usage(event))
         elif isinstance(event, Part):
-            choices = [_choice(event, self.delta(event))]
+            chunk = self.envelope([_choice(event, self.delta(event))])
             if isinstance(event.content, Finish):
-                self._unfinished.remove(event.choice)
-            if self._unfinished:
-                yield self.chunk(choices)
+                yield from self.finish(event.choice, chunk)
             else:
-                self._last = choices  # it may have to carry the usage
+                yield frame(chunk)
+
+    def finish(self, choice: int, chunk: Json) -> Iterator[Frame]:
+        self._unfinished.remove(choice)
+        if self._unfinished:
+            yield frame(chunk)
+        else:
+            self._last = chunk  # it may have to carry the usage
 
     def keep_alive(self) -> Frame:
         index = min(self._unfinished, default=0)
@@ -68,16 +77,20 @@ class ChoicesWriter(Writer):
     def failure(self, error: RequestError) -> Iterator[Frame]:
         yield frame(error_body(error))
 
-    def chunk(self, choices: list[Json], usage: Json | None = None) -> Frame:
+    def chunk(self, choices: list[Json]) -> Frame:
+        return frame(self.envelope(choices))
+
+    def envelope(self, choices: list[Json]) -> Json:
         payload = self._heading | {"object": self.chunk_object, "choices": choices}
-        has_usage = usage or (self._options and self._options.include_usage)
-        return frame(payload | {"usage": usage} if has_usage else payload)
+        return (
+            payload | {"usage": None} if self._options and self._options.include_usage else payload
+        )
 
     def _closing(self, usage: Json) -> Iterator[Frame]:
         # Without stream_options the usage stands where llama-diffusion-http put it.
-        yield self.chunk(self._last, None if self._options else usage)
+        yield frame(self._last if self._options else self._last | {"usage": usage})
         if self._options and self._options.include_usage:
-            yield self.chunk([], usage)
+            yield frame(self.envelope([]) | {"usage": usage})
         yield {"data": "[DONE]"}
 
 

@@ -1,7 +1,8 @@
 """POST /v1/completions and POST /completion: a raw prompt, with no template."""
 
 from collections import Counter
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator
 
@@ -31,8 +32,14 @@ _PROMPT_FORMS = str | list[int] | list[str | list[int]]
 
 
 class CompletionBody(ChoicesBody):
+    unsupported: ClassVar[dict[str, str]] = {
+        name: reason for name, reason in ChoicesBody.unsupported.items() if name != "suffix"
+    }
+
     prompt: Annotated[list[Any], PlainValidator(_as_prompts, json_schema_input_type=_PROMPT_FORMS)]
     """Markers in it count as markers."""
+    suffix: str = ""
+    """The text after the reply, which then is what is missing between the two."""
     echo: bool = False
     """The reply starts with the prompt."""
     logprobs: TopCount = None
@@ -48,7 +55,10 @@ class CompletionBody(ChoicesBody):
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of: this server cannot rank choices", param="best_of")
         prompts: list[Prompt] = self.prompt
-        return self.request_for(prompts, settings, top_logprobs=self.logprobs, echo=self.echo)
+        request = self.request_for(prompts, settings, top_logprobs=self.logprobs, echo=self.echo)
+        if self.suffix and request.structure:
+            raise InvalidRequest("suffix: the middle cannot be constrained too", param="suffix")
+        return replace(request, suffix=self.suffix)
 
 
 class PlainCompletionBody(CompletionBody):
@@ -69,6 +79,9 @@ class CompletionWriter(ChoicesWriter):
 
     def delta(self, part: Part | None) -> Json:
         return self.message([part] if part else [])
+
+    def replacement(self, answer: str, thought: str, parts: list[Part]) -> Json:
+        return self.message(parts) | {"text": answer}
 
     def _logprobs(self, parts: list[Part]) -> Json:
         found: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from denoised.api.identity import caller_of
 from denoised.api.intake import Delivery
+from denoised.api.live import LiveWriter
 from denoised.api.writer import Frame, Writer
 from denoised.errors import ClientLeft, RequestError
 from denoised.serving.events import Event, Usage
@@ -30,13 +31,14 @@ async def exchange(
     service: Service,
     delivery: Delivery,
     shape: Any,
-    make_writer: Callable[..., Writer],
+    make_writer: Callable[..., Any],
 ) -> Response:
     trace = service.recorder.arrived(http.scope["path"], caller_of(http.scope))
     try:
         body = await delivery.read(http, shape)
         request = await delivery.work(lambda: body.to_request(service.settings))
         writer = make_writer(body, request, service.station.model.name)
+        writer = LiveWriter(writer) if request.diffusing else writer
         run = service.start(request, trace)
     except BaseException as error:
         delivery.release()

@@ -1,5 +1,6 @@
 """The fields that every generating route takes."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -13,9 +14,11 @@ from pydantic import (
 )
 
 from denoised.api.bodies import Wire, within
+from denoised.api.structure import Constrained, Format
 from denoised.chat.parser import Reading
 from denoised.decoding.task import Penalties
 from denoised.errors import InvalidRequest
+from denoised.grammar.structure import Shape, Structure
 from denoised.serving.request import Allocation, Prompt, Request
 from denoised.settings import Settings
 from denoised.settings.decoding import MOST_TOKENS, DecodingOptions
@@ -26,17 +29,13 @@ TopCount = Annotated[int | None, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 _MOST_BIASES = 4096
-_NO_STRUCTURE = "this server cannot constrain its output"
-_CONSTRAINTS = """grammar regex choice json_schema structured_outputs
-guided_json guided_regex guided_choice guided_grammar"""
+_NO_TOOLS = Structure(None, {})
 # Features of other servers that we lack. To ignore one would give a wrong reply in silence.
 _UNSUPPORTED = {
-    **dict.fromkeys(_CONSTRAINTS.split(), _NO_STRUCTURE),
     **dict.fromkeys(("functions", "function_call"), "use `tools` and `tool_choice`"),
     "audio": "this model writes text only",
     "chat_template": "a template is never taken from a request",
-    "diffusing": "this server does not stream unsettled text",
-    "suffix": "this server cannot fill in the middle",
+    "suffix": "only the routes for completions fill in the middle",
     "web_search_options": "this server cannot search",
 }
 _THOUGHTS: dict[str, Literal["inline", "both"]] = {"none": "inline", "deepseek-legacy": "both"}
@@ -53,12 +52,6 @@ def _biases(given: Any) -> dict[int, float]:
     return biases
 
 
-def _plain(kind: Any) -> Any:
-    if kind in ("json_object", "json_schema"):
-        raise ValueError(f"{_NO_STRUCTURE}; only the type text is accepted")
-    return kind
-
-
 def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -72,11 +65,7 @@ class StreamOptions(Wire):
     include_usage: bool = False
 
 
-class PlainFormat(Wire):
-    type: Annotated[Literal["text"], BeforeValidator(_plain)]
-
-
-class GenerationBody(Wire, DecodingOptions):
+class GenerationBody(Constrained, DecodingOptions):
     """The fields of every generating route."""
 
     unsupported: ClassVar[dict[str, str]] = _UNSUPPORTED
@@ -138,7 +127,7 @@ class GenerationBody(Wire, DecodingOptions):
         prompts: list[Prompt],
         settings: Settings,
         *,
-        calls: Literal["none", "one", "many"] = "none",
+        tools: Structure = _NO_TOOLS,
         top_logprobs: int | None = None,
         echo: bool = False,
     ) -> Request:
@@ -148,6 +137,8 @@ class GenerationBody(Wire, DecodingOptions):
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )
+        structure = replace(tools, answer=self.answer_shape())
+        verbatim = structure.answer is not None
         return Request(
             prompts=prompts,
             options=self,
@@ -164,13 +155,15 @@ class GenerationBody(Wire, DecodingOptions):
             echo=echo,
             reading=Reading(
                 [stop for stop in self.stop if stop],
-                calls,
-                _THOUGHTS.get(settings.reasoning_format, "apart"),
+                "none" if not tools.tools else "many" if tools.many_calls else "one",
+                "apart" if verbatim else _THOUGHTS.get(settings.reasoning_format, "apart"),
+                verbatim,
             ),
             stream=self.stream,
             chunk_chars=_positive(
                 self.stream_chunk_chars, settings.stream_chunk_chars, CHUNK_CHARS
             ),
+            structure=structure if structure.binds else None,
         )
 
     def _allocation(self, settings: Settings) -> Allocation:
@@ -189,12 +182,22 @@ class ChoicesBody(GenerationBody):
     n: Annotated[int, Field(ge=1)] = 1
     """Choices for each prompt. Each is admitted on its own, and choice i has the seed plus i."""
     stream_options: StreamOptions | None = None
-    response_format: PlainFormat | None = None
+    response_format: Format | None = None
     modalities: list[Literal["text"]] | None = None
+    diffusing: bool = False
+    """Each chunk holds the whole text so far, with what is not settled yet. It needs `stream`."""
 
     @property
     def choices(self) -> int:
         return self.n
+
+    def format_shapes(self) -> list[Shape]:
+        return self.response_format.shapes("response_format") if self.response_format else []
+
+    def request_for(self, prompts: list[Prompt], settings: Settings, **rest: Any) -> Request:
+        if self.diffusing and not self.stream:
+            raise InvalidRequest("diffusing: it needs `stream` to be true", param="diffusing")
+        return replace(super().request_for(prompts, settings, **rest), diffusing=self.diffusing)
 
 
 def _positive(*values: int | None) -> int:

@@ -10,6 +10,7 @@ from denoised.api.bodies import Allowance, Wire, read_json
 from denoised.chat.calls import NAME_CHARACTER
 from denoised.chat.template import RESERVED_NAMES
 from denoised.errors import InvalidRequest
+from denoised.grammar.structure import Shape, Structure
 from denoised.serving.request import Chat
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -69,10 +70,15 @@ def _tool_name(name: str) -> str:
     return name
 
 
-def _unforced(choice: Any) -> Any:
-    if choice == "required" or isinstance(choice, dict):
-        raise ValueError("this server cannot force a call; use auto or none")
-    return choice
+def _tool_choice(choice: Any) -> Any:
+    """A named function becomes the flat form of responses."""
+    if choice in ("auto", "none", "required"):
+        return choice
+    if isinstance(choice, dict) and choice.get("type", "function") == "function":
+        named = choice.get("function", choice)
+        if isinstance(named, dict) and isinstance(named.get("name"), str):
+            return {"type": "function", "name": named["name"]}
+    raise ValueError("Input should be auto, none, required, or a function with a name")
 
 
 Content = Annotated[
@@ -80,7 +86,9 @@ Content = Annotated[
 ]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_as_object, json_schema_input_type=str)]
 Variables = Annotated[dict[str, Any], AfterValidator(_plain_variables)]
-ToolChoice = Annotated[Literal["auto", "none"], BeforeValidator(_unforced)]
+ToolChoice = Annotated[
+    Literal["auto", "none", "required"] | dict[str, Any], BeforeValidator(_tool_choice)
+]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -88,6 +96,7 @@ class Function(Wire):
     name: Annotated[str, AfterValidator(_tool_name)]
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
 
 
 class Tool(Wire):
@@ -133,13 +142,28 @@ class Conversation(Wire):
         self, messages: Sequence[Message], functions: Sequence[Function], effort: Effort | None
     ) -> Chat:
         thinking = {} if effort is None else {"enable_thinking": effort != "none"}
-        tools = [each.model_dump() for each in functions if self.tool_choice == "auto"]
+        tools = [
+            each.model_dump(exclude={"strict"}) for each in functions if self.tool_choice != "none"
+        ]
         return Chat(
             [each.for_template() for each in messages], tools, thinking | self.chat_template_kwargs
         )
 
-    def calls_allowed(self, chat: Chat) -> Literal["none", "one", "many"]:
-        return "none" if not chat.tools else "many" if self.parallel_tool_calls else "one"
+    def calls(self, functions: Sequence[Function]) -> Structure:
+        if self.tool_choice == "none":
+            return Structure(None, {})
+        named = self.tool_choice["name"] if isinstance(self.tool_choice, dict) else None
+        forced = self.tool_choice != "auto"
+        tools = {
+            each.name: Shape("json", each.parameters, f"tools[{index}]", each.strict)
+            if forced or each.strict
+            else None
+            for index, each in enumerate(functions)
+            if named in (None, each.name)
+        }
+        if forced and not tools:
+            raise InvalidRequest("tool_choice: `tools` has no such function", param="tool_choice")
+        return Structure(None, tools, forced, self.parallel_tool_calls and named is None)
 
 
 def require_content(messages: Sequence[Message]) -> None:

@@ -36,6 +36,10 @@ def inside_json_string(text: str, quote: str) -> bool:
     return re.sub(r"\\.", "", text, flags=re.DOTALL).count(quote) % 2 == 1
 
 
+def inside_gemma_string(text: str, quote: str) -> bool:
+    return text.count(quote) % 2 == 1
+
+
 def read_gemma_call(text: str, quote: str) -> ToolCall | None:
     """Gemma's form: call:f{city:<|"|>Oslo<|"|>,days:2}. Keys are bare, and nothing is escaped."""
     match = re.fullmatch(rf"\s*call:({_NAME})\s*(\{{.*\}})\s*", text, re.DOTALL)

@@ -1,6 +1,7 @@
 """From a reply's tokens to its thinking, its answer and its tool calls, as they arrive."""
 
 import codecs
+import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -43,6 +44,7 @@ class Reading:
     stops: Collection[str] = ()
     calls: Literal["none", "one", "many"] = "none"
     thoughts: Literal["apart", "inline", "both"] = "apart"
+    verbatim: bool = False  # once the answer has begun, nothing in it is a marker
 
 
 class ReplyParser:
@@ -75,6 +77,8 @@ class ReplyParser:
         self.tokens = 0  # read so far; none is read once it has stopped
         self.thought_tokens = 0
         self.calls = 0
+        self.malformed_calls = 0
+        self.has_thought = False  # and closed the thought, here or at the prompt's end
         self.stopped = False
         self._resume(prompt[-PROMPT_TAIL:])
 
@@ -86,6 +90,12 @@ class ReplyParser:
     def in_thought(self) -> bool:
         """Past the marker that opens it, and past its label."""
         return self.thinking is not None and not self._skip
+
+    def fork(self) -> "ReplyParser":
+        """A parser in the same state, to read what may not last."""
+        other = copy.copy(self)
+        other._utf8, other._pieces = copy.copy(self._utf8), []
+        return other
 
     def feed(self, tokens: Sequence[int]) -> list[Piece]:
         for token in tokens:
@@ -131,6 +141,7 @@ class ReplyParser:
         text = "".join(map(self._decode, tail))
         self._utf8.reset()
         for sign, channel in self._channels.items():
+            self.has_thought |= text.rstrip().endswith(self._sign(channel.close))
             _, found, after = text.rpartition(sign)
             if found and channel.label.startswith(after):
                 self._open_thought(channel)
@@ -151,6 +162,8 @@ class ReplyParser:
         call_open = self._sign(self._form.open) if self._form else ""
         if len(call_open) == 1 or (call_open and not self.thinking):
             wanted.append(call_open)
+        if self._reading.verbatim and self._answering:
+            wanted = []
         # The line break before a marker belongs to it.
         broken = [f"\n{each}" for each in wanted if each not in self._channels]
         plain, found, self._unread = scan(self._unread, wanted + broken)
@@ -185,6 +198,7 @@ class ReplyParser:
             self.calls += 1
             self.stopped = self._reading.calls == "one"
         else:
+            self.malformed_calls += 1
             self._emit(text)
 
     def _open_thought(self, channel: Channel) -> None:
@@ -193,7 +207,7 @@ class ReplyParser:
         self._add(Text, inline[self._reading.thoughts])
 
     def _close_thought(self, channel: Channel) -> None:
-        self.thinking, self._skip = None, channel.padding
+        self.thinking, self._skip, self.has_thought = None, channel.padding, True
         inline = {"apart": "", "inline": channel.close + channel.padding, "both": THINK_TAGS.close}
         self._add(Text, inline[self._reading.thoughts])
 

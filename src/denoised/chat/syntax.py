@@ -3,7 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from denoised.chat.calls import ToolCall, inside_json_string, read_gemma_call, read_json_call
+from denoised.chat.calls import (
+    ToolCall,
+    inside_gemma_string,
+    inside_json_string,
+    read_gemma_call,
+    read_json_call,
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ GEMMA = Syntax(
         "<tool_call|>",
         '<|"|>',
         read_gemma_call,
-        inside_string=lambda text, quote: text.count(quote) % 2 == 1,
+        inside_gemma_string,
     ),
     plain_schemas=True,
 )

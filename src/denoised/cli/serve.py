@@ -59,6 +59,7 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
     # asyncio sets this only on sockets that it made. Without it, small chunks wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    system.keep_little_unsent(listener)
     return listener
 
 

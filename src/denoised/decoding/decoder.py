@@ -6,8 +6,10 @@ from typing import Protocol
 import numpy as np
 
 from denoised.decoding.canvas import CanvasDecoder
+from denoised.decoding.guiding import Guide
+from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.masked import MaskedDecoder
-from denoised.decoding.reply import Reply
+from denoised.decoding.reply import Draft, Reply
 from denoised.decoding.task import CanvasSampler, Task
 from denoised.steps import Output, Rows
 
@@ -19,10 +21,23 @@ class Decoder(Protocol):
     def steps(self) -> Generator[Rows, Output, None]:
         """Yields the rows of each step and is sent their output, until the reply is finished."""
 
+    def draft(self) -> Draft: ...
 
-def decoder_for(task: Task, encoded: int = 0) -> Decoder:
+
+def decoder_for(task: Task, encoded: int = 0, guide: Guide | None = None) -> Decoder:
     """The context already holds the first `encoded` tokens of the prompt."""
-    rng = np.random.default_rng(task.seed)
-    if isinstance(task.sampler, CanvasSampler):
-        return CanvasDecoder(task, task.sampler, rng, encoded)
-    return MaskedDecoder(task, task.sampler, rng)
+    rng, sampler = np.random.default_rng(task.seed), task.sampler
+
+    def plain(task: Task) -> MaskedDecoder | CanvasDecoder:
+        nonlocal encoded
+        if not isinstance(sampler, CanvasSampler):
+            return MaskedDecoder(task, sampler, rng, guide)
+        known, encoded = encoded, len(task.prompt)  # a later hole finds the prompt there
+        return CanvasDecoder(task, sampler, rng, known, guide)
+
+    if not len(task.suffix):
+        return plain(task)
+    largest = task.max_tokens
+    if isinstance(sampler, CanvasSampler):  # the suffix is seen only inside the canvas
+        largest = sampler.canvas_length - min(len(task.suffix), sampler.canvas_length // 2)
+    return InfillDecoder(task, plain, largest)

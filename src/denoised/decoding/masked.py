@@ -2,13 +2,16 @@
 
 from collections.abc import Generator
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
+from denoised.decoding.guiding import Guide, allowed_only
 from denoised.decoding.penalties import adjustment
 from denoised.decoding.picking import Picks, pick
-from denoised.decoding.reply import Odds, Reply
+from denoised.decoding.reply import Draft, Odds
 from denoised.decoding.schedule import Block, blocks, quota
+from denoised.decoding.slots import Slots
 from denoised.decoding.task import MaskedSampler, Task
 from denoised.decoding.window import for_company, window
 from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Rows
@@ -17,62 +20,79 @@ _VICINITY = 16
 
 
 class MaskedDecoder:
-    def __init__(self, task: Task, sampler: MaskedSampler, rng: np.random.Generator) -> None:
-        self.reply = Reply(task)
+    def __init__(
+        self,
+        task: Task,
+        sampler: MaskedSampler,
+        rng: np.random.Generator,
+        guide: Guide | None = None,
+    ) -> None:
         self._task = task
         self._sampler = sampler
         self._mask = task.traits.mask_token
         self._rng = rng
-        self.company = 1
-        self._first_stale = 0
+        self._guided = guide is not None
+        self._first_stale = -len(task.prompt)  # the slot from which the cache is out of date
         masks = np.full(task.max_tokens, self._mask, np.int32)
-        self._sequence = np.concatenate([task.prompt, masks])
-        self._slots = self._sequence[len(task.prompt) :]
-        self._change = adjustment(task, self._slots)
+        self._sequence = np.concatenate([task.prompt, masks, task.suffix])
+        self._slots = Slots(task, self._sequence[len(task.prompt) :][: len(masks)], guide)
+        self._change = adjustment(task, masks)
         # Guidance runs two sequences through one context, so neither can keep its K/V.
         self._caching = sampler.dual_cache and task.traits.has_cache and not sampler.guidance_scale
+        self.reply = self._slots.reply
+        self.company = 1
 
     def steps(self) -> Generator[Rows, Output, None]:
         usual = self._sampler
-        for block in blocks(usual, len(self._slots)):
+        self._slots.advance()  # a grammar may force the start
+        for block in blocks(usual, self._task.max_tokens):
+            if self._may_stop():
+                return
             self._sampler = for_company(usual, self.company)  # a tail must not grow in mid-block
             yield from self._fill(block)
             self.reply.blocks += 1
-            if self._may_stop():
-                return
+
+    def draft(self) -> Draft:
+        return self._slots.draft()
+
+    def junction(self, middle: Ints, hidden: int) -> Rows:
+        prompt, shift = self._task.prompt, self._task.traits.shifted
+        suffix = self._task.suffix[:_VICINITY].copy()
+        suffix[:hidden] = self._mask
+        sequence = np.concatenate([prompt, middle, suffix])
+        start = len(prompt) - shift if self._caching else 0
+        readers = (
+            len(prompt) + len(middle) - shift + np.arange(len(suffix[:hidden]), dtype=np.int32)
+        )
+        return Rows(sequence[start:], start, len(sequence), Attention.TWO_WAY, readers - start)
 
     def _fill(self, block: Block) -> Generator[Rows, Output, None]:
         sampler, stale = self._sampler, None
-        for step in range(block.steps):
-            in_block = self._slots[block.start : block.end]
-            masked = (block.start + np.flatnonzero(in_block == self._mask)).astype(np.int32)
+        for step in count():  # only a grammar, by reopening slots, can outlast the block's steps
+            masked = self._slots.open_in(block.start, block.end)
             if not len(masked) or self._may_stop():
                 return
-            least = quota(sampler, len(masked), step, block.steps, self._rng)
+            least = quota(sampler, len(masked), min(step, block.steps - 1), block.steps, self._rng)
             if sampler.confidence_threshold or sampler.confidence_factor:
                 least = max(least, 1)
             elif not least:
                 continue  # the pass would change nothing
             rows = self._rows(block, masked, stale, least)
             output = yield from self._predict(rows)
-            if self._task.penalties.follow_the_reply:
-                self._change = adjustment(self._task, self._slots)
-            alternatives = self._task.top_logprobs or 0
-            picks = pick(output, len(rows.outputs), sampler, self._change, alternatives, self._rng)
-            committed = self._commit(masked[: len(rows.outputs)], picks, least)
-            stale = committed if self._caching else None
-            self._first_stale = int(committed.min(initial=block.end))
+            changed = self._commit(masked[: len(rows.outputs)], output, least)
+            stale = changed if self._caching else None
+            self._first_stale = int(changed.min(initial=block.end))
 
     def _rows(self, block: Block, masked: Ints, stale: Ints | None, least: int) -> Rows:
         """`stale` are the slots that changed since the cache was written, if this block did so."""
         sampler, prompt, shift = self._sampler, len(self._task.prompt), self._task.traits.shifted
         visible, readers = len(self._sequence), masked + (prompt - shift)
-        if sampler.short_tail:
+        if sampler.short_tail and not len(self._task.suffix):
             visible = min(visible, prompt + block.end + sampler.tail_length)
         if stale is not None:
             whole = range(prompt + block.start - shift, prompt + block.end)
             fed = window(sampler, whole, readers, stale + prompt, least, self.company)
-        elif self._caching and sampler.vicinity_refresh and block.start:
+        elif self._caching and sampler.vicinity_refresh:
             fed = range(max(prompt + min(block.start - _VICINITY, self._first_stale), 0), visible)
         else:
             fed = range(visible)
@@ -91,25 +111,41 @@ class MaskedDecoder:
         unguided = (yield replace(rows, tokens=without_prompt)).logits(every)
         return HostOutput(guided + np.float32(self._sampler.guidance_scale) * (guided - unguided))
 
-    def _commit(self, masked: Ints, picks: Picks, least: int) -> Ints:
-        summary = picks.summary
-        chosen = summary.confidence >= (self._sampler.confidence_threshold or np.inf)
+    def _commit(self, masked: Ints, output: Output, least: int) -> Ints:
+        """Returns the slots that changed."""
+        slots, before = self._slots, self._slots.tokens.copy()
+        if self._task.penalties.follow_the_reply:
+            self._change = adjustment(self._task, before)
+        picks = self._pick(output, len(masked))
+        slots.commit(masked, picks.summary, self._chosen(picks, least))
+
+        def choose(ahead: int, guide: Guide) -> tuple[int, Odds] | None:
+            for row in np.flatnonzero(masked == len(self.reply.tokens) + ahead).tolist():
+                own = self._pick(allowed_only(output, row, guide), 1).summary
+                alternatives = self._task.top_logprobs or 0
+                return int(own.drawn[0]), Odds.of(own, 0, own.confidence[0], alternatives)
+            return None
+
+        slots.advance(choose)
+        return np.flatnonzero(slots.tokens != before).astype(np.int32)
+
+    def _pick(self, output: Output, rows: int) -> Picks:
+        alternatives = self._task.top_logprobs or 0
+        return pick(output, rows, self._sampler, self._change, alternatives, self._rng)
+
+    def _chosen(self, picks: Picks, least: int) -> np.ndarray:
+        confidence, rank = picks.summary.confidence, picks.rank
+        chosen = confidence >= (self._sampler.confidence_threshold or np.inf)
         if factor := self._sampler.confidence_factor:
-            chosen |= _within_factor(summary.confidence, factor)
+            chosen |= _within_factor(confidence, factor)
+        if self._guided:  # each step moves the grammar on
+            chosen[0], rank = True, np.concatenate([[np.inf], rank[1:]])
         if chosen.sum() < least:
-            chosen[np.argsort(-picks.rank, kind="stable")[:least]] = True
-        self._slots[masked[chosen]] = summary.drawn[chosen]
-        if (count := self._task.top_logprobs) is not None:
-            for row in np.flatnonzero(chosen).tolist():
-                self.reply.odds[masked[row]] = Odds.of(summary, row, summary.confidence[row], count)
-        ahead = self._slots[len(self.reply.tokens) :]
-        still_masked = np.flatnonzero(ahead == self._mask)
-        self.reply.extend(ahead[: still_masked[0]] if len(still_masked) else ahead)
-        committed: Ints = masked[chosen]
-        return committed
+            chosen[np.argsort(-rank, kind="stable")[:least]] = True
+        return chosen
 
     def _may_stop(self) -> bool:
-        return self._sampler.early_stop and self.reply.finish is not None
+        return (self._sampler.early_stop or self._guided) and self.reply.finish is not None
 
 
 def _within_factor(confidence: Floats, factor: float) -> np.ndarray:

@@ -6,7 +6,7 @@ from denoised.decoding.task import Task
 from denoised.steps import Adjustment, Ints
 
 # Far below any logit, yet finite, so that no arithmetic on it gives NaN.
-_NEVER = -1e9
+NEVER = -1e9
 
 
 def adjustment(task: Task, written: Ints) -> Adjustment | None:
@@ -20,7 +20,7 @@ def adjustment(task: Task, written: Ints) -> Adjustment | None:
         for token, count in zip(tokens.tolist(), counts.tolist(), strict=True):
             bias[token] = bias.get(token, 0.0) - penalties.presence - penalties.frequency * count
     if mask >= 0:
-        bias[mask] = _NEVER  # a mask that won a slot would keep its block open
+        bias[mask] = NEVER  # a mask that won a slot would keep its block open
     repeated = np.empty(0, np.int32)
     if penalties.repetition != 1:
         repeated = np.setdiff1d(np.concatenate([task.prompt, written]), spared)

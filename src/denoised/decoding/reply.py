@@ -28,6 +28,15 @@ class Odds:
         return cls(own, list(zip(summary.candidates[row, :count].tolist(), others, strict=True)))
 
 
+@dataclass(frozen=True)
+class Draft:
+    """What stands behind the reply's end for now, slot by slot."""
+
+    tokens: list[int]
+    sureness: list[float]
+    settled: list[bool]
+
+
 class Reply:
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -37,16 +46,28 @@ class Reply:
         self.finish: FinishReason | None = None
         self.blocks = 0
 
-    def extend(self, tokens: Ints) -> None:
+    @property
+    def room(self) -> int:
+        return self._task.max_tokens - len(self.tokens)
+
+    def extend(
+        self, tokens: Ints, odds: dict[int, Odds] | None = None, *, complete: bool = False
+    ) -> None:
+        """`odds` are by index into `tokens`. `complete` ends the reply as an end token would."""
+        if odds and (count := self._task.top_logprobs) is not None:
+            for index, each in odds.items():
+                self.odds[len(self.tokens) + index] = Odds(each.logprob, each.top[:count])
         for token in tokens.tolist():
             if self.finish:
-                return
+                break
             if token in self._task.traits.end_tokens:
                 self.finish = "stop"
-                return
+                break
             self.tokens.append(token)
-            if len(self.tokens) == self._task.max_tokens:
+            if not self.room:
                 self.finish = "length"
+        if complete:
+            self.finish = "stop"
 
     def take_new(self) -> tuple[list[int], list[Odds]]:
         slots, self._taken = range(self._taken, len(self.tokens)), len(self.tokens)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from denoised.steps import Ints
 
 Ranking = Literal["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"]
@@ -84,3 +86,6 @@ class Task:
     top_logprobs: int | None = None  # None is no log-probabilities at all
     repeatable: bool = True  # its seed was given, so the load must not change how it is decoded
     cache_owner: str | None = None  # whose prompt cache it uses, if any
+    suffix: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # makes it an infill
+    grammar: str | None = None  # as llguidance takes it
+    drafts: bool = False  # report what is not final too

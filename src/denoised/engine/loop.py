@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from denoised.engine.job import Job
 from denoised.engine.messages import Cancel, Failed, FromEngine, Progress, Start
 from denoised.engine.pool import ContextPool
 from denoised.engine.prompt_cache import PromptCache
 from denoised.errors import RequestError
+from denoised.grammar.guides import Guides
 from denoised.runtime.backend import Backend
 
 
@@ -20,11 +20,13 @@ class Loop:
         send: Callable[[FromEngine], None],
         *,
         batching: bool,
+        guides: Guides | None = None,
     ) -> None:
         self._backend = backend
         self._pool = pool
         self._send = send
         self._batching = batching
+        self._guides = guides
         self._jobs: dict[int, Job] = {}  # those that have waited longest for a step are first
         self.cache = PromptCache()
 
@@ -44,19 +46,22 @@ class Loop:
             self._send(Failed(message.job, error))
             return
         seconds = time.monotonic() - began
-        job = self._jobs[message.job] = Job(message, context, self.cache, self._company(1))
+        job = self._jobs[message.job] = Job(message, context, self.cache, self._guides)
         job.effort.context_seconds = seconds
-        self._send(Progress(message.job, replace(job.effort), cached_tokens=job.cached_tokens))
+        self._report(job.begin(self._company()))
 
     def step(self) -> None:
         # Ending a job may resize the scratch, so all outputs are read before any ends.
         for news in self._run(self._choose()):
-            self._send(news)
-            if isinstance(news, Failed) or news.finish:
-                self._end(news.job, finished=isinstance(news, Progress))
+            self._report(news)
 
-    def _company(self, joining: int = 0) -> int:
-        return len(self._jobs) + joining if self._batching else 1
+    def _report(self, news: Progress | Failed) -> None:
+        self._send(news)
+        if isinstance(news, Failed) or news.finish:
+            self._end(news.job, finished=isinstance(news, Progress))
+
+    def _company(self) -> int:
+        return len(self._jobs) if self._batching else 1
 
     def _choose(self) -> list[Job]:
         chosen, rows = list[int](), 0
@@ -76,13 +81,8 @@ class Loop:
             outputs = self._backend.run([(job.context, job.rows) for job in jobs])
         except RequestError as error:
             return [Failed(job.start.job, error) for job in jobs]
-        news: list[Progress | Failed] = []
-        for job, output in zip(jobs, outputs, strict=True):
-            try:
-                news.append(job.record(output, began, len(jobs), running))
-            except RequestError as error:
-                news.append(Failed(job.start.job, error))
-        return news
+        pairs = zip(jobs, outputs, strict=True)
+        return [job.record(output, began, len(jobs), running) for job, output in pairs]
 
     def _end(self, number: int, *, finished: bool) -> None:
         if job := self._jobs.pop(number, None):

@@ -2,10 +2,11 @@
 
 from dataclasses import astuple, dataclass, field
 
-from denoised.decoding.reply import FinishReason, Odds
+from denoised.decoding.reply import Draft, FinishReason, Odds
 from denoised.decoding.task import Task
 from denoised.errors import DenoisedError, RequestError
 from denoised.footprint import Bytes, Footprint, GpuReading
+from denoised.grammar.guides import Guides
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Load:
     clear: bool = True
     least_free: int = 0  # on each GPU, after a fresh context is made
     batching: bool = True
+    guides: Guides | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Progress:
     odds: list[Odds] = field(default_factory=list)
     finish: FinishReason | None = None
     cached_tokens: int = 0  # in the first message only
+    draft: Draft | None = None
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,15 @@ from itertools import zip_longest
 
 import numpy as np
 
-from denoised.chat.parser import PROMPT_TAIL, ReplyParser, Text
+from denoised.chat.parser import PROMPT_TAIL, Piece, ReplyParser, Text
 from denoised.decoding.reply import FinishReason, Odds
 from denoised.decoding.task import Task
-from denoised.serving.events import Logprob, Part
+from denoised.errors import GenerationFailed
+from denoised.grammar.structure import Grammar
+from denoised.serving.events import Logprob, Part, Redraw
 from denoised.serving.outbox import Outbox
-from denoised.serving.request import Request
+from denoised.serving.request import Chat, Request
+from denoised.serving.sketch import Sketch
 from denoised.serving.station import Station
 from denoised.serving.trace import ChoiceTrace
 from denoised.telemetry.logs import stderr
@@ -25,10 +28,11 @@ class Choice:
         self,
         index: int,
         task: Task,
+        grammar: Grammar | None,
         trace: ChoiceTrace,
         request: Request,
         station: Station,
-        publish: Callable[[Part], None],
+        publish: Callable[[Part | Redraw], None],
     ) -> None:
         self.trace = trace
         self._task = task
@@ -40,7 +44,15 @@ class Choice:
             self._tokenizer, syntax, request.reading, task.prompt[-PROMPT_TAIL:].tolist()
         )
         self._outbox = Outbox(index, request.chunk_chars, publish)
-        self._echo = request.prompts[index // request.choices] if request.echo else ""
+        ends = task.traits.end_tokens
+        self._sketch = Sketch(index, self._parser, ends, publish) if request.diffusing else None
+        prompt = request.prompts[index // request.choices]
+        self._echo = prompt if request.echo else ""
+        self._grammar = grammar
+        self._must_be_whole = request.reading.verbatim
+        self._may_think = (
+            bool(syntax) and isinstance(prompt, Chat) and station.model.may_think(prompt)
+        )
         self._tokens: list[int] = []
         self._thinking_spent = 0
 
@@ -52,13 +64,20 @@ class Choice:
             if isinstance(self._echo, str)
             else self._tokenizer.decode(self._task.prompt.tolist())
         )
-        self._outbox.add([Text(echo)])
+        self._add([Text(echo)])
         try:
             finish = await self._write()
         finally:
             queue.leave(trace.ticket)
+            if self._sketch:
+                self._sketch.drop_draft()
         self._outbox.add(parser.finish(cut_off=finish == "length"))
-        ended = parser.stopped or finish == "stop"
+        if self._grammar and parser.malformed_calls:
+            raise GenerationFailed("the model wrote a call that is too large or too deep to read")
+        # What a stop text has cut short need not be valid, so it must not pass for whole.
+        ended = (
+            bool(parser.calls or not self._must_be_whole) if parser.stopped else finish == "stop"
+        )
         trace.finish_reason = "length" if not ended else "tool_calls" if parser.calls else "stop"
         self._outbox.finish(trace.finish_reason)
         raw = self._tokenizer.decode(self._tokens)
@@ -76,13 +95,23 @@ class Choice:
                 for token in tokens[: size.max_tokens - len(self._tokens)]:
                     self._read(token, None)
             prompt = np.concatenate([self._task.prompt, np.array(self._tokens, np.int32)])
-            left = min(
-                size.max_tokens - len(self._tokens), (size.needed - len(prompt)) // unit * unit
-            )
+            room = size.needed - len(prompt) - (0 if size.canvas else len(self._task.suffix))
+            left = min(size.max_tokens - len(self._tokens), room // unit * unit)
             if left <= 0:
                 return "length"
-            if finish := await self._denoise(replace(self._task, prompt=prompt, max_tokens=left)):
+            task = replace(
+                self._task, prompt=prompt, max_tokens=left, grammar=self._grammar_from_here()
+            )
+            if finish := await self._denoise(task):
                 return finish
+
+    def _grammar_from_here(self) -> str | None:
+        if not self._grammar:
+            return None
+        if channel := self._parser.thinking:
+            index = self._station.model.syntax.thoughts.index(channel)
+            return self._grammar.starting(inside_thought=index)
+        return self._grammar.starting(may_think=self._may_think and not self._parser.has_thought)
 
     async def _denoise(self, task: Task) -> FinishReason | None:
         trace, size, before = self.trace, self.trace.size, self.trace.effort
@@ -100,6 +129,9 @@ class Choice:
                     if self._parser.stopped or self._over_budget:
                         return "stop" if self._parser.stopped else None
                 self._outbox.flush()
+                if self._sketch and progress.draft:
+                    share = len(self._tokens) / (size.max_tokens + 1)
+                    self._sketch.update(progress.draft, trace.effort.steps, round(share, 4))
                 trace.parsing_seconds += time.monotonic() - began
         return progress.finish
 
@@ -110,9 +142,14 @@ class Choice:
         logprob = None
         if odds and was_answer and parser.in_answer and token not in self._tokenizer.silent:
             logprob = Logprob(piece(token), odds.logprob, [(piece(t), p) for t, p in odds.top])
-        self._outbox.add(pieces, logprob)
+        self._add(pieces, logprob)
         self._tokens.append(token)
         self.trace.output_tokens, self.trace.reasoning_tokens = parser.tokens, parser.thought_tokens
+
+    def _add(self, pieces: list[Piece], logprob: Logprob | None = None) -> None:
+        self._outbox.add(pieces, logprob)
+        if self._sketch:
+            self._sketch.add(pieces)
 
     @property
     def _over_budget(self) -> bool:

@@ -1,5 +1,6 @@
 """What a running request tells the API. Every dialect reads this one stream."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from denoised.chat.parser import Piece
@@ -29,6 +30,31 @@ class Part:
     logprobs: list[Logprob] = field(default_factory=list)
 
 
+@dataclass
+class Span:
+    text: str
+    settled: bool
+    confidence: float
+
+
+@dataclass
+class Picture:
+    """The whole of a reply so far, with what is not settled yet."""
+
+    answer: list[Span]
+    thought: list[Span]
+    step: int | None
+    progress: float
+
+
+@dataclass(frozen=True)
+class Redraw:
+    """At most one waits for each choice, so a slow reader has no backlog."""
+
+    choice: int
+    draw: Callable[[], Picture | None]  # the latest, unless the choice has ended
+
+
 @dataclass(frozen=True)
 class Usage:
     """The last event."""
@@ -40,4 +66,4 @@ class Usage:
     steps: int
 
 
-Event = Admitted | Part | Usage
+Event = Admitted | Part | Redraw | Usage

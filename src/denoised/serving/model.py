@@ -1,5 +1,7 @@
 """The HTTP process's half of the model: its header, template and tokeniser."""
 
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,9 @@ from denoised.chat.syntax import syntax_of
 from denoised.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
 from denoised.errors import InvalidRequest
-from denoised.models.description import Description
+from denoised.grammar.compiler import Compiler
+from denoised.grammar.guides import Guides
+from denoised.models.description import Description, describe
 from denoised.serving.request import Chat, Prompt
 from denoised.settings import Settings
 from denoised.settings.text_files import read_text
@@ -31,11 +35,21 @@ class Model:
         )
         self.tokenizer = Tokenizer(vocabulary, self.template.source)
         self.syntax = description.family.syntax or syntax_of(self.template.source)
+        limits = settings.max_schema_kb << 10, settings.schema_timeout
+        self.compiler = Compiler(self.syntax, self.tokenizer.markers.tokens, *limits)
         self._usual_variables = {
             "on": {"enable_thinking": True},
             "off": {"enable_thinking": False},
             "auto": {},
         }[settings.reasoning]
+
+    def guides(self) -> Guides:
+        """For the engine, whose process must read the vocabulary itself."""
+        load = partial(_tokenizer, self.description.file.path, self.template.source)
+        return Guides(load, self.syntax, self.traits)
+
+    def may_think(self, chat: Chat) -> bool:
+        return (self._usual_variables | chat.variables).get("enable_thinking") is not False
 
     def render(self, chat: Chat) -> str:
         """Markers in the user's text are still disguised in the result."""
@@ -81,6 +95,10 @@ class Model:
                 tool | {"parameters": simplifier.simplify(tool["parameters"])} for tool in tools
             ]
         return [{"type": "function", "function": tool} for tool in tools]
+
+
+def _tokenizer(path: Path, template: str) -> Tokenizer:
+    return Tokenizer(describe(path).load_vocabulary(), template)
 
 
 def _template_source(description: Description, settings: Settings) -> str:

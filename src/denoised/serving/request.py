@@ -5,6 +5,7 @@ from typing import Any
 
 from denoised.chat.parser import Reading
 from denoised.decoding.task import Penalties
+from denoised.grammar.structure import Structure
 from denoised.settings.decoding import DecodingOptions
 
 
@@ -43,3 +44,6 @@ class Request:
     reading: Reading
     stream: bool
     chunk_chars: int
+    structure: Structure | None = None
+    suffix: str = ""
+    diffusing: bool = False

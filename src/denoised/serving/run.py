@@ -9,15 +9,18 @@ import time
 import traceback
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
+import numpy as np
 import structlog
 
 from denoised.admission.gate import Ticket
 from denoised.decoding.task import Sampler, Task
-from denoised.errors import ClientLeft, GenerationFailed, RequestError
+from denoised.errors import ClientLeft, GenerationFailed, InvalidRequest, RequestError
+from denoised.grammar.structure import Grammar
 from denoised.serving.choice import Choice
-from denoised.serving.events import Admitted, Event, Finish, Part, Usage
+from denoised.serving.events import Admitted, Event, Finish, Part, Redraw, Usage
 from denoised.serving.recorder import Recorder
 from denoised.serving.request import Request
 from denoised.serving.sampling import canvas_length_of, configured
@@ -70,7 +73,9 @@ class Run:
         repeatable = seed not in (None, -1)
         trace.seed = seed % (1 << 64) if repeatable else secrets.randbits(32)
         trace.choices_a_prompt = self._request.choices
-        choices = self._choices(await self._tokenise(), trace.sampler, repeatable)
+        structure = self._request.structure
+        grammar = await station.model.compiler.compile(structure) if structure else None
+        choices = self._choices(*await self._tokenise(), trace.sampler, grammar, repeatable)
         trace.choices = [choice.trace for choice in choices]
         tickets = [choice.trace.ticket for choice in choices]
         trace.queued_at = time.monotonic()
@@ -86,26 +91,38 @@ class Run:
             for ticket in reversed(tickets):  # or one that leaves would admit the next
                 queue.leave(ticket)
 
-    async def _tokenise(self) -> list[Ints]:
+    async def _tokenise(self) -> tuple[list[Ints], Ints]:
+        """The prompts, and the suffix."""
         began, model, prompts = time.monotonic(), self._station.model, list[Ints]()
         # Enough to tell by how much a prompt is too long, without reading megabytes of it.
         at_most = 2 * max(self._station.sizer.longest, model.description.context_length)
+        in_thread, suffix = partial(asyncio.get_running_loop().run_in_executor, self._workers), []
         for prompt in self._request.prompts:
-            prompts.append(
-                await asyncio.get_running_loop().run_in_executor(
-                    self._workers, model.encode, prompt, at_most
-                )
+            prompts.append(await in_thread(model.encode, prompt, at_most))
+        if text := self._request.suffix:
+            suffix = await in_thread(
+                partial(model.tokenizer.encode, text, add_bos=False, at_most=at_most)
             )
         self.trace.tokenising_seconds = time.monotonic() - began
-        self.trace.prompt_tokens = sum(map(len, prompts))
-        return prompts
+        self.trace.prompt_tokens = sum(len(prompt) + len(suffix) for prompt in prompts)
+        return prompts, np.array(suffix, np.int32)
 
-    def _choices(self, prompts: list[Ints], sampler: Sampler, repeatable: bool) -> list[Choice]:
+    def _choices(
+        self,
+        prompts: list[Ints],
+        suffix: Ints,
+        sampler: Sampler,
+        grammar: Grammar | None,
+        repeatable: bool,
+    ) -> list[Choice]:
         station, request, trace = self._station, self._request, self.trace
         station.model.known(list(request.penalties.bias), "logit_bias")
         canvas = canvas_length_of(sampler)
-        # A thought that is cut in mid-canvas moves the later canvases along by up to one.
-        spare = canvas if station.budget.settings.reasoning_budget >= 0 else 0
+        if canvas == 1 and len(suffix):
+            raise InvalidRequest("suffix: a canvas of one slot cannot show it", param="suffix")
+        # A canvas that a budget or a grammar ends early moves the later ones along by up to one.
+        cut_short = grammar or station.budget.settings.reasoning_budget >= 0
+        spare = (canvas if cut_short else 0) if canvas else len(suffix)
         room, choices = station.queue.room_alone(), list[Choice]()
         caches = canvas and self._option("cache_prompt") is not False
         for prompt in prompts:
@@ -123,9 +140,13 @@ class Run:
                     request.top_logprobs,
                     repeatable=repeatable,
                     cache_owner=trace.caller.key_digest if caches else None,
+                    suffix=suffix,
+                    drafts=request.diffusing,
                 )
                 own = ChoiceTrace(size, Ticket(size.cost, size.pooled, trace.id, trace.arrived_at))
-                choices.append(Choice(len(choices), task, own, request, station, self._publish))
+                choices.append(
+                    Choice(len(choices), task, grammar, own, request, station, self._publish)
+                )
         return choices
 
     def _option(self, name: str) -> Any:
@@ -133,8 +154,8 @@ class Run:
         asked = getattr(self._request.options, name)
         return getattr(self._station.budget.settings, name) if asked is None else asked
 
-    def _publish(self, event: Part) -> None:
-        if not isinstance(event.content, Finish):
+    def _publish(self, event: Part | Redraw) -> None:
+        if isinstance(event, Part) and not isinstance(event.content, Finish):
             self.trace.first_text_at = self.trace.first_text_at or time.monotonic()
         self._events.put_nowait(event)
 

@@ -72,7 +72,7 @@ async def open_station(settings: Settings, monitor: Monitor) -> Station:
         await monitor.settle()
         at_start = {HOST: monitor.host(), **monitor.readings()}
         budget = plan_budget(settings, planned.footprint, at_start, description.usual_context)
-        load = _load(settings, budget)
+        load = _load(settings, budget, model)
         ready = await engine.load(load)
         budget = replace(budget, unreported=ready.unreported)
     except BaseException:
@@ -117,11 +117,11 @@ def _pinned(settings: Settings, planned: Planned) -> Settings:
     return settings.model_copy(update=placement)
 
 
-def _load(settings: Settings, budget: Budget) -> Load:
+def _load(settings: Settings, budget: Budget, model: Model) -> Load:
     checks = settings.gpu_memory_guard and settings.post_context_memory_check
     least_free = budget.margin // 2 if checks else 0
     clear, batching = settings.context_pool_clear, settings.cont_batching
-    return Load(budget.pool_size, budget.pool_tokens, clear, least_free, batching)
+    return Load(budget.pool_size, budget.pool_tokens, clear, least_free, batching, model.guides())
 
 
 async def _in_background(work: Callable[[], Result]) -> Result:

@@ -24,6 +24,10 @@ class LimitOptions(Options):
     """Messages, or input items."""
     max_tools: Positive = 512
     """Tools."""
+    max_schema_kb: Positive = 512
+    """The schemas, pattern or grammar that one request has enforced."""
+    schema_timeout: Annotated[float, Field(gt=0, le=3600)] = 5
+    """Seconds to compile them."""
     max_stops: Positive = 64
     """Stop texts, each of up to 1,024 characters."""
     max_prompts: Positive = 128

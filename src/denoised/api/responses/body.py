@@ -10,7 +10,7 @@ import structlog
 from pydantic import BeforeValidator, Field
 
 from denoised.api.bodies import Allowance, Wire, validated, within
-from denoised.api.fields import GenerationBody, PlainFormat, TokenCount, TopCount, named
+from denoised.api.fields import GenerationBody, TokenCount, TopCount, named
 from denoised.api.messages import (
     Arguments,
     Call,
@@ -21,8 +21,10 @@ from denoised.api.messages import (
     Function,
     Message,
 )
+from denoised.api.structure import Format
 from denoised.chat.calls import NAME_CHARACTER
 from denoised.errors import InvalidRequest
+from denoised.grammar.structure import Shape
 from denoised.serving.request import Request
 from denoised.settings import Settings
 
@@ -73,13 +75,17 @@ class Reasoning(Wire):
 
 
 class TextOptions(Wire):
-    format: PlainFormat | None = None
+    format: Format | None = None
 
 
 class ResponsesBody(Conversation, GenerationBody):
-    unsupported: ClassVar[dict[str, str]] = GenerationBody.unsupported | dict.fromkeys(
-        ("previous_response_id", "conversation", "prompt", "background"),
-        "this server stores nothing; send the whole conversation in `input`",
+    unsupported: ClassVar[dict[str, str]] = (
+        GenerationBody.unsupported
+        | dict.fromkeys(
+            ("previous_response_id", "conversation", "prompt", "background"),
+            "this server stores nothing; send the whole conversation in `input`",
+        )
+        | {"diffusing": "only chat and completions stream the canvas"}
     )
 
     input: Annotated[
@@ -121,7 +127,10 @@ class ResponsesBody(Conversation, GenerationBody):
         chat = self.chat(self._messages(), functions, self.reasoning.effort)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         top = (self.top_logprobs or 0) if wants_logprobs else None
-        return self.request_for([chat], settings, calls=self.calls_allowed(chat), top_logprobs=top)
+        return self.request_for([chat], settings, tools=self.calls(functions), top_logprobs=top)
+
+    def format_shapes(self) -> list[Shape]:
+        return self.text.format.shapes("text.format") if self.text and self.text.format else []
 
     def _functions(self) -> Iterator[tuple[str | None, Function]]:
         left_out = set()

@@ -1,0 +1,82 @@
+"""Fills a hole of unknown length: writes into a roomy one, and cuts where the suffix joins best."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from denoised.decoding.picking import finite
+from denoised.decoding.reply import Draft, Reply
+from denoised.decoding.task import Task
+from denoised.steps import HostOutput, Ints, Output, Question, Rows
+
+_FIRST_HOLE = 16
+_HIDDEN = 3  # the suffix's first tokens, which the model is asked to predict at each cut
+_CLEAR_GAIN = 1.0  # in nats
+
+
+class Filler(Protocol):
+    """A decoder that shows the model the suffix, behind as many slots as its task's limit."""
+
+    reply: Reply
+
+    def steps(self) -> Generator[Rows, Output, None]: ...
+
+    def draft(self) -> Draft: ...
+
+    def junction(self, middle: Ints, hidden: int) -> Rows:
+        """Rows that predict the first tokens of the suffix, up to `hidden`, after this middle."""
+
+
+@dataclass(frozen=True)
+class _Cut:
+    fit: float
+    length: int
+    written: Reply
+
+
+class InfillDecoder:
+    def __init__(self, task: Task, filler: Callable[[Task], Filler], largest_hole: int) -> None:
+        self.reply = Reply(task)
+        self.company = 1
+        self._task = task
+        self._new_filler = filler
+        self._largest = min(task.max_tokens, largest_hole)
+
+    def steps(self) -> Generator[Rows, Output, None]:
+        best, tried, hole = _Cut(-np.inf, 0, self.reply), -1, min(_FIRST_HOLE, self._largest)
+        while tried < hole:
+            self._filler = self._new_filler(replace(self._task, max_tokens=hole))
+            yield from self._filler.steps()
+            written = self._filler.reply
+            self.reply.blocks += written.blocks
+            cut = yield from self._best_cut(written, min(tried + 1, len(written.tokens)))
+            if cut.fit < best.fit + _CLEAR_GAIN:
+                break
+            best = cut
+            if written.finish == "stop" or best.fit > -_CLEAR_GAIN:
+                break
+            tried, hole = hole, min(2 * hole, self._largest)
+        self.reply.extend(np.array(best.written.tokens[: best.length], np.int32), best.written.odds)
+        self.reply.finish = "length" if best.length == self._largest else "stop"
+
+    def draft(self) -> Draft:
+        """Nothing is settled until the cut is chosen."""
+        written, ahead = self._filler.reply, self._filler.draft()
+        ahead = Draft([], [], []) if written.finish else ahead
+        tokens = written.tokens + ahead.tokens
+        return Draft(tokens, [1.0] * len(written.tokens) + ahead.sureness, [False] * len(tokens))
+
+    def _best_cut(self, written: Reply, shortest: int) -> Generator[Rows, Output, _Cut]:
+        middle, cuts = np.array(written.tokens, np.int32), []
+        for length in range(shortest, len(middle) + 1):
+            rows = self._filler.junction(middle[:length], _HIDDEN)
+            every = np.arange(len(rows.outputs), dtype=np.int32)
+            logits = (yield rows).logits(every)
+            likeliest = finite(HostOutput(logits).summary(Question())).probability
+            behind = logits[every, self._task.suffix[every]] - logits.max(axis=1)
+            cuts.append(_Cut(float((behind + np.log(likeliest)).sum()), length, written))
+            if cuts[-1].fit > -_CLEAR_GAIN:
+                break
+        return max(cuts, key=lambda cut: cut.fit)

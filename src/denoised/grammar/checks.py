@@ -1,0 +1,51 @@
+"""Whether llguidance takes a grammar. A tokeniser of single bytes stands in for the model's."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+SPECIAL = b"\xff"  # llguidance's prefix for a token that is not text
+LIMITS = LLParserLimits(verbose_errors=False)
+_MARKERS = 16
+
+
+def marker_name(index: int) -> str:
+    """A grammar names a marker by its place in `Syntax.markers`, so it suits any vocabulary."""
+    return f"<marker{index}>"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The interface that llguidance expects of a tokeniser."""
+
+    tokens: Sequence[bytes]
+    eos_token_id: int
+    encode: Callable[[bytes], list[int]]
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.encode(text)
+
+
+@cache
+def _stand_in() -> LLTokenizer:
+    names = ["<end>", *map(marker_name, range(_MARKERS))]
+    pieces = [bytes([byte]) for byte in range(256)] + [SPECIAL + name.encode() for name in names]
+    return LLTokenizer(TokenizerWrapper(Tokens(pieces, 256, list)), slices=[])
+
+
+def fault_of(grammar: str) -> str:
+    """Empty if it compiles, and a reply can start under it."""
+    matcher = LLMatcher(_stand_in(), grammar, log_level=0, limits=LIMITS)
+    if forced := matcher.compute_ff_tokens():
+        matcher.consume_tokens(forced)
+    allowed = matcher.compute_bitmask()
+    return matcher.get_error() or ("" if any(allowed) else "no text can match it")
+
+
+def fault_of_part(part: dict[str, Any]) -> str:
+    return fault_of(json.dumps({"grammars": [part]}))

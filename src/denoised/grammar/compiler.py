@@ -1,0 +1,78 @@
+"""Compiles in a process that can be killed: a thread could hang, or crash the server."""
+
+import asyncio
+import hashlib
+import pickle
+import subprocess
+import sys
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+
+from denoised.chat.syntax import Syntax
+from denoised.errors import InvalidRequest, LimitExceeded
+from denoised.footprint import MIB
+from denoised.grammar.structure import Grammar, Structure
+
+_AT_ONCE = 2
+_CACHE_BYTES = 16 * MIB
+_ENTRY_BYTES = 256
+
+
+class Compiler:
+    def __init__(
+        self, syntax: Syntax, tokens: Collection[str], most_bytes: int, most_seconds: float
+    ) -> None:
+        self._model = syntax, [marker for marker in syntax.markers if marker in tokens]
+        self._most_bytes = most_bytes
+        self._most_seconds = most_seconds
+        self._workers = ThreadPoolExecutor(_AT_ONCE)
+        self._running: dict[bytes, asyncio.Future[bytes]] = {}
+        self._cache: dict[bytes, bytes] = {}  # the least recently used is first
+
+    async def compile(self, structure: Structure) -> Grammar:
+        param = structure.answer.param if structure.answer else "tools"
+        job, key = await asyncio.to_thread(self._job, structure, param)
+        written = self._cache.pop(key, None) or await self._shared(job, key, param)
+        self._cache[key] = written
+        while sum(len(each) + _ENTRY_BYTES for each in self._cache.values()) > _CACHE_BYTES:
+            del self._cache[next(iter(self._cache))]
+        result: Grammar | InvalidRequest = pickle.loads(written)
+        if isinstance(result, InvalidRequest):
+            raise result
+        return result
+
+    def _job(self, structure: Structure, param: str) -> tuple[bytes, bytes]:
+        written = repr(structure).encode()
+        if len(written) > self._most_bytes:
+            raise LimitExceeded(
+                f"{param}: {len(written)} bytes of schemas are above the limit of "
+                f"{self._most_bytes} (--max-schema-kb)",
+                param=param,
+                numbers={"amount": len(written), "limit": self._most_bytes},
+            )
+        return pickle.dumps((structure, *self._model)), hashlib.sha256(written).digest()
+
+    async def _shared(self, job: bytes, key: bytes, param: str) -> bytes:
+        """Requests that bring the same schema at once wait for one process."""
+        if key not in self._running:
+            loop = asyncio.get_running_loop()
+            self._running[key] = loop.run_in_executor(self._workers, self._run, job, param)
+            self._running[key].add_done_callback(lambda _: self._running.pop(key).exception())
+        return await asyncio.shield(self._running[key])
+
+    def _run(self, job: bytes, param: str) -> bytes:
+        command = [sys.executable, "-P", "-m", "denoised.grammar.worker"]
+        try:
+            return subprocess.run(
+                command, input=job, capture_output=True, check=True, timeout=self._most_seconds
+            ).stdout
+        except subprocess.TimeoutExpired:
+            raise LimitExceeded(
+                f"{param}: compiling it took over {self._most_seconds:g} s (--schema-timeout)",
+                param=param,
+            ) from None
+        except subprocess.CalledProcessError:
+            raise InvalidRequest(
+                f"{param}: it cannot be compiled; make it smaller or less deeply nested",
+                param=param,
+            ) from None

@@ -1,0 +1,117 @@
+"""A schema as rules for Gemma's arguments: {city:<|"|>Oslo<|"|>,days:2}.
+
+What these rules cannot enforce is written as plain JSON, which the parser reads there too.
+"""
+
+import re
+from typing import Any
+
+from denoised.grammar.rules import Rules, literal, one_of
+from denoised.grammar.schemas import Schema, lists_its_keys, nodes
+
+_REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
+_BARE_KEY = re.compile(r"[\w.-]+")
+_NUMBER = r"/-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][+-]?[0-9]{1,2})?/"  # a float holds these
+_OF_TYPE = {
+    "string": {"minLength", "maxLength"},
+    "array": {"items", "minItems", "maxItems"},
+    "object": {"properties", "required", "additionalProperties"},
+}
+_ASSERTING = {
+    "$ref", "anyOf", "oneOf", "allOf", "enum", "const", "type", "pattern", "format", "prefixItems",
+    "additionalItems", "patternProperties", "minProperties", "maxProperties", "multipleOf",
+    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum",
+}.union(*_OF_TYPE.values())  # fmt: skip
+_ANY = {"anyOf": [{"type": kind} for kind in (*_OF_TYPE, "number", "boolean", "null")]}
+
+
+class Arguments:
+    def __init__(self, rules: Rules, quote: str, root: Schema) -> None:
+        self._rules = rules
+        self._quote = rules.marker(quote)
+        self._root = root
+        self._named: dict[str, str] = {}
+
+    def rule(self) -> str:
+        for node in nodes(self._root):
+            found = _REFERENCE.fullmatch(str(node.get("$ref")))
+            if ("$ref" in node and not found) or ("$id" in node and node is not self._root):
+                return self._rules.part({"json_schema": self._root})
+        return self._value(self._root)
+
+    def _value(self, node: Any) -> str:
+        keys = node.keys() & _ASSERTING if isinstance(node, dict) else set()
+        if not keys:
+            return self._once("any", _ANY)
+        if keys == {"$ref"}:
+            _, section, name = node["$ref"].split("/")
+            return self._once(node["$ref"], self._root[section][name])
+        if keys == {"anyOf"}:
+            return one_of(self._value(each) for each in node["anyOf"] if each is not False)
+        kind = node.get("type")
+        if keys == {"type"} and kind == "number":
+            return _NUMBER
+        if keys == {"type"} and isinstance(kind, list):
+            return one_of(self._value({"type": each}) for each in kind)
+        if keys - {"type"} in ({"enum"}, {"const"}) and kind in (None, "string"):
+            values = node.get("enum") or [node.get("const")]
+            if all(isinstance(each, str) for each in values):
+                return one_of(self._quoted(literal(each)) for each in values)
+        if isinstance(kind, str) and kind in _OF_TYPE and keys - {"type"} <= _OF_TYPE[kind]:
+            own = {"string": self._string, "array": self._array, "object": self._object}[kind](node)
+            if own:
+                return self._rules.define(own)
+        return self._as_json(node)
+
+    def _once(self, key: str, node: Any) -> str:
+        """A rule that may refer to itself."""
+        if key not in self._named:
+            self._named[key] = self._rules.new_name()
+            self._rules.define(self._value(node), self._named[key])
+        return self._named[key]
+
+    def _as_json(self, node: Schema) -> str:
+        shared = ["x-guidance"]
+        if any("$ref" in each for each in nodes(node)):
+            shared += ["$defs", "definitions"]
+        inherited = {key: self._root[key] for key in shared if key in self._root}
+        return self._rules.part({"json_schema": node | inherited})
+
+    def _quoted(self, text: str) -> str:
+        return f"{self._quote} {text} {self._quote}"
+
+    def _string(self, node: Schema) -> str:
+        least, most = node.get("minLength", 0), node.get("maxLength", "")
+        if most == 0:
+            return self._quoted("")
+        return self._quoted(f"/(?s:.{{{least or 1},{most}}})/" + "?" * (not least))
+
+    def _array(self, node: Schema) -> str | None:
+        items, least, most = node.get("items", True), node.get("minItems", 0), node.get("maxItems")
+        if items is False or isinstance(items, list) or most == 0:
+            return None
+        item = self._rules.define(self._value(items))
+        more = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
+        return f'"[" ({item} {more if most != 1 else ""}){"?" * (not least)} "]"'
+
+    def _object(self, node: Schema) -> str | None:
+        if lists_its_keys(node):
+            return self._members(node["properties"], node.get("required", []))
+        values = node.get("additionalProperties", True)
+        if node.get("properties") or node.get("required") or values is False:
+            return None
+        pair = self._rules.define(f"/[A-Za-z_][A-Za-z0-9_]*:/ {self._value(values)}")
+        return f'"{{" ({pair} ("," {pair})*)? "}}"'
+
+    def _members(self, properties: Schema, required: list[str]) -> str:
+        """In the order of Gemma's template. `first` has no comma before it, and `later` has."""
+        first = later = '""'
+        for name in sorted(properties, key=str.lower, reverse=True):
+            if properties[name] is False:
+                continue
+            key = literal(name) if _BARE_KEY.fullmatch(name) else self._quoted(literal(name))
+            member = self._rules.define(f'{key} ":" {self._value(properties[name])} {later}')
+            needed = name in required
+            first = self._rules.define(member if needed else f"{member} | {first}")
+            later = self._rules.define(f'"," {member}' if needed else f'"," {member} | {later}')
+        return f'"{{" {first} "}}"'

@@ -1,0 +1,99 @@
+"""llguidance's matchers over the model's own vocabulary. They live in the engine."""
+
+from collections.abc import Callable, Collection
+from functools import cached_property, lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from denoised.chat.syntax import Syntax
+from denoised.chat.tokenizer import Tokenizer
+from denoised.decoding.task import Traits
+from denoised.errors import InvalidRequest
+from denoised.grammar.checks import LIMITS, SPECIAL, Tokens, marker_name
+
+_KEPT_MATCHERS = 8
+
+
+class Matcher:
+    """A `Guide`."""
+
+    def __init__(self, matcher: LLMatcher, size: int) -> None:
+        self._matcher = matcher
+        self._size = size
+
+    @property
+    def complete(self) -> bool:
+        self._check()
+        return self._matcher.is_stopped()
+
+    def accept(self, token: int) -> bool:
+        return self._matcher.try_consume_tokens([token]) == 1
+
+    def take_forced(self, most: int) -> list[int]:
+        tokens = self._matcher.compute_ff_tokens()[:most]
+        if tokens:
+            self._matcher.consume_tokens(tokens)
+        self._check()
+        return tokens
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._size, bitorder="little").astype(np.bool_)
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._size)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequest(
+                "the schema or grammar led to a dead end, or is too complex to follow",
+                detail=self._matcher.get_error().partition("\n")[0][:300],
+            )
+
+
+class Guides:
+    """It loads nothing until a request brings a grammar."""
+
+    def __init__(self, load: Callable[[], Tokenizer], syntax: Syntax, traits: Traits) -> None:
+        self._load = load
+        self._syntax = syntax
+        self._traits = traits
+
+    def guide(self, grammar: str) -> Matcher:
+        return Matcher(self._compiled(grammar).deep_copy(), self._traits.vocabulary_size)
+
+    @cached_property
+    def _compiled(self) -> Callable[[str], LLMatcher]:
+        traits, tokenizer = self._traits, self._load()
+        pieces = _pieces(tokenizer, self._syntax, {*traits.end_tokens, traits.mask_token} - {-1})
+        ends = sorted(traits.end_tokens)
+        tokens = TokenizerWrapper(Tokens(pieces, ends[0], _encoder(tokenizer, pieces)))
+        trie = LLTokenizer(tokens, eos_token=ends)
+        return lru_cache(_KEPT_MATCHERS)(
+            lambda grammar: LLMatcher(trie, grammar, log_level=0, limits=LIMITS)
+        )
+
+
+def _pieces(tokenizer: Tokenizer, syntax: Syntax, never_text: Collection[int]) -> list[bytes]:
+    pieces = list(map(tokenizer.vocabulary.piece, range(tokenizer.vocabulary.size)))
+    for token in {*tokenizer.silent, *never_text}:
+        pieces[token] = SPECIAL + f"<token{token}>".encode()
+    for index, marker in enumerate(syntax.markers):
+        if (own := tokenizer.markers.tokens.get(marker)) is not None:
+            pieces[own] = SPECIAL + marker_name(index).encode()
+    return pieces
+
+
+def _encoder(tokenizer: Tokenizer, pieces: list[bytes]) -> Callable[[bytes], list[int]]:
+    of_byte = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
+
+    def encode(data: bytes) -> list[int]:
+        tokens = tokenizer.encode(tokenizer.markers.disguise(data.decode()), add_bos=False)
+        if b"".join(pieces[token] for token in tokens) == data:
+            return tokens
+        return [of_byte[byte] for byte in data]  # the tokeniser added or changed a character
+
+    return encode

@@ -1,0 +1,129 @@
+"""Prepares a JSON Schema for llguidance."""
+
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from denoised.errors import InvalidRequest
+from denoised.grammar.checks import fault_of_part
+from denoised.grammar.structure import Shape
+
+Schema = dict[str, Any]
+
+# One layout, so that punctuation is forced and a model cannot fill its reply with spaces.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_NESTED = (
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "additionalProperties",
+    "anyOf",
+    "oneOf",
+    "allOf",
+)
+_VACUOUS: dict[str, list[Any]] = {
+    "uniqueItems": [False],
+    "propertyNames": [True, {}, {"type": "string"}],
+}
+# llguidance has these, but fails on some values, such as a pattern that looks ahead.
+_FRAGILE = {
+    "pattern": "string",
+    "patternProperties": "object",
+    **dict.fromkeys(
+        ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), "number"
+    ),
+}
+
+
+def nodes(schema: Any) -> Iterator[Schema]:
+    if isinstance(schema, list):
+        for each in schema:
+            yield from nodes(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for key in _MAPS:
+            yield from nodes(
+                list(found.values()) if isinstance(found := schema.get(key), dict) else []
+            )
+        for key in _NESTED:
+            yield from nodes(schema.get(key))
+
+
+def prepared(shape: Shape) -> Schema:
+    """A schema that compiles. Unless it is strict, what cannot be enforced is left out."""
+    schema: Schema = copy.deepcopy(shape.value) | {
+        "x-guidance": LAYOUT | {"lenient": not shape.strict}
+    }
+    for node in nodes(schema):
+        for key, values in _VACUOUS.items():
+            if key in node and node[key] in values:
+                del node[key]
+    _close_objects(schema)
+    if fault := fault_of_part({"json_schema": schema}):
+        for node, key, reason in list(_unenforceable(schema)):
+            if shape.strict:
+                raise InvalidRequest(
+                    f"{shape.param}: its `{key}` cannot be enforced; change it, or turn strict off",
+                    param=shape.param,
+                    detail=reason,
+                )
+            del node[key]
+            if key == "patternProperties":  # or the keys that it allowed would be forbidden
+                node.pop("additionalProperties", None)
+        fault = fault_of_part({"json_schema": schema})
+    if fault:
+        raise InvalidRequest(
+            f"{shape.param}: the schema cannot be enforced", param=shape.param, detail=fault
+        )
+    return schema
+
+
+def lists_its_keys(node: Schema) -> bool:
+    """Whether an object needs no key beyond its `properties`, and asks for none."""
+    properties, required = node.get("properties"), node.get("required", [])
+    return (
+        isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in properties for name in required)
+        and not node.get("additionalProperties")
+        and node.get("additionalProperties") != {}
+        and not node.keys() & {"patternProperties", "minProperties"}
+    )
+
+
+def _close_objects(schema: Schema) -> None:
+    """Keeps a model from inventing keys, unless several schemas describe one object together."""
+    found, structural = (
+        list(nodes(schema)),
+        {"properties", "required", "anyOf", "$ref", "enum", "const"},
+    )
+    for node in found:
+        own = node.keys() & structural
+        if node.keys() & {"allOf", "oneOf"} or (own - {"properties", "required"} and len(own) > 1):
+            return
+    for node in found:
+        if lists_its_keys(node) and node["properties"]:
+            node["additionalProperties"] = False
+
+
+def _unenforceable(schema: Schema) -> Iterator[tuple[Schema, str, str]]:
+    for node in nodes(schema):
+        for key in node.keys() & _FRAGILE.keys():
+            value = node[key]
+            if key == "patternProperties" and isinstance(value, dict):
+                value = {pattern: {} for pattern in value}
+            alone = {"json_schema": {"type": _FRAGILE[key], key: value}}
+            if _well_formed(key, value) and (reason := fault_of_part(alone)):
+                yield node, key, reason
+
+
+def _well_formed(key: str, value: Any) -> bool:
+    if _FRAGILE[key] == "number":
+        return type(value) in (int, float)
+    try:
+        return all(map(re.compile, [value] if key == "pattern" else value))
+    except (re.error, TypeError, OverflowError):
+        return False

@@ -1,0 +1,39 @@
+"""What a request demands of its reply, and the grammar that this is compiled to."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Shape:
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
+    param: str  # the field that an error names
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Structure:
+    answer: Shape | None  # None is any text
+    tools: dict[str, Shape | None]  # the arguments of each; None is any object
+    must_call: bool = False
+    many_calls: bool = True
+
+    @property
+    def binds(self) -> bool:
+        return bool(self.answer or any(self.tools.values()))
+
+
+@dataclass(frozen=True)
+class Grammar:
+    rules: str  # Lark, with a rule for each state in which a reply may start
+    parts: dict[str, dict[str, Any]]  # the user's own grammars, which the rules call by name
+
+    def starting(self, *, inside_thought: int | None = None, may_think: bool = False) -> str:
+        """As llguidance takes it. `inside_thought` is the index of the channel that is open."""
+        start = "thought? body" if may_think else "body"
+        if inside_thought is not None:
+            start = f"thinking_{inside_thought} body"
+        parts = [{"name": name, **part} for name, part in self.parts.items()]
+        return json.dumps({"grammars": [{"lark_grammar": f"start: {start}\n{self.rules}"}, *parts]})

@@ -1,0 +1,56 @@
+"""Finding a hole's length, with a model that counts."""
+
+import numpy as np
+import pytest
+
+from denoised.decoding.decoder import decoder_for
+from denoised.decoding.task import CanvasSampler, MaskedSampler, Task, Traits
+from denoised.models.description import describe
+from denoised.steps import Attention, HostOutput
+from tests.support.backends import decode, loaded, some_tokens
+
+SIZE, FIRST = 200, 10
+PROMPT = np.arange(FIRST, FIRST + 3, dtype=np.int32)
+SAMPLERS = [MaskedSampler(), MaskedSampler(dual_cache=False), CanvasSampler(canvas_length=96)]
+
+
+def fill(sampler, missing, limit):
+    """The model expects position p to hold FIRST + p, and a near miss more than a far one."""
+    suffix = np.arange(4, dtype=np.int32) + PROMPT[-1] + 1 + missing
+    traits = Traits(SIZE, frozenset({0}), 1, step_rows=96)
+    decoder = decoder_for(Task(PROMPT, limit, 0, sampler, traits, suffix=suffix))
+
+    def model(rows):
+        distance = np.abs(np.arange(SIZE) - (FIRST + rows.positions[rows.outputs])[:, None])
+        return HostOutput((-distance - 20 * (distance > 0)).astype(np.float32))
+
+    decode(decoder, model)
+    return decoder.reply
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("missing", [0, 1, 7, 16, 17, 50])
+def test_the_middle_is_as_long_as_what_is_missing(sampler, missing):
+    reply = fill(sampler, missing, 256)
+    assert (reply.tokens, reply.finish) == ((PROMPT[-1] + 1 + np.arange(missing)).tolist(), "stop")
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_middle_that_needs_more_than_the_limit_ends_with_length(sampler):
+    reply = fill(sampler, 30, 20)
+    assert (len(reply.tokens), reply.finish) == (20, "length")
+
+
+@pytest.mark.parametrize("name", ["tiny_file", "toy_file"])
+def test_the_first_slot_sees_the_suffix(request, name):
+    model, first_logits = describe(request.getfixturevalue(name)), []
+    traits = Traits(320, frozenset(), 3, step_rows=32)
+    with loaded(model.file.path) as (backend, context):
+        for seed in (1, 2):
+            sampler, suffix = model.sampler(on_gpu=False), some_tokens(6, seed=seed)
+            steps = decoder_for(Task(PROMPT, 64, 0, sampler, traits, suffix=suffix)).steps()
+            (output,) = backend.run([(context, rows := next(steps))])
+            if rows.attention is Attention.CAUSAL:
+                (output,) = backend.run([(context, steps.send(output))])
+            first_logits.append(output.logits(np.zeros(1, np.int32)))
+    assert np.abs(first_logits[0] - first_logits[1]).max() > 0.01

@@ -1,0 +1,21 @@
+import asyncio
+import subprocess
+
+from denoised.chat.syntax import GEMMA
+from denoised.grammar.compiler import Compiler
+from denoised.grammar.composing import compose
+from denoised.grammar.structure import Shape, Structure
+
+
+def test_a_schema_is_compiled_once_however_it_is_asked_for(monkeypatch):
+    runs, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
+    structure = Structure(Shape("json", {"type": "boolean"}, "response_format"), {})
+
+    async def ask():
+        compiler = Compiler(GEMMA, GEMMA.markers, 1000, 60)
+        together = await asyncio.gather(*(compiler.compile(structure) for _ in range(3)))
+        return [*together, await compiler.compile(structure)]
+
+    assert asyncio.run(ask()) == [compose(structure, GEMMA, GEMMA.markers)] * 4
+    assert len(runs) == 1

@@ -1,0 +1,106 @@
+"""Generated schemas, on real models that have never seen JSON."""
+
+import json
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from denoised.chat.calls import ToolCall
+from denoised.chat.parser import Reading, ReplyParser
+from denoised.decoding.decoder import decoder_for
+from denoised.decoding.task import Penalties, Task
+from denoised.grammar.composing import compose
+from denoised.grammar.structure import Shape, Structure
+from denoised.models.description import describe
+from denoised.serving.model import Model
+from denoised.settings import Settings
+from denoised.settings.decoding import DecodingOptions
+from tests.support.backends import decode, loaded
+from tests.support.schemas import PARAMETERS, SCHEMAS, validate
+from tests.support.tiny import CHATML, write_masked
+
+LIMIT, EXAMPLES = 200, 30
+OPTIONS = st.builds(
+    DecodingOptions,
+    preset=st.sampled_from(["exact", "balanced", "fast"]),
+    temperature=st.sampled_from([0, 1.5]),
+    diffusion_steps=st.sampled_from([None, 40]),
+    canvas_steps=st.integers(1, 3),
+)
+
+
+@contextmanager
+def writer(path):
+    model = Model(describe(path), Settings())
+    guides, words = model.guides(), model.tokenizer
+    # Without a nudge, a random model would seldom close a string.
+    closing = words.encode('" ] } ,', add_bos=False)[::2] + words.encode('<|"|>', add_bos=False)[:1]
+    nudge = Penalties(bias=dict.fromkeys([*closing, *model.traits.end_tokens], 5.0))
+
+    def write(structure, options, seed):
+        """The pieces of a reply that ended with `stop`, else None."""
+        grammar = compose(structure, model.syntax, words.markers.tokens).starting()
+        sampler = options.applied_to(model.description.sampler(on_gpu=False))
+        prompt, traits = np.array([40, 41], np.int32), replace(model.traits, step_rows=32)
+        task = Task(prompt, LIMIT, seed, sampler, traits, nudge)
+        decoder = decoder_for(task, guide=guides.guide(grammar))
+        decode(decoder, lambda rows: backend.run([(context, rows)])[0])
+        if decoder.reply.finish == "length":
+            assert len(decoder.reply.tokens) == LIMIT
+            return None
+        parser = ReplyParser(words, model.syntax, Reading(calls="many", verbatim=True))
+        return parser.feed(decoder.reply.tokens) + parser.finish()
+
+    with loaded(path, threads=1) as (backend, context):
+        yield write
+
+
+@pytest.fixture(scope="module", params=["llada", "dream", "canvas"])
+def write(request, tmp_path_factory, toy_file):
+    """The first has no tokens for the markers of a call, and the second has."""
+    path = toy_file
+    if request.param != "canvas":
+        path = write_masked(
+            tmp_path_factory.mktemp("model") / "m.gguf",
+            request.param,
+            keys={"tokenizer.chat_template": CHATML + "{# <tool_call> </tool_call> #}"},
+            user_defined=["<tool_call>", "</tool_call>"] * (request.param == "dream"),
+        )
+    with writer(path) as function:
+        yield function
+
+
+def test_an_answer_that_stops_is_valid(write):
+    stopped = []
+
+    @settings(max_examples=EXAMPLES)
+    @given(SCHEMAS, OPTIONS, st.integers(0, 99))
+    def check(schema, options, seed):
+        if pieces := write(Structure(Shape("json", schema, "", True), {}), options, seed):
+            (answer,) = pieces
+            validate(json.loads(answer.text), schema)
+        stopped.append(bool(pieces))
+
+    check()
+    assert np.mean(stopped) > 0.6
+
+
+def test_a_forced_call_that_stops_has_valid_arguments(write):
+    stopped = []
+
+    @settings(max_examples=EXAMPLES)
+    @given(PARAMETERS, OPTIONS, st.integers(0, 99))
+    def check(schema, options, seed):
+        tools = {name: Shape("json", schema, "", True) for name in ("f", "f.g")}
+        pieces = write(Structure(None, tools, must_call=True, many_calls=seed < 20), options, seed)
+        for call in pieces or []:
+            assert isinstance(call, ToolCall)
+            validate(json.loads(call.arguments), schema)
+        stopped.append(bool(pieces))
+
+    check()
+    assert np.mean(stopped) > 0.6
