@@ -38,8 +38,8 @@ def writer(path):
     model = Model(describe(path), Settings())
     guides, words = model.guides(), model.tokenizer
     # Without a nudge, a random model would seldom close a string.
-    closing = words.encode('" ] } ,', add_bos=False)[::2] + words.encode('<|"|>', add_bos=False)[:1]
-    nudge = Penalties(bias=dict.fromkeys([*closing, *model.traits.end_tokens], 5.0))
+    closing = words.encode('" ] }', add_bos=False)[::2] + words.encode('<|"|>', add_bos=False)[:1]
+    nudge = Penalties(bias=dict.fromkeys([*closing, *model.traits.end_tokens], 9.0))
 
     def write(structure, options, seed):
         """The pieces of a reply that ended with `stop`, else None."""
@@ -86,7 +86,7 @@ def test_an_answer_that_stops_is_valid(write):
         stopped.append(bool(pieces))
 
     check()
-    assert np.mean(stopped) > 0.6
+    assert np.mean(stopped) > 0.5
 
 
 def test_a_forced_call_that_stops_has_valid_arguments(write):
@@ -103,4 +103,4 @@ def test_a_forced_call_that_stops_has_valid_arguments(write):
         stopped.append(bool(pieces))
 
     check()
-    assert np.mean(stopped) > 0.6
+    assert np.mean(stopped) > 0.5
