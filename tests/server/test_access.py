@@ -36,7 +36,7 @@ def locked(tmp_path_factory, tiny_file):
         yield server
 
 
-def test_every_route_but_two_needs_a_key(locked):
+def test_every_route_but_the_probes_and_the_page_needs_a_key(locked):
     routes = [
         (m, r.path.replace("{name:path}", "tiny"))
         for r in create_app(Service(Settings())).routes
@@ -51,7 +51,8 @@ def test_every_route_but_two_needs_a_key(locked):
     ]:
         for headers in ({}, bearer("key-on"), bearer("key-one1"), {"authorization": "key-one"}):
             status = locked.http.request(method, path, headers=headers).status_code
-            assert status == (200 if path in ("/health", "/livez") else 401), path
+            is_open = path in ("/health", "/livez", "/") or path.startswith("/page/")
+            assert status == (200 if is_open else 401), path
         assert locked.http.request(method, path, headers=bearer("key-two")).status_code != 401
 
 

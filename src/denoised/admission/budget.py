@@ -111,7 +111,16 @@ class Budget:
 def plan_budget(
     settings: Settings, footprint: Footprint, readings: Mapping[str, Reading], usual_tokens: int
 ) -> Budget:
-    """Sizes the pool, from readings taken before the model is loaded."""
+    budget = choose_pool(settings, footprint, readings, usual_tokens)
+    if reason := hopeless(budget):
+        raise StartupError(reason)
+    return budget
+
+
+def choose_pool(
+    settings: Settings, footprint: Footprint, readings: Mapping[str, Reading], usual_tokens: int
+) -> Budget:
+    """From readings taken before the model is loaded."""
     empty = Budget(settings, footprint, Bytes({name: r.total for name, r in readings.items()}))
     free = Bytes({name: r.free for name, r in readings.items()}) & empty.limits
     pools = [replace(empty, pool_size=s, pool_tokens=t) for s, t in _pools(settings, usual_tokens)]
@@ -120,11 +129,8 @@ def plan_budget(
     for budget in pools:
         wanted = times(budget.pool, copies if budget.pool_size > 1 else 1) + budget.base
         if not wanted - empty.after_loading(free):
-            break
-    else:
-        budget = pools[-1]
-    _refuse_if_hopeless(budget)
-    return budget
+            return budget
+    return pools[-1]
 
 
 def fits_gpus(
@@ -138,17 +144,19 @@ def fits_gpus(
     return all(needed[g.name] + budget.margin <= min(g.free, budget.limits[g.name]) for g in gpus)
 
 
-def _refuse_if_hopeless(budget: Budget) -> None:
+def hopeless(budget: Budget) -> str | None:
+    """Why no request could ever run, if that is so."""
     smallest = budget.base if budget.pool_size else budget.fresh_cost(1, 1)
     for name, limit in budget.limits.items():
         model, requests = budget.model[name], budget.pool[name] + smallest[name]
         if model + requests + budget.margin > limit:
             advice = "a smaller quant or pool" if name == HOST else "-ngl auto or --cpu-moe"
-            raise StartupError(
+            return (
                 f"{name} memory is limited to {limit // MIB} MiB, but the model takes "
                 f"{model // MIB}, contexts {requests // MIB} and the safety margin "
                 f"{budget.margin // MIB}; try {advice}, or see --memory-limit-mb"
             )
+    return None
 
 
 def _pools(settings: Settings, usual_tokens: int) -> list[tuple[int, int]]:

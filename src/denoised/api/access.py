@@ -20,13 +20,14 @@ class Access:
         app: ASGIApp,
         settings: Settings,
         keys: Keys,
+        page: set[str],
         refused: Callable[[Scope, RequestError], None],
     ) -> None:
         self._app = app
         self._settings = settings
         self._keys = keys
         self._refused = refused
-        self._open = {"/health", "/livez", *["/metrics"] * settings.public_metrics}
+        self._open = {"/health", "/livez", *page, *["/metrics"] * settings.public_metrics}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

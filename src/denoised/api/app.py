@@ -18,6 +18,7 @@ from denoised.api.identity import RequestIds, caller_of
 from denoised.api.intake import Delivery, Intake
 from denoised.api.keys import Keys
 from denoised.api.openapi import CHOICES, RESPONSE, Document, shape
+from denoised.api.page import add_page
 from denoised.api.responses.body import ResponsesBody
 from denoised.api.responses.writer import ResponsesWriter
 from denoised.api.writer import Json, Writer
@@ -62,7 +63,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="denoised", version=__version__, docs_url=None, redoc_url=None)
     app.openapi = document = Document(app)  # type: ignore[method-assign]
     add_error_handlers(app)
-    _add_middleware(app, service)
+    _add_middleware(app, service, add_page(app) if service.settings.playground else set())
     intake = Intake(service.settings, service.workers)
     for path, summary, body, writer, reply in _GENERATING:
         app.post(path, **document.route(summary, reply, body))(
@@ -74,7 +75,7 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _add_middleware(app: FastAPI, service: Service) -> None:
+def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
     """The last one added is the outermost. A browser's preflight comes without a key."""
     settings, recorder = service.settings, service.recorder
     audited = {path for path, *_ in _GENERATING}
@@ -83,7 +84,7 @@ def _add_middleware(app: FastAPI, service: Service) -> None:
         if scope["path"] in audited:
             recorder.closed(recorder.arrived(scope["path"], caller_of(scope)), error)
 
-    app.add_middleware(Access, settings, Keys(settings), refused)
+    app.add_middleware(Access, settings, Keys(settings), page, refused)
     if settings.cors_origin:
         app.add_middleware(
             CORSMiddleware,

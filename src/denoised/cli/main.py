@@ -10,15 +10,21 @@ from typing import NoReturn
 from denoised import __version__
 from denoised.errors import StartupError
 from denoised.settings import Settings
+from denoised.settings.audit import AuditOptions
 from denoised.settings.bench import BenchOptions
 from denoised.settings.flags import Group, add_flags, flags, groups, off_flags
-from denoised.settings.sources import load_settings, nearest, own_options
+from denoised.settings.option import Options
+from denoised.settings.plan import PlanOptions
+from denoised.settings.sources import Own, load_settings, nearest, own_options
 
 _COMMANDS = {
     "serve": "serve a model",
     "check": "test a model on this machine's devices, with the options of serve",
     "bench": "time a model, or any OpenAI-compatible server, under several loads",
+    "plan": "say whether a model fits, and for how many, with the options of serve",
+    "audit": "sum up audit logs",
 }
+_OWN_OPTIONS: dict[str, type[Options]] = {"bench": BenchOptions, "plan": PlanOptions}
 _DRAFT_FLAG = re.compile(
     r"--(spec-|draft|.*-draft$)|-(md|hfd|hfrd|ngld|cd|td|tbd|devd|ctkd|ctvd|otd|n?cmoed)$"
 )
@@ -35,12 +41,20 @@ class _Parser(argparse.ArgumentParser):
 
 def main() -> int:
     try:
-        if sys.argv[1:2] == ["bench"]:
-            return _bench(sys.argv[2:])
+        match sys.argv[1:]:
+            case ["bench", *arguments]:
+                return _bench(arguments)
+            case ["plan", *arguments]:
+                return _plan(arguments)
+            case ["audit", *arguments]:
+                return _audit(arguments)
         return _run(*parse(sys.argv[1:], os.environ))
     except StartupError as error:
         print(f"denoised: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2 if isinstance(error, _UsageError) else 1
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
 
@@ -64,14 +78,44 @@ def _run(command: str, settings: Settings) -> int:
 
 
 def _bench(arguments: list[str]) -> int:
-    parser = _Parser(prog="denoised bench", add_help=False, allow_abbrev=False)
-    add_flags(parser, groups(BenchOptions))
-    own, for_server = parser.parse_known_args(arguments)
-    _, settings = parse(["bench", *for_server], os.environ)
-    options = own_options(BenchOptions, vars(own))
+    options, settings, for_server = _with_own(BenchOptions, "bench", arguments)
     from denoised.cli.bench import bench
 
     return bench(options, settings, for_server)
+
+
+def _plan(arguments: list[str]) -> int:
+    options, settings, _ = _with_own(PlanOptions, "plan", arguments)
+    from denoised.cli.plan import plan
+
+    return plan(options, settings)
+
+
+def _audit(arguments: list[str]) -> int:
+    parser = _Parser(prog="denoised audit", allow_abbrev=False)
+    parser.add_argument(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="a log or captured stderr, plain or gzipped; - is standard input",
+    )
+    add_flags(parser, groups(AuditOptions))
+    given = vars(parser.parse_intermixed_args(arguments))
+    names, options = given.pop("files"), own_options(AuditOptions, given)
+    from denoised.cli.audit import audit
+
+    return audit(names, options)
+
+
+def _with_own(
+    kind: type[Own], command: str, arguments: list[str]
+) -> tuple[Own, Settings, list[str]]:
+    """A command's own options, the server's settings, and the arguments that gave those."""
+    parser = _Parser(prog=f"denoised {command}", add_help=False, allow_abbrev=False)
+    add_flags(parser, groups(kind))
+    own, for_server = parser.parse_known_args(arguments)
+    _, settings = parse([command, *for_server], os.environ)
+    return own_options(kind, vars(own)), settings, for_server
 
 
 def parse(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, Settings]:
@@ -113,7 +157,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _groups_of(command: str) -> list[Group]:
-    return [*(groups(BenchOptions) if command == "bench" else ()), *groups()]
+    return [*(groups(_OWN_OPTIONS[command]) if command in _OWN_OPTIONS else ()), *groups()]
 
 
 def _refuse_if_unknown(word: str, known: list[str]) -> None:

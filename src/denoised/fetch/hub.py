@@ -2,10 +2,12 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 import structlog
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from denoised.errors import StartupError
 
@@ -13,10 +15,11 @@ log = structlog.get_logger()
 
 _DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 _TIMEOUT_SECONDS = 15
+_HEADER_BYTES = 32 << 20  # twice that of a model with 262,144 tokens
 _PART = re.compile(r"-\d{5}-of-\d{5}$")
 
 
-def download_gguf(repository: str, quant: str | None) -> Path:
+def download_gguf(repository: str, quant: str | None, headers_into: Path | None = None) -> Path:
     """Fetches every part of one quantisation, and returns the first."""
     try:
         # Not list_repo_files, which retries for half a minute when the machine is offline.
@@ -35,7 +38,9 @@ def download_gguf(repository: str, quant: str | None) -> Path:
             f"{repository} has no {quant or _DEFAULT_QUANTS[0]} GGUF file; "
             + (advice if offered else "use a repository of GGUF conversions")
         )
-    return [download(repository, name) for name in chosen][0]  # noqa: RUF015
+    if headers_into:
+        return min(_header(repository, name, headers_into) for name in chosen)
+    return min(download(repository, name) for name in chosen)
 
 
 def download(repository: str, name: str) -> Path:
@@ -43,6 +48,25 @@ def download(repository: str, name: str) -> Path:
         return Path(hub.hf_hub_download(repository, name))
     except Exception as error:
         raise _failure(repository, error) from None
+
+
+def _header(repository: str, name: str, folder: Path) -> Path:
+    """A sparse file of the true size, with only its start filled in."""
+    path, url = folder / Path(name).name, hub.hf_hub_url(repository, name)
+    options: dict[str, Any] = {
+        "headers": build_hf_headers() | {"Accept-Encoding": "identity"},
+        "follow_redirects": True,
+        "timeout": _TIMEOUT_SECONDS,
+    }
+    try:
+        with hub.get_session().stream("GET", url, **options) as reply, path.open("wb") as file:
+            for chunk in reply.raise_for_status().iter_bytes():
+                if file.write(chunk) and file.tell() >= _HEADER_BYTES:
+                    file.truncate(int(reply.headers["content-length"]))
+                    break
+    except Exception as error:
+        raise _failure(repository, error) from None
+    return path
 
 
 def _weights(names: list[str]) -> list[str]:

@@ -7,20 +7,21 @@ from denoised.fetch.catalogue import SHORT_NAMES, resolve
 from denoised.settings.model import ModelOptions
 
 
-def locate(options: ModelOptions) -> Path:
+def locate(options: ModelOptions, headers_into: Path | None = None) -> Path:
+    """With `headers_into`, a file that is not here yet is fetched without its weights."""
     # Importing the hub's client takes longer than loading a small model, so it is done late.
     if options.hf_repo:
-        return _from_hub(options.hf_repo)
+        return _from_hub(options.hf_repo, headers_into)
     if options.model is None:
         from denoised.fetch.starter import starter_path
 
         return starter_path()
     if str(options.model).partition(":")[0].lower() in SHORT_NAMES and not options.model.exists():
-        return _from_hub(str(options.model))
+        return _from_hub(str(options.model), headers_into)
     return options.model
 
 
-def _from_hub(name: str) -> Path:
+def _from_hub(name: str, headers_into: Path | None) -> Path:
     from denoised.fetch.hub import download_gguf
 
     repository, quant = resolve(name)
@@ -29,4 +30,4 @@ def _from_hub(name: str) -> Path:
             f"-hf takes OWNER/REPO[:QUANT] or a short name, not {name!r}; "
             f"the short names are {', '.join(SHORT_NAMES)}"
         )
-    return download_gguf(repository, quant)
+    return download_gguf(repository, quant, headers_into)

@@ -58,6 +58,10 @@ class Description:
         return min(Hyperparameters(self.file).count("context_length"), LONGEST_CONTEXT)
 
     @property
+    def has_experts(self) -> bool:
+        return any("_exps." in name for name in self.file.tensors)
+
+    @property
     def chat_template(self) -> str | None:
         return self.file.metadata.get("tokenizer.chat_template")
 

@@ -24,9 +24,12 @@ Fits = Callable[[Footprint, list[GpuReading]], bool]
 _FLASH = {"on": True, "off": False, "auto": None}
 
 
-def plan_backend(path: Path, settings: Settings, fits: Fits = lambda *_: True) -> Backend:
+def plan_backend(
+    path: Path, settings: Settings, fits: Fits = lambda *_: True, gpus: list[Device] | None = None
+) -> Backend:
     """The back end knows its sizes, and has allocated nothing yet. `fits` decides `-ngl auto`."""
-    model, shares = describe(path), _shares(settings)
+    model = describe(path)
+    shares = _shares(settings, gpus or choose_gpus(settings.device, settings.rpc))
     host_experts = model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
     settings = settings.model_copy(update={"backend": _backend_name(model, settings)})
 
@@ -45,8 +48,7 @@ def plan_backend(path: Path, settings: Settings, fits: Fits = lambda *_: True) -
     return offloading(wanted if isinstance(wanted, int) and wanted >= 0 else everything)
 
 
-def _shares(settings: Settings) -> dict[Device, float]:
-    gpus = choose_gpus(settings.device, settings.rpc)
+def _shares(settings: Settings, gpus: list[Device]) -> dict[Device, float]:
     if not gpus:
         if settings.require_gpu:
             raise StartupError(

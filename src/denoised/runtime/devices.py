@@ -70,6 +70,24 @@ class Device:
         return _extension(ggml.backend_dev_backend_reg(self.handle), name, *signature)
 
 
+@dataclass(frozen=True)
+class ImaginedGpu(Device):
+    """The CPU under another name, so that ggml can size graphs for a GPU that is not there."""
+
+    total: int
+    free: int
+
+    def reading(self) -> GpuReading:
+        return GpuReading(self.name, "imagined", None, self.total, self.free)
+
+
+def imagined_gpus(sizes: Sequence[int], taken: int) -> list[Device]:
+    return [
+        ImaginedGpu(cpu().handle, f"GPU{index}", _GPU, "", size, max(size - taken, 0))
+        for index, size in enumerate(sizes)
+    ]
+
+
 def all_devices() -> list[Device]:
     _load_libraries()
     devices = []

@@ -1,6 +1,7 @@
 """Which device holds each layer. The rules are llama.cpp's."""
 
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -22,6 +23,11 @@ class Placement:
     @property
     def gpu_layers(self) -> dict[str, int]:
         return {gpu.name: self.layers.count(gpu) for gpu in self.gpus}
+
+    @property
+    def memory_layers(self) -> dict[str, int]:
+        """By whose books they are on."""
+        return dict(Counter(device.memory for device in self.layers))
 
     def readings(self) -> list[GpuReading]:
         """Of the GPUs in use that have memory of their own."""

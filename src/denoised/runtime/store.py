@@ -42,15 +42,15 @@ class _Shelf:
 
 class TensorStore:
     def __init__(self) -> None:
-        self._shelves: dict[int, _Shelf] = {}
+        self._shelves: dict[tuple[str, int], _Shelf] = {}
 
     def new(
         self, device: Device, kind: int, shape: tuple[int, ...], buffer_type: int | None = None
     ) -> Tensor:
         buffer_type = buffer_type or device.buffer_type
-        if buffer_type not in self._shelves:
-            self._shelves[buffer_type] = _Shelf(device)
-        shelf = self._shelves[buffer_type]
+        if (key := (device.name, buffer_type)) not in self._shelves:
+            self._shelves[key] = _Shelf(device)
+        shelf = self._shelves[key]
         tensor = new_tensor(shelf.context, kind, shape)
         shelf.size += ggml.backend_buft_get_alloc_size(buffer_type, tensor)
         shelf.tensors.append(tensor)
@@ -64,7 +64,7 @@ class TensorStore:
         return total
 
     def allocate(self, *, weights: bool = False) -> None:
-        for buffer_type, shelf in self._shelves.items():
+        for (_, buffer_type), shelf in self._shelves.items():
             for tensor in shelf.tensors:
                 head(tensor).buffer = None
             shelf.buffer = ggml.backend_alloc_ctx_tensors_from_buft(shelf.context, buffer_type)

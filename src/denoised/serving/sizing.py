@@ -6,8 +6,7 @@ from denoised.admission.budget import Budget
 from denoised.errors import ContextLengthExceeded
 from denoised.footprint import Bytes, rounded_up
 from denoised.serving.request import Allocation
-
-DEFAULT_MAX_TOKENS = 256
+from denoised.settings.admission import DEFAULT_MAX_TOKENS
 
 
 @dataclass(frozen=True)

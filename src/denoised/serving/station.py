@@ -23,8 +23,9 @@ from denoised.models.description import Description, describe
 from denoised.models.loading import plan_backend
 from denoised.serving.model import Model
 from denoised.serving.sampling import canvas_length_of, configured
-from denoised.serving.sizing import DEFAULT_MAX_TOKENS, Sizer
+from denoised.serving.sizing import Sizer
 from denoised.settings import Settings
+from denoised.settings.admission import DEFAULT_MAX_TOKENS
 
 Result = TypeVar("Result")
 

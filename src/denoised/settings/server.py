@@ -27,6 +27,8 @@ class HttpOptions(Options):
     """The port to listen on. 0 takes any free one."""
     http_worker_threads: Annotated[int, Field(ge=0, le=1024)] = 0
     """Threads for tokenising and other blocking work. 0 is 4."""
+    playground: Annotated[bool, Also(off="--no-webui")] = True
+    """Serve the page at `/`."""
     streaming: bool = True
     """When off, a request with `stream` gets a 400."""
     stream_chunk_chars: int = CHUNK_CHARS

@@ -1,21 +1,18 @@
 """GET /memory: first what an operator wants at a glance, then the books."""
 
 import time
-from collections.abc import Iterator
 
+from denoised.admission.capacity import how_many_fit
 from denoised.admission.gate import Obstacle, Ticket
 from denoised.footprint import HOST, Bytes
 from denoised.serving.reports.books import Books
 from denoised.serving.reports.readings import Json, sized
-from denoised.serving.sizing import DEFAULT_MAX_TOKENS
-
-_DEFAULT_REQUEST_TOKENS = 2 * DEFAULT_MAX_TOKENS
 
 
 def memory_report(books: Books, lost_records: int) -> Json:
     gate = books.gate
     room = gate.room()
-    counts = dict(_how_many_fit(books))
+    counts = how_many_fit(books.budget, gate)
     binding = min(counts, key=counts.__getitem__)
     return {
         "status": "ok",
@@ -32,25 +29,6 @@ def memory_report(books: Books, lost_records: int) -> Json:
         **sized("prompt_cache_limit", books.station.cache_room),
         **books.flat(),
     }
-
-
-def _how_many_fit(books: Books) -> Iterator[tuple[Obstacle, int]]:
-    """More default requests, under each limit that applies."""
-    gate, budget = books.gate, books.budget
-    if not gate.open:
-        yield "engine", 0
-    if gate.is_held_back:
-        yield gate.waiting[0].waits_for or "queue_order", 0
-        return
-    if gate.rules.max_running:
-        yield "concurrency", gate.rules.max_running - len(gate.running)
-    if budget.pool_size:
-        yield "context_pool", len(gate.free_slots)
-    tokens = books.settings.n_ctx or books.settings.processing_tokens or _DEFAULT_REQUEST_TOKENS
-    cost = budget.base if budget.pool_size else budget.fresh_cost(tokens, _DEFAULT_REQUEST_TOKENS)
-    for obstacle, room in gate.rooms().items():
-        if counts := [room[name] // size for name, size in cost.items() if size]:
-            yield obstacle, min(counts)
 
 
 def _largest_context(books: Books, room: Bytes, counts: dict[Obstacle, int]) -> int:

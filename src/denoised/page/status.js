@@ -1,0 +1,77 @@
+// The status tab, from /memory and /metrics.
+
+import { call } from "./api.js";
+import { byId, element } from "./dom.js";
+
+const PARTS = { model: "Model", pool: "Warm contexts", cache: "Prompt cache", active: "Requests" };
+const WAITS_FOR = {
+  engine: "the engine",
+  concurrency: "a running request to end",
+  context_pool: "a warm context",
+  memory_limit: "memory",
+  free_memory: "free memory",
+  queue_order: "its turn",
+};
+const SAMPLES = 60;
+let samples = []; // of the count of tokens written
+
+function size(bytes) {
+  const mib = bytes / 2 ** 20;
+  return mib < 1024 ? `${Math.round(mib)} MiB` : `${(mib / 1024).toFixed(1)} GiB`;
+}
+
+function device(books) {
+  const [bar, legend] = [element("div", "bar"), element("div", "row legend")];
+  let used = 0;
+  for (const [part, title] of Object.entries(PARTS)) {
+    const bytes = books[`${part}_bytes`];
+    const [stretch, entry] = [element("span"), element("span", "", `${title} ${size(bytes)}`)];
+    for (const each of [stretch, entry]) each.style.setProperty("--colour", `var(--${part})`);
+    stretch.style.width = `${(100 * bytes) / books.limit_bytes}%`;
+    bar.append(stretch);
+    legend.append(entry);
+    used += bytes;
+  }
+  const title = `${books.name}: ${size(used)} of ${size(books.limit_bytes)}`;
+  return element("div", "", element("p", "", title), bar, legend);
+}
+
+function showRequests({ running, queued, default_requests_that_fit: room }) {
+  byId("request-counts").textContent = `${running.length} running, ${queued.length} queued, room for ${room} more.`;
+  const rows = [...running, ...queued].map((each) => {
+    const state = each.waits_for ? `Waits for ${WAITS_FOR[each.waits_for] ?? each.waits_for}` : "Running";
+    const cells = [each.request_id, state, `${each.age_s.toFixed(0)} s`, each.pooled ? "A warm context" : size(each.cost_bytes)];
+    return element("tr", "", ...cells.map((cell) => element("td", "", cell)));
+  });
+  byId("requests").hidden = !rows.length;
+  byId("requests").tBodies[0].replaceChildren(...rows);
+}
+
+function showThroughput(tokens) {
+  if (tokens < samples.at(-1)?.tokens) samples = []; // the server has restarted
+  samples = [...samples.slice(-SAMPLES), { tokens, seconds: performance.now() / 1000 }];
+  const rate = (from, to) => (to.tokens - from.tokens) / (to.seconds - from.seconds || 1);
+  const rates = samples.slice(1).map((each, index) => rate(samples[index], each));
+  const [first, last] = [samples[0], samples.at(-1)];
+  byId("throughput").textContent =
+    `${rate(first, last).toFixed(1)} tokens a second in the last ${Math.round(last.seconds - first.seconds)} s. ` +
+    "A request's tokens count when it ends.";
+  const bars = rates.map((each) => {
+    const bar = element("span");
+    bar.style.height = `${(100 * each) / Math.max(...rates, 1)}%`;
+    bar.title = `${each.toFixed(1)} tokens a second`;
+    return bar;
+  });
+  byId("history").replaceChildren(...bars);
+}
+
+export async function showMemory() {
+  const memory = await (await call("memory")).json();
+  byId("devices").replaceChildren(...memory.devices.map(device));
+  showRequests(memory);
+}
+
+export async function sampleThroughput() {
+  const metrics = await (await call("metrics")).text();
+  showThroughput(Number(metrics.match(/^denoised_generated_tokens_total (\S+)/m)[1]));
+}

@@ -1,0 +1,1 @@
+"""Whether a model fits, and for how many, from its header alone."""

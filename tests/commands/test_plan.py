@@ -1,0 +1,93 @@
+"""`denoised plan`, against what a server then does."""
+
+import json
+
+import pytest
+
+from scripts.gemma import full_size
+from tests.support.hub import hub_environment, stand_in_hub
+from tests.support.rpc import rpc_server
+from tests.support.server import refusal, run_command
+from tests.support.tiny import write_masked
+
+ROOMY_HOST = "--host-memory", "64G"
+
+
+def plan(*arguments, env=None):
+    done = run_command("plan", "--json", *arguments, env=env)
+    found = json.loads(done.stdout)
+    assert done.returncode == (not found["fits"])
+    return found
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    """The published layout, with a hole where its weights would be."""
+    path = tmp_path_factory.mktemp("sparse") / "gemma.gguf"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(full_size, "random_values", lambda *_: None)
+        patch.setattr("gguf.GGUFWriter.write_tensor_data", lambda *_: None)
+        full_size.write(path)
+    with path.open("ab") as file:
+        file.truncate(17 << 30)
+    yield path
+    path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("toy_file", []),
+        ("tiny_file", ["-np", 6, "-c", 1024]),
+        ("tiny_file", ["--memory-limit-mb", 600, "--context-pool-size", 0]),
+    ],
+)
+def test_the_plan_is_what_the_server_books(request, serve, model, flags):
+    path = request.getfixturevalue(model)
+    found, memory = plan("-m", path, *flags), serve(*flags, model=path).memory()
+    (planned,), (booked,) = found["devices"], memory["devices"]
+    assert planned["weights_bytes"] == booked["model_bytes"]
+    assert planned["contexts_bytes"] + planned["scratch_bytes"] == booked["pool_bytes"]
+    assert found["concurrency"] == memory["default_requests_that_fit"] > 0
+    assert found["binding_limit"] == memory["binding_limit"]
+
+
+def test_an_imagined_gpu_is_planned_as_a_real_device_is(gemma):
+    with rpc_server() as endpoint:
+        real = plan("-m", gemma, "-np", 1, "--rpc", endpoint)["devices"]
+    imagined = plan("-m", gemma, "-np", 1, "--gpu-memory", "80G")["devices"]
+    for ours, theirs in zip(imagined, real, strict=True):
+        assert ours["weights_bytes"] == pytest.approx(theirs["weights_bytes"], 0.001)
+    assert imagined[1]["needed_bytes"] == pytest.approx(real[1]["needed_bytes"], 0.02)
+
+
+def test_each_remedy_fits(gemma):
+    machine = "-m", gemma, "--gpu-memory", "12G", *ROOMY_HOST
+    found = plan(*machine)
+    assert (found["fits"], found["architecture"]) == (False, "diffusion-gemma")
+    flags = [each["flags"].split() for each in found["remedies"]]
+    assert [each[0] for each in flags] == ["--n-cpu-moe", "--n-gpu-layers"]
+    assert all(plan(*machine, *each)["fits"] for each in flags)
+
+
+def test_two_gpus_share_the_layers(gemma):
+    found = plan("-m", gemma, "--gpu-memory", "16G,16G", *ROOMY_HOST)
+    assert [each["layers"] for each in found["devices"]] == [0, 16, 15] and found["fits"]
+    assert all(each["scratch_bytes"] for each in found["devices"][1:])
+
+
+def test_what_the_server_refuses_does_not_fit(tiny_file):
+    flags = "-m", tiny_file, "--memory-limit-mb", 600, "--context-pool-size", 9
+    assert "memory is limited to 600 MiB" in refusal(*flags)
+    told = run_command("plan", *flags)
+    assert told.returncode == 1 and "--context-pool-size 1  (1 at once)" in told.stdout
+    assert "--gpu-memory: give a size like 24G" in run_command("plan", "--gpu-memory", 24).stderr
+
+
+def test_a_model_on_the_hub_is_not_downloaded(tmp_path):
+    path = write_masked(tmp_path / "m.Q4_K_M.gguf", vocabulary=80_000)
+    assert path.stat().st_size > 40_000_000
+    with stand_in_hub({"org/m": {path.name: path.read_bytes()}}) as (url, _):
+        found = plan("-hf", "org/m", *ROOMY_HOST, env=hub_environment(url, tmp_path / "cache"))
+    assert found == plan("-m", path, *ROOMY_HOST)
+    assert not list(tmp_path.glob("cache/**/*.gguf"))

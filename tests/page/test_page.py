@@ -1,0 +1,175 @@
+"""The page, in Chromium, against real servers."""
+
+import json
+import subprocess
+import threading
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium
+from tests.support.cases import CASES
+from tests.support.hub import hub_environment, stand_in_hub
+from tests.support.server import environment
+
+MARKUP = "<img src=x onerror=alert(1)><b>it's</b>"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as found:
+        yield found or pytest.skip("there is no Chromium; run scripts/fetch-browser")
+
+
+@pytest.fixture
+def visit(browser):
+    """A page may raise nothing, break no policy, and ask no other host."""
+    contexts, faults = [], []
+
+    def open_page(server, **options):
+        contexts.append(browser.new_context(**options))
+        page = contexts[-1].new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda said: "Policy" in said.text and faults.append(said.text))
+        page.on("request", lambda sent: sent.url.startswith(server.url) or faults.append(sent.url))
+        page.goto(server.url)
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert not faults
+
+
+def say(page, text):
+    page.get_by_label("Message", exact=True).fill(text)
+    page.keyboard.press("Enter")
+    return page.locator("#turns .reply").last
+
+
+def finished(reply):
+    expect(reply.locator(".state")).to_contain_text("tokens a second")
+    return reply.locator(".answer").text_content()
+
+
+def choose(page, **settings):
+    page.locator("#settings summary").click()
+    for name, value in settings.items():
+        field = page.locator(f"[name={name}]")
+        (field.select_option if isinstance(value, str) else field.fill)(str(value))
+
+
+def test_a_chat_by_keyboard_alone_keeps_its_turns(visit, toy):
+    page = visit(toy)
+    expect(page.locator("#model")).to_have_text("toy-canvas")
+    for question, answer in (("Hi", "Hello there!"), ("Name a fruit.", "Plum.")):
+        page.keyboard.type(f"{question}\n")
+        assert finished(page.locator(".reply").last) == answer
+    page.get_by_role("tab", name="Chat").focus()
+    page.keyboard.press("ArrowLeft")
+    expect(page.get_by_role("tabpanel", name="Status")).to_be_visible()
+
+
+def test_the_scrubber_shows_guesses_that_look_different(visit, tiny):
+    choose(page := visit(tiny), max_tokens=40, preset="fast")
+    final = finished(reply := say(page, "Hi"))
+    expect(reply.locator(".state")).to_contain_text("40 tokens")
+    assert not reply.locator(".guess").count()
+    reply.get_by_role("slider").press("Home")
+    expect(reply.locator(".step")).to_contain_text("Step")
+    expect(reply.locator(".guess").first).to_have_css("text-decoration-style", "dotted")
+    reply.get_by_role("button", name="Replay").click()
+    expect(reply.locator(".step")).to_have_text("Final")
+    assert reply.locator(".answer").text_content() == final
+
+
+def test_thinking_is_folded_away(visit, toy):
+    choose(page := visit(toy), reasoning_effort="on")
+    assert finished(reply := say(page, "What is 3 times 4?")) == "It is 12."
+    thought = reply.get_by_text(CASES["thinking"]["expect"]["reasoning_content"])
+    expect(thought).to_be_hidden()
+    reply.get_by_text("Thinking").click()
+    expect(thought).to_be_visible()
+
+
+def test_markup_stays_text_and_the_curl_command_runs(visit, serve):
+    page = visit(serve("--alias", MARKUP), permissions=["clipboard-read", "clipboard-write"])
+    page.get_by_text("JSON schema").click()
+    page.locator("#schema").fill("{")
+    expect(say(page, MARKUP)).to_contain_text("the schema is not JSON")
+    page.locator("#schema").fill(json.dumps({"const": MARKUP}))
+    assert json.loads(finished(reply := say(page, MARKUP))) == MARKUP
+    expect(page.locator("#model")).to_have_text(MARKUP)
+    assert not page.locator("img, b").count()
+    reply.get_by_role("button", name="Copy as curl").click()
+    command = page.evaluate("navigator.clipboard.readText()")
+    told = subprocess.run(["sh", "-c", command], capture_output=True, env=environment()).stdout
+    assert json.loads(json.loads(told)["choices"][0]["message"]["content"]) == MARKUP
+
+
+def test_infill_shows_the_middle_between_its_sides(visit, starter):
+    page = visit(starter)
+    page.get_by_role("tab", name="Infill").click()
+    page.get_by_role("button", name="Fill in").click()
+    assert finished(page.locator("#filled")) == "1, 2, 3, 4, 5, 6, 7, 8, 9, 10"
+
+
+def test_queued_refused_stopped_and_failed_in_plain_words(visit, serve):
+    server = serve("-np", 1, "--max-queue-requests", 1, "-t", 1)
+    page, other = visit(server), visit(server)
+    with server.endless_request(max_tokens=2000):
+        expect(waiting := say(page, "Hi")).to_contain_text("Queued: 1 running, 1 waiting")
+        expect(say(other, "Hi")).to_contain_text("Refused: the queue is full")
+        expect(other.get_by_label("Message", exact=True)).to_have_value("Hi")
+        other.get_by_role("tab", name="Status").click()
+        expect(other.locator("#requests tbody tr")).to_contain_text(["Running", "Waits for"])
+        expect(other.locator("#devices")).to_contain_text("Warm contexts")
+        expect(other.locator("#throughput")).to_contain_text("tokens a second")
+        page.get_by_role("button", name="Stop").click()
+        expect(waiting).to_contain_text("Stopped")
+        server.wait_for_memory(queued_requests=0)
+    server.stop()
+    expect(say(page, "Hi")).to_contain_text("Failed: the server cannot be reached")
+
+
+def test_it_says_when_the_model_is_loading(visit, serve, tmp_path, tiny_file):
+    gate = threading.Event()
+    with stand_in_hub({"org/tiny": {"a.gguf": tiny_file.read_bytes()}}, gate) as (url, _):
+        page = visit(
+            serve("-hf", "org/tiny", model=None, env=hub_environment(url, tmp_path), wait=False)
+        )
+        expect(page.locator("#notice")).to_have_text("The model is still loading.")
+        gate.set()
+        expect(page.locator("#notice")).to_be_hidden()
+
+
+def test_it_asks_for_a_key_and_never_shows_it(visit, serve, toy_file):
+    page = visit(serve("--api-key", "sésame", model=toy_file))
+    for asked, key in (("needs an API key", "wrong"), ("refused that API key", "sésame")):
+        page.get_by_label(asked).fill(key)
+        page.keyboard.press("Enter")
+    assert finished(reply := say(page, "Hi")) == "Hello there!"
+    reply.get_by_role("button", name="Copy as curl").click()
+    expect(reply.locator("pre")).to_contain_text("Bearer $API_KEY")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "paper"), [("light", "rgb(255, 255, 255)"), ("dark", "rgb(21, 20, 26)")]
+)
+def test_nothing_overflows_a_phone(visit, toy, scheme, paper):
+    page = visit(toy, viewport={"width": 320, "height": 640}, color_scheme=scheme)
+    choose(page, max_tokens=16)
+    finished(reply := say(page, "x" * 200))
+    reply.get_by_role("button", name="Copy as curl").click()
+    expect(page.locator("body")).to_have_css("background-color", paper)
+    for name in ("Chat", "Infill", "Status"):
+        page.get_by_role("tab", name=name).click()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 320
+
+
+def test_the_policy_is_strict_and_the_page_can_be_turned_off(tiny, serve):
+    policy = tiny.http.get("/").headers["content-security-policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+    assert tiny.http.get("/page/%2e%2e/errors.py").status_code == 404
+    assert serve("--no-playground").http.get("/").status_code == 404
