@@ -15,7 +15,7 @@ from tests.support.browser import chromium
 from tests.support.server import Server
 
 TARGET = Path(__file__).parents[1] / "docs" / "playground.gif"
-QUESTION = "Why is the sky blue?"
+QUESTION = "Explain how rain forms."
 SHORTEST_FRAME, LAST_FRAME = 0.05, 3.0
 
 
@@ -32,6 +32,8 @@ def record(page):
     page.keyboard.type(f"{QUESTION}\n", delay=50)
     page.get_by_text("tokens a second ·").wait_for()
     page.wait_for_timeout(500)
+    session.send("Page.stopScreencast")
+    page.wait_for_timeout(200)  # for the last acknowledgement
     return pictures
 
 
@@ -57,7 +59,7 @@ if __name__ == "__main__":
         Server(Path(folder), "-t", 1) as server,
         chromium() as browser,
     ):
-        tab = browser.new_page(viewport={"width": 760, "height": 460})
+        tab = browser.new_page(viewport={"width": 760, "height": 440})
         tab.goto(server.url)
         tab.get_by_text("smol-diffusion").wait_for()
         save(record(tab))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from denoised.digest import text
 from denoised.digest.lines import STANDARD_INPUT
 from denoised.digest.records import Entry, Reader
-from denoised.digest.tally import Json, Tally
+from denoised.digest.tally import Json, Tally, written
 from denoised.errors import StartupError
 from denoised.settings.audit import AuditOptions
 
@@ -43,7 +43,7 @@ def _digest(entries: Iterable[Entry]) -> Json:
 
 def _records_of(name: str, entries: Iterable[Entry]) -> list[Json]:
     return [
-        json.loads(line)
+        json.loads(line) | {"timestamp": written(record.timestamp)}
         for record, line in entries
         if record.request_id is not None and name in (record.x_request_id, str(record.request_id))
     ]

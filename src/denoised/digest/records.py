@@ -96,7 +96,7 @@ Entry = tuple[Record, str]  # with its JSON
 class Reader:
     def __init__(self) -> None:
         self.skipped = Counter(damaged=0, other=0)
-        self._decode = msgspec.json.Decoder(Record).decode
+        self._decode = msgspec.json.Decoder(Record, strict=False).decode
 
     def read(self, names: Sequence[str]) -> Iterator[Entry]:
         """Oldest file first, as a request may begin in one rotated file and close in the next."""

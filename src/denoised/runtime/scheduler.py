@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.footprint import Bytes
-from denoised.runtime.devices import Device, ImaginedGpu, cpu
+from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import F32, ggml, head, take_error
 from denoised.runtime.graph import Graph
 
@@ -56,8 +56,6 @@ class Scheduler:
         ggml.backend_sched_reserve_size(self._handle, self.graph.handle, sizes)
         total = Bytes()
         for device, size in zip(self._devices, sizes, strict=True):
-            # To ggml all imagined GPUs are the first, and each would need as much for its layers.
-            size = sizes[0] if isinstance(device, ImaginedGpu) else size
             total[device.memory] += size
         return total
 

@@ -31,5 +31,5 @@ class AuditOptions(Options):
     UTC unless it says otherwise."""
     request: Annotated[str | None, Also(metavar="ID")] = None
     """Show the timeline of this request, by its `request_id` or its `x-request-id`."""
-    print_json: Annotated[bool, Also("--json")] = False
+    print_json: Annotated[bool, Also("--json", only=True)] = False
     """Print JSON."""

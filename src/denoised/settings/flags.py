@@ -26,11 +26,13 @@ def flag(name: str) -> str:
 
 def flags(name: str, field: FieldInfo) -> list[str]:
     others = spellings(field).flags.split()
+    if spellings(field).only:
+        return others
     return sorted([flag(name), *others], key=lambda each: each.startswith("--"))
 
 
 def off_flags(name: str, field: FieldInfo) -> list[str]:
-    if not is_switch(field):
+    if not is_switch(field) or spellings(field).only:
         return []
     return [flag(f"no_{name}"), *spellings(field).off.split()]
 
@@ -64,7 +66,8 @@ def add_flags(parser: argparse.ArgumentParser, these: Iterable[Group]) -> None:
             text = help_text(field).replace("%", "%%")
             if is_switch(field):
                 group.add_argument(*flags(name, field), action="store_true", help=text, **shared)
-                group.add_argument(*off_flags(name, field), action="store_false", **shared)
+                if off := off_flags(name, field):
+                    group.add_argument(*off, action="store_false", **shared)
             else:
                 shared["action"] = "append" if get_origin(field.annotation) is list else "store"
                 group.add_argument(

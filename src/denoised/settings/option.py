@@ -15,6 +15,7 @@ class Also:
     off: str = ""  # flags that turn a switch off
     env: str = ""  # llama-server's variable
     metavar: str | None = None
+    only: bool = False  # the option has no flag but these
 
 
 def _split(value: Any) -> Any:

@@ -28,5 +28,5 @@ class PlanOptions(Options):
     """Plan for GPUs of these sizes, such as 24G, instead of this machine's."""
     host_memory: Annotated[Size | None, Also(metavar="SIZE")] = None
     """Plan for this much free memory on the host."""
-    print_json: Annotated[bool, Also("--json")] = False
+    print_json: Annotated[bool, Also("--json", only=True)] = False
     """Print JSON."""
