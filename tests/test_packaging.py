@@ -50,7 +50,9 @@ def test_an_installed_package_serves(serve, tmp_path, repository, source):
     # -S keeps the editable install of the checkout out of the path.
     command = [sys.executable, "-S", target / "bin" / "denoised"]
     env = {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
-    assert serve(model=None, command=command, env=env).chat(max_tokens=2).status_code == 200
+    server = serve(model=None, command=command, env=env)
+    assert server.chat(max_tokens=2, regex="a+").status_code == 200
+    assert server.http.get("/page/main.js").status_code == 200
 
 
 def test_the_python_api_is_the_version_alone():

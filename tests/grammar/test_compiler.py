@@ -2,6 +2,7 @@ import asyncio
 import subprocess
 
 from denoised.chat.syntax import GEMMA
+from denoised.errors import QueueFull
 from denoised.grammar.compiler import Compiler
 from denoised.grammar.composing import compose
 from denoised.grammar.structure import Shape, Structure
@@ -19,3 +20,14 @@ def test_a_schema_is_compiled_once_however_it_is_asked_for(monkeypatch):
 
     assert asyncio.run(ask()) == [compose(structure, GEMMA, GEMMA.markers)] * 4
     assert len(runs) == 1
+
+
+def test_only_so_many_new_schemas_may_wait(monkeypatch):
+    monkeypatch.setattr("denoised.grammar.compiler._MOST_WAITING", 1)
+
+    async def ask():
+        compiler = Compiler(GEMMA, GEMMA.markers, 1000, 60)
+        jobs = (compiler.compile(Structure(Shape("regex", each, "regex"), {})) for each in "abc")
+        return await asyncio.gather(*jobs, return_exceptions=True)
+
+    assert {isinstance(each, QueueFull) for each in asyncio.run(ask())} == {False, True}

@@ -67,6 +67,7 @@ def test_the_sdk_parses_nested_models_on_both_routes(server):
         ({"regex": r"\d{3}/[é世]{2}"}, r"[0-9]{3}/[é世]{2}"),
         ({"guided_regex": "x{40}[ab]"}, "x{40}[ab]"),
         ({"choice": ["yes", "no▁<turn|>"]}, r"yes|no▁<turn\|>"),
+        ({"choice": ["<think>a"]}, "<think>a"),
         ({"grammar": 'root ::= "<" [a-c]{2} ">"'}, "<[a-c]{2}>"),
         ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
         ({"structured_outputs": {"json": {"type": "boolean"}}}, "true|false"),

@@ -64,7 +64,10 @@ class ReplyParser:
         self._signs = {marker: chr(_FIRST_SIGN + index) for index, marker in enumerate(own)}
         self._sign_of_token = {tokens[marker]: sign for marker, sign in self._signs.items()}
         self._without_signs = dict.fromkeys(map(ord, self._signs.values()))
-        self._channels = {self._sign(channel.open): channel for channel in syntax.thoughts}
+        thoughts = (
+            syntax.thoughts[:1] if reading.verbatim else syntax.thoughts
+        )  # as the grammar has
+        self._channels = {self._sign(channel.open): channel for channel in thoughts}
         self._form = syntax.calls if reading.calls != "none" else None
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._unread = ""

@@ -9,11 +9,11 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
 from denoised.chat.syntax import Syntax
-from denoised.errors import InvalidRequest, LimitExceeded
+from denoised.errors import InvalidRequest, LimitExceeded, QueueFull
 from denoised.footprint import MIB
 from denoised.grammar.structure import Grammar, Structure
 
-_AT_ONCE = 2
+_AT_ONCE, _MOST_WAITING = 2, 64
 _CACHE_BYTES = 16 * MIB
 _ENTRY_BYTES = 256
 
@@ -55,6 +55,10 @@ class Compiler:
     async def _shared(self, job: bytes, key: bytes, param: str) -> bytes:
         """Requests that bring the same schema at once wait for one process."""
         if key not in self._running:
+            if len(self._running) >= _MOST_WAITING:
+                raise QueueFull(
+                    "too many new schemas wait to be compiled; try again soon", retry_after=2
+                )
             loop = asyncio.get_running_loop()
             self._running[key] = loop.run_in_executor(self._workers, self._run, job, param)
             self._running[key].add_done_callback(lambda _: self._running.pop(key).exception())

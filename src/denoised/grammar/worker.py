@@ -12,6 +12,8 @@ if __name__ == "__main__":
     try:
         result: object = compose(*pickle.load(sys.stdin.buffer))
     except InvalidRequest as error:
-        error.detail = " ".join(error.detail.split())[:_LONGEST_DETAIL]
+        error.detail = " ".join(error.detail.replace("<non-verbose/>", "").split())[
+            :_LONGEST_DETAIL
+        ]
         result = error
     pickle.dump(result, sys.stdout.buffer)

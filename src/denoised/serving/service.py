@@ -130,5 +130,5 @@ def _greet(settings: Settings, station: Station, url: str) -> None:
         f"{', '.join(planned.gpu_layers) or 'the CPU'}; "
         f"{budget.pool_size} warm contexts of {budget.pool_tokens} tokens)"
     )
-    if settings.playground:
+    if settings.playground and url.startswith("http"):  # a replica has only a name
         log.info(f"open {url}/ in a browser to watch it write")
