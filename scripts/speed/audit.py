@@ -25,6 +25,5 @@ if __name__ == "__main__":
         began = time.perf_counter()
         with subprocess.Popen([*COMMAND, "audit", path], stdout=subprocess.DEVNULL) as process:
             peak = os.wait4(process.pid, 0)[2].ru_maxrss >> 10
-        print(
-            f"{path.stat().st_size >> 20} MiB in {time.perf_counter() - began:.1f} s, with {peak} MiB"
-        )
+        seconds, size = time.perf_counter() - began, path.stat().st_size >> 20
+        print(f"{size} MiB in {seconds:.1f} s, with {peak} MiB")

@@ -86,7 +86,8 @@ def test_the_scrubber_shows_guesses_that_look_different(visit, tiny):
 
 def test_thinking_is_folded_away(visit, toy):
     choose(page := visit(toy), reasoning_effort="on")
-    assert finished(reply := say(page, "What is 3 times 4?")) == "It is 12."
+    reply = say(page, "What is 3 times 4?")
+    assert finished(reply) == "It is 12."
     thought = reply.get_by_text(CASES["thinking"]["expect"]["reasoning_content"])
     expect(thought).to_be_hidden()
     reply.get_by_text("Thinking").click()
@@ -99,7 +100,8 @@ def test_markup_stays_text_and_the_curl_command_runs(visit, serve):
     page.locator("#schema").fill("{")
     expect(say(page, MARKUP)).to_contain_text("the schema is not JSON")
     page.locator("#schema").fill(json.dumps({"const": MARKUP}))
-    assert json.loads(finished(reply := say(page, MARKUP))) == MARKUP
+    reply = say(page, MARKUP)
+    assert json.loads(finished(reply)) == MARKUP
     expect(page.locator("#model")).to_have_text(MARKUP)
     assert not page.locator("img, b").count()
     reply.get_by_role("button", name="Copy as curl").click()
@@ -149,7 +151,8 @@ def test_it_asks_for_a_key_and_never_shows_it(visit, serve, toy_file):
     for asked, key in (("needs an API key", "wrong"), ("refused that API key", "sésame")):
         page.get_by_label(asked).fill(key)
         page.keyboard.press("Enter")
-    assert finished(reply := say(page, "Hi")) == "Hello there!"
+    reply = say(page, "Hi")
+    assert finished(reply) == "Hello there!"
     reply.get_by_role("button", name="Copy as curl").click()
     expect(reply.locator("pre")).to_contain_text("Bearer $API_KEY")
 
