@@ -28,6 +28,13 @@ _VACUOUS: dict[str, list[Any]] = {
     "uniqueItems": [False],
     "propertyNames": [True, {}, {"type": "string"}],
 }
+# llguidance's formats also take the year 0, February 29 of any year, and a leap second in any minute.
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_DATE = (
+    "(([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)-(02-([01].|2[0-8])|(0[13-9]|1.)-..)"
+    f"|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+)
+_REAL_MOMENTS = {"date": f"^{_DATE}$", "date-time": f"^{_DATE}T..:..:[0-5]", "time": "^..:..:[0-5]"}
 # llguidance has these, but fails on some values, such as a pattern that looks ahead.
 _FRAGILE = {
     "pattern": "string",
@@ -62,6 +69,10 @@ def prepared(shape: Shape) -> Schema:
             if key in node and node[key] in values:
                 del node[key]
     _close_objects(schema)
+    for node in list(nodes(schema)):
+        pattern, others = _REAL_MOMENTS.get(str(node.get("format"))), node.get("allOf", [])
+        if pattern and isinstance(others, list):
+            node["allOf"] = [*others, {"pattern": pattern}]
     if fault := fault_of_part({"json_schema": schema}):
         for node, key, reason in list(_unenforceable(schema)):
             if shape.strict:
