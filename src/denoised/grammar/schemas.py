@@ -28,7 +28,7 @@ _VACUOUS: dict[str, list[Any]] = {
     "uniqueItems": [False],
     "propertyNames": [True, {}, {"type": "string"}],
 }
-# llguidance's formats also take the year 0, February 29 of any year, and a leap second in any minute.
+# llguidance's formats also take the year 0, February 29 of any year, and a leap second at any time.
 _BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
 _DATE = (
     "(([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)-(02-([01].|2[0-8])|(0[13-9]|1.)-..)"
