@@ -9,11 +9,12 @@ from denoised.steps import Attention, HostOutput
 from tests.support.backends import decode
 
 
-def run(script, max_tokens=3, seed=0, **settings):
+def run(script, max_tokens=3, seed=0, blank=None, **settings):
     """Each step is sure of the script's next canvas, as (tokens, how sure); the last repeats."""
     sampler = CanvasSampler(canvas_length=3, canvas_steps=6, **settings)
     traits = Traits(50, frozenset({0}), step_rows=4)
-    decoder = decoder_for(Task(np.ones(5, np.int32), max_tokens, seed, sampler, traits))
+    task = Task(np.ones(5, np.int32), max_tokens, seed, sampler, traits, blank_tokens=blank)
+    decoder = decoder_for(task)
 
     def model(rows):
         if len(rows.outputs):
@@ -55,3 +56,29 @@ def test_each_canvas_starts_unconditioned_and_the_limit_cuts_inside_one():
 def test_the_seed_sets_the_noise():
     first, again, other = (run([([1, 2, 3], 30)], seed=s)[1][0].tokens.tolist() for s in (1, 1, 2))
     assert first == again != other
+
+
+EMPTY, BLANK, ANSWER = ([0, 4, 4], 30), ([7, 0, 0], 30), ([7, 2, 0], 30)
+
+
+@pytest.mark.parametrize(
+    ("script", "blank", "tokens", "retries"),
+    [
+        ([ANSWER], {7}, [7, 2], 0),
+        ([EMPTY, ANSWER], {7}, [7, 2], 1),
+        ([BLANK, EMPTY, BLANK, ANSWER], {7}, [7, 2], 3),
+        ([EMPTY] * 4 + [ANSWER], {7}, [], 3),
+        ([EMPTY, ANSWER], None, [], 0),
+        ([([1, 2, 3], 30), EMPTY, ANSWER], {7}, [1, 2, 3], 0),
+    ],
+)
+def test_only_an_empty_first_canvas_is_denoised_again(script, blank, tokens, retries):
+    reply, _ = run(script, max_tokens=6, blank=blank, canvas_stability=0)
+    assert (reply.tokens, reply.retries, reply.finish) == (tokens, retries, "stop")
+
+
+def test_a_retry_starts_from_fresh_noise_that_the_seed_repeats():
+    first, again = (run([EMPTY], blank=set(), canvas_stability=0)[1] for _ in range(2))
+    noise = [tuple(rows.tokens) for rows in first]
+    assert len(set(noise)) == 4 and noise == [tuple(rows.tokens) for rows in again]
+    assert {(rows.start, rows.conditioned) for rows in first} == {(5, False)}

@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from denoised.models.description import describe
+from denoised.serving.model import Model
+from denoised.settings import Settings
 from tests.support.cases import CASES, ask, received
 from tests.support.recorded import RANDOM_CANVAS
 from tests.support.server import events_of, refusal
@@ -104,3 +107,28 @@ def test_a_type_that_ggml_does_not_know_is_refused_by_name(tmp_path):
 
 def test_the_llama_back_end_is_refused(toy_file):
     assert "use --backend graph" in refusal("-m", toy_file, "--backend", "llama")
+
+
+def test_an_empty_answer_is_retried_counted_and_reported(serve, toy_file):
+    server = serve(model=toy_file)
+    (end,) = server.http.post("/tokenize", json={"content": "<turn|>"}).json()["tokens"]
+    silenced = {"logit_bias": {str(end): 100}, "canvas_steps": 2}
+
+    def retries(response):
+        return server.closing_record(response.raise_for_status())["canvas_retries"]
+
+    assert retries(server.chat("Hi")) == retries(server.complete("Hi", **silenced)) == 0
+    assert "--reasoning on" not in server.log
+    empty = server.chat("Hi", **silenced)
+    assert (retries(empty), empty.json()["usage"]["steps"]) == (3, 8)
+    server.wait_for_log("empty reply after 3 retries.*--reasoning on")
+    assert "denoised_canvas_retries_total 3.0" in server.http.get("/metrics").text
+
+
+def test_an_empty_thought_and_white_space_are_no_answer(toy_file):
+    model = Model(describe(toy_file), Settings())
+    blank, answer = (
+        set(model.tokenizer.encode(f"<|channel>thought\n<channel|>{text}", add_bos=False))
+        for text in ("\n", "No")
+    )
+    assert blank <= model.blank_tokens and not answer <= model.blank_tokens

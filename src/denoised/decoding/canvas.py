@@ -12,6 +12,8 @@ from denoised.decoding.reply import Draft, Odds, Reply
 from denoised.decoding.task import CanvasSampler, Task
 from denoised.steps import Attention, Floats, Ints, Output, Question, Rows, Summary
 
+MOST_RETRIES = 3
+
 
 class CanvasDecoder:
     def __init__(
@@ -108,7 +110,18 @@ class CanvasDecoder:
                     return self._commit(path, trial)
                 pinned = path.tokens
             elif ended:
+                if self._should_retry(best):
+                    self.reply.retries += 1
+                    return (yield from self._denoise(pinned))
                 return self._commit(Path(best.tolist()), None)
+
+    def _should_retry(self, canvas: Ints) -> bool:
+        """DiffusionGemma can settle on an empty answer. Other noise usually gives a real one."""
+        blank = self._task.blank_tokens
+        if blank is None or self.reply.tokens or self.reply.retries == MOST_RETRIES:
+            return False
+        ends = self._task.traits.end_tokens
+        return next((t for t in canvas.tolist() if t in ends or t not in blank), None) in ends
 
     def _follow(
         self, guide: Guide, best: Ints, settled: Flags, output: Output, question: Question

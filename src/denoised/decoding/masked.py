@@ -67,7 +67,7 @@ class MaskedDecoder:
         return Rows(sequence[start:], start, len(sequence), Attention.TWO_WAY, readers - start)
 
     def _fill(self, block: Block) -> Generator[Rows, Output, None]:
-        sampler, stale = self._sampler, None
+        sampler, stale, refresh = self._sampler, None, False
         for step in count():  # only a grammar, by reopening slots, can outlast the block's steps
             masked = self._slots.open_in(block.start, block.end)
             if not len(masked) or self._may_stop():
@@ -77,19 +77,31 @@ class MaskedDecoder:
                 least = max(least, 1)
             elif not least:
                 continue  # the pass would change nothing
-            rows = self._rows(block, masked, stale, least)
+            # The last step that the user allows must be able to commit an end token.
+            is_last = sampler.diffusion_steps and step >= block.steps - 1
+            refresh |= bool(sampler.end_needs_full_pass and is_last)
+            rows = self._rows(block, masked, stale, least, refresh)
             output = yield from self._predict(rows)
-            changed = self._commit(masked[: len(rows.outputs)], output, least)
+            may_end = not sampler.end_needs_full_pass or len(rows.tokens) == rows.visible
+            changed = self._commit(masked[: len(rows.outputs)], output, least, may_end)
+            # A step that could offer only end tokens is followed by a full pass.
+            refresh = not may_end and len(self._slots.open_in(block.start, block.end)) >= len(
+                masked
+            )
             stale = changed if self._caching else None
             self._first_stale = int(changed.min(initial=block.end))
 
-    def _rows(self, block: Block, masked: Ints, stale: Ints | None, least: int) -> Rows:
+    def _rows(
+        self, block: Block, masked: Ints, stale: Ints | None, least: int, refresh: bool
+    ) -> Rows:
         """`stale` are the slots that changed since the cache was written, if this block did so."""
         sampler, prompt, shift = self._sampler, len(self._task.prompt), self._task.traits.shifted
         visible, readers = len(self._sequence), masked + (prompt - shift)
         if sampler.short_tail and not len(self._task.suffix):
             visible = min(visible, prompt + block.end + sampler.tail_length)
-        if stale is not None:
+        if refresh:
+            fed = range(visible)
+        elif stale is not None:
             whole = range(prompt + block.start - shift, prompt + block.end)
             fed = window(sampler, whole, readers, stale + prompt, least, self.company)
         elif self._caching and sampler.vicinity_refresh:
@@ -111,17 +123,23 @@ class MaskedDecoder:
         unguided = (yield replace(rows, tokens=without_prompt)).logits(every)
         return HostOutput(guided + np.float32(self._sampler.guidance_scale) * (guided - unguided))
 
-    def _commit(self, masked: Ints, output: Output, least: int) -> Ints:
+    def _commit(self, masked: Ints, output: Output, least: int, may_end: bool) -> Ints:
         """Returns the slots that changed."""
         slots, before = self._slots, self._slots.tokens.copy()
         if self._task.penalties.follow_the_reply:
             self._change = adjustment(self._task, before)
         picks = self._pick(output, len(masked))
-        slots.commit(masked, picks.summary, self._chosen(picks, least))
+        chosen = self._chosen(picks, least)
+        withheld = [] if may_end else list(self._task.traits.end_tokens)
+        if withheld:
+            chosen &= ~np.isin(picks.summary.drawn, withheld)
+        slots.commit(masked, picks.summary, chosen)
 
         def choose(ahead: int, guide: Guide) -> tuple[int, Odds] | None:
             for row in np.flatnonzero(masked == len(self.reply.tokens) + ahead).tolist():
                 own = self._pick(allowed_only(output, row, guide), 1).summary
+                if own.drawn[0] in withheld:
+                    break
                 alternatives = self._task.top_logprobs or 0
                 return int(own.drawn[0]), Odds.of(own, 0, own.confidence[0], alternatives)
             return None

@@ -45,6 +45,7 @@ class Reply:
         self.odds: dict[int, Odds] = {}  # by slot, where the task asks for them
         self.finish: FinishReason | None = None
         self.blocks = 0
+        self.retries = 0  # of an empty first canvas
 
     @property
     def room(self) -> int:

@@ -34,6 +34,7 @@ class MaskedSampler:
     short_tail: bool = True
     tail_length: int = 96
     early_stop: bool = True
+    end_needs_full_pass: bool = False  # stale K/V makes the model too sure that the reply ends
     when_crowded: dict[str, Any] = field(default_factory=dict)  # other values for some of these
 
 
@@ -89,3 +90,5 @@ class Task:
     suffix: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # makes it an infill
     grammar: str | None = None  # as llguidance takes it
     drafts: bool = False  # report what is not final too
+    # A first canvas that has only these before its end is denoised again. None is no retries.
+    blank_tokens: frozenset[int] | None = None

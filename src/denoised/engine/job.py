@@ -72,7 +72,7 @@ class Job:
 
     def _progress(self, finished: bool, *, drafted: bool = False) -> Progress:
         reply = self._decoder.reply
-        self.effort.blocks = reply.blocks
+        self.effort.blocks, self.effort.retries = reply.blocks, reply.retries
         return Progress(
             self.start.job,
             replace(self.effort),

@@ -63,6 +63,7 @@ class Refused:
 class Effort:
     steps: int = 0
     blocks: int = 0
+    retries: int = 0
     batch_sizes: int = 0  # summed over the steps
     context_seconds: float = 0.0
     encoding_seconds: float = 0.0

@@ -17,7 +17,9 @@ def _layer(scope: Scope) -> Layer:
 FAMILY = Family(
     architecture="dream",
     network=partial(Transformer, make_layer=_layer),
-    sampler=MaskedSampler(temperature=0.2, top_p=0.95, ranking="entropy", schedule="dream"),
+    sampler=MaskedSampler(
+        temperature=0.2, top_p=0.95, ranking="entropy", schedule="dream", end_needs_full_pass=True
+    ),
     mask_token=151666,
     end_markers=("<|endoftext|>", "<|im_end|>"),
 )

@@ -8,8 +8,10 @@ from dataclasses import replace
 from itertools import zip_longest
 
 import numpy as np
+import structlog
 
 from denoised.chat.parser import PROMPT_TAIL, Piece, ReplyParser, Text
+from denoised.decoding.canvas import MOST_RETRIES
 from denoised.decoding.reply import FinishReason, Odds
 from denoised.decoding.task import Task
 from denoised.errors import GenerationFailed
@@ -21,6 +23,8 @@ from denoised.serving.sketch import Sketch
 from denoised.serving.station import Station
 from denoised.serving.trace import ChoiceTrace
 from denoised.telemetry.logs import stderr
+
+log = structlog.get_logger()
 
 
 class Choice:
@@ -35,7 +39,6 @@ class Choice:
         publish: Callable[[Part | Redraw], None],
     ) -> None:
         self.trace = trace
-        self._task = task
         self._station = station
         self._settings = station.budget.settings
         self._tokenizer = station.model.tokenizer
@@ -47,6 +50,8 @@ class Choice:
         ends = task.traits.end_tokens
         self._sketch = Sketch(index, self._parser, ends, publish) if request.diffusing else None
         prompt = request.prompts[index // request.choices]
+        self._task = task
+        self._blank_tokens = station.model.blank_tokens if isinstance(prompt, Chat) else None
         self._echo = prompt if request.echo else ""
         self._grammar = grammar
         self._must_be_whole = request.reading.verbatim
@@ -80,6 +85,13 @@ class Choice:
         )
         trace.finish_reason = "length" if not ended else "tool_calls" if parser.calls else "stop"
         self._outbox.finish(trace.finish_reason)
+        if trace.effort.retries == MOST_RETRIES and set(self._tokens) <= (
+            self._blank_tokens or set()
+        ):
+            log.warning(
+                f"request {trace.ticket.request_id} has an empty reply after {MOST_RETRIES} "
+                "retries; the model answers more reliably with --reasoning on"
+            )
         raw = self._tokenizer.decode(self._tokens)
         trace.raw_chars, trace.clean_chars = len(raw), self._outbox.answer_chars
         if self._settings.log_raw:
@@ -100,7 +112,11 @@ class Choice:
             if left <= 0:
                 return "length"
             task = replace(
-                self._task, prompt=prompt, max_tokens=left, grammar=self._grammar_from_here()
+                self._task,
+                prompt=prompt,
+                max_tokens=left,
+                grammar=self._grammar_from_here(),
+                blank_tokens=None if self._tokens else self._blank_tokens,
             )
             if finish := await self._denoise(task):
                 return finish

@@ -37,6 +37,11 @@ class Model:
         self.syntax = description.family.syntax or syntax_of(self.template.source)
         limits = settings.max_schema_kb << 10, settings.schema_timeout
         self.compiler = Compiler(self.syntax, self.tokenizer.markers.tokens, *limits)
+        empty_thoughts = [each.open + each.label + each.close for each in self.syntax.thoughts[:1]]
+        blanks = [*empty_thoughts, " ", "\n", "\n\n"]
+        self.blank_tokens = frozenset(
+            token for text in blanks for token in self.tokenizer.encode(text, add_bos=False)
+        )
         self._usual_variables = {
             "on": {"enable_thinking": True},
             "off": {"enable_thinking": False},

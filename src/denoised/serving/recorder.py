@@ -120,6 +120,7 @@ def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
         metrics.cached_tokens.inc(trace.cached_tokens)
         metrics.generated_tokens.inc(trace.output_tokens)
         metrics.steps.inc(steps)
+        metrics.canvas_retries.inc(trace.effort.retries)
         metrics.queue_time.observe(trace.queue_seconds)
     if trace.first_text_seconds is not None:
         metrics.first_token.observe(trace.first_text_seconds)
@@ -143,6 +144,7 @@ def _account(trace: Trace) -> Json:
     return {
         **_waiting(trace),
         "steps": effort.steps,
+        "canvas_retries": effort.retries,
         "batch_size": round(effort.batch_size, 2),
         "cached_tokens": trace.cached_tokens,
         "output_tokens": trace.output_tokens,

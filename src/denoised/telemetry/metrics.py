@@ -42,6 +42,7 @@ class Metrics:
         self.cached_tokens = counter("cached_tokens", "Those that came from the prompt cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens written, without padding.")
         self.steps = counter("steps", "Denoising steps.")
+        self.canvas_retries = counter("canvas_retries", "Empty first canvases, denoised again.")
         self.requests = counter("requests", "Requests that ended, unless refused.", "finish_reason")
         self.rejections = counter("rejections", "Requests refused before admission.", "cause")
         self.queue_time = histogram(

@@ -1,0 +1,70 @@
+"""On Dream, only a full pass commits an end token."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from denoised.decoding.decoder import decoder_for
+from denoised.decoding.task import Task, Traits
+from denoised.models import dream
+from denoised.settings.decoding import DecodingOptions
+from denoised.steps import HostOutput
+from tests.support.backends import decode
+
+SIZE, END, MASK, WORD = 8, 0, 1, 4
+PROMPT = np.full(40, 5, np.int32)
+LENGTH, LIMIT = 13, 24
+
+
+class AnythingButFives:
+    """A grammar that refuses a token, so that the decoder must choose another."""
+
+    complete = False
+
+    def accept(self, token):
+        return token != 5
+
+    def take_forced(self, most):
+        return []
+
+    def allowed(self):
+        return np.arange(SIZE) != 5
+
+
+def run(sampler, guide=None):
+    """A full pass writes LENGTH words. On stale K/V, the model is sure that the reply ends."""
+
+    def model(rows):
+        slots = rows.positions[rows.outputs] + 1 - len(PROMPT)
+        logits = np.zeros((len(slots), SIZE), np.float32)
+        if len(rows.tokens) == rows.visible:
+            logits[np.arange(len(slots)), np.where(slots < LENGTH, WORD, END)] = 3 - slots / 100
+        else:
+            logits[:, END], logits[:, 5] = 20, 30 * bool(guide)
+        return HostOutput(logits)
+
+    traits = Traits(SIZE, frozenset({END}), MASK, shifted=True)
+    decoder = decoder_for(Task(PROMPT, LIMIT, 0, sampler, traits), guide=guide)
+    return decoder.reply, decode(decoder, model)
+
+
+def dreams(**options):
+    return DecodingOptions(temperature=0, block_length=8, **options).applied_to(
+        dream.FAMILY.sampler
+    )
+
+
+@pytest.mark.parametrize("guide", [None, AnythingButFives()], ids=["free", "grammar"])
+@pytest.mark.parametrize("options", [{}, {"preset": "fast"}, {"window_length": 2}], ids=str)
+def test_a_stale_step_does_not_cut_the_reply_short(options, guide):
+    reply, _ = run(dreams(**options), guide)
+    assert (reply.tokens, reply.finish) == ([WORD] * LENGTH, "stop")
+    unguarded, _ = run(replace(dreams(**options), end_needs_full_pass=False), guide)
+    assert len(unguarded.tokens) < 8
+
+
+@pytest.mark.parametrize("steps", [3, 6, 9])
+def test_the_most_steps_still_hold(steps):
+    reply, offered = run(dreams(diffusion_steps=steps))
+    assert len(reply.tokens) == LENGTH and len(offered) <= steps
