@@ -1,6 +1,7 @@
 """A file of random weights with the tensors, shapes and types of the published Q4_K_M."""
 
 import math
+import os
 from pathlib import Path
 
 import gguf
@@ -78,23 +79,28 @@ def random_values(rng, name, kind, *shape):
     return blocks
 
 
-def write(path, sizes=SIZES):
+def write(path, sizes=SIZES, *, sparse=False):
     writer = gguf.GGUFWriter(path, "diffusion-gemma")
     add_metadata(writer, sizes, "rehearsal")
     template = Path(__file__).with_name("toy_template.jinja").read_text()
     alphabet = ["\n", "▁", *map(chr, range(33, 127)), "he"]
     toy_vocabulary.add_vocabulary(writer, alphabet, ["h e"], template, sizes.vocabulary)
-    fill(writer, inventory(sizes))
+    fill(writer, inventory(sizes), sparse=sparse)
 
 
-def fill(writer, tensors):
-    """Ends the file with random tensors, holding one at a time."""
+def fill(writer, tensors, *, sparse=False):
+    """Ends the file with random tensors, holding one at a time, or with a hole of their size."""
     for name, (kind, *shape) in tensors.items():
         raw_type = gguf.GGMLQuantizationType[kind]
         writer.add_tensor_info(name, shape[::-1], np.float32, byte_count(kind, *shape), raw_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
+    if sparse:
+        writer.close()
+        data = sum(byte_count(*spec) + writer.data_alignment for spec in tensors.values())
+        os.truncate(writer.path, writer.path.stat().st_size + data)
+        return
     rng = np.random.default_rng(0)
     for name, spec in tensors.items():
         writer.write_tensor_data(random_values(rng, name, *spec))
