@@ -1,10 +1,12 @@
 import os
+from functools import partial
 
 import pytest
 from hypothesis import settings
 
 from denoised.fetch.starter import starter_path
 from denoised.telemetry.logs import configure_logs
+from scripts import published
 from tests.support.cases import DATA
 from tests.support.rpc import RPC_FOLDER
 from tests.support.server import Server
@@ -13,7 +15,22 @@ from tests.support.tiny import write_masked
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 configure_logs("warning")
-os.environ["GGML_BACKEND_PATH"] = str(RPC_FOLDER / "libggml-rpc.so")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/gpu, and nothing else")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):  # these tests expect a CPU, also on a host with a card
+        os.environ["GGML_BACKEND_PATH"] = str(RPC_FOLDER / "libggml-rpc.so")
+        os.environ.update({f"{api}_VISIBLE_DEVICES": "" for api in ("CUDA", "HIP", "GGML_VK")})
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.match("test_*.py"):
+        return (collection_path.parent.name == "gpu") != config.getoption("gpu") or None
+    return None
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +46,12 @@ def tiny_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy_file():
     return DATA / "toy-canvas.gguf"
+
+
+@pytest.fixture(scope="session")
+def published_file(tmp_path_factory):
+    """Gives a file of a published model's shapes, with a hole where its weights would be."""
+    return partial(published.model_file, folder=tmp_path_factory.mktemp("published"), sparse=True)
 
 
 @pytest.fixture

@@ -13,14 +13,14 @@ _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+_PAGE_CACHE = ("active_file", "inactive_file")
 _NO_LIMIT = 1 << 62
 
 
 @dataclass(frozen=True)
 class MemoryLimit:
     limit: int
-    used: int  # without the page cache that the kernel would drop first
-    active_file: int  # the page cache that `used` does include
+    used: int  # without the page cache, which the kernel drops before it kills
 
 
 def memory_limits(root: Path = ROOT) -> Iterator[MemoryLimit]:
@@ -30,9 +30,8 @@ def memory_limits(root: Path = ROOT) -> Iterator[MemoryLimit]:
                 limit = int((folder / limit_file).read_text())
                 if limit < _NO_LIMIT:
                     statistics = _statistics(folder)
-                    inactive = statistics.get(f"{prefix}inactive_file", 0)
-                    used = int((folder / usage_file).read_text()) - inactive
-                    yield MemoryLimit(limit, used, statistics.get(f"{prefix}active_file", 0))
+                    cache = sum(statistics.get(prefix + name, 0) for name in _PAGE_CACHE)
+                    yield MemoryLimit(limit, int((folder / usage_file).read_text()) - cache)
 
 
 def cpu_quotas(root: Path = ROOT) -> Iterator[int]:

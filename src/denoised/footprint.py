@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 MIB = 1 << 20
 HOST = "CPU"
@@ -40,6 +41,9 @@ class Curve:
 
     samples: dict[int, Bytes]
 
+    def map(self, change: Callable[[Bytes], Bytes]) -> "Curve":
+        return Curve({tokens: change(sizes) for tokens, sizes in self.samples.items()})
+
     def at(self, tokens: int) -> Bytes:
         tokens = padded(tokens)
         sizes = [0, *sorted(self.samples)]
@@ -67,6 +71,28 @@ class Footprint:
 
     def standing_scratch(self, pool_size: int, pool_tokens: int) -> Bytes:
         return self.scratch.at(pool_tokens if pool_size else 1)
+
+    def also_on_host(self, gpu: str, carve_out: int) -> "Footprint":
+        """For a GPU whose buffers are host memory, once its weights have filled its carve-out."""
+
+        def charged(sizes: Bytes, spared: int = 0) -> Bytes:
+            return sizes + Bytes({HOST: max(sizes[gpu] - spared, 0)})
+
+        weights = charged(self.weights, carve_out)
+        return Footprint(weights, self.mapped, self.context.map(charged), self.scratch.map(charged))
+
+    def on_any_card(self, gpu: str, largest_upload: int) -> "Footprint":
+        """Turns a compute buffer that was sized with the CPU's graphs into a bound for a GPU's.
+
+        A GPU also holds the weights that it uploads. Vulkan reorders the graph, which costs up to
+        an eighth more, and cuts its buffer into blocks of 1 GiB, which can waste as much again.
+        """
+
+        def bounded(sizes: Bytes) -> Bytes:
+            more = largest_upload + sizes[gpu] // 8 + max(sizes[gpu] - 1024 * MIB, 0)
+            return sizes + Bytes({gpu: more})
+
+        return replace(self, scratch=self.scratch.map(bounded))
 
 
 @dataclass(frozen=True)

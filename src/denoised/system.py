@@ -5,6 +5,7 @@ import mmap
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
@@ -48,6 +49,19 @@ def signals_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def no_core_dumps() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def redirect_stderr(to: socket.socket) -> None:
+    """Also for C libraries. On Windows a socket is no file, so there stderr stays as it is."""
+    if os.name == "posix":
+        os.dup2(to.fileno(), 2)
 
 
 def on_hangup(action: Callable[[], None]) -> None:

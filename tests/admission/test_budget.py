@@ -38,6 +38,12 @@ def test_the_pool_is_sized_from_the_budget(host, options, pool):
     assert (budget.pool_size, budget.pool_tokens) == pool
 
 
+def test_the_compute_buffer_counts_once():
+    exactly = 100 + 128 + 32 + 10  # weights, a context, the compute buffer and the margin
+    pools = [budget_on({HOST: mib}).pool_tokens for mib in (exactly, exactly - 1)]
+    assert pools == [2048, 1024]
+
+
 def test_a_model_that_cannot_fit_is_refused_with_its_numbers():
     with pytest.raises(StartupError, match="limited to 120 MiB, but the model takes 100"):
         budget_on({HOST: 120})

@@ -13,6 +13,7 @@ from denoised.admission import monitor as monitoring
 from denoised.admission import probes
 from denoised.admission.monitor import Monitor
 from denoised.footprint import GpuReading
+from tests.support.files import tree
 from tests.support.server import wait_until
 
 PCI = "0000:c1:00.0"
@@ -36,20 +37,18 @@ V1 = {
 }
 
 
-def tree(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    return root
-
-
 @pytest.mark.parametrize("files", [V1, V2])
 def test_a_cgroup_or_its_ancestor_bounds_the_host(tmp_path, files):
     root = tree(tmp_path, files)
     reading = probes.read_host(0, root)
-    assert (reading.total, reading.free, reading.source) == (1000, 400, "cgroup")
-    assert probes.read_host(250, root).free == 250  # 100 of the mapped weights already count
+    assert (reading.total, reading.free, reading.source) == (1000, 500, "cgroup")
+    assert probes.read_host(250, root).free == 250  # mapped weights are page cache that we need
     assert list(cgroups.cpu_quotas(root)) == [2]
+
+
+def test_a_model_in_the_page_cache_of_a_restarted_pod_counts_as_free(tmp_path):
+    cached = {"sys/fs/cgroup/pod/memory.stat": "anon 250\ninactive_file 0\nactive_file 650\n"}
+    assert probes.read_host(0, tree(tmp_path, V2 | cached)).free == 750
 
 
 @pytest.mark.parametrize(

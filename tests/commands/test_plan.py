@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from scripts.gemma import full_size
 from tests.support.hub import hub_environment, stand_in_hub
 from tests.support.rpc import rpc_server
 from tests.support.server import refusal, run_command
@@ -21,17 +20,8 @@ def plan(*arguments, env=None):
 
 
 @pytest.fixture(scope="module")
-def gemma(tmp_path_factory):
-    """The published layout, with a hole where its weights would be."""
-    path = tmp_path_factory.mktemp("sparse") / "gemma.gguf"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(full_size, "random_values", lambda *_: None)
-        patch.setattr("gguf.GGUFWriter.write_tensor_data", lambda *_: None)
-        full_size.write(path)
-    with path.open("ab") as file:
-        file.truncate(17 << 30)
-    yield path
-    path.unlink()
+def gemma(published_file):
+    return published_file("DiffusionGemma")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +48,23 @@ def test_an_imagined_gpu_is_planned_as_a_real_device_is(gemma):
     imagined = plan("-m", gemma, "-np", 1, "--gpu-memory", "80G")["devices"]
     for ours, theirs in zip(imagined, real, strict=True):
         assert ours["weights_bytes"] == pytest.approx(theirs["weights_bytes"], 0.001)
-    assert imagined[1]["needed_bytes"] == pytest.approx(real[1]["needed_bytes"], 0.02)
+    assert 1 <= imagined[1]["needed_bytes"] / real[1]["needed_bytes"] < 1.03
+
+
+@pytest.mark.parametrize("card", ["8G", "12G", "16G"])
+def test_auto_leaves_a_warm_context_of_the_usual_length(gemma, card):
+    found = plan("-m", gemma, "--gpu-memory", card, "-ngl", "auto", *ROOMY_HOST)
+    assert found["context_pool_size"] >= 1 and found["context_pool_n_ctx"] == 8192
+    assert 0 < found["devices"][1]["layers"] < 31
+
+
+def test_it_says_what_offloading_costs(gemma):
+    machine = "-m", gemma, *ROOMY_HOST, "--gpu-memory"
+    assert plan(*machine, "24G")["uploaded_bytes_per_step"] == 0
+    assert "uploads" not in run_command("plan", *machine, "24G").stdout
+    told = run_command("plan", *machine, "24G", "--cpu-moe").stdout
+    assert "each step uploads 15.1 GB, which adds 605 ms or more" in told
+    assert run_command("plan", *machine, "12G").stdout.count("each step uploads") == 2
 
 
 def test_each_remedy_fits(gemma):

@@ -1,8 +1,9 @@
 import pytest
 
 from denoised.fetch.catalogue import resolve, suggestion
+from denoised.models.description import describe
 from tests.support.hub import hub_environment, stand_in_hub
-from tests.support.server import refusal
+from tests.support.server import refusal, run_command
 from tests.support.tiny import write_masked
 
 
@@ -31,6 +32,44 @@ def test_a_short_name_takes_only_its_usual_quant(serve, tmp_path, repositories):
     with stand_in_hub(repositories) as (url, fetched):
         serve("-hf", "llada", model=None, env=hub_environment(url, tmp_path / "cache"))
     assert fetched == ["Tiny.q4_k_m.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "others"),
+    [
+        ("x-q4_k_m-imat.gguf", ["x-q8_0.gguf", "x-iq4_k_m-imat.gguf"]),
+        ("x-Q4_K_M-imatrix.gguf", ["x-imatrix.gguf", "x-Q8_0.gguf"]),
+        ("x_Q4_K_M_imat.gguf", ["x_Q8_0.gguf"]),
+        ("x.Q4_K_M.gguf", ["x.Q4_K_M.imatrix.gguf"]),
+        ("imatrix/x-Q4_K_M.gguf", ["x-Q8_0.gguf"]),
+        (
+            "only.gguf",
+            ["x.imatrix.gguf", "x-f16-imatrix.gguf", "imatrix_x.gguf", "mmproj-F16.gguf"],
+        ),
+    ],
+)
+def test_weights_are_told_from_an_importance_matrix(tmp_path, tiny_file, wanted, others):
+    files = {wanted: tiny_file.read_bytes(), **dict.fromkeys(others, b"not this")}
+    with stand_in_hub({"org/x": files}) as (url, fetched):
+        done = run_command("plan", "-hf", "org/x", env=hub_environment(url, tmp_path))
+    assert (done.returncode, fetched) == (0, [wanted])
+
+
+@pytest.mark.parametrize("command", [["serve", "--port", 0], ["check"]])
+def test_a_missing_gpu_is_noticed_before_any_download(tmp_path, repositories, command):
+    with stand_in_hub(repositories) as (url, fetched):
+        env = hub_environment(url, tmp_path / "cache")
+        done = run_command(*command, "-hf", "org/tiny", "--require-gpu", env=env)
+    assert (done.returncode, fetched) == (1, [])
+    assert "there is no GPU to use" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("stored", "shown"),
+    [("Dg_Rc0P1_Patched", "m.gguf"), ("0f" * 20, "m.gguf"), (None, "m.gguf"), ("Dream", "Dream")],
+)
+def test_the_name_of_a_converters_folder_gives_way_to_the_files(tmp_path, stored, shown):
+    assert describe(write_masked(tmp_path / "m.gguf", keys={"general.name": stored})).name == shown
 
 
 def test_what_cannot_be_had_is_explained(tmp_path, repositories):

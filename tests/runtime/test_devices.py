@@ -12,6 +12,7 @@ from denoised.footprint import HOST
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
 from denoised.runtime.devices import Device, choose_gpus
+from denoised.runtime.ggml import ggml
 from denoised.runtime.graph import describe_node
 from denoised.settings import Settings
 from tests.support.backends import decode, full_pass, loaded, some_tokens
@@ -116,6 +117,31 @@ def test_operations_that_no_gpu_has_are_named_and_auto_does_without_flash_attent
     )
     assert declined(flash_attn="on") == ["CUMSUM (f32)", "FLASH_ATTN_EXT (f32)"]
     assert declined() == ["CUMSUM (f32)"]
+
+
+@pytest.mark.parametrize(
+    ("options", "used"),
+    [
+        ({"device": "RPC1"}, ["RPC1"]),
+        ({"split_mode": "none"}, ["RPC0"]),
+        ({"tensor_split": "0,1"}, ["RPC1"]),
+        ({"n_gpu_layers": 0}, []),
+    ],
+)
+def test_only_the_gpus_in_use_are_asked_for_their_memory(
+    two, tiny_file, monkeypatch, options, used
+):
+    asked, plain = set(), ggml.backend_dev_get_props
+
+    def spy(handle, found):
+        asked.add(ggml.backend_dev_name(handle).decode())
+        plain(handle, found)
+
+    monkeypatch.setattr(ggml, "backend_dev_get_props", spy)
+    backend = plan_backend(tiny_file, Settings(**options))
+    backend.placement.readings()
+    backend.free()
+    assert sorted(asked) == used
 
 
 # Each was read against supports_op of CUDA, Metal and Vulkan, in the pinned llama-cpp-python.

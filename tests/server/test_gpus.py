@@ -1,5 +1,8 @@
 """The server and `denoised check` on two RPC devices."""
 
+import re
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 
@@ -49,6 +52,26 @@ def test_a_restarted_engine_takes_the_same_placement(rpc, serve):
     server.engine.kill()
     server.wait_for_log("running again")
     assert server.complete(max_tokens=9).json()["choices"] == before
+
+
+def test_an_abort_gives_ggmls_reason_to_the_log_and_the_audit_record(serve):
+    with ExitStack() as device:
+        server = serve("--rpc", device.enter_context(rpc_server()))
+        with server.endless_request() as response:
+            device.close()
+            assert "engine_lost" in response.read().decode()
+    reason = server.closing_record(response)["error"]
+    assert re.match(r"the engine was ended by SIGABRT \(.*ggml-rpc.cpp:\d+: .*RPC server", reason)
+    assert "/ggml-rpc.cpp" not in reason
+    server.wait_for_log(re.escape(f"{reason}; starting the engine again"))
+
+
+def test_fewer_contexts_than_asked_for_get_a_warning(serve):
+    flags = "-np", 16, "-c", 4096
+    short = serve(*flags, "--memory-limit-mb", 700)
+    size = short.memory()["context_pool_size"]
+    assert f"memory holds only {size} of the 16 warm contexts" in short.log
+    assert "memory holds only" not in serve(*flags).log
 
 
 def test_the_list_of_devices(rpc):

@@ -9,7 +9,7 @@ from denoised.admission.gate import Reading, Rules
 from denoised.errors import StartupError
 from denoised.footprint import HOST, MIB, ROW_MULTIPLE, Bytes, Footprint, GpuReading, times
 from denoised.settings import Settings
-from denoised.settings.admission import USUAL_POOL_SIZE
+from denoised.settings.admission import LARGEST_POOL, USUAL_POOL_SIZE
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,18 @@ class Budget:
         return self._per_token(computed, self.pool_size * widest) + times(self.base, self.pool_size)
 
     @cached_property
-    def for_requests(self) -> Bytes:
-        return self.after_loading(self.limits)
+    def contexts(self) -> Bytes:
+        """The pool without the compute buffer that all requests share."""
+        return self.pool - self.footprint.standing_scratch(self.pool_size, self.pool_tokens)
 
-    def after_loading(self, sizes: Bytes) -> Bytes:
-        return sizes - self.model - self.pool - Bytes(dict.fromkeys(self.totals, self.margin))
+    @cached_property
+    def standing(self) -> Bytes:
+        """What an idle server takes, with its margin."""
+        return self.model + self.pool + Bytes(dict.fromkeys(self.totals, self.margin))
+
+    @cached_property
+    def for_requests(self) -> Bytes:
+        return self.limits - self.standing
 
     def fresh_cost(self, context: int, needed: int, widest_batch: int = 0) -> Bytes:
         standing = self.footprint.standing_scratch(self.pool_size, self.pool_tokens)
@@ -124,11 +131,11 @@ def choose_pool(
     empty = Budget(settings, footprint, Bytes({name: r.total for name, r in readings.items()}))
     free = Bytes({name: r.free for name, r in readings.items()}) & empty.limits
     pools = [replace(empty, pool_size=s, pool_tokens=t) for s, t in _pools(settings, usual_tokens)]
-    # Unless the user asked for this many, half the room is left for requests that miss the pool.
-    copies = 1 if settings.max_concurrent > 0 else 2
     for budget in pools:
-        wanted = times(budget.pool, copies if budget.pool_size > 1 else 1) + budget.base
-        if not wanted - empty.after_loading(free):
+        # Unless the user asked for this many, as much again is left for longer requests.
+        spare = budget.pool_size > 1 and settings.max_concurrent <= 0
+        wanted = budget.base + (budget.contexts if spare else Bytes())
+        if not budget.standing + wanted - free:
             return budget
     return pools[-1]
 
@@ -140,8 +147,8 @@ def fits_gpus(
     size = settings.context_pool_size or max(settings.max_concurrent, 1)
     totals = Bytes({gpu.name: gpu.total for gpu in gpus})
     budget = Budget(settings, footprint, totals, size, _pools(settings, usual_tokens)[0][1])
-    needed = budget.model + budget.pool + budget.base
-    return all(needed[g.name] + budget.margin <= min(g.free, budget.limits[g.name]) for g in gpus)
+    needed = budget.standing + budget.base
+    return all(needed[gpu.name] <= min(gpu.free, budget.limits[gpu.name]) for gpu in gpus)
 
 
 def hopeless(budget: Budget) -> str | None:
@@ -167,6 +174,6 @@ def _pools(settings: Settings, usual_tokens: int) -> list[tuple[int, int]]:
         lengths.append(lengths[-1] // 2)
     if settings.context_pool_size is not None:
         return [(settings.context_pool_size, length) for length in lengths]
-    most = min(settings.max_concurrent, 256) if settings.max_concurrent > 0 else USUAL_POOL_SIZE
+    most = min(max(settings.max_concurrent, 0), LARGEST_POOL) or USUAL_POOL_SIZE
     pools = [(size, lengths[0]) for size in range(most, 1, -1)] + [(1, n) for n in lengths]
     return pools if settings.context_pool_strict else [*pools, (0, lengths[0])]

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from denoised import cgroups
+from denoised import cards, cgroups
 from denoised.admission.gate import Reading
 
 
@@ -15,8 +15,7 @@ def read_host(mapped: int = 0, root: Path = cgroups.ROOT) -> Reading:
     system = psutil.virtual_memory()
     total, free = system.total, system.available - mapped
     for group in cgroups.memory_limits(root):
-        uncounted = max(mapped - group.active_file, 0)
-        total, free = min(total, group.limit), min(free, group.limit - group.used - uncounted)
+        total, free = min(total, group.limit), min(free, group.limit - group.used - mapped)
     return Reading(total, max(free, 0), source="cgroup" if total < system.total else "psutil")
 
 
@@ -28,13 +27,8 @@ def read_nvml(pci_id: str) -> Reading:
 
 
 def read_drm(pci_id: str, root: Path = cgroups.ROOT) -> Reading:
-    for device in root.glob("sys/class/drm/card*/device"):
-        if device.resolve().name == pci_id:
-            total, used = (
-                int((device / f"mem_info_vram_{n}").read_text()) for n in ("total", "used")
-            )
-            return Reading(total, total - used, source="drm_sysfs")
-    raise FileNotFoundError(f"no DRM card at {pci_id}")
+    total, used = cards.drm_memory(pci_id, root)
+    return Reading(total, total - used, source="drm_sysfs")
 
 
 @cache

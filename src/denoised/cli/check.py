@@ -7,6 +7,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 from denoised.errors import RequestError, StartupError
 from denoised.fetch.locate import locate
+from denoised.models.loading import gpus_in_use
 from denoised.selftest import report
 from denoised.settings import Settings
 from denoised.telemetry.logs import configure_logs, stderr
@@ -27,6 +28,7 @@ def check(settings: Settings) -> int:
 def _run(settings: Settings) -> bool:
     configure_logs(settings.log_level)
     try:
+        gpus_in_use(settings)  # a wrong choice of devices must not cost a download
         return report.check(locate(settings), settings)
     finally:
         stderr().flush()

@@ -62,11 +62,11 @@ def main() -> int:
 def _run(command: str, settings: Settings) -> int:
     # Each of these is slow to import, and of no use to --help or to the others.
     if settings.list_devices:
-        from denoised.runtime.devices import describe_devices
+        from denoised.runtime.devices import all_devices, describe_devices
         from denoised.telemetry.logs import configure_logs
 
         configure_logs("warning")
-        print(describe_devices(settings.rpc))
+        print(describe_devices(all_devices(settings.rpc)))
         return 0
     if command == "check":
         from denoised.cli.check import check

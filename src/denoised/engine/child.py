@@ -5,7 +5,11 @@ import multiprocessing
 import os
 import queue
 import signal
+import socket
+import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -19,6 +23,8 @@ from denoised.runtime.backend import Backend
 
 log = structlog.get_logger()
 
+_ONE_MESSAGE_SECONDS = 0.5
+
 
 class Child:
     """Threads do the reading and writing: a pipe blocks while the engine is in a step."""
@@ -28,17 +34,22 @@ class Child:
         os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
         spawning = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawning.Pipe()
+        self._stderr, their_stderr = socket.socketpair()
         self._process = spawning.Process(
-            target=process.main, args=(theirs, plan, longest), name="denoised-engine"
+            target=process.main, args=(theirs, their_stderr, plan, longest), name="denoised-engine"
         )
         with system.signals_held():
             self._process.start()
         theirs.close()
+        their_stderr.close()
         self.pid = self._process.pid
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[FromEngine | EngineLost] = asyncio.Queue()
         self._outbox: queue.SimpleQueue[ToEngine | None] = queue.SimpleQueue()
         self._ended = asyncio.Event()
+        self._last_lines: deque[tuple[float, str]] = deque(maxlen=4)
+        self._relay = threading.Thread(target=self._relay_stderr, daemon=True)
+        self._relay.start()
         threading.Thread(target=self._read, daemon=True).start()
         threading.Thread(target=self._write, daemon=True).start()
 
@@ -66,7 +77,7 @@ class Child:
                         self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
             self._process.join()
             self._outbox.put(None)
-            lost = EngineLost(f"the engine {_fate(self._process.exitcode or 0)}")
+            lost = EngineLost(f"the engine {self._fate()}")
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, lost)
             self._loop.call_soon_threadsafe(self._ended.set)
 
@@ -76,6 +87,24 @@ class Child:
                 self._pipe.send(message)
         self._pipe.close()
 
+    def _relay_stderr(self) -> None:
+        with self._stderr, self._stderr.makefile(errors="replace") as lines:
+            for line in lines:
+                self._last_lines.append((time.monotonic(), " ".join(line.split())))
+                with suppress(OSError):
+                    sys.stderr.write(line)
 
-def _fate(code: int) -> str:
-    return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+    def _fate(self) -> str:
+        code = self._process.exitcode or 0
+        if code >= 0:
+            return f"exited with {code}"
+        fate = f"was ended by {signal.Signals(-code).name}"
+        if code != -signal.SIGABRT:
+            return fate
+        # ggml and the C++ runtime say why they abort, and only on stderr.
+        self._relay.join(timeout=1)
+        lines = list(self._last_lines)
+        reason = dict.fromkeys(
+            line for at, line in lines if lines[-1][0] - at < _ONE_MESSAGE_SECONDS
+        )
+        return f"{fate} ({' '.join(reason)})" if reason else fate

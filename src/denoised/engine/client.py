@@ -122,9 +122,10 @@ class Engine:
         try:
             message = await self._child.receive()
         except EngineLost as lost:
-            raise StartupError(
-                f"{lost} while loading; check the free memory, or try -ngl 0 or --backend llama"
-            ) from None
+            advice = "check the free memory, or try -ngl 0 or --backend llama"
+            if "no kernel image" in lost.message:  # CUDA has no other sign for it
+                advice = "this build has no code for the card; add that to CMAKE_CUDA_ARCHITECTURES"
+            raise StartupError(f"{lost} while loading; {advice}") from None
         if isinstance(message, kind):
             return message
         if isinstance(message, Refused) and isinstance(message.error, StartupError):

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -29,8 +30,9 @@ class Pipe(Protocol):
     def close(self) -> None: ...
 
 
-def main(pipe: Pipe, plan: Callable[[], Backend], longest: int) -> None:
+def main(pipe: Pipe, stderr: socket.socket, plan: Callable[[], Backend], longest: int) -> None:
     system.leave_signals_to_parent()
+    system.redirect_stderr(stderr)
     # Before it aborts, ggml would run a debugger for seconds to print a backtrace.
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -17,6 +17,8 @@ _DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 _TIMEOUT_SECONDS = 15
 _HEADER_BYTES = 32 << 20  # twice that of a model with 262,144 tokens
 _PART = re.compile(r"-\d{5}-of-\d{5}$")
+_HELPER = re.compile(r"mmproj|imat(rix)?$|(^|/)imatrix[^/]*$", re.IGNORECASE)
+_IMATRIX_NOTE = re.compile(r"(Q\d\w*?)[._-]imat(rix)?$", re.IGNORECASE)
 
 
 def download_gguf(repository: str, quant: str | None, headers_into: Path | None = None) -> Path:
@@ -32,7 +34,7 @@ def download_gguf(repository: str, quant: str | None, headers_into: Path | None 
     names = [file.rfilename for file in files]
     chosen = _choose(names, quant)
     if not chosen:
-        offered = sorted({re.split(r"[.-]", _stem(name))[-1] for name in _weights(names)})
+        offered = sorted({re.split(r"[.-]", _label(_stem(name)))[-1] for name in _weights(names)})
         advice = f"name one of its own after a colon: {', '.join(offered)}"
         raise StartupError(
             f"{repository} has no {quant or _DEFAULT_QUANTS[0]} GGUF file; "
@@ -70,12 +72,18 @@ def _header(repository: str, name: str, folder: Path) -> Path:
 
 
 def _weights(names: list[str]) -> list[str]:
-    helpers = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
-    return sorted(n for n in names if n.lower().endswith(".gguf") and not helpers.search(n))
+    """Not a vision projector, and not an importance matrix."""
+    files = (name for name in names if name.lower().endswith(".gguf"))
+    return sorted(name for name in files if not _HELPER.search(_label(_stem(name))))
 
 
 def _stem(name: str) -> str:
     return _PART.sub("", name[: -len(".gguf")])
+
+
+def _label(stem: str) -> str:
+    """Without a note after the quant that it was made with an importance matrix."""
+    return _IMATRIX_NOTE.sub(r"\1", stem)
 
 
 def _choose(names: list[str], quant: str | None) -> list[str]:
@@ -83,8 +91,8 @@ def _choose(names: list[str], quant: str | None) -> list[str]:
     for name in _weights(names):
         models.setdefault(_stem(name), []).append(name)
     for wanted in (quant,) if quant else _DEFAULT_QUANTS:
-        pattern = re.compile(rf"(^|[./-]){re.escape(wanted)}$", re.IGNORECASE)
-        if matching := [stem for stem in models if pattern.search(stem)]:
+        pattern = re.compile(rf"(^|[./_-]){re.escape(wanted)}$", re.IGNORECASE)
+        if matching := [s for s in models if pattern.search(s) or pattern.search(_label(s))]:
             return models[min(matching, key=len)]  # "Q4_K_M", not "UD-Q4_K_M"
     return next(iter(models.values())) if len(models) == 1 and not quant else []
 

@@ -1,5 +1,6 @@
 """What the header of a file says about the model in it."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,8 @@ _ON_CPU: dict[str, Any] = {
     "cheap_rows": 16,
     "when_crowded": {"window_length": 2, "tail_length": 8},
 }
+# The converter names a model after the folder that it was in: a working title, or a hub revision.
+_NO_NAME = re.compile(r"|dg[ _-]rc\d.*|[0-9a-f]{40}", re.IGNORECASE)
 _USUAL_CHUNK, _LARGEST_CHUNK = 512, 4096
 _CANVAS_KEYS = {
     "canvas_length": "diffusion.canvas_length",
@@ -47,7 +50,8 @@ class Description:
 
     @property
     def name(self) -> str:
-        return str(self.file.metadata.get("general.name") or self.file.path.name)
+        stored = str(self.file.metadata.get("general.name", ""))
+        return self.file.path.name if _NO_NAME.fullmatch(stored) else stored
 
     @cached_property
     def layers(self) -> int:

@@ -1,14 +1,11 @@
 """DiffusionGemma: one set of weights encodes the prefix causally and denoises a canvas."""
 
-from functools import cache
 from math import sqrt
-
-import structlog
 
 from denoised.chat.syntax import GEMMA
 from denoised.decoding.task import CanvasSampler
 from denoised.models.experts import Router
-from denoised.models.family import Family
+from denoised.models.family import Family, warn_once
 from denoised.models.hyperparameters import Hyperparameters
 from denoised.models.layers import FeedForward, Linear, Norm, Scope
 from denoised.runtime.batch import Batch
@@ -18,12 +15,6 @@ from denoised.runtime.kv_cache import CacheLayout, KVCache, LayerCache
 from denoised.runtime.placement import OUTPUT
 from denoised.runtime.weights import Weights
 from denoised.steps import Attention, Rows
-
-
-@cache
-def _warn_once(text: str) -> None:
-    """A network is built several times while it is planned."""
-    structlog.get_logger().warning(text)
 
 
 class _Attention:
@@ -122,7 +113,7 @@ class DiffusionGemma:
         caches = [layer.attention.cache for layer in self._layers]
         self.layout = CacheLayout(caches, step_rows, soft_width=self.width)
         for key in hyper.unknown_keys():
-            _warn_once(f"{weights.file.path} has the key {key}, which we do not know and pass over")
+            warn_once(f"{weights.file.path} has the key {key}, which we do not know and pass over")
 
     def hidden(self, batch: Batch) -> Tensor:
         g = batch.graph

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+
+import structlog
 
 from denoised.chat.syntax import Syntax
 from denoised.decoding.task import Sampler
@@ -22,3 +25,9 @@ class Family:
     @property
     def known_to_llama(self) -> bool:
         return self.vocabulary_as is None
+
+
+@cache
+def warn_once(text: str) -> None:
+    """A model is built several times while it is planned."""
+    structlog.get_logger().warning(text)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from itertools import compress
 from pathlib import Path
 
 import structlog
@@ -10,8 +11,10 @@ from denoised import system
 from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.footprint import Footprint, GpuReading
 from denoised.models.description import Description, describe
+from denoised.models.family import warn_once
+from denoised.runtime.amx import amx_is_broken
 from denoised.runtime.backend import Backend
-from denoised.runtime.devices import Device, choose_gpus
+from denoised.runtime.devices import Device, choose_gpus, unusable_card
 from denoised.runtime.graph_backend import GraphBackend
 from denoised.runtime.llama_backend import LlamaBackend
 from denoised.runtime.placement import Placement, place
@@ -29,7 +32,7 @@ def plan_backend(
 ) -> Backend:
     """The back end knows its sizes, and has allocated nothing yet. `fits` decides `-ngl auto`."""
     model = describe(path)
-    shares = _shares(settings, gpus or choose_gpus(settings.device, settings.rpc))
+    shares = _shares(settings, gpus_in_use(settings, gpus))
     host_experts = model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
     settings = settings.model_copy(update={"backend": _backend_name(model, settings)})
 
@@ -48,25 +51,36 @@ def plan_backend(
     return offloading(wanted if isinstance(wanted, int) and wanted >= 0 else everything)
 
 
-def _shares(settings: Settings, gpus: list[Device]) -> dict[Device, float]:
+def gpus_in_use(settings: Settings, offered: list[Device] | None = None) -> list[Device]:
+    """Those that the options choose. It opens none of them, and needs no model."""
+    gpus = offered or choose_gpus(settings.device, settings.rpc)
     if not gpus:
         if settings.require_gpu:
+            advice = unusable_card() or "in Docker add --gpus all"
             raise StartupError(
-                "--require-gpu is set, but there is no GPU to use; in Docker add --gpus all, "
+                f"--require-gpu is set, but there is no GPU to use; {advice}; "
                 "or allow the CPU with --no-require-gpu"
             )
-        if settings.n_gpu_layers and "n_gpu_layers" in settings.model_fields_set:
-            log.warning("-ngl has no effect: there is no GPU to use")
-        return {}
+        return []
     if settings.split_mode == "none":
         if settings.main_gpu >= len(gpus):
             raise StartupError(f"--main-gpu must be below {len(gpus)}; see --list-devices")
-        return {gpus[settings.main_gpu]: 1.0}
-    if any(settings.tensor_split[len(gpus) :]):
+        gpus = [gpus[settings.main_gpu]]
+    elif any(settings.tensor_split[len(gpus) :]):
         raise StartupError(f"--tensor-split has more shares than the {len(gpus)} GPUs in use")
-    if any(settings.tensor_split):
-        return dict(zip(gpus, settings.tensor_split, strict=False))
-    return {gpu: float(gpu.reading().free or 1) for gpu in gpus}
+    elif any(settings.tensor_split):
+        gpus = list(compress(gpus, settings.tensor_split))
+    return gpus if settings.n_gpu_layers else []
+
+
+def _shares(settings: Settings, gpus: list[Device]) -> dict[Device, float]:
+    if not gpus and settings.n_gpu_layers:
+        if settings.device != ["none"] and (advice := unusable_card()):
+            log.warning(f"running on the CPU: {advice}")
+        elif "n_gpu_layers" in settings.model_fields_set:
+            log.warning("-ngl has no effect: there is no GPU to use")
+    given = [share for share in settings.tensor_split if share]
+    return dict(zip(gpus, given or [gpu.reading().free or 1 for gpu in gpus], strict=False))
 
 
 def _backend_name(model: Description, settings: Settings) -> str:
@@ -78,7 +92,8 @@ def _backend_name(model: Description, settings: Settings) -> str:
             )
         return "llama"
     try:
-        _backend(model, place(model.layers, 0, {}), settings).free()
+        unpacked = settings.model_copy(update={"repack": False})
+        _backend(model, place(model.layers, 0, {}), unpacked).free()
     except UnsupportedByGraph as reason:
         if not known_to_llama:
             raise StartupError(f"{reason}; use another conversion of the model") from None
@@ -89,11 +104,23 @@ def _backend_name(model: Description, settings: Settings) -> str:
     return "graph"
 
 
+def _repacks(model: Description, placement: Placement, settings: Settings) -> bool:
+    # It speeds up narrow steps only, so a canvas gains nothing. And ggml cannot upload repacked
+    # weights, so their wide steps would stay on the CPU.
+    useful = not model.step_rows(settings) and not placement.uploads_host_layers
+    if not (useful if settings.repack is None else settings.repack):
+        return False
+    if not (model.file.is_quantised and amx_is_broken()):
+        return True
+    if settings.repack:
+        warn_once("--repack has no effect: this build's AMX code crashes; rebuild it with GCC 14")
+    return False
+
+
 def _backend(model: Description, placement: Placement, settings: Settings) -> Backend:
     threads = max(settings.threads, 0) or system.usable_cores()
     flash = _FLASH[settings.flash_attn]
-    # It speeds up narrow steps only. A canvas gains nothing, and its weights could not be evicted.
-    repack = not model.step_rows(settings) if settings.repack is None else settings.repack
+    repack = _repacks(model, placement, settings)
     if settings.backend == "llama":
         return LlamaBackend(model.file, placement, threads=threads, flash=flash, repack=repack)
     return GraphBackend(

@@ -11,7 +11,7 @@ from denoised.admission.budget import Budget, choose_pool, fits_gpus, hopeless
 from denoised.admission.capacity import how_many_fit
 from denoised.admission.gate import Gate, Reading
 from denoised.admission.probes import read_host
-from denoised.footprint import HOST, MIB
+from denoised.footprint import HOST
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
 from denoised.runtime.devices import imagined_gpus
@@ -20,7 +20,6 @@ from denoised.settings.plan import PlanOptions
 
 Change = dict[str, Any]  # of options
 
-DRIVER_BYTES = 512 * MIB  # an allowance for what a driver takes of a GPU that we cannot read
 _SHORT_CONTEXTS = (1024, 512)
 
 
@@ -32,12 +31,13 @@ class Plan:
     at_once: int  # 0 if it does not fit
     binding_limit: str
     gpus_suffice: bool
+    uploaded: int  # bytes of weights, at each step
 
 
 class Planner:
     def __init__(self, path: Path, options: PlanOptions) -> None:
         self.model = describe(path)
-        self._gpus = imagined_gpus(options.gpu_memory, DRIVER_BYTES)
+        self._gpus = imagined_gpus(options.gpu_memory)
         host = options.host_memory
         self._host = Reading(host, host) if host else read_host()
 
@@ -57,8 +57,9 @@ class Planner:
             counts = {"memory_limit": 0}
         elif any(each.free < 0 for each in loaded.values()):
             counts = {"free_memory": 0}
-        binding, layers = min(counts, key=counts.__getitem__), backend.placement.memory_layers
-        return Plan(budget, readings, layers, counts[binding], binding, fits(footprint, gpus))
+        binding, layers = min(counts, key=counts.__getitem__), backend.placement.device_layers
+        suffice, uploaded = fits(footprint, gpus), backend.placement.uploads(model.file).total()
+        return Plan(budget, readings, layers, counts[binding], binding, suffice, uploaded)
 
     def remedies(self, settings: Settings) -> list[tuple[Change, Plan]]:
         """Each has been planned, and fits."""

@@ -6,13 +6,18 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import version
 from typing import Any
 
+from denoised import cards
 from denoised.errors import StartupError
-from denoised.footprint import HOST, MIB, GpuReading
-from denoised.runtime.ggml import LIBRARY_FOLDER, DeviceProperties, ggml
+from denoised.footprint import MIB, GpuReading
+from denoised.runtime.ggml import LIBRARY_FOLDER, DeviceProperties, ggml, take_error
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
+_IMAGINED = "imagined"
+# What the driver, a CUDA context and its libraries take of a card that we cannot read.
+_DRIVER_BYTES, _DRIVER_SHARE = 1024 * MIB, 0.005
 
 
 @dataclass(frozen=True)
@@ -31,16 +36,34 @@ class Device:
         return self.kind == _INTEGRATED_GPU
 
     @property
-    def memory(self) -> str:
-        """Whose books its buffers go on: unified memory is the host's."""
-        return self.name if self.kind == _GPU and self.library != "MTL" else HOST
+    def shares_host_memory(self) -> bool:
+        return self.is_integrated or self.library == "MTL"
+
+    @property
+    def takes_host_layers(self) -> bool:
+        """Whether ggml uploads weights from the host to it, for a step of 32 rows or more."""
+        return self.is_gpu and self.library != "RPC"
+
+    @property
+    def may_run_cuda_code(self) -> bool:
+        """ggml builds its CUDA back end for AMD's and Moore Threads' cards too."""
+        return self.library in ("CUDA", "ROCm", "MUSA", _IMAGINED)
+
+    def carve_out(self) -> int:
+        """Memory that the firmware keeps for an integrated GPU, and that the host never sees."""
+        try:
+            return cards.drm_memory(self.reading().pci_id or "")[0]
+        except OSError:
+            return 0
 
     @property
     def buffer_type(self) -> int:
         return int(ggml.backend_dev_buffer_type(self.handle))
 
     def reading(self) -> GpuReading:
-        found = _properties(self.handle)
+        """On CUDA this opens a context of some 500 MB, so ask only about a card in use."""
+        found = DeviceProperties()
+        ggml.backend_dev_get_props(self.handle, ctypes.byref(found))
         pci_id = found.device_id.decode() if found.device_id else None
         description = found.description.decode(errors="replace")
         return GpuReading(self.name, description, pci_id, found.memory_total, found.memory_free)
@@ -78,24 +101,29 @@ class ImaginedGpu(Device):
     free: int
 
     def reading(self) -> GpuReading:
-        return GpuReading(self.name, "imagined", None, self.total, self.free)
+        return GpuReading(self.name, _IMAGINED, None, self.total, self.free)
 
 
-def imagined_gpus(sizes: Sequence[int], taken: int) -> list[Device]:
+def imagined_gpus(sizes: Sequence[int]) -> list[Device]:
+    def free(size: int) -> int:
+        return max(size - _DRIVER_BYTES - int(_DRIVER_SHARE * size), 0)
+
     return [
-        ImaginedGpu(cpu().handle, f"GPU{index}", _GPU, "", size, max(size - taken, 0))
+        ImaginedGpu(cpu().handle, f"GPU{index}", _GPU, _IMAGINED, size, free(size))
         for index, size in enumerate(sizes)
     ]
 
 
-def all_devices() -> list[Device]:
+def all_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
     _load_libraries()
+    for endpoint in rpc_servers:
+        _add_rpc_server(endpoint)
     devices = []
     for index in range(ggml.backend_dev_count()):
         handle = ggml.backend_dev_get(index)
-        found = _properties(handle)
+        name, kind = ggml.backend_dev_name(handle).decode(), ggml.backend_dev_type(handle)
         library = ggml.backend_reg_name(ggml.backend_dev_backend_reg(handle)).decode()
-        devices.append(Device(handle, found.name.decode(), found.type, library))
+        devices.append(Device(handle, name, kind, library))
     return devices
 
 
@@ -109,9 +137,7 @@ def cpu() -> Device:
 
 def choose_gpus(names: Sequence[str], rpc_servers: Sequence[str]) -> list[Device]:
     """Those named, else all, in llama.cpp's order and by its rules."""
-    for endpoint in rpc_servers:
-        _add_rpc_server(endpoint)
-    gpus = {device.name: device for device in all_devices() if device.is_gpu}
+    gpus = {device.name: device for device in all_devices(rpc_servers) if device.is_gpu}
     if list(names) == ["none"]:
         return []
     if unknown := [name for name in names if name not in gpus]:
@@ -120,17 +146,19 @@ def choose_gpus(names: Sequence[str], rpc_servers: Sequence[str]) -> list[Device
         return [gpus[name] for name in names]
     remote = [gpu for gpu in gpus.values() if gpu.library == "RPC"]
     local = [gpu for gpu in gpus.values() if gpu not in remote]
+    local = [gpu for gpu in local if not gpu.is_integrated] or local
+    if len({gpu.library for gpu in local}) < 2:
+        return [*remote, *local]
     # One card may be seen by two libraries, such as CUDA and Vulkan.
     by_card: dict[str, Device] = {}
-    for gpu in [gpu for gpu in local if not gpu.is_integrated] or local:
+    for gpu in local:
         by_card.setdefault(gpu.reading().pci_id or gpu.name, gpu)
     return [*remote, *by_card.values()]
 
 
-def describe_devices(rpc_servers: Sequence[str]) -> str:
-    choose_gpus([], rpc_servers)
+def describe_devices(devices: Sequence[Device]) -> str:
     lines = ["Available devices:"]
-    for device in all_devices():
+    for device in devices:
         found = device.reading()
         sizes = (
             f" ({found.total // MIB} MiB, {found.free // MIB} MiB free)" if device.is_gpu else ""
@@ -139,9 +167,31 @@ def describe_devices(rpc_servers: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
+def unusable_card() -> str | None:
+    """For a host where ggml has no GPU: which card is there all the same, and what to do."""
+    if any(device.is_gpu for device in all_devices()) or cards.hidden_on_purpose():
+        return None
+    if card := cards.nvidia_card():
+        library = "cuda"
+    elif card := cards.amd_card():
+        library = "vulkan"
+    else:
+        return None
+    if any(LIBRARY_FOLDER.glob(f"*ggml-{library}.*")):
+        return (
+            f"this build's {library} back end cannot open {card} ({take_error()}); "
+            "update the driver, or build with a toolkit that is no newer than it"
+        )
+    image = "use the cuda image, or " if library == "cuda" else ""
+    return (
+        f"this build has no back end for {card}; {image}run: "
+        f"CMAKE_ARGS=-DGGML_{library.upper()}=ON pip install --force-reinstall --no-deps "
+        f"--no-cache-dir llama-cpp-python=={version('llama-cpp-python')}"
+    )
+
+
 @cache
 def _add_rpc_server(endpoint: str) -> None:
-    _load_libraries()
     registry = ggml.backend_reg_by_name(b"RPC")
     if not registry:
         raise StartupError("--rpc needs a llama-cpp-python built with -DGGML_RPC=ON")
@@ -165,9 +215,3 @@ def _load_libraries() -> None:
 def _extension(registry: int, name: bytes, *signature: Any) -> Any:
     address = ggml.backend_reg_get_proc_address(registry, name)
     return ctypes.CFUNCTYPE(*signature)(address) if address else None
-
-
-def _properties(handle: int) -> DeviceProperties:
-    found = DeviceProperties()
-    ggml.backend_dev_get_props(handle, ctypes.byref(found))
-    return found

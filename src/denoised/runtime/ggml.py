@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import re
+import sys
 from collections import deque
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -18,7 +20,7 @@ log = structlog.get_logger()
 
 Tensor = NewType("Tensor", int)
 
-F32, F16, I32 = 0, 1, 26
+F32, F16, Q8_0, I32 = 0, 1, 8, 26
 PRECISION_F32 = 10
 USAGE_WEIGHTS = 1
 
@@ -30,7 +32,16 @@ LIBRARY_FOLDER = Path(
 class TensorHead(ctypes.Structure):
     """The first fields of `ggml_tensor`, for which ggml has no accessors."""
 
-    _fields_ = (("type", c_int), ("buffer", c_void_p), ("ne", c_int64 * 4), ("nb", c_size_t * 4))
+    _fields_ = (
+        ("type", c_int),
+        ("buffer", c_void_p),
+        ("ne", c_int64 * 4),
+        ("nb", c_size_t * 4),
+        ("op", c_int),
+        ("op_params", c_int * 16),
+        ("flags", c_int),
+        ("src", c_void_p * 10),
+    )
 
 
 class InitParams(ctypes.Structure):
@@ -81,7 +92,9 @@ _GGML = {
     "graph_node": "p:pi",
     "new_tensor_4d": "p:pillll",
     "nbytes": "z:p",
+    "is_quantized": "b:i",
     "op_desc": "s:p",
+    "set_abort_callback": "p:p",
     "type_name": "s:i",
     "set_input": "-:p",
     "set_output": "-:p",
@@ -115,12 +128,16 @@ _GGML = {
     "backend_reg_name": "s:p",
     "backend_dev_count": "z:",
     "backend_dev_get": "p:z",
+    "backend_dev_name": "s:p",
+    "backend_dev_type": "i:p",
     "backend_dev_get_props": "-:pp",
     "backend_dev_backend_reg": "p:p",
     "backend_dev_buffer_type": "p:p",
     "backend_dev_init": "p:ps",
     "backend_dev_supports_op": "b:pp",
+    "backend_graph_compute": "i:pp",
     "backend_free": "-:p",
+    "backend_buft_name": "s:p",
     "backend_buft_alloc_buffer": "p:pz",
     "backend_buft_get_alloc_size": "z:pp",
     "backend_alloc_ctx_tensors_from_buft": "p:pp",
@@ -204,6 +221,7 @@ def new_tensor(context: int, kind: int, shape: tuple[int, ...]) -> Tensor:
 
 
 _ERROR_LEVEL = 4
+_FOLDERS = re.compile(r"\S*/(?=[\w.-]+:\d)")  # of the build, in front of a source file's name
 _errors: deque[str] = deque(maxlen=8)
 
 
@@ -222,5 +240,13 @@ def _on_log(level: int, text: bytes, _: object) -> None:
         log.debug(line)
 
 
+def _on_abort(place_and_reason: bytes) -> None:
+    """ggml aborts with little more than "CUDA error". The cause is in what it logged before."""
+    reason = "; ".join([*_errors, place_and_reason.decode(errors="replace")])
+    print(_FOLDERS.sub("", reason), file=sys.stderr, flush=True)
+
+
+_abort_callback = ctypes.CFUNCTYPE(None, c_char_p)(_on_abort)
+ggml.set_abort_callback(_abort_callback)
 _log_callback = llama_cpp.llama_log_callback(_on_log)
 llama_cpp.llama_log_set(_log_callback, c_void_p())

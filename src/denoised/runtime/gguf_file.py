@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from denoised.errors import StartupError
-from denoised.runtime.ggml import GgufParams, gguf, take_error
+from denoised.runtime.ggml import GgufParams, ggml, gguf, take_error
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {
@@ -43,6 +43,10 @@ class GgufFile:
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(ggml.is_quantized(tensor.kind) for tensor in self.tensors.values())
 
     def required(self, key: str) -> Any:
         if key not in self.metadata:

@@ -74,6 +74,11 @@ class Graph:
     def restore(self, snapshot: bytes) -> None:
         ctypes.memmove(ggml.get_mem_buffer(self._context), snapshot, len(snapshot))
 
+    def allocate_on(self, buffer_type: int) -> int | None:
+        """Puts every tensor in one new buffer, to compute without a scheduler."""
+        buffer: int | None = ggml.backend_alloc_ctx_tensors_from_buft(self._context, buffer_type)
+        return buffer
+
     def nodes(self) -> Iterator[Tensor]:
         return (ggml.graph_node(self.handle, i) for i in range(ggml.graph_n_nodes(self.handle)))
 

@@ -18,9 +18,10 @@ from denoised.runtime.head import DeviceOutput, Head
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.network import Network
 from denoised.runtime.placement import OUTPUT, Placement
-from denoised.runtime.scheduler import Scheduler
+from denoised.runtime.scheduler import Backends, Scheduler
 from denoised.runtime.store import TensorStore
 from denoised.runtime.weights import Weights
+from denoised.runtime.workspace import grow_cuda_pool, workspace_size
 from denoised.steps import Adjustment, Attention, Output, Question, Rows
 
 MOST_REQUESTS = 16  # in one step
@@ -37,6 +38,7 @@ class _Scratch:
     """All that the steps of every request share."""
 
     tokens: int
+    backends: Backends
     layers: Scheduler
     head: Head
     store: TensorStore
@@ -45,9 +47,28 @@ class _Scratch:
     def schedulers(self) -> tuple[Scheduler, ...]:
         return self.layers, self.head.products, self.head.summaries
 
+    def workspaces(self) -> Bytes:
+        """Of each GPU, for the live graphs."""
+        return Bytes(
+            {
+                gpu.name: workspace_size(gpu, [s.graph for s in self.schedulers if gpu in s.gpus])
+                for gpu in self.layers.gpus
+            }
+        )
+
+    def reserve(self) -> None:
+        """Takes all that the live graphs need. Growing a pool needs room, so that comes first."""
+        workspaces = self.workspaces()
+        for gpu in self.layers.gpus:
+            if gpu.library == "CUDA":
+                grow_cuda_pool(gpu, self.backends.handles[gpu], workspaces[gpu.name])
+        for scheduler in self.schedulers:
+            scheduler.reserve()
+
     def free(self) -> None:
         for scheduler in self.schedulers:
             scheduler.free()
+        self.backends.free()
         self.store.free()
 
 
@@ -85,13 +106,14 @@ class GraphBackend:
         for tokens in doublings(longest):
             with self._rehearsal(tokens) as (trial, cache):
                 contexts[tokens] = cache.store.sizes() + Bytes({HOST: _BOOKKEEPING})
-                layers = trial.layers.measure()
+                workspaces, layers = trial.workspaces(), trial.layers.measure()
                 # The CPU converts a product's input in a buffer that the scheduler does not report.
                 unreported = Bytes({HOST: layers[HOST] // 8})
                 head = trial.head.products.measure() + trial.head.summaries.measure()
-                scratch[tokens] = layers + unreported + head + trial.store.sizes()
+                scratch[tokens] = layers + unreported + workspaces + head + trial.store.sizes()
         weights = self._weights
-        return Footprint(weights.sizes(), weights.mapped_bytes, Curve(contexts), Curve(scratch))
+        found = Footprint(weights.sizes(), weights.mapped_bytes, Curve(contexts), Curve(scratch))
+        return self.placement.charged(found, weights.file)
 
     def declined_operations(self) -> list[str]:
         gpus = self.placement.gpus
@@ -114,8 +136,7 @@ class GraphBackend:
         try:
             scratch.store.allocate()
             self._build_largest(scratch, cache)
-            for scheduler in scratch.schedulers:
-                scheduler.reserve()
+            scratch.reserve()
         finally:
             cache.free()
 
@@ -165,16 +186,18 @@ class GraphBackend:
 
     def _new_scratch(self, tokens: int) -> _Scratch:
         network, device, store = self._network, self.placement.layers[OUTPUT], TensorStore()
-        scheduler = partial(Scheduler, self.placement.gpus, self.threads)
+        backends = Backends(gpus := self.placement.gpus, self.threads)
+        for_head = partial(Scheduler, backends, [device] if device.is_gpu else [], _HEAD_NODES)
         chunk = _HEAD_ROWS_ON_GPU if device.is_gpu else _HEAD_ROWS_ON_CPU
         head = Head(
             network,
             hidden=store.new(device, F32, (network.width, self._step_rows(tokens))),
             logits=store.new(device, F32, (network.vocabulary_size, chunk)),
-            products=scheduler(_HEAD_NODES),
-            summaries=scheduler(_HEAD_NODES),
+            products=for_head(),
+            summaries=for_head(),
         )
-        return _Scratch(tokens, scheduler(_NODES_A_LAYER * len(self.placement.layers)), head, store)
+        nodes = _NODES_A_LAYER * len(self.placement.layers)
+        return _Scratch(tokens, backends, Scheduler(backends, gpus, nodes), head, store)
 
     def _build(self, scratch: _Scratch, work: Work, graph: Graph) -> Batch:
         batch = Batch(graph, work, flash=self._flash)

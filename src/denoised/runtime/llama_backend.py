@@ -64,15 +64,10 @@ class LlamaBackend:
     def footprint(self, longest: int) -> Footprint:
         weights = Bytes()
         for name, tensor in self._file.tensors.items():
-            layer = int(name.split(".")[1]) if name.startswith("blk.") else OUTPUT
-            device = (
-                self.placement.of_experts(layer)
-                if "_exps." in name
-                else self.placement.layers[layer]
-            )
-            weights[HOST if name == "token_embd.weight" else device.memory] += tensor.size
+            weights[self.placement.of_tensor(name).name] += tensor.size
         contexts = {tokens: self._context_size(tokens) for tokens in doublings(longest)}
-        return Footprint(weights, weights[HOST], Curve(contexts), Curve({longest: Bytes()}))
+        found = Footprint(weights, weights[HOST], Curve(contexts), Curve({longest: Bytes()}))
+        return self.placement.charged(found, self._file)
 
     def _context_size(self, tokens: int) -> Bytes:
         """A bound from the model's sizes: llama.cpp's C interface does not report its buffers."""
@@ -84,8 +79,8 @@ class LlamaBackend:
         scores = tokens * (2 if self._flash is not False else 2 + heads)
         layer = int(4 * tokens * (experts * (4 * inner + 2 * width) + 6 * width + scores))
         logits = 4 * min(tokens, _MOST_OUTPUTS) * self._vocabulary_size
-        size = Bytes({device.memory: layer for device in self.placement.layers})
-        size[self.placement.layers[OUTPUT].memory] += logits
+        size = Bytes({device.name: layer for device in self.placement.layers})
+        size[self.placement.layers[OUTPUT].name] += logits
         size[HOST] += logits + _CONTEXT_OVERHEAD
         return size
 

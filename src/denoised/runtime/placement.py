@@ -5,8 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 
-from denoised.footprint import GpuReading
-from denoised.runtime.devices import Device, cpu
+from denoised.footprint import Footprint, GpuReading
+from denoised.runtime.devices import Device, ImaginedGpu, cpu
+from denoised.runtime.gguf_file import GgufFile
 
 OUTPUT = -1  # the head counts as one more layer, after the last
 
@@ -25,16 +26,45 @@ class Placement:
         return {gpu.name: self.layers.count(gpu) for gpu in self.gpus}
 
     @property
-    def memory_layers(self) -> dict[str, int]:
-        """By whose books they are on."""
-        return dict(Counter(device.memory for device in self.layers))
+    def device_layers(self) -> dict[str, int]:
+        return dict(Counter(device.name for device in self.layers))
 
     def readings(self) -> list[GpuReading]:
-        """Of the GPUs in use that have memory of their own."""
-        return [gpu.reading() for gpu in self.gpus if gpu.memory == gpu.name]
+        return [gpu.reading() for gpu in self.gpus]
+
+    @property
+    def uploads_host_layers(self) -> bool:
+        return any(gpu.takes_host_layers for gpu in self.gpus)
+
+    def of_tensor(self, name: str) -> Device:
+        if name == "token_embd.weight":  # a step reads only a few of its rows
+            return cpu()
+        return self.of_experts(_layer(name)) if "_exps." in name else self.layers[_layer(name)]
+
+    def uploads(self, file: GgufFile) -> Counter[int]:
+        """By layer, the bytes of weights that a wide step copies from the host to a GPU."""
+        sizes = Counter[int]()
+        for name, tensor in file.tensors.items():
+            if self.uploads_host_layers and name.startswith("blk."):
+                sizes[_layer(name)] += 0 if self.of_tensor(name).is_gpu else tensor.size
+        return sizes
+
+    def charged(self, footprint: Footprint, file: GgufFile) -> Footprint:
+        """Adds what ggml's sizes leave out for a GPU that is imagined, or has unified memory."""
+        for gpu in self.gpus:
+            if isinstance(gpu, ImaginedGpu):
+                largest_upload = max(self.uploads(file).values(), default=0)
+                footprint = footprint.on_any_card(gpu.name, largest_upload)
+            elif gpu.shares_host_memory:
+                footprint = footprint.also_on_host(gpu.name, gpu.carve_out())
+        return footprint
 
     def of_experts(self, layer: int) -> Device:
         return cpu() if layer < self.host_expert_layers else self.layers[layer]
+
+
+def _layer(tensor_name: str) -> int:
+    return int(tensor_name.split(".")[1]) if tensor_name.startswith("blk.") else OUTPUT
 
 
 def place(

@@ -1,7 +1,8 @@
 """ggml's scheduler, which holds one live graph and the scratch memory for it."""
 
 import ctypes
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from denoised.errors import GenerationFailed, OutOfMemory
@@ -15,13 +16,25 @@ Built = TypeVar("Built")
 _KEPT_GRAPHS = 8
 
 
+class Backends:
+    """ggml's back end for each of these GPUs, and for the CPU."""
+
+    def __init__(self, gpus: list[Device], threads: int) -> None:
+        self.handles = {device: device.open(threads) for device in [*gpus, cpu()]}
+
+    def free(self) -> None:
+        for handle in self.handles.values():
+            ggml.backend_free(handle)
+
+
 class Scheduler:
-    def __init__(self, gpus: list[Device], threads: int, capacity: int) -> None:
+    def __init__(self, backends: Backends, gpus: list[Device], capacity: int) -> None:
+        """Schedulers that share their back ends also share each GPU's workspace."""
+        self.gpus = gpus
         self._devices = [*gpus, cpu()]
         self._capacity = capacity
-        self._backends = [device.open(threads) for device in self._devices]
-        backends = (ctypes.c_void_p * len(self._backends))(*self._backends)
-        self._handle = ggml.backend_sched_new(backends, None, len(backends), capacity, False, True)
+        self._backends = [backends.handles[device] for device in self._devices]
+        self._handle = self._new_handle()
         self._kept: dict[Hashable, tuple[Graph, bytes, Any]] = {}  # the latest used is last
         self._live: Hashable = None
         self.graph = Graph(1)
@@ -54,13 +67,13 @@ class Scheduler:
         """The scratch that the live graph needs. A scheduler that has measured cannot compute."""
         sizes = (ctypes.c_size_t * len(self._devices))()
         ggml.backend_sched_reserve_size(self._handle, self.graph.handle, sizes)
-        total = Bytes()
-        for device, size in zip(self._devices, sizes, strict=True):
-            total[device.memory] += size
-        return total
+        return Bytes({each.name: size for each, size in zip(self._devices, sizes, strict=True)})
 
     def allocate(self) -> None:
         if not ggml.backend_sched_alloc_graph(self._handle, self.graph.handle):
+            # It has lost its buffer but kept its plan, and would crash on the same graph again.
+            ggml.backend_sched_free(self._handle)
+            self._handle = self._new_handle()
             raise OutOfMemory(f"no memory for a step's scratch ({take_error()})")
 
     def reserve(self) -> None:
@@ -81,9 +94,24 @@ class Scheduler:
     def free(self) -> None:
         ggml.backend_sched_free(self._handle)
         self._kept.clear()
-        for backend in self._backends:
-            ggml.backend_free(backend)
+
+    def _new_handle(self) -> int:
+        count = len(self._backends)
+        backends = (ctypes.c_void_p * count)(*self._backends)
+        return int(ggml.backend_sched_new(backends, None, count, self._capacity, False, True))
 
     def _switch(self, graph: Graph) -> None:
         ggml.backend_sched_reset(self._handle)
         self.graph, self._live = graph, None
+
+
+@contextmanager
+def own_scheduler(gpus: list[Device], threads: int, capacity: int) -> Iterator[Scheduler]:
+    """For work outside the steps."""
+    backends = Backends(gpus, threads)
+    scheduler = Scheduler(backends, gpus, capacity)
+    try:
+        yield scheduler
+    finally:
+        scheduler.free()
+        backends.free()

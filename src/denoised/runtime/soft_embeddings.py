@@ -12,7 +12,7 @@ import numpy as np
 from denoised import system
 from denoised.runtime.ggml import F16, I32, Tensor, ggml
 from denoised.runtime.graph import Graph, shape
-from denoised.runtime.scheduler import Scheduler
+from denoised.runtime.scheduler import own_scheduler
 from denoised.runtime.store import write
 
 PIECE_TOKENS = 8192
@@ -21,16 +21,15 @@ _HEADROOM = 16384.0
 
 
 def fill_pieces(table: Tensor, pieces: Sequence[Tensor]) -> None:
-    scheduler = Scheduler([], system.usable_cores(), capacity=16)
-    for index, piece in enumerate(pieces):
-        g, count = scheduler.new_graph(), shape(piece)[0]
-        tokens = g.input(I32, count)
-        result = g.output(g.cast(g.transpose(g.get_rows(table, tokens)), F16))
-        scheduler.allocate()
-        write(tokens, np.arange(count, dtype=np.int32) + index * PIECE_TOKENS)
-        scheduler.compute()
-        ggml.backend_tensor_copy(result, piece)
-    scheduler.free()
+    with own_scheduler([], system.usable_cores(), capacity=16) as scheduler:
+        for index, piece in enumerate(pieces):
+            g, count = scheduler.new_graph(), shape(piece)[0]
+            tokens = g.input(I32, count)
+            result = g.output(g.cast(g.transpose(g.get_rows(table, tokens)), F16))
+            scheduler.allocate()
+            write(tokens, np.arange(count, dtype=np.int32) + index * PIECE_TOKENS)
+            scheduler.compute()
+            ggml.backend_tensor_copy(result, piece)
 
 
 def soft_embeddings(g: Graph, pieces: Sequence[Tensor], probabilities: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from denoised.runtime.ggml import (
     head,
     new_context,
     new_tensor,
+    take_error,
 )
 
 _MOST_TENSORS = 4096
@@ -60,7 +61,7 @@ class TensorStore:
     def sizes(self) -> Bytes:
         total = Bytes()
         for shelf in self._shelves.values():
-            total[shelf.device.memory] += shelf.size
+            total[shelf.device.name] += shelf.size
         return total
 
     def allocate(self, *, weights: bool = False) -> None:
@@ -70,7 +71,9 @@ class TensorStore:
             shelf.buffer = ggml.backend_alloc_ctx_tensors_from_buft(shelf.context, buffer_type)
             if not shelf.buffer:
                 self.free()
-                raise OutOfMemory(f"{shelf.device.name} refused {shelf.size // MIB} MiB")
+                raise OutOfMemory(
+                    f"{shelf.device.name} refused {shelf.size // MIB} MiB ({take_error()})"
+                )
             if weights:
                 ggml.backend_buffer_set_usage(shelf.buffer, USAGE_WEIGHTS)
         if not weights:

@@ -13,7 +13,8 @@ from denoised.admission.budget import fits_gpus
 from denoised.chat.tokenizer import Tokenizer
 from denoised.footprint import HOST, MIB
 from denoised.models.description import describe
-from denoised.runtime.devices import describe_devices
+from denoised.models.loading import gpus_in_use
+from denoised.runtime.devices import cpu, describe_devices
 from denoised.selftest.trial import ROWS, Trial, run_trial
 from denoised.settings import Settings
 from denoised.steps import Floats
@@ -30,7 +31,7 @@ _SAMPLING_TOLERANCE = 0.02
 
 def check(path: Path, settings: Settings) -> bool:
     """Returns whether all is well."""
-    model = describe(path)
+    model, gpus = describe(path), gpus_in_use(settings)
     vocabulary = model.load_vocabulary()
     traits = model.traits(vocabulary, settings.mask_token, settings.shift_logits)
     text = np.array(Tokenizer(vocabulary).encode(_TEXT * 3)[: 2 * ROWS], np.int32)
@@ -45,7 +46,7 @@ def check(path: Path, settings: Settings) -> bool:
 
     _say(f"denoised {__version__}, llama-cpp-python {version('llama-cpp-python')}")
     _say(f"Python {platform.python_version()} on {platform.platform()}")
-    _say(describe_devices(settings.rpc))
+    _say(describe_devices([cpu(), *gpus]))
     _say(f"Model: {path.name} ({model.file.architecture})")
     ours = trial()
     verdicts = _describe(ours, settings)

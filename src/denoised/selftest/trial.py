@@ -57,10 +57,9 @@ def run_trial(path: Path, settings: Settings, fits: Fits, text: Ints, traits: Tr
             # On a flat distribution rounding may move a draw to a neighbour, so most must agree.
             np.median(found.confidence - plain.confidence),
         )
-        names = [device.name for device in backend.placement.layers]
         return Trial(
             backend=backend.name,
-            layers={name: names.count(name) for name in names},
+            layers=backend.placement.device_layers,
             logits=logits,
             sampling_error=float(np.max([np.abs(each).max() for each in differences])),
             declined=backend.declined_operations(),

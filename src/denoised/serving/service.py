@@ -19,6 +19,7 @@ from denoised.serving.run import Run
 from denoised.serving.station import Station, open_station
 from denoised.serving.trace import Trace
 from denoised.settings import Settings
+from denoised.settings.admission import LARGEST_POOL
 
 log = structlog.get_logger()
 
@@ -121,6 +122,12 @@ def _greet(settings: Settings, station: Station, url: str) -> None:
         log.warning(f"anyone who can reach {url} can use it; set --api-key")
     if not station.model.description.chat_template and not settings.chat_template_file:
         log.warning("the model has no chat template; chats become lines of 'role: content'")
+    asked = min(settings.max_concurrent, LARGEST_POOL)
+    if settings.context_pool_size is None and budget.pool_size < asked:
+        log.warning(
+            f"memory holds only {budget.pool_size} of the {asked} warm contexts that -np asks for; "
+            "-c makes each smaller, and denoised plan shows the sizes"
+        )
     if not settings.model and not settings.hf_repo:
         gpu_bytes = sum(gpu.total for gpu in planned.gpus)
         advice = suggestion(gpu_bytes, budget.totals[HOST])

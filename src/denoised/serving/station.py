@@ -1,9 +1,11 @@
 """A loaded model with its engine and its queue: all that exists only once loading has ended."""
 
 import asyncio
+import multiprocessing
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -20,12 +22,13 @@ from denoised.errors import InvalidRequest, StartupError
 from denoised.fetch.locate import locate
 from denoised.footprint import HOST, MIB
 from denoised.models.description import Description, describe
-from denoised.models.loading import plan_backend
+from denoised.models.loading import gpus_in_use, plan_backend
 from denoised.serving.model import Model
 from denoised.serving.sampling import canvas_length_of, configured
 from denoised.serving.sizing import Sizer
 from denoised.settings import Settings
 from denoised.settings.admission import DEFAULT_MAX_TOKENS
+from denoised.telemetry.logs import configure_logs
 
 Result = TypeVar("Result")
 
@@ -62,6 +65,8 @@ class Station:
 
 
 async def open_station(settings: Settings, monitor: Monitor) -> Station:
+    if settings.require_gpu and not (settings.model and settings.model.exists()):
+        await _in_background(partial(_check_devices, settings))
     description = await _in_background(lambda: describe(locate(settings)))
     fits = partial(fits_gpus, settings, description.usual_context)
     engine = Engine(description.longest(settings), settings.step_timeout, monitor.update)
@@ -95,6 +100,16 @@ async def open_station(settings: Settings, monitor: Monitor) -> Station:
         traits=replace(model.traits, has_cache=on_graph, step_rows=description.step_rows(settings)),
         at_start=at_start,
     )
+
+
+def _check_devices(settings: Settings) -> None:
+    """Before a download of many gigabytes. In a child, so that this process loads no driver."""
+    spawning = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawning, configure_logs, ("error",)) as child:
+        try:
+            child.submit(gpus_in_use, settings).result()
+        except BrokenProcessPool:
+            raise StartupError("the search for GPUs crashed; check their driver") from None
 
 
 def _default_sampler(description: Description, settings: Settings, planned: Planned) -> Sampler:

@@ -8,7 +8,7 @@ from denoised.settings.decoding import MOST_TOKENS
 from denoised.settings.option import Also, Options
 
 LONGEST_CONTEXT = 1 << 24
-USUAL_POOL_SIZE = 4
+USUAL_POOL_SIZE, LARGEST_POOL = 4, 256
 DEFAULT_MAX_TOKENS = 256
 
 Tokens = Annotated[int, Field(ge=0, le=LONGEST_CONTEXT)]
@@ -34,7 +34,9 @@ class ContextOptions(Options):
 class PoolOptions(Options):
     """The pool"""
 
-    context_pool_size: Annotated[int | None, Also("--ctx-pool-size"), Field(ge=0, le=256)] = None
+    context_pool_size: Annotated[
+        int | None, Also("--ctx-pool-size"), Field(ge=0, le=LARGEST_POOL)
+    ] = None
     """Warm contexts. Unset is `--max-concurrent`, else 4, or as many as the budget allows."""
     context_pool_n_ctx: Annotated[Tokens, Also("--ctx-pool-n-ctx")] = 0
     """Their length. 0 is `--n-ctx`, else 2048 for a masked model and 8192 for a canvas model."""

@@ -67,6 +67,6 @@ class RuntimeOptions(Options):
     """Flash attention. `auto` uses it where the device has it."""
     repack: bool | None = None
     """Copy weights into the layout that the CPU multiplies fastest, rather than keep them mapped.
-    Unset is on for masked models, and off for canvas models."""
+    Unset is on for masked models without a GPU."""
     step_timeout: Annotated[float, Field(gt=0)] = 600
     """Seconds that one step may take before the engine counts as hung, and is restarted."""

@@ -1,0 +1,42 @@
+"""The graphics cards that the system sees, whether or not this build of ggml can use them."""
+
+import os
+from pathlib import Path
+
+import pynvml
+
+from denoised.cgroups import ROOT
+
+_LEAST_USEFUL = 4 << 30  # below this it is a processor's display unit
+_HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
+
+
+def drm_memory(pci_id: str, root: Path = ROOT) -> tuple[int, int]:
+    """A card's own memory: all, and used. Only AMD's driver tells; otherwise it is an OSError."""
+    for device in root.glob("sys/class/drm/card*/device"):
+        if device.resolve().name == pci_id:
+            total, used = ((device / f"mem_info_vram_{n}").read_text() for n in ("total", "used"))
+            return int(total), int(used)
+    raise FileNotFoundError(f"no DRM card at {pci_id}")
+
+
+def hidden_on_purpose() -> bool:
+    return any(os.environ.get(name) in ("", "-1") for name in _HIDING)
+
+
+def nvidia_card() -> str | None:
+    """The name of the first one."""
+    try:
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)))
+    except pynvml.NVMLError:
+        return None
+
+
+def amd_card(root: Path = ROOT) -> str | None:
+    """A container sees all cards in sysfs, so only those with a device file count."""
+    for size in root.glob("sys/class/drm/renderD*/device/mem_info_vram_total"):
+        ours = (root / "dev/dri" / size.parents[1].name).exists()
+        if ours and (total := int(size.read_text())) >= _LEAST_USEFUL:
+            return f"an AMD GPU of {total >> 20} MiB"
+    return None

@@ -1,0 +1,48 @@
+"""Whether ggml's AMX kernels work in this build.
+
+Some releases of GCC drop the stores that configure AMX's tiles (GCC bug 114098). Then the first
+product of repacked, quantised weights kills the process. So a child process tries one.
+"""
+
+import subprocess
+import sys
+from functools import cache
+
+import numpy as np
+
+from denoised import system
+from denoised.runtime.devices import cpu
+from denoised.runtime.ggml import F32, Q8_0, ggml
+from denoised.runtime.scheduler import own_scheduler
+from denoised.runtime.store import TensorStore, write
+
+_SIZE = 64
+
+
+@cache
+def amx_is_broken() -> bool:
+    if not _amx_buffer_type():
+        return False
+    return subprocess.run([sys.executable, "-m", __name__], capture_output=True).returncode != 0
+
+
+def _amx_buffer_type() -> int | None:
+    offered = cpu().repacking_buffer_types()
+    return next((each for each in offered if ggml.backend_buft_name(each) == b"AMX"), None)
+
+
+def _multiply() -> None:
+    store = TensorStore()
+    weights = store.new(cpu(), Q8_0, (_SIZE, _SIZE), _amx_buffer_type())
+    store.allocate(weights=True)
+    write(weights, np.zeros(ggml.nbytes(weights), np.uint8))
+    with own_scheduler([], threads=1, capacity=16) as scheduler:
+        graph = scheduler.new_graph()
+        graph.output(graph.matmul(weights, graph.input(F32, _SIZE, _SIZE)))
+        scheduler.allocate()
+        scheduler.compute()
+
+
+if __name__ == "__main__":
+    system.no_core_dumps()
+    _multiply()

@@ -1,0 +1,59 @@
+"""The memory that a GPU back end takes for itself during an operation, and does not report.
+
+CUDA and Vulkan convert the operands of a product in a pool that grows on demand, and abort if it
+cannot. So we bound that pool from the graph, and reserve it with the compute buffer.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from denoised.errors import GenerationFailed, OutOfMemory
+from denoised.footprint import MIB
+from denoised.runtime.devices import Device
+from denoised.runtime.ggml import F16, F32, PRECISION_F32, Tensor, ggml, head
+from denoised.runtime.graph import Graph, shape
+
+_TILES = 32 * MIB  # partial sums of split products and of attention, on the largest cards
+_SLACK = 64 * MIB  # cuBLAS's handle, and what a batch of mixed steps adds to the compute buffer
+_ROW = 4096
+
+
+def workspace_size(gpu: Device, graphs: Sequence[Graph]) -> int:
+    """An operation gives its part back when it ends, so the largest one counts."""
+    largest = max((_converted(node) for graph in graphs for node in graph.nodes()), default=0)
+    return largest + (_TILES + _SLACK if gpu.may_run_cuda_code else 0)
+
+
+def _converted(node: Tensor) -> int:
+    operation = ggml.op_desc(node)
+    if operation not in (b"MUL_MAT", b"MUL_MAT_ID"):
+        return 0
+    matrix, rows = head(node).src[:2]
+    kind, (width, height, *_), results = head(matrix).type, shape(matrix), prod(shape(node))
+    inputs = width * results // height  # a row counts once for each of its experts
+    if operation == b"MUL_MAT_ID":
+        # Unquantised experts work on sorted copies of their inputs and results.
+        return 2 * inputs if ggml.is_quantized(kind) else 4 * inputs + 6 * results
+    if kind == F32:
+        return 0
+    if head(node).op_params[0] == PRECISION_F32:
+        return 4 * prod(shape(matrix))
+    return 2 * (prod(shape(rows)) + results)
+
+
+def grow_cuda_pool(gpu: Device, backend: int, workspace: int) -> None:
+    """Takes the pool now, when a lack of memory is still an error and not an abort.
+
+    ggml has no call for that. So this runs a product whose F16 input must be converted to F32.
+    """
+    graph = Graph(8)
+    rows = graph.input(F16, _ROW, (workspace - _SLACK) // (4 * _ROW))
+    graph.run(graph.matmul_f32(graph.input(F16, _ROW, 1), rows))
+    buffer = graph.allocate_on(gpu.buffer_type)
+    try:
+        if not buffer or gpu.reading().free < workspace:
+            raise OutOfMemory(f"{gpu.name} has no room for {workspace // MIB} MiB of workspace")
+        if status := ggml.backend_graph_compute(backend, graph.handle):
+            raise GenerationFailed(f"{gpu.name} failed a product with status {status}")
+    finally:
+        ggml.backend_buffer_free(buffer)
