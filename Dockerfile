@@ -5,7 +5,7 @@ ARG CUDA_VERSION=12.8.1
 FROM ubuntu:24.04 AS cpu-build
 WORKDIR /src
 COPY scripts/image scripts/image
-RUN scripts/image/install-packages build-essential python3-venv
+RUN scripts/image/install-packages build-essential g++-14 python3-venv
 COPY pyproject.toml ./
 RUN scripts/image/build-llama /opt/denoised
 COPY README.md LICENSE ./
@@ -17,7 +17,7 @@ FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS cuda-build
 ARG CUDA_ARCHITECTURES="75;80;86;89;90;120a"
 WORKDIR /src
 COPY scripts/image scripts/image
-RUN scripts/image/install-packages build-essential python3-venv
+RUN scripts/image/install-packages build-essential g++-14 python3-venv
 COPY pyproject.toml ./
 RUN CMAKE_ARGS="-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}" \
     scripts/image/build-llama /opt/denoised
@@ -31,6 +31,10 @@ RUN /opt/image/install-packages && useradd --uid 10001 denoised && install -d -o
 COPY --from=cuda-build /opt/denoised /opt/denoised
 # Without --gpus all, it would otherwise run on the CPU, a hundred times slower.
 ENV DENOISED_REQUIRE_GPU=true
+# GKE mounts the driver here, and CUDA's images no longer look there.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH}:/usr/local/nvidia/lib64
+# For a card that has no kernels in the image, the driver compiles them. The volume keeps them.
+ENV CUDA_CACHE_PATH=/models/cuda-cache CUDA_CACHE_MAXSIZE=4294967296
 ENV PATH=/opt/denoised/bin:$PATH DENOISED_HOST=0.0.0.0 XDG_CACHE_HOME=/models
 USER 10001
 WORKDIR /models

@@ -5,6 +5,7 @@ serve run denoised.replicas:build hf_repo=diffusiongemma
 
 import asyncio
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import ray
@@ -35,7 +36,7 @@ def build(arguments: dict[str, Any]) -> Any:
     options = {"host": "0.0.0.0", "require_gpu": gpus > 0} | options_named(options, "the arguments")
     settings = load_settings(options, os.environ)
     if replicas is None:
-        replicas = max(ray.cluster_resources().get("GPU", 0) // gpus, 1) if gpus else 1
+        replicas = max(_gpus_in_cluster() // gpus, 1) if gpus else 1
     deployment = serve.deployment(
         _Replica,
         name="denoised",
@@ -45,6 +46,12 @@ def build(arguments: dict[str, Any]) -> Any:
         graceful_shutdown_timeout_s=settings.drain_timeout + _SHUTDOWN_SLACK_SECONDS,
     )
     return deployment.bind(settings)
+
+
+def _gpus_in_cluster() -> float:
+    # `serve run` calls us before it connects. We leave again, or it would skip its own options.
+    with nullcontext() if ray.is_initialized() else ray.init():
+        return float(ray.cluster_resources().get("GPU", 0))
 
 
 class _Replica:

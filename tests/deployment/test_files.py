@@ -39,6 +39,13 @@ def test_compose_and_the_images_have_real_options():
     assert int(service["stop_grace_period"][:-1]) > settings.drain_timeout
 
 
+def test_the_cuda_image_finds_a_mounted_driver_and_keeps_compiled_kernels():
+    stage = (ROOT / "Dockerfile").read_text().split(" AS cuda\n")[1].split("\nFROM ")[0]
+    variables = dict(re.findall(r"(\w+)=(\S+)", stage))
+    assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")
+    assert Path(variables["CUDA_CACHE_PATH"]).is_relative_to(re.search(r"VOLUME (\S+)", stage)[1])
+
+
 def test_the_health_check(tiny):
     def status(port):
         command = [sys.executable, ROOT / "scripts/image/healthcheck"]
