@@ -17,6 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2 # for Mesa's software Vulkan driver
       - uses: actions/cache@v4
         with:
           path: |
@@ -24,4 +25,4 @@ jobs:
             ~/.cache/huggingface
           key: ${{ runner.os }}-${{ hashFiles('pyproject.toml') }}
       - run: .ci/run
-      - run: scripts/environment ray && scripts/test tests/deployment/test_replicas.py
+      - run: scripts/environment ray && scripts/test tests/deployment

@@ -1,0 +1,166 @@
+"""Every step's logits on the GPU, against the CPU's, libllama's and those of `transformers`."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from denoised.decoding.decoder import decoder_for
+from denoised.decoding.task import CanvasSampler, MaskedSampler, Penalties, Task, Traits
+from denoised.models import llada
+from denoised.models.description import describe
+from denoised.runtime.graph import ROPE_HALVES
+from denoised.steps import HostOutput
+from scripts import published
+from scripts.gemma import full_size
+from scripts.gemma.layout import Sizes
+from tests.support.backends import full_pass, loaded, some_tokens
+from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
+from tests.support.tiny import MASK, write_masked
+
+MASKED = ["llada", "llada-moe", "dream", "rnd1"]
+DENSE, CANVAS = ["llada", "dream"], "diffusion-gemma"
+PLACEMENTS = {
+    "full": {"n_gpu_layers": 99},
+    "no flash": {"n_gpu_layers": 99, "flash_attn": "off"},
+    "partial": {"n_gpu_layers": 2},
+    "experts on the host": {"n_gpu_layers": 99, "cpu_moe": True},
+}
+# A row's error is a share of its spread, and unrelated logits give 1.4. These bound the median row
+# of a whole run, and that of its worst step. Quantised products round their input to 8 bits.
+TOLERANCE, QUANTISED_TOLERANCE = 0.02, 0.05
+# Rounding may send a row to another expert, and a step may have only that row.
+WORST_DENSE, WORST_WITH_EXPERTS = 0.1, 0.35
+
+
+def row_errors(found, expected):
+    return (found - expected).std(axis=-1) / expected.std(axis=-1)
+
+
+@pytest.fixture
+def assert_close(record_property):
+    def check(steps, family, tolerance=TOLERANCE):
+        usual, worst = np.median(np.concatenate(steps)), np.max(list(map(np.median, steps)))
+        record_property("median row", f"{usual:.4f}")
+        record_property("worst step", f"{worst:.4f}")
+        assert usual < tolerance
+        assert worst < (WORST_DENSE if family in DENSE else WORST_WITH_EXPERTS)
+
+    return check
+
+
+class Both:
+    """The CPU's output of a step. Whatever is asked of it is also asked of the GPU's."""
+
+    def __init__(self, rows, cpu, gpu, errors, agreements):
+        self._cpu, self._gpu, self._agreements = cpu, gpu, agreements
+        self.logits = cpu.logits
+        if len(rows.outputs):
+            every = np.arange(len(rows.outputs), dtype=np.int32)
+            self._found = gpu.logits(every)
+            errors.append(row_errors(self._found, cpu.logits(every)))
+
+    def summary(self, question):
+        found, plain = self._gpu.summary(question), HostOutput(self._found).summary(question)
+        self._agreements.extend((found.drawn == plain.drawn) & (found.best == plain.best))
+        return self._cpu.summary(question)
+
+
+def tasks(model):
+    family, size = model.file.architecture, len(model.file.metadata["tokenizer.ggml.tokens"])
+    canvas = family == CANVAS
+    traits = Traits(
+        size,
+        frozenset(),
+        -1 if canvas else MASK,
+        family in ("dream", "rnd1"),
+        step_rows=40 * canvas,
+    )
+    for seed, length in enumerate((5, 37, 330 if canvas else 101)):  # 330 wraps a sliding layer
+        masked = MaskedSampler(0.8 * seed, 1 - 0.1 * seed, block_length=4, tail_length=24)
+        sampler = CanvasSampler(16, 3) if canvas else masked
+        penalties = Penalties(repetition=1.2, bias={9: 2.0}) if seed == 1 else Penalties()
+        prompt = some_tokens(length, size, seed)
+        yield Task(prompt, 32 if canvas else 8, seed, sampler, traits, penalties, top_logprobs=3)
+
+
+def errors_of_each_step(path, placement):
+    """Three requests share each step. The CPU's choices lead both, so a tie cannot part them."""
+    errors, agreements = [], []
+    usual = {"tokens": 512, "step_rows": 40, "threads": 1, "max_concurrent": 16}
+    with loaded(path, **usual) as (cpu, _), loaded(path, **usual, **placement) as (gpu, _):
+        assert gpu.placement.gpus and not cpu.placement.gpus
+        decoders = [decoder_for(task).steps() for task in tasks(describe(path))]
+        contexts = {each: (cpu.new_context(512), gpu.new_context(512)) for each in decoders}
+        offered = {each: next(each) for each in decoders}
+        while offered:
+            outputs = [
+                backend.run([(contexts[each][side], rows) for each, rows in offered.items()])
+                for side, backend in enumerate((cpu, gpu))
+            ]
+            for (each, rows), *pair in zip(list(offered.items()), *outputs, strict=True):
+                try:
+                    offered[each] = each.send(Both(rows, *pair, errors, agreements))
+                except StopIteration:
+                    del offered[each]
+        for pair in contexts.values():
+            for context in pair:
+                context.free()
+    assert np.mean(agreements) > 0.98, "the GPU samples otherwise than NumPy"
+    return errors
+
+
+def cases(quick):
+    for family in [*MASKED, CANVAS]:
+        for placement in PLACEMENTS:
+            if placement != "experts on the host" or family not in DENSE:
+                marks = [pytest.mark.quick] if placement in quick else []
+                yield pytest.param(family, placement, marks=marks)
+
+
+@pytest.mark.parametrize(("family", "placement"), list(cases(quick=("full", "partial"))))
+def test_every_step_equals_the_cpus(tmp_path, assert_close, family, placement):
+    path = RANDOM_CANVAS if family == CANVAS else write_masked(tmp_path / "m.gguf", family)
+    assert_close(errors_of_each_step(path, PLACEMENTS[placement]), family)
+
+
+def write_narrow(path, family):
+    """The published types and head sizes, which choose other kernels, on a small body."""
+    if family == CANVAS:
+        sizes = Sizes(512, 4096, 16, 256, 96, (True, False), 16, 8, 4, global_kv_heads=1)
+        full_size.write(path, replace(sizes, experts=16, expert_inner=96))
+        return path
+    (model,) = (each for each in published.MASKED.values() if each.architecture == family)
+    heads = {"heads": 4, "kv_heads": 4 if model.kv_heads == model.heads else 1}
+    small = replace(model, vocabulary=512, layers=2, width=512, inner=256, **heads)
+    return published.write_masked(path, replace(small, experts=min(model.experts, 16)))
+
+
+@pytest.mark.parametrize(("family", "placement"), list(cases(quick=())))
+def test_every_step_equals_the_cpus_in_the_published_types(
+    tmp_path, assert_close, family, placement
+):
+    path = write_narrow(tmp_path / "m.gguf", family)
+    assert_close(errors_of_each_step(path, PLACEMENTS[placement]), family, QUANTISED_TOLERANCE)
+
+
+@pytest.mark.parametrize("family", MASKED)
+def test_a_full_pass_equals_libllamas_on_the_same_gpu(tmp_path, assert_close, family):
+    path, tokens = write_narrow(tmp_path / "m.gguf", family), some_tokens(70)
+    ours, theirs = (
+        full_pass(path, tokens, backend=backend, n_gpu_layers=99) for backend in ("graph", "llama")
+    )
+    assert_close([row_errors(ours, theirs)], family, QUANTISED_TOLERANCE)
+
+
+@pytest.mark.parametrize("flash", ["auto", "off"])
+def test_diffusiongemma_equals_transformers(assert_close, flash):
+    steps = row_errors(replay(n_gpu_layers=99, flash_attn=flash), EXPECTED.logits)
+    assert_close(steps, CANVAS)
+
+
+def test_the_tolerance_notices_a_wrong_graph(tiny_file, monkeypatch):
+    expected = full_pass(tiny_file, tokens := some_tokens(40))
+    monkeypatch.setattr(llada, "ROPE_NEIGHBOURS", ROPE_HALVES)
+    found = full_pass(tiny_file, tokens, n_gpu_layers=99)
+    assert np.median(row_errors(found, expected)) > WORST_DENSE
