@@ -67,9 +67,9 @@ class MaskedDecoder:
         return Rows(sequence[start:], start, len(sequence), Attention.TWO_WAY, readers - start)
 
     def _fill(self, block: Block) -> Generator[Rows, Output, None]:
-        sampler, stale, refresh = self._sampler, None, False
+        sampler, slots, stale, refresh = self._sampler, self._slots, None, False
         for step in count():  # only a grammar, by reopening slots, can outlast the block's steps
-            masked = self._slots.open_in(block.start, block.end)
+            masked = slots.open_in(block.start, block.end)
             if not len(masked) or self._may_stop():
                 return
             least = quota(sampler, len(masked), min(step, block.steps - 1), block.steps, self._rng)
@@ -85,9 +85,7 @@ class MaskedDecoder:
             may_end = not sampler.end_needs_full_pass or len(rows.tokens) == rows.visible
             changed = self._commit(masked[: len(rows.outputs)], output, least, may_end)
             # A step that could offer only end tokens is followed by a full pass.
-            refresh = not may_end and len(self._slots.open_in(block.start, block.end)) >= len(
-                masked
-            )
+            refresh = not may_end and len(masked) <= len(slots.open_in(block.start, block.end))
             stale = changed if self._caching else None
             self._first_stale = int(changed.min(initial=block.end))
 

@@ -6,7 +6,6 @@ import os
 import queue
 import signal
 import socket
-import sys
 import threading
 import time
 from collections import deque
@@ -92,7 +91,7 @@ class Child:
             for line in lines:
                 self._last_lines.append((time.monotonic(), " ".join(line.split())))
                 with suppress(OSError):
-                    sys.stderr.write(line)
+                    os.write(2, line.encode())  # a stuck reader must not hold sys.stderr's lock
 
     def _fate(self) -> str:
         code = self._process.exitcode or 0

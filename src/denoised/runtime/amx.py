@@ -23,7 +23,8 @@ _SIZE = 64
 def amx_is_broken() -> bool:
     if not _amx_buffer_type():
         return False
-    return subprocess.run([sys.executable, "-m", __name__], capture_output=True).returncode != 0
+    command = [sys.executable, "-P", "-m", __name__]
+    return subprocess.run(command, capture_output=True).returncode != 0
 
 
 def _amx_buffer_type() -> int | None:

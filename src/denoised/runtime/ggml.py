@@ -3,7 +3,6 @@
 import ctypes
 import os
 import re
-import sys
 from collections import deque
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -243,7 +242,7 @@ def _on_log(level: int, text: bytes, _: object) -> None:
 def _on_abort(place_and_reason: bytes) -> None:
     """ggml aborts with little more than "CUDA error". The cause is in what it logged before."""
     reason = "; ".join([*_errors, place_and_reason.decode(errors="replace")])
-    print(_FOLDERS.sub("", reason), file=sys.stderr, flush=True)
+    os.write(2, f"{_FOLDERS.sub('', reason)}\n".encode())
 
 
 _abort_callback = ctypes.CFUNCTYPE(None, c_char_p)(_on_abort)

@@ -10,7 +10,7 @@ from math import prod
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.footprint import MIB
 from denoised.runtime.devices import Device
-from denoised.runtime.ggml import F16, F32, PRECISION_F32, Tensor, ggml, head
+from denoised.runtime.ggml import F16, F32, PRECISION_F32, Tensor, ggml, head, take_error
 from denoised.runtime.graph import Graph, shape
 
 _TILES = 32 * MIB  # partial sums of split products and of attention, on the largest cards
@@ -51,7 +51,9 @@ def grow_cuda_pool(gpu: Device, backend: int, workspace: int) -> None:
     graph.run(graph.matmul_f32(graph.input(F16, _ROW, 1), rows))
     buffer = graph.allocate_on(gpu.buffer_type)
     try:
-        if not buffer or gpu.reading().free < workspace:
+        if not buffer:
+            raise OutOfMemory(f"{gpu.name} has no room for its workspace ({take_error()})")
+        if gpu.reading().free < workspace:
             raise OutOfMemory(f"{gpu.name} has no room for {workspace // MIB} MiB of workspace")
         if status := ggml.backend_graph_compute(backend, graph.handle):
             raise GenerationFailed(f"{gpu.name} failed a product with status {status}")

@@ -39,6 +39,7 @@ class Choice:
         publish: Callable[[Part | Redraw], None],
     ) -> None:
         self.trace = trace
+        self._task = task
         self._station = station
         self._settings = station.budget.settings
         self._tokenizer = station.model.tokenizer
@@ -50,7 +51,6 @@ class Choice:
         ends = task.traits.end_tokens
         self._sketch = Sketch(index, self._parser, ends, publish) if request.diffusing else None
         prompt = request.prompts[index // request.choices]
-        self._task = task
         self._blank_tokens = station.model.blank_tokens if isinstance(prompt, Chat) else None
         self._echo = prompt if request.echo else ""
         self._grammar = grammar
@@ -85,12 +85,11 @@ class Choice:
         )
         trace.finish_reason = "length" if not ended else "tool_calls" if parser.calls else "stop"
         self._outbox.finish(trace.finish_reason)
-        if trace.effort.retries == MOST_RETRIES and set(self._tokens) <= (
-            self._blank_tokens or set()
-        ):
+        is_blank = set(self._tokens).issubset(self._blank_tokens or ())
+        if is_blank and trace.effort.retries == MOST_RETRIES:
             log.warning(
                 f"request {trace.ticket.request_id} has an empty reply after {MOST_RETRIES} "
-                "retries; the model answers more reliably with --reasoning on"
+                "retries; try --reasoning on"
             )
         raw = self._tokenizer.decode(self._tokens)
         trace.raw_chars, trace.clean_chars = len(raw), self._outbox.answer_chars
