@@ -116,4 +116,4 @@ def _upload(plan: Json) -> str:
 def _about_uploads(plans: list[Json]) -> list[str]:
     if not any(each["uploaded_bytes_per_step"] for each in plans):
         return []
-    return ["That is at the best speed of PCIe 4.0 x16. A step with no upload takes tens of ms."]
+    return ["That is at the best speed of PCIe 4.0 x16."]
