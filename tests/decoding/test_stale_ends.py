@@ -65,6 +65,6 @@ def test_a_stale_step_does_not_cut_the_reply_short(options, guide):
 
 
 @pytest.mark.parametrize("steps", [3, 6, 9])
-def test_the_most_steps_still_hold(steps):
+def test_a_block_outlasts_its_steps_by_at_most_one(steps):
     reply, offered = run(dreams(diffusion_steps=steps))
-    assert len(reply.tokens) == LENGTH and len(offered) <= steps
+    assert len(reply.tokens) == LENGTH and len(offered) <= steps + reply.blocks

@@ -77,15 +77,13 @@ class MaskedDecoder:
                 least = max(least, 1)
             elif not least:
                 continue  # the pass would change nothing
-            # The last step that the user allows must be able to commit an end token.
-            is_last = sampler.diffusion_steps and step >= block.steps - 1
-            refresh |= bool(sampler.end_needs_full_pass and is_last)
             rows = self._rows(block, masked, stale, least, refresh)
             output = yield from self._predict(rows)
             may_end = not sampler.end_needs_full_pass or len(rows.tokens) == rows.visible
-            changed = self._commit(masked[: len(rows.outputs)], output, least, may_end)
-            # A step that could offer only end tokens is followed by a full pass.
-            refresh = not may_end and len(masked) <= len(slots.open_in(block.start, block.end))
+            changed, withheld = self._commit(masked[: len(rows.outputs)], output, least, may_end)
+            # End tokens that were withheld get a full pass, once nothing else moves the block on.
+            stalled = len(masked) <= len(slots.open_in(block.start, block.end))
+            refresh = withheld and (stalled or step >= block.steps - 1)
             stale = changed if self._caching else None
             self._first_stale = int(changed.min(initial=block.end))
 
@@ -121,29 +119,31 @@ class MaskedDecoder:
         unguided = (yield replace(rows, tokens=without_prompt)).logits(every)
         return HostOutput(guided + np.float32(self._sampler.guidance_scale) * (guided - unguided))
 
-    def _commit(self, masked: Ints, output: Output, least: int, may_end: bool) -> Ints:
-        """Returns the slots that changed."""
+    def _commit(self, masked: Ints, output: Output, least: int, may_end: bool) -> tuple[Ints, bool]:
+        """Returns the slots that changed, and whether an end token was withheld."""
         slots, before = self._slots, self._slots.tokens.copy()
         if self._task.penalties.follow_the_reply:
             self._change = adjustment(self._task, before)
         picks = self._pick(output, len(masked))
         chosen = self._chosen(picks, least)
-        withheld = [] if may_end else list(self._task.traits.end_tokens)
-        if withheld:
-            chosen &= ~np.isin(picks.summary.drawn, withheld)
-        slots.commit(masked, picks.summary, chosen)
+        barred = frozenset() if may_end else self._task.traits.end_tokens
+        ends = np.array([token in barred for token in picks.summary.drawn.tolist()])
+        withheld = bool((chosen & ends).any())
+        slots.commit(masked, picks.summary, chosen & ~ends)
 
         def choose(ahead: int, guide: Guide) -> tuple[int, Odds] | None:
+            nonlocal withheld
             for row in np.flatnonzero(masked == len(self.reply.tokens) + ahead).tolist():
                 own = self._pick(allowed_only(output, row, guide), 1).summary
-                if own.drawn[0] in withheld:
+                if own.drawn[0] in barred:
+                    withheld = True
                     break
                 alternatives = self._task.top_logprobs or 0
                 return int(own.drawn[0]), Odds.of(own, 0, own.confidence[0], alternatives)
             return None
 
         slots.advance(choose)
-        return np.flatnonzero(slots.tokens != before).astype(np.int32)
+        return np.flatnonzero(slots.tokens != before).astype(np.int32), withheld
 
     def _pick(self, output: Output, rows: int) -> Picks:
         alternatives = self._task.top_logprobs or 0
