@@ -1,0 +1,59 @@
+"""What users saw of a release, and what they stored with it, still holds. More may be added."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.compatibility import observe
+from tests.support.server import run_command
+
+ROOT = Path(__file__).parents[2]
+RELEASE = Path(__file__).with_name("b1c795e")
+RECORDED = json.loads((RELEASE / "observed.json").read_text())
+
+
+def lost(recorded, found, path=""):
+    """What the release had that is now missing or different. A list of names may grow."""
+    if isinstance(recorded, dict) and isinstance(found, dict):
+        parts = (lost(each, found.get(key), f"{path}/{key}") for key, each in recorded.items())
+        return [line for part in parts for line in part]
+    if isinstance(recorded, list) and isinstance(found, list):
+        return [f"{path} lacks {each}" for each in recorded if each not in found]
+    return [] if recorded == found else [f"{path} was {recorded!r}, and is {found!r}"]
+
+
+def test_the_comparison_allows_more_and_nothing_else():
+    assert lost({"a": [1], "b": 2}, {"a": [0, 1], "b": 2, "c": 3}) == []
+    assert len(lost({"a": [1], "b": {"c": 2}, "d": 3}, {"a": [], "b": {"c": 1}})) == 3
+
+
+def test_flags_variables_and_the_builder():
+    assert lost(RECORDED["flags"], observe.of_the_command_line()) == []
+    assert set(RECORDED["variables"]) <= observe.variables_in(
+        (ROOT / "docs/options.md").read_text()
+    )
+    assert observe.of_the_builder() == RECORDED["builder"]
+
+
+@pytest.mark.parametrize(("form", "flags"), [("summary", []), ("full", ["--audit-full"])])
+def test_routes_bytes_keys_and_metrics(tmp_path, form, flags):
+    assert lost(RECORDED[form], observe.of_the_api(tmp_path, *flags)) == []
+
+
+@pytest.mark.parametrize("family", ["llada", "llada-moe", "dream", "rnd1", "diffusion-gemma"])
+def test_seeded_replies_and_admissions_figures(tmp_path, family):
+    found = observe.of_a_model(tmp_path, observe.model_file(tmp_path, family))
+    assert RECORDED[family]["replies"] and lost(RECORDED[family], found) == []
+
+
+@pytest.mark.parametrize("form", ["summary", "full"])
+def test_its_audit_logs_open_whole(form):
+    found = json.loads(run_command("audit", "--json", RELEASE / f"audit-{form}.jsonl").stdout)
+    assert found["skipped_lines"] == {"damaged": 0, "other": 0}
+    assert lost(RECORDED[f"{form} digest"], found) == []
+
+
+@pytest.mark.parametrize("name", RECORDED["configs"])
+def test_its_config_files_open_whole(name):
+    assert observe.settings_of(["--config", RELEASE / name]) == RECORDED["configs"][name]
