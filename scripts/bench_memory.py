@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 from denoised.fetch.starter import starter_path
-from scripts.gemma import full_size
-from scripts.gemma.layout import Sizes
-from tests.support.server import Server, peak_resident_mib
+from scripts.ggufs import gemma
+from scripts.ggufs.gemma_layout import Sizes
+from scripts.support.server import Server, peak_resident_mib
 
 # DiffusionGemma's attention and window, on a body that is small enough to fill on a CPU.
 CANVAS = Sizes(
@@ -50,7 +50,7 @@ def main(flags):
     failed = False
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        full_size.write(folder / "canvas.gguf", CANVAS)
+        gemma.write(folder / "canvas.gguf", CANVAS)
         for kind, path in (("masked", starter_path()), ("canvas", folder / "canvas.gguf")):
             for context in CONTEXTS[kind]:
                 for prompt in ("short", "full"):

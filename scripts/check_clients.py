@@ -11,8 +11,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from tests.support.cases import CASES, DATA
-from tests.support.server import Server
+from scripts.support.cases import CASES, DATA
+from scripts.support.server import Server
 
 TOOLS = CASES["call"]["request"]["tools"]
 COUNT = CASES["canvases"]["expect"]["content"]

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from tests.support.browser import chromium
-from tests.support.server import Server
+from scripts.support.browser import chromium
+from scripts.support.server import Server
 
 TARGET = Path(__file__).parents[1] / "docs" / "playground.gif"
 QUESTION = "Explain how rain forms."

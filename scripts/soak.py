@@ -15,8 +15,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.cases import CASES, DATA
-from tests.support.server import CLOSING, Server, events_of
+from scripts.support.cases import CASES, DATA
+from scripts.support.server import CLOSING, Server, events_of
 
 CLIENTS, ROUNDS = 8, 10  # each round but the last ends with a kill
 PATIENCE = 60  # a client that waits this long counts as waiting for ever

@@ -6,11 +6,11 @@ from hypothesis import settings
 
 from denoised.fetch.starter import starter_path
 from denoised.telemetry.logs import configure_logs
-from scripts import published
-from tests.support.cases import DATA
+from scripts.ggufs import published
+from scripts.ggufs.tiny import write_masked
+from scripts.support.cases import DATA
+from scripts.support.server import Server
 from tests.support.rpc import RPC_FOLDER
-from tests.support.server import Server
-from tests.support.tiny import write_masked
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.cases import ask, received
-from tests.support.server import Server
+from scripts.support.cases import ask, received
+from scripts.support.server import Server
 
 
 def problems(server, case, stream):

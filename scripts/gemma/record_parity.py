@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from transformers import DiffusionGemmaGenerationConfig, EntropyBoundSamplerConfig
 
-from scripts.gemma.layout import Sizes
 from scripts.gemma.small_model import build, export
-from tests.support.tiny import add_vocabulary
+from scripts.ggufs.gemma_layout import Sizes
+from scripts.ggufs.tiny import add_vocabulary
 
 DATA = Path(__file__).parents[2] / "tests" / "data"
 SIZES = Sizes(

@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from scripts.gemma import full_size
-from tests.support.server import Server, peak_resident_mib
+from scripts.ggufs import gemma
+from scripts.support.server import Server, peak_resident_mib
 
 STEPS = 3
 
@@ -35,12 +35,12 @@ def rehearse(folder, path, flags):
 
 
 def main(parent, *flags):
-    needed = sum(full_size.byte_count(*spec) for spec in full_size.inventory().values())
+    needed = sum(gemma.byte_count(*spec) for spec in gemma.inventory().values())
     if shutil.disk_usage(parent).free < 1.1 * needed:
         sys.exit(f"{parent} needs {1.1 * needed / 1e9:.0f} GB free")
     with tempfile.TemporaryDirectory(dir=parent) as name:
         folder = Path(name).resolve()
-        full_size.write(path := folder / "rehearsal.gguf")
+        gemma.write(path := folder / "rehearsal.gguf")
         print(f"wrote {path.stat().st_size:,} bytes", flush=True)
         rehearse(folder, path, flags)
 

@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
-from scripts.gemma.layout import add_metadata
-from tests.support.tiny import finish
+from scripts.ggufs.gemma_layout import add_metadata
+from scripts.ggufs.tiny import finish
 
 NO_VISION = {
     "hidden_size": 8,

@@ -17,12 +17,12 @@ from denoised.chat.template import ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
 from denoised.telemetry.logs import configure_logs
-from scripts.gemma import toy_vocabulary
-from scripts.gemma.layout import Sizes
 from scripts.gemma.small_model import build, export
+from scripts.ggufs import toy_vocabulary
+from scripts.ggufs.gemma_layout import Sizes
+from scripts.ggufs.toy_vocabulary import TEMPLATE
 
 DATA = Path(__file__).parents[2] / "tests" / "data"
-TEMPLATE = Path(__file__).with_name("toy_template.jinja").read_text()
 SIZES = Sizes(
     vocabulary=toy_vocabulary.SIZE, context=16384, canvas=16, width=96, inner=192,
     sliding=(True, False, True, False), window=16, heads=4,

@@ -15,10 +15,10 @@ import numpy as np
 
 from denoised.footprint import MIB
 from denoised.runtime.devices import Device
-from scripts import published
+from scripts.ggufs import published
+from scripts.ggufs.published import GEMMA
 from scripts.gpu.memory import neighbour, send_longest_prompt
-from scripts.published import GEMMA
-from tests.support.server import Server, run_command
+from scripts.support.server import Server, run_command
 
 Row = tuple[object, ...]
 

@@ -31,10 +31,10 @@ from denoised.settings import Settings
 from denoised.steps import Attention, Rows
 from denoised.tables import table
 from denoised.telemetry.logs import configure_logs
-from scripts import published
+from scripts.ggufs import published
+from scripts.ggufs.published import GEMMA
 from scripts.gpu.memory import neighbour, send_longest_prompt
-from scripts.published import GEMMA
-from tests.support.server import Server
+from scripts.support.server import Server
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,7 @@ from denoised.footprint import MIB
 from denoised.runtime.devices import Device
 from denoised.runtime.ggml import F32
 from denoised.runtime.store import TensorStore
-from tests.support.server import Server
+from scripts.support.server import Server
 
 _REPLY = 256  # one canvas
 

@@ -19,7 +19,7 @@ from denoised import __version__, system
 from denoised.footprint import MIB
 from denoised.runtime.devices import choose_gpus
 from denoised.telemetry.logs import configure_logs
-from scripts import published
+from scripts.ggufs import published
 from scripts.gpu.benchmarks import MODELS, Benchmarks, Row
 
 PARTS = ["tests", "speed", "prefill", "offloading", "long_prompts"]

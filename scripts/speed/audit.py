@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.cases import DATA
-from tests.support.server import COMMAND, Server
+from scripts.support.cases import DATA
+from scripts.support.server import COMMAND, Server
 
 RECORDS = 1_000_000
 

@@ -27,7 +27,7 @@ from denoised.serving.model import Model
 from denoised.serving.request import Chat
 from denoised.settings import Settings
 from denoised.telemetry.logs import configure_logs
-from tests.support.backends import loaded, logits_of, some_tokens, two_way
+from scripts.support.backends import loaded, logits_of, some_tokens, two_way
 
 ROWS, OUTPUTS, REPEATS = 256, 16, 9
 

@@ -14,7 +14,7 @@ from statistics import mean
 from denoised import system
 from denoised.bench.prompts import QUESTIONS, prompt
 from denoised.fetch.starter import starter_path
-from tests.support.server import Server
+from scripts.support.server import Server
 
 PEER = Path(sys.prefix) / "peer" / "llama-diffusion-cli"
 # Tokens before the question, the output limit, and the presets to time.

@@ -13,12 +13,12 @@ import psutil
 
 from denoised.bench.prompts import prompt
 from scripts.bench_memory import CANVAS
-from scripts.gemma import full_size
-from tests.support.server import Server, peak_resident_mib
+from scripts.ggufs import gemma
+from scripts.support.server import Server, peak_resident_mib
 
 
 def next_turn(folder):
-    full_size.write(folder / "canvas.gguf", CANVAS)
+    gemma.write(folder / "canvas.gguf", CANVAS)
     chat = [{"role": "user", "content": prompt(0, 2000)[:1970]}]  # a token for each character
     later = [{"role": "assistant", "content": "The path ends at the bridge."}]
     later.append({"role": "user", "content": "And how long is the walk?"})

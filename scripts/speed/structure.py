@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from scripts.starter.held_out import PREDICTABLE
-from tests.support.server import Server
+from scripts.support.server import Server
 
 TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 PAIRS = [("name", "Ada"), ("city", "Oslo"), ("colour", "red"), ("animal", "fox")]

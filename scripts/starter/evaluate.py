@@ -15,7 +15,7 @@ from statistics import mean
 from denoised.fetch import smol
 from denoised.fetch.starter import ADAPTER, base_folder
 from scripts.starter.held_out import CONVERSATION, FACTS, OPEN, PREDICTABLE
-from tests.support.server import Server
+from scripts.support.server import Server
 
 LIMIT = 192
 PRESETS = "exact", "balanced", "fast"

@@ -13,8 +13,8 @@ from denoised.admission import monitor as monitoring
 from denoised.admission import probes
 from denoised.admission.monitor import Monitor
 from denoised.footprint import GpuReading
+from scripts.support.server import wait_until
 from tests.support.files import tree
-from tests.support.server import wait_until
 
 PCI = "0000:c1:00.0"
 V2 = {

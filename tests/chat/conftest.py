@@ -2,7 +2,7 @@ import pytest
 
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
-from tests.support.tiny import write_masked
+from scripts.ggufs.tiny import write_masked
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ import pytest
 
 from denoised.digest import tally
 from denoised.digest.records import Reader
-from tests.support.cases import DATA
-from tests.support.server import COMMAND, Server, run_command
+from scripts.support.cases import DATA
+from scripts.support.server import COMMAND, Server, run_command
 
 OLD = (DATA / "predecessor-summary.jsonl").read_text()
 START, BEGIN, ADMITTED, COMPLETE, *_ = LINES = OLD.splitlines(keepends=True)

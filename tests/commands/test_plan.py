@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from scripts.ggufs.tiny import write_masked
+from scripts.support.server import refusal, run_command
 from tests.support.hub import hub_environment, stand_in_hub
 from tests.support.rpc import rpc_server
-from tests.support.server import refusal, run_command
-from tests.support.tiny import write_masked
 
 ROOMY_HOST = "--host-memory", "64G"
 

@@ -13,10 +13,10 @@ import tempfile
 from pathlib import Path
 
 from denoised.cli.main import parse
-from tests.support.cases import CASES, DATA
+from scripts.ggufs.tiny import write_masked
+from scripts.support.cases import CASES, DATA
+from scripts.support.server import Server, run_command
 from tests.support.recorded import RANDOM_CANVAS
-from tests.support.server import Server, run_command
-from tests.support.tiny import write_masked
 
 TOY = DATA / "toy-canvas.gguf"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from scripts.support.server import run_command
 from tests.compatibility import observe
-from tests.support.server import run_command
 
 ROOT = Path(__file__).parents[2]
 RELEASE = Path(__file__).with_name("b1c795e")

@@ -6,7 +6,7 @@ import pytest
 from denoised.decoding.decoder import decoder_for
 from denoised.decoding.task import CanvasSampler, Task, Traits
 from denoised.steps import Attention, HostOutput
-from tests.support.backends import decode
+from scripts.support.backends import decode
 
 
 def run(script, max_tokens=3, seed=0, blank=None, **settings):

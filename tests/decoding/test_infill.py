@@ -7,7 +7,7 @@ from denoised.decoding.decoder import decoder_for
 from denoised.decoding.task import CanvasSampler, MaskedSampler, Task, Traits
 from denoised.models.description import describe
 from denoised.steps import Attention, HostOutput
-from tests.support.backends import decode, loaded, some_tokens
+from scripts.support.backends import decode, loaded, some_tokens
 
 SIZE, FIRST = 200, 10
 PROMPT = np.arange(FIRST, FIRST + 3, dtype=np.int32)

@@ -11,7 +11,7 @@ from denoised.decoding.decoder import decoder_for
 from denoised.decoding.task import MaskedSampler, Penalties, Task, Traits
 from denoised.errors import GenerationFailed
 from denoised.steps import HostOutput
-from tests.support.backends import decode, full_pass, loaded, some_tokens
+from scripts.support.backends import decode, full_pass, loaded, some_tokens
 
 SIZE, END, MASK = 12, 0, 1
 PROMPT = np.array([5, 6, 7], np.int32)

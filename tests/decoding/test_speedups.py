@@ -11,8 +11,8 @@ from denoised.decoding.decoder import decoder_for
 from denoised.decoding.task import CanvasSampler, MaskedSampler, Task, Traits
 from denoised.settings.decoding import DecodingOptions
 from denoised.steps import HostOutput
+from scripts.support.backends import decode
 from tests.decoding.test_masked import END, MASK, PROMPT, REFERENCE, SIZE, commits, run, sure_of
-from tests.support.backends import decode
 
 NARROW = MaskedSampler(block_length=32, window_length=4, cheap_rows=16)
 

@@ -10,7 +10,7 @@ from denoised.decoding.task import Task, Traits
 from denoised.models import dream
 from denoised.settings.decoding import DecodingOptions
 from denoised.steps import HostOutput
-from tests.support.backends import decode
+from scripts.support.backends import decode
 
 SIZE, END, MASK, WORD = 8, 0, 1, 4
 PROMPT = np.full(40, 5, np.int32)

@@ -12,9 +12,9 @@ import httpx
 import pytest
 
 from denoised.fetch.catalogue import resolve
+from scripts.support.server import PATIENCE, environment, wait_until
 from tests.support.hub import hub_environment, stand_in_hub
 from tests.support.rpc import rpc_server
-from tests.support.server import PATIENCE, environment, wait_until
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
 

@@ -10,8 +10,8 @@ import httpx
 import psutil
 import pytest
 
+from scripts.support.server import SLOWEST, events_of, wait_until
 from tests.support.rpc import free_port
-from tests.support.server import SLOWEST, events_of, wait_until
 
 pytestmark = [
     pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed"),

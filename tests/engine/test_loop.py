@@ -9,7 +9,7 @@ from denoised.engine.pool import ContextPool
 from denoised.models.description import describe
 from denoised.runtime.graph_backend import MOST_REQUESTS
 from denoised.settings.decoding import DecodingOptions
-from tests.support.backends import loaded, some_tokens, two_way
+from scripts.support.backends import loaded, some_tokens, two_way
 
 PROMPT, BLOCK = 10, 16
 

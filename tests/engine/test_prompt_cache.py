@@ -5,7 +5,7 @@ import pytest
 
 from denoised.engine.prompt_cache import PromptCache, block_names
 from denoised.steps import Attention, Rows
-from tests.support.backends import loaded, logits_of, some_tokens
+from scripts.support.backends import loaded, logits_of, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
 
 

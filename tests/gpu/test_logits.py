@@ -11,12 +11,11 @@ from denoised.models import llada
 from denoised.models.description import describe
 from denoised.runtime.graph import ROPE_HALVES
 from denoised.steps import HostOutput
-from scripts import published
-from scripts.gemma import full_size
-from scripts.gemma.layout import Sizes
-from tests.support.backends import full_pass, loaded, some_tokens
+from scripts.ggufs import gemma, published
+from scripts.ggufs.gemma_layout import Sizes
+from scripts.ggufs.tiny import MASK, write_masked
+from scripts.support.backends import full_pass, loaded, some_tokens
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
-from tests.support.tiny import MASK, write_masked
 
 MASKED = ["llada", "llada-moe", "dream", "rnd1"]
 DENSE, CANVAS = ["llada", "dream"], "diffusion-gemma"
@@ -128,7 +127,7 @@ def write_narrow(path, family):
     """The published types and head sizes, which choose other kernels, on a small body."""
     if family == CANVAS:
         sizes = Sizes(512, 4096, 16, 256, 96, (True, False), 16, 8, 4, global_kv_heads=1)
-        full_size.write(path, replace(sizes, experts=16, expert_inner=96))
+        gemma.write(path, replace(sizes, experts=16, expert_inner=96))
         return path
     (model,) = (each for each in published.MASKED.values() if each.architecture == family)
     heads = {"heads": 4, "kv_heads": 4 if model.kv_heads == model.heads else 1}

@@ -5,7 +5,7 @@ import pytest
 from denoised.models.loading import plan_backend
 from denoised.runtime.devices import imagined_gpus
 from denoised.settings import Settings
-from scripts import published
+from scripts.ggufs import published
 
 
 @pytest.fixture(autouse=True)

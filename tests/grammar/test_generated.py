@@ -19,9 +19,9 @@ from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
 from denoised.settings.decoding import DecodingOptions
-from tests.support.backends import decode, loaded
+from scripts.ggufs.tiny import CHATML, write_masked
+from scripts.support.backends import decode, loaded
 from tests.support.schemas import PARAMETERS, SCHEMAS, validate
-from tests.support.tiny import CHATML, write_masked
 
 LIMIT, EXAMPLES = 200, 30
 OPTIONS = st.builds(

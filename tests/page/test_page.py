@@ -7,10 +7,10 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
-from tests.support.cases import CASES
+from scripts.support.browser import chromium
+from scripts.support.cases import CASES
+from scripts.support.server import environment
 from tests.support.hub import hub_environment, stand_in_hub
-from tests.support.server import environment
 
 MARKUP = "<img src=x onerror=alert(1)><b>it's</b>"
 expect.set_options(timeout=60_000)

@@ -15,10 +15,10 @@ from denoised.runtime.devices import Device, choose_gpus
 from denoised.runtime.ggml import ggml
 from denoised.runtime.graph import describe_node
 from denoised.settings import Settings
-from tests.support.backends import decode, full_pass, loaded, some_tokens
+from scripts.ggufs.tiny import MASK, rewrite, write_masked
+from scripts.support.backends import decode, full_pass, loaded, some_tokens
 from tests.support.recorded import RANDOM_CANVAS, replay
 from tests.support.rpc import CountingRelay, rpc_server
-from tests.support.tiny import MASK, rewrite, write_masked
 
 FAMILIES = ["llada", "llada-moe", "dream", "rnd1", "diffusion-gemma"]
 PLACEMENTS = {

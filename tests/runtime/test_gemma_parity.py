@@ -12,7 +12,7 @@ from denoised.models.experts import Router
 from denoised.runtime import soft_embeddings, weights
 from denoised.runtime.kv_cache import KVCache
 from denoised.steps import Attention, HostOutput
-from tests.support.backends import decode, loaded
+from scripts.support.backends import decode, loaded
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
 
 TOLERANCE = 0.03  # the logits spread by about 1.5; our K/V and GELU are F16

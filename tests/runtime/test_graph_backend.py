@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from denoised.steps import Adjustment, Attention, HostOutput, Question, Rows, Summary
-from scripts.gemma import full_size
-from scripts.gemma.layout import Sizes
-from tests.support.backends import full_pass, loaded, logits_of, some_tokens, two_way
+from scripts.ggufs import gemma
+from scripts.ggufs.gemma_layout import Sizes
+from scripts.ggufs.tiny import masked_shapes, write_masked
+from scripts.support.backends import full_pass, loaded, logits_of, some_tokens, two_way
 from tests.support.recorded import RANDOM_CANVAS
-from tests.support.tiny import masked_shapes, write_masked
 
 
 @pytest.mark.parametrize("flash", ["on", "off"])
@@ -58,7 +58,7 @@ def test_a_canvas_models_weights_stay_mapped_unless_asked(tmp_path):
         experts=8,
         expert_inner=32,
     )
-    full_size.write(path := tmp_path / "m.gguf", sizes)
+    gemma.write(path := tmp_path / "m.gguf", sizes)
     with loaded(path) as (usual, _), loaded(path, repack=False) as (mapped, _):
         assert usual.footprint(256) == mapped.footprint(256)
 

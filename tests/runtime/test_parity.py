@@ -16,8 +16,8 @@ from denoised.errors import StartupError
 from denoised.fetch import smol
 from denoised.fetch.starter import ADAPTER, base_folder
 from denoised.models.description import describe
-from tests.support.backends import decode, full_pass, loaded, some_tokens
-from tests.support.tiny import LAYERS, MASK, write_masked
+from scripts.ggufs.tiny import LAYERS, MASK, write_masked
+from scripts.support.backends import decode, full_pass, loaded, some_tokens
 
 FAMILIES = ["llada", "llada-moe", "dream", "rnd1"]
 BIASES = {

@@ -11,7 +11,7 @@ import trustme
 from denoised.api.app import create_app
 from denoised.serving.service import Service
 from denoised.settings import Settings
-from tests.support.server import Server, refusal
+from scripts.support.server import Server, refusal
 
 
 def bearer(key):

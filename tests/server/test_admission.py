@@ -8,8 +8,8 @@ from contextlib import suppress
 import httpx
 import pytest
 
+from scripts.support.server import CLOSING, SLOWEST, events_of, refusal, wait_until
 from tests.support.recorded import RANDOM_CANVAS
-from tests.support.server import CLOSING, SLOWEST, events_of, refusal, wait_until
 
 # 1 MiB for 16 tokens, and room for 2,560 of them.
 TIGHT = ["--bytes-per-token", 65536, "--model-memory-mb", 10, "--memory-safety-margin-mb", 10]

@@ -7,7 +7,7 @@ import subprocess
 import httpx
 import pytest
 
-from tests.support.server import COMMAND, Server, environment, refusal, wait_until
+from scripts.support.server import COMMAND, Server, environment, refusal, wait_until
 
 
 def test_a_record_explains_who_asked_and_where_the_time_went(toy):

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.server import run_command
+from scripts.support.server import run_command
 
 
 def bench(tmp_path, *flags):

@@ -6,10 +6,10 @@ import pytest
 from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
-from tests.support.cases import CASES, ask, received
+from scripts.ggufs.tiny import rewrite
+from scripts.support.cases import CASES, ask, received
+from scripts.support.server import events_of, refusal
 from tests.support.recorded import RANDOM_CANVAS
-from tests.support.server import events_of, refusal
-from tests.support.tiny import rewrite
 
 COUNT = CASES["canvases"]
 

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from denoised.engine.supervisor import MOST_FAILURES
+from scripts.support.server import CLOSING, SLOWEST, events_of, wait_until
 from tests.support.hub import hub_environment, stand_in_hub
-from tests.support.server import CLOSING, SLOWEST, events_of, wait_until
 
 
 @pytest.fixture

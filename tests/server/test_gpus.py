@@ -10,10 +10,10 @@ from denoised.models import llada
 from denoised.runtime.graph import ROPE_HALVES
 from denoised.selftest.report import check
 from denoised.settings import Settings
+from scripts.ggufs.tiny import write_masked
+from scripts.support.server import refusal, run_command
 from tests.support.recorded import RANDOM_CANVAS
 from tests.support.rpc import free_port, rpc_server
-from tests.support.server import refusal, run_command
-from tests.support.tiny import write_masked
 
 
 @pytest.fixture

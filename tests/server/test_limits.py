@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from tests.support.server import peak_resident_mib, wait_until
+from scripts.support.server import peak_resident_mib, wait_until
 
 USER = {"role": "user", "content": "x"}
 DEEP_CALL = USER | {"tool_calls": [{"function": {"name": "f", "arguments": "[" * 70 + "]" * 70}}]}

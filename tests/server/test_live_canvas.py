@@ -4,8 +4,8 @@ from itertools import pairwise
 import httpx
 import pytest
 
-from tests.support.cases import CASES
-from tests.support.server import events_of
+from scripts.support.cases import CASES
+from scripts.support.server import events_of
 
 
 def frames(server, path="/v1/chat/completions", **body):

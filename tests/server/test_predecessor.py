@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from denoised.cli.main import parse
-from tests.support.cases import DATA
+from scripts.support.cases import DATA
+from scripts.support.server import Server, events_of
 from tests.support.keys import typed_paths
-from tests.support.server import Server, events_of
 
 KEYS = json.loads((DATA / "predecessor-keys.json").read_text())
 DOCS = Path(__file__).parents[2] / "docs"

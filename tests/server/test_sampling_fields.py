@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from tests.support.backends import full_pass
-from tests.support.cases import CASES
-from tests.support.server import events_of
-from tests.support.tiny import MASK
+from scripts.ggufs.tiny import MASK
+from scripts.support.backends import full_pass
+from scripts.support.cases import CASES
+from scripts.support.server import events_of
 
 WARM = {"max_tokens": 6, "temperature": 1}
 

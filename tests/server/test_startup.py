@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from tests.support.server import refusal, run_command
-from tests.support.tiny import write_masked
+from scripts.ggufs.tiny import write_masked
+from scripts.support.server import refusal, run_command
 
 
 def test_a_missing_file(tmp_path):

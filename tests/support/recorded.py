@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from denoised.steps import Attention, Question, Rows
-from tests.support.backends import loaded
-from tests.support.cases import DATA
+from scripts.support.backends import loaded
+from scripts.support.cases import DATA
 
 RANDOM_CANVAS = DATA / "random-canvas.gguf"
 with np.load(DATA / "random-canvas.expected.npz") as arrays:

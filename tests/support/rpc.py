@@ -7,7 +7,7 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tests.support.server import wait_until
+from scripts.support.server import wait_until
 
 RPC_FOLDER = Path(sys.prefix) / "rpc"
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.support.tiny import add_keys
+from scripts.ggufs.tiny import add_keys
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[2] / "tests" / "data"
 CASES = {case["name"]: case for case in json.loads((DATA / "toy-canvas.cases.json").read_text())}
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import gguf
 
-from scripts.gemma import full_size
-from tests.support import tiny
+from scripts.ggufs import gemma, tiny
 
 Tensor = tuple[str, *tuple[int, ...]]  # a type, then a shape in ggml's order
 
@@ -94,7 +93,7 @@ def write_masked(path: Path, model: Masked, *, sparse: bool = False) -> Path:
     writer = gguf.GGUFWriter(path, model.architecture)
     tiny.add_keys(writer, model.keys())
     tiny.add_vocabulary(writer, model.vocabulary)
-    full_size.fill(writer, model.tensors(), sparse=sparse)
+    gemma.fill(writer, model.tensors(), sparse=sparse)
     return path
 
 
@@ -104,7 +103,7 @@ def model_file(name: str, folder: Path, *, sparse: bool = False) -> Path:
     if not path.exists():
         unfinished = path.with_suffix(".partial")
         if name == GEMMA:
-            full_size.write(unfinished, sparse=sparse)
+            gemma.write(unfinished, sparse=sparse)
         else:
             write_masked(unfinished, MASKED[name], sparse=sparse)
         unfinished.replace(path)

@@ -2,11 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 
 import gguf
 
-from tests.support.tiny import add_keys
+from scripts.ggufs.tiny import add_keys
 
+TEMPLATE = Path(__file__).with_name("toy_template.jinja").read_text()
 CONTROL = [
     "<pad>",
     "<eos>",

@@ -2,13 +2,12 @@
 
 import math
 import os
-from pathlib import Path
 
 import gguf
 import numpy as np
 
-from scripts.gemma import toy_vocabulary
-from scripts.gemma.layout import Sizes, add_metadata
+from scripts.ggufs import toy_vocabulary
+from scripts.ggufs.gemma_layout import Sizes, add_metadata
 
 SIZES = Sizes()
 # Which layers have the wider types is inferred from the rule of llama.cpp's quantiser.
@@ -82,9 +81,10 @@ def random_values(rng, name, kind, *shape):
 def write(path, sizes=SIZES, *, sparse=False):
     writer = gguf.GGUFWriter(path, "diffusion-gemma")
     add_metadata(writer, sizes, "rehearsal")
-    template = Path(__file__).with_name("toy_template.jinja").read_text()
     alphabet = ["\n", "▁", *map(chr, range(33, 127)), "he"]
-    toy_vocabulary.add_vocabulary(writer, alphabet, ["h e"], template, sizes.vocabulary)
+    toy_vocabulary.add_vocabulary(
+        writer, alphabet, ["h e"], toy_vocabulary.TEMPLATE, sizes.vocabulary
+    )
     fill(writer, inventory(sizes), sparse=sparse)
 
 
