@@ -1,10 +1,13 @@
 """Each optimisation of the graph back end against its plain path."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
 
+from denoised.models import loading
+from denoised.runtime.devices import Device, cpu
+from denoised.runtime.ggml import ggml
 from denoised.steps import Adjustment, Attention, HostOutput, Question, Rows, Summary
 from scripts.ggufs import gemma
 from scripts.ggufs.gemma_layout import Sizes
@@ -42,25 +45,42 @@ def test_a_reused_graph_equals_a_new_one(tiny_file):
     assert np.array_equal(reused, full_pass(tiny_file, second))
 
 
-def test_repacked_weights_equal_mapped_ones(tmp_path):
+def test_a_pass_without_outputs_leaves_no_graph_for_one_with_them(tiny_file):
+    first, second = some_tokens(30), some_tokens(30, seed=2)
+    with loaded(tiny_file) as (backend, context):
+        backend.run([(context, replace(two_way(first), outputs=first[:0]))])
+        found = logits_of(backend, context, two_way(second))
+    assert np.array_equal(found, full_pass(tiny_file, second))
+
+
+def mapped_share(path, **options):
+    with loaded(path, **options) as (backend, _):
+        footprint = backend.footprint(256)
+    return footprint.mapped / footprint.weights.total()
+
+
+@pytest.fixture
+def repacking(monkeypatch):
+    """Where AMX crashes nothing is repacked, so these tests take ggml's other layout."""
+    offered = cpu().repacking_buffer_types()
+    types = [each for each in offered if ggml.backend_buft_name(each) != b"AMX"]
+    if not types:
+        pytest.skip("this build of ggml repacks nothing")
+    monkeypatch.setattr(Device, "repacking_buffer_types", lambda _: types)
+    monkeypatch.setattr(loading, "amx_is_broken", lambda: False)
+
+
+def test_repacked_weights_equal_mapped_ones(tmp_path, repacking):
     path = write_masked(tmp_path / "m.gguf", quants=["Q4_0"])
+    assert mapped_share(path) < 0.5 < mapped_share(path, repack=False)
     repacked, mapped = (full_pass(path, some_tokens(30), repack=each) for each in (True, False))
-    assert np.abs(repacked - mapped).max() < 0.4
+    assert np.median((repacked - mapped).std(axis=1) / mapped.std(axis=1)) < 0.03
 
 
-def test_a_canvas_models_weights_stay_mapped_unless_asked(tmp_path):
-    sizes = Sizes(
-        vocabulary=512,
-        width=256,
-        inner=64,
-        sliding=(True, False),
-        heads=8,
-        experts=8,
-        expert_inner=32,
-    )
-    gemma.write(path := tmp_path / "m.gguf", sizes)
-    with loaded(path) as (usual, _), loaded(path, repack=False) as (mapped, _):
-        assert usual.footprint(256) == mapped.footprint(256)
+def test_a_canvas_models_weights_stay_mapped_unless_asked(tmp_path, repacking):
+    sizes = Sizes(512, width=256, inner=64, sliding=(True, False), heads=8, experts=8)
+    gemma.write(path := tmp_path / "m.gguf", replace(sizes, expert_inner=32))
+    assert mapped_share(path) == mapped_share(path, repack=False) > mapped_share(path, repack=True)
 
 
 def test_weights_that_are_not_repacked_stay_mapped(tiny_file):

@@ -3,10 +3,16 @@
 import json
 import signal
 import subprocess
+from unittest import mock
 
 import httpx
 import pytest
 
+from denoised.admission.monitor import Monitor
+from denoised.errors import NotReady
+from denoised.serving.recorder import Recorder
+from denoised.serving.trace import Caller
+from denoised.settings import Settings
 from scripts.support.server import COMMAND, Server, environment, refusal, wait_until
 
 
@@ -119,3 +125,14 @@ def test_a_path_that_cannot_be_written_fails_at_start_up(tmp_path, tiny_file):
     assert "cannot write --audit-log" in refusal(
         "-m", tiny_file, "--audit-log", tmp_path / "no" / "a"
     )
+
+
+@pytest.mark.parametrize(("audit", "readings"), [(True, 1), (False, 0)])
+def test_no_record_is_built_unless_it_is_wanted(audit, readings):
+    monitor = Monitor()
+    recorder = Recorder(Settings(audit=audit), monitor)
+    with mock.patch.object(monitor, "host", wraps=monitor.host) as host:
+        recorder.closed(recorder.arrived("/v1/completions", Caller("a")), NotReady("loading"))
+    monitor.stop()
+    assert host.call_count == readings
+    assert b'rejections_total{cause="model_loading"} 1' in recorder.metrics.render([])

@@ -8,8 +8,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from denoised.api.errors import error_response
-from denoised.api.keys import Keys, digest_of
+from denoised.api.keys import Keys
 from denoised.errors import Forbidden, RequestError, Unauthorized
+from denoised.serving.trace import Key
 from denoised.settings import Settings
 from denoised.settings.server import is_loopback
 
@@ -38,7 +39,7 @@ class Access:
                 self._check_browser(headers)
             # The path comes from the scope, never from a URL that the Host header helps to build.
             if self._keys.required and scope["path"] not in self._open:
-                scope["api_key"], scope["key_digest"] = self._identify(headers)
+                scope["api_key"] = self._identify(headers)
         except RequestError as error:
             self._refused(scope, error)
             return await error_response(error)(scope, receive, send)
@@ -58,9 +59,9 @@ class Access:
                 "this server does not answer to pages of that Origin; see --cors-origin"
             )
 
-    def _identify(self, headers: Headers) -> tuple[str, str]:
+    def _identify(self, headers: Headers) -> Key:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        if name := self._keys.name_of(key := offered.strip().encode("latin-1")):
-            return name, digest_of(key).hex()
+        if key := self._keys.find(offered.strip().encode("latin-1")):
+            return key
         raise Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY'")

@@ -19,8 +19,7 @@ def caller_of(scope: Scope) -> Caller:
         x_request_id=scope["request_id"],
         user_agent=headers.get("user-agent", "")[:_LONGEST_USER_AGENT],
         retry_count=int(retries) if re.fullmatch("[0-9]{1,4}", retries) else 0,
-        api_key=scope.get("api_key"),
-        key_digest=scope.get("key_digest", ""),
+        key=scope.get("api_key"),
     )
 
 

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 
 from denoised.errors import StartupError
+from denoised.serving.trace import Key
 from denoised.settings import Settings
 from denoised.settings.text_files import read_text
 
@@ -19,19 +20,19 @@ class Keys:
             entries += [(key, "".join(label)[:64]) for key, *label in found]
         if "api_key" in settings.model_fields_set and not settings.api_key:
             raise StartupError("--api-key is empty; give a key, or leave the option out")
-        digests = [(digest_of(key.encode()), label) for key, label in entries]
-        self._names = {each: label or f"sha256:{each.hex()[:8]}" for each, label in digests}
+        digests = [(_digest(key.encode()), label) for key, label in entries]
+        self._keys = [Key(label or f"sha256:{each[:8]}", each) for each, label in digests]
 
     @property
     def required(self) -> bool:
-        return bool(self._names)
+        return bool(self._keys)
 
-    def name_of(self, offered: bytes) -> str | None:
+    def find(self, offered: bytes) -> Key | None:
         """It takes the same time whichever key matches, and however much of one."""
-        digest = digest_of(offered)
-        matches = [name for each, name in self._names.items() if hmac.compare_digest(each, digest)]
-        return matches[0] if matches else None
+        digest = _digest(offered)
+        matches = [key for key in self._keys if hmac.compare_digest(key.digest, digest)]
+        return matches[-1] if matches else None
 
 
-def digest_of(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()

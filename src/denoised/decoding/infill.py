@@ -1,6 +1,7 @@
 """Fills a hole of unknown length: writes into a roomy one, and cuts where the suffix joins best."""
 
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -20,6 +21,7 @@ class Filler(Protocol):
     """A decoder that shows the model the suffix, behind as many slots as its task's limit."""
 
     reply: Reply
+    company: int
 
     def steps(self) -> Generator[Rows, Output, None]: ...
 
@@ -48,7 +50,7 @@ class InfillDecoder:
         best, tried, hole = _Cut(-np.inf, 0, self.reply), -1, min(_FIRST_HOLE, self._largest)
         while tried < hole:
             self._filler = self._new_filler(replace(self._task, max_tokens=hole))
-            yield from self._filler.steps()
+            yield from self._fill()
             written = self._filler.reply
             self.reply.blocks += written.blocks
             cut = yield from self._best_cut(written, min(tried + 1, len(written.tokens)))
@@ -67,6 +69,16 @@ class InfillDecoder:
         ahead = Draft([], [], []) if written.finish else ahead
         tokens = written.tokens + ahead.tokens
         return Draft(tokens, [1.0] * len(written.tokens) + ahead.sureness, [False] * len(tokens))
+
+    def _fill(self) -> Generator[Rows, Output, None]:
+        """The filler's steps. Before each, it learns the size of the batch."""
+        self._filler.company, steps = self.company, self._filler.steps()
+        with suppress(StopIteration):
+            rows = next(steps)
+            while True:
+                output = yield rows
+                self._filler.company = self.company
+                rows = steps.send(output)
 
     def _best_cut(self, written: Reply, shortest: int) -> Generator[Rows, Output, _Cut]:
         middle, cuts = np.array(written.tokens, np.int32), []

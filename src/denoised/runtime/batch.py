@@ -21,10 +21,15 @@ _NARROWING = 32
 
 def signature(work: Work) -> Hashable:
     """Steps with equal signatures run the same graph, with other inputs."""
-    return _narrowed_size(work), *(
+    each = (
         (cache.serial, len(rows.tokens), cache.keys_in_view(rows), rows.attention, rows.conditioned)
         for cache, rows in work
     )
+    return needs_logits(work), _narrowed_size(work), *each
+
+
+def needs_logits(work: Work) -> bool:
+    return any(len(rows.outputs) for _, rows in work)
 
 
 def _narrowed_size(work: Work) -> int:

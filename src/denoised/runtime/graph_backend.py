@@ -10,7 +10,7 @@ import numpy as np
 
 from denoised.errors import UnsupportedByGraph
 from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
-from denoised.runtime.batch import Batch, Work, signature
+from denoised.runtime.batch import Batch, Work, needs_logits, signature
 from denoised.runtime.ggml import F32
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import Graph, describe_node, shape
@@ -202,7 +202,7 @@ class GraphBackend:
     def _build(self, scratch: _Scratch, work: Work, graph: Graph) -> Batch:
         batch = Batch(graph, work, flash=self._flash)
         hidden = self._network.hidden(batch)
-        if any(len(rows.outputs) for _, rows in work):  # else the last keys and values end it
+        if needs_logits(work):  # else the last keys and values end it
             graph.run(graph.copy_into(hidden, graph.rows(scratch.head.hidden, 0, shape(hidden)[1])))
         return batch
 

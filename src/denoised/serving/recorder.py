@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from functools import partial
 from itertools import count
 
 from denoised import __version__
@@ -13,7 +13,7 @@ from denoised.serving.reports import full, summary
 from denoised.serving.reports.books import Books
 from denoised.serving.reports.readings import Json, Readings
 from denoised.serving.request import Request
-from denoised.serving.trace import Asked, Caller, Trace
+from denoised.serving.trace import Asked, Caller, Moment, Trace
 from denoised.settings import Settings
 from denoised.telemetry.audit import AuditLog
 from denoised.telemetry.metrics import Metrics
@@ -32,13 +32,13 @@ class Recorder:
             monitor, {}, [], settings.gpu_memory_policy
         )
         self._ids = count(1)
-        self._model = {"model": "", "model_arch": ""}
+        self._model: Json = {"model": "", "model_arch": ""}
 
     def server_started(self, books: Books, port: int) -> None:
         self.books, self._readings, model = books, books.now, books.station.model
         self._model = {"model": model.name, "model_arch": model.description.file.architecture}
         ours = {"version": __version__, "backend": books.station.planned.backend}
-        self._write("server_start", None, ours | self._form.server_start(books, port))
+        self._write("server_start", None, lambda: ours | self._form.server_start(books, port))
 
     def arrived(self, endpoint: str, caller: Caller) -> Trace:
         trace = Trace(next(self._ids), endpoint, caller)
@@ -55,12 +55,14 @@ class Recorder:
             stream=request.stream,
             allocation=request.allocation,
         )
-        self._write("request_begin", trace, self._form.request_begin(self.books, trace.asked))
+        self._write(
+            "request_begin", trace, partial(self._form.request_begin, self.books, trace.asked)
+        )
 
     def admitted(self, trace: Trace) -> None:
-        trace.admission = self.books.moment()
-        fields = self._form.request_memory_admitted(self.books, trace, trace.admission)
-        self._write("request_memory_admitted", trace, _waiting(trace) | fields)
+        trace.admission = moment = self.books.moment()
+        fields = partial(self._form.request_memory_admitted, self.books, trace, moment)
+        self._write("request_memory_admitted", trace, lambda: _waiting(trace) | fields())
 
     def closed(self, trace: Trace, error: RequestError | None = None) -> None:
         """Only the first call for a request writes."""
@@ -69,24 +71,9 @@ class Recorder:
         trace.closed_at = time.monotonic()
         _count(self.metrics, trace, error)
         if error:
-            outcome = {"error": error.message, "cause": error.code, "param": error.param}
-            fields = (
-                outcome
-                | error.numbers
-                | _account(trace)
-                | self._form.request_error(self._readings())
-            )
-            self._write("request_error", trace, fields)
-        elif trace.admission:
-            reasons = [choice.finish_reason for choice in trace.choices]
-            ours = {
-                "success": True,
-                "finish_reason": reasons[0],
-                "choices": len(reasons),
-                "seed": trace.seed,
-            }
-            fields = self._form.generation_complete(self.books, trace, trace.admission)
-            self._write("generation_complete", trace, ours | _account(trace) | fields)
+            self._write("request_error", trace, partial(self._failure, trace, error))
+        elif moment := trace.admission:
+            self._write("generation_complete", trace, partial(self._success, trace, moment))
 
     async def settle(self) -> None:
         """At the very end: closes what is still open, such as uploads, and waits for the file."""
@@ -94,18 +81,41 @@ class Recorder:
             self.closed(trace, Draining("the server is shutting down"))
         await asyncio.to_thread(self.audit.flush)
 
-    def _write(self, event: str, trace: Trace | None, fields: Json) -> None:
+    def _failure(self, trace: Trace, error: RequestError) -> Json:
+        outcome = {"error": error.message, "cause": error.code, "param": error.param}
+        readings: Json = self._form.request_error(self._readings())
+        return outcome | error.numbers | _account(trace) | readings
+
+    def _success(self, trace: Trace, admission: Moment) -> Json:
+        outcome = {
+            "success": True,
+            "finish_reason": trace.choices[0].finish_reason,
+            "choices": len(trace.choices),
+            "seed": trace.seed,
+        }
+        fields: Json = self._form.generation_complete(self.books, trace, admission)
+        return outcome | _account(trace) | fields
+
+    def _write(self, event: str, trace: Trace | None, fields: Callable[[], Json]) -> None:
+        """The fields are gathered only if the record is wanted."""
         if not self._settings.audit:
             return
-        who = (
-            {"request_id": trace.id, "endpoint": trace.endpoint, **asdict(trace.caller)}
-            if trace
-            else {}
-        )
-        who.pop("key_digest", None)
+        record = self._model | (_who(trace) if trace else {}) | fields()
         if self._settings.audit_full and self._settings.audit_memory_pressure:
-            fields["memory_pressure"] = self._readings().pressure()
-        self.audit.write(event, self._model | who | fields)
+            record["memory_pressure"] = self._readings().pressure()
+        self.audit.write(event, record)
+
+
+def _who(trace: Trace) -> Json:
+    caller = trace.caller
+    return {
+        "request_id": trace.id,
+        "endpoint": trace.endpoint,
+        "x_request_id": caller.x_request_id,
+        "user_agent": caller.user_agent,
+        "retry_count": caller.retry_count,
+        "api_key": caller.key and caller.key.name,
+    }
 
 
 def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:

@@ -125,6 +125,7 @@ class Run:
         spare = (canvas if cut_short else 0) if canvas else len(suffix)
         room, choices = station.queue.room_alone(), list[Choice]()
         caches = canvas and self._option("cache_prompt") is not False
+        owner = trace.caller.key.digest if trace.caller.key else ""
         for prompt in prompts:
             size = station.sizer.size(
                 len(prompt) + spare, request.max_tokens, canvas, request.allocation, room
@@ -139,7 +140,7 @@ class Run:
                     request.penalties,
                     request.top_logprobs,
                     repeatable=repeatable,
-                    cache_owner=trace.caller.key_digest if caches else None,
+                    cache_owner=owner if caches else None,
                     suffix=suffix,
                     drafts=request.diffusing,
                 )

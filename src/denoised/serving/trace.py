@@ -12,12 +12,17 @@ from denoised.serving.sizing import Size
 
 
 @dataclass(frozen=True)
+class Key:
+    name: str  # its label or fingerprint, for audit records
+    digest: str = field(repr=False)  # owns its part of the prompt cache, as labels can be shared
+
+
+@dataclass(frozen=True)
 class Caller:
     x_request_id: str
     user_agent: str = ""
     retry_count: int = 0
-    api_key: str | None = None  # its label or fingerprint
-    key_digest: str = field(default="", repr=False)  # labels can be shared; this is never recorded
+    key: Key | None = None
 
 
 @dataclass(frozen=True)
