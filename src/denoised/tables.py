@@ -8,14 +8,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def table(titles: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
-    """Columns of numbers are aligned to the right."""
+def table(
+    titles: Iterable[str], rows: Iterable[Iterable[object]], *, markdown: bool = False
+) -> str:
+    """Columns of numbers are aligned to the right, and in Markdown all are."""
     columns = []
     for title, *values in zip(titles, *rows, strict=True):
-        cells = [str(title), *map(_cell, values)]
-        align = str.rjust if any(isinstance(each, int | float) for each in values) else str.ljust
+        cells = [str(title), *["-" * len(str(title))] * markdown, *map(_cell, values)]
+        is_numeric = markdown or any(isinstance(each, int | float) for each in values)
+        align = str.rjust if is_numeric else str.ljust
         columns.append([align(cell, max(map(len, cells))) for cell in cells])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+    lines = zip(*columns, strict=True)
+    return "\n".join(f"| {' | '.join(c)} |" if markdown else "  ".join(c).rstrip() for c in lines)
 
 
 def _cell(value: object) -> str:

@@ -49,3 +49,22 @@ def test_references_that_multiply_are_refused():
     }
     with pytest.raises(LimitExceeded, match="tools"):
         Simplifier().simplify({"$defs": levels, "$ref": "#/$defs/0"})
+
+
+@pytest.mark.parametrize(
+    ("reference", "kind"),
+    [
+        ("#/$defs/a~1b", "integer"),
+        ("#/$defs/c%20d", "string"),
+        ("#/$defs/list/anyOf/1", "boolean"),
+        *(
+            (each, None)
+            for each in ("#/$defs/x", "#/$defs/list/anyOf/x", "#/type/0/a", "other.json")
+        ),
+    ],
+)
+def test_a_reference_is_a_json_pointer_and_one_that_leads_nowhere_is_passed_over(reference, kind):
+    shared = {"a/b": {"type": "integer"}, "c d": {"type": "string"}}
+    shared["list"] = {"anyOf": [{}, {"type": "boolean"}]}
+    schema = {"type": "object", "$defs": shared, "properties": {"p": {"$ref": reference}}}
+    assert Simplifier().simplify(schema)["properties"]["p"].get("type") == kind

@@ -94,9 +94,10 @@ def test_both_forms_of_the_predecessor(name):
         gzip.compress(OLD.encode("utf-16")),
         gzip.compress(START.encode()) + gzip.compress(OLD.removeprefix(START).encode()),
         OLD.rstrip(),
+        bytes(99) + OLD.encode(),
         "".join(f"web-1 | {{a}} [audit] {line}" for line in LINES),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_however_it_was_saved(tmp_path, data):
     assert digest_of(tmp_path, data) == digest_of(tmp_path, OLD)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from denoised import tables
 from denoised.bench.rounds import Round
 
 _COLUMNS = {
@@ -17,12 +18,12 @@ _COLUMNS = {
 
 
 def table(rounds: Sequence[Round]) -> str:
+    def cells(each: Round) -> list[str | None]:
+        values = ((getattr(each, name), form) for name, (_, form) in _COLUMNS.items())
+        return [None if value is None else format(value, form) for value, form in values]
+
     titles = [title for title, _ in _COLUMNS.values()]
-    lines = [titles, ["-" * len(title) for title in titles]]
-    for each in rounds:
-        values = ((getattr(each, name), title, form) for name, (title, form) in _COLUMNS.items())
-        lines.append([("-" if v is None else f"{v:{form}}").rjust(len(t)) for v, t, form in values])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return tables.table(titles, map(cells, rounds), markdown=True)
 
 
 def plot(rounds: Sequence[Round], title: str, path: Path) -> None:

@@ -3,6 +3,9 @@
 import json
 from typing import Any
 
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
+
 from denoised.errors import LimitExceeded
 
 Schema = dict[str, Any]
@@ -11,6 +14,15 @@ MOST_NODES = 50_000  # for all tools together; references can multiply a schema'
 MOST_CHARACTERS = 16 << 20
 _DEEPEST = 32
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number"}
+
+
+def resolve(root: Schema, reference: str) -> Schema:
+    """What a `$ref` points to within the root. Anything else counts as the empty schema."""
+    try:
+        found = Registry().resolver_with_root(Resource.opaque(root)).lookup(reference).contents
+    except (Unresolvable, TypeError, ValueError):
+        return {}
+    return found if isinstance(found, dict) else {}
 
 
 class Simplifier:
@@ -30,7 +42,9 @@ class Simplifier:
         if isinstance(reference := plain.pop("$ref", None), str):
             if reference in inside or depth > _DEEPEST:  # a recursive type is shown once
                 return {"type": "object", "properties": {}}
-            return self._plain(self._target(reference) | plain, (*inside, reference), depth + 1)
+            return self._plain(
+                resolve(self._root, reference) | plain, (*inside, reference), depth + 1
+            )
         for key in ("allOf", "anyOf", "oneOf"):
             if isinstance(options := plain.pop(key, None), list):
                 parts = [self._plain(option, inside, depth + 1) for option in options]
@@ -45,13 +59,6 @@ class Simplifier:
         if "items" in schema:
             plain["items"] = self._plain(schema["items"], inside, depth + 1)
         return _completed(plain)
-
-    def _target(self, reference: str) -> Schema:
-        found: Any = self._root
-        for part in reference.split("/")[1:]:
-            name = part.replace("~1", "/").replace("~0", "~")
-            found = found.get(name) if isinstance(found, dict) else None
-        return found if isinstance(found, dict) and reference.startswith("#") else {}
 
     def _count(self, schema: Schema) -> None:
         nested = ("properties", "items", "$defs", "definitions", "allOf", "anyOf", "oneOf")

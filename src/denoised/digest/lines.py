@@ -1,8 +1,8 @@
 """The lines of a log, however it was saved."""
 
-import codecs
 import gzip
 import io
+import json
 import sys
 import zlib
 from collections.abc import Iterator
@@ -28,18 +28,12 @@ def lines_of(name: str) -> Iterator[str]:
                 stream = stack.enter_context(Path(name).open("rb"))
             if stream.peek(_SNIFFED).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=stream)
-            text = io.TextIOWrapper(stream, _encoding(stream.peek(_SNIFFED)), "replace")
+            # A log that was truncated under its writer starts with zeros, and is not UTF-32.
+            start = stream.peek(_SNIFFED)[:_SNIFFED].replace(b"\0\0", b"")
+            text = io.TextIOWrapper(stream, json.detect_encoding(start), "replace")
             stack.callback(text.detach)
             yield from iter(partial(text.readline, _LONGEST_LINE), "")
     except (EOFError, zlib.error, gzip.BadGzipFile):
         yield TORN
     except OSError as error:
         raise StartupError(f"cannot read {name}: {error.strerror}") from None
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith(codecs.BOM_UTF16_LE) or start[1:2] == b"\0" != start[:1]:
-        return "utf-16-le"
-    if start.startswith(codecs.BOM_UTF16_BE) or start[:1] == b"\0" != start[1:2]:
-        return "utf-16-be"
-    return "utf-8"

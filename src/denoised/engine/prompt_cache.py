@@ -5,9 +5,11 @@ the blocks of a common start, and one whose end was rewritten loses only the blo
 """
 
 import hashlib
+import math
 import mmap
 
 import numpy as np
+from cachetools import LRUCache
 
 from denoised.footprint import rounded_up
 from denoised.runtime.kv_cache import Halves, KVCache
@@ -27,7 +29,7 @@ def block_names(owner: str, tokens: Ints) -> list[bytes]:
 
 class PromptCache:
     def __init__(self) -> None:
-        self._blocks: dict[bytes, Halves] = {}  # the least recently used is first
+        self._blocks = LRUCache[bytes, Halves](math.inf)  # `_shrink` bounds it
         self._block_bytes = 0
         self._limit = 0
 
@@ -43,6 +45,7 @@ class PromptCache:
         """Gives the context the longest start of the prompt that is kept, and says how long."""
         if kept := self._touch(names):
             context.restore([self._blocks[name] for name in names[:kept]])
+            self._touch(names)  # reading them made the last one the youngest
         return kept * BLOCK_TOKENS
 
     def keep(self, names: list[bytes], context: KVCache, encoded: int) -> None:
@@ -69,9 +72,9 @@ class PromptCache:
         """Counts the leading blocks that are kept. Each is made younger than those after it."""
         kept = next((i for i, name in enumerate(names) if name not in self._blocks), len(names))
         for name in reversed(names[:kept]):
-            self._blocks[name] = self._blocks.pop(name)
+            self._blocks.get(name)
         return kept
 
     def _shrink(self, size: int) -> None:
         while self.size > size:
-            del self._blocks[next(iter(self._blocks))]
+            self._blocks.popitem()

@@ -7,6 +7,9 @@ import subprocess
 import sys
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from cachetools import LRUCache
 
 from denoised.chat.syntax import Syntax
 from denoised.errors import InvalidRequest, LimitExceeded, QueueFull
@@ -27,15 +30,14 @@ class Compiler:
         self._most_seconds = most_seconds
         self._workers = ThreadPoolExecutor(_AT_ONCE)
         self._running: dict[bytes, asyncio.Future[bytes]] = {}
-        self._cache: dict[bytes, bytes] = {}  # the least recently used is first
+        self._cache = LRUCache[bytes, bytes](_CACHE_BYTES, lambda each: len(each) + _ENTRY_BYTES)
 
     async def compile(self, structure: Structure) -> Grammar:
         param = structure.answer.param if structure.answer else "tools"
         job, key = await asyncio.to_thread(self._job, structure, param)
-        written = self._cache.pop(key, None) or await self._shared(job, key, param)
-        self._cache[key] = written
-        while sum(len(each) + _ENTRY_BYTES for each in self._cache.values()) > _CACHE_BYTES:
-            del self._cache[next(iter(self._cache))]
+        written = self._cache.get(key) or await self._shared(job, key, param)
+        with suppress(ValueError):  # it is larger than the whole cache
+            self._cache[key] = written
         result: Grammar | InvalidRequest = pickle.loads(written)
         if isinstance(result, InvalidRequest):
             raise result

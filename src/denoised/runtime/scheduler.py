@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from cachetools import LRUCache
+
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.footprint import Bytes
 from denoised.runtime.devices import Device, cpu
@@ -35,7 +37,7 @@ class Scheduler:
         self._capacity = capacity
         self._backends = [backends.handles[device] for device in self._devices]
         self._handle = self._new_handle()
-        self._kept: dict[Hashable, tuple[Graph, bytes, Any]] = {}  # the latest used is last
+        self._kept = LRUCache[Hashable, tuple[Graph, bytes, Any]](_KEPT_GRAPHS)
         self._live: Hashable = None
         self.graph = Graph(1)
 
@@ -50,7 +52,7 @@ class Scheduler:
         if key == self._live:
             built = self._kept[key][2]
             return built
-        if kept := self._kept.pop(key, None):
+        if kept := self._kept.get(key):
             graph, unallocated, built = kept
             self._switch(graph)
             graph.restore(unallocated)
@@ -59,8 +61,6 @@ class Scheduler:
             unallocated = graph.snapshot()
         self.allocate()
         self._kept[key], self._live = (graph, unallocated, built), key
-        if len(self._kept) > _KEPT_GRAPHS:
-            del self._kept[next(iter(self._kept))]
         return built
 
     def measure(self) -> Bytes:

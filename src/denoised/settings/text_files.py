@@ -1,6 +1,6 @@
 """Reads a file that a user wrote, in whichever way their editor saved it."""
 
-import codecs
+import json
 from pathlib import Path
 
 from denoised.errors import StartupError
@@ -11,9 +11,8 @@ def read_text(path: Path, named_by: str) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise StartupError(f"cannot read {named_by} {path}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeError:
         raise StartupError(f"cannot read {named_by} {path}: save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
