@@ -20,9 +20,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from denoised.decoding.task import Task
-from denoised.engine.loop import Loop
+from denoised.engine.core.loop import Loop
+from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import Failed, FromEngine, Load, Start
-from denoised.engine.pool import ContextPool
 from denoised.errors import OutOfMemory
 from denoised.footprint import MIB
 from denoised.models.description import describe

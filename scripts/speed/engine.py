@@ -15,11 +15,11 @@ from statistics import median
 import llama_cpp
 import numpy as np
 
-from denoised.bench.prompts import QUESTIONS
+from denoised.cli.bench.prompts import QUESTIONS
 from denoised.decoding.task import Task
-from denoised.engine.loop import Loop
+from denoised.engine.core.loop import Loop
+from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import Load, Start
-from denoised.engine.pool import ContextPool
 from denoised.fetch.starter import starter_path
 from denoised.models.description import describe
 from denoised.runtime.ggml import ggml

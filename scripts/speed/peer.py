@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import mean
 
 from denoised import system
-from denoised.bench.prompts import QUESTIONS, prompt
+from denoised.cli.bench.prompts import QUESTIONS, prompt
 from denoised.fetch.starter import starter_path
 from scripts.support.server import Server
 

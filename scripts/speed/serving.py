@@ -11,7 +11,7 @@ from statistics import quantiles
 
 import psutil
 
-from denoised.bench.prompts import prompt
+from denoised.cli.bench.prompts import prompt
 from scripts.bench_memory import CANVAS
 from scripts.ggufs import gemma
 from scripts.support.server import Server, peak_resident_mib

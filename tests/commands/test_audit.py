@@ -7,8 +7,8 @@ import tracemalloc
 
 import pytest
 
-from denoised.digest import tally
-from denoised.digest.records import Reader
+from denoised.cli.audit import tally
+from denoised.cli.audit.records import Reader
 from scripts.support.cases import DATA
 from scripts.support.server import COMMAND, Server, run_command
 

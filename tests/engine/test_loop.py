@@ -3,9 +3,9 @@
 import pytest
 
 from denoised.decoding.task import Task
-from denoised.engine.loop import Loop
+from denoised.engine.core.loop import Loop
+from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import Load, Start
-from denoised.engine.pool import ContextPool
 from denoised.models.description import describe
 from denoised.runtime.graph_backend import MOST_REQUESTS
 from denoised.settings.decoding import DecodingOptions

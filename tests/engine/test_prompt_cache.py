@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from denoised.engine.prompt_cache import PromptCache, block_names
+from denoised.engine.core.prompt_cache import PromptCache, block_names
 from denoised.steps import Attention, Rows
 from scripts.support.backends import loaded, logits_of, some_tokens
 from tests.support.recorded import RANDOM_CANVAS

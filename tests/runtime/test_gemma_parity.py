@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from denoised.decoding.canvas import CanvasDecoder
+from denoised.decoding.canvas.decoder import CanvasDecoder
 from denoised.decoding.task import CanvasSampler, Task, Traits
 from denoised.models import diffusion_gemma
 from denoised.models.experts import Router

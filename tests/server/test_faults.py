@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from denoised.engine.supervisor import MOST_FAILURES
+from denoised.engine.client.supervisor import MOST_FAILURES
 from scripts.support.server import CLOSING, SLOWEST, events_of, wait_until
 from tests.support.hub import hub_environment, stand_in_hub
 

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from denoised.cli.check.report import check
 from denoised.models import llada
 from denoised.runtime.graph import ROPE_HALVES
-from denoised.selftest.report import check
 from denoised.settings import Settings
 from scripts.ggufs.tiny import write_masked
 from scripts.support.server import refusal, run_command

@@ -10,18 +10,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Scope
 
 from denoised import __version__
-from denoised.api import chat, completions, tokens
-from denoised.api.access import Access
+from denoised.api.dialects import chat, completions, tokens
+from denoised.api.dialects.responses.body import ResponsesBody
+from denoised.api.dialects.responses.writer import ResponsesWriter
+from denoised.api.dialects.writer import Json, Writer
 from denoised.api.errors import add_error_handlers
 from denoised.api.exchange import exchange
-from denoised.api.identity import RequestIds, caller_of
-from denoised.api.intake import Delivery, Intake
-from denoised.api.keys import Keys
+from denoised.api.http.access import Access
+from denoised.api.http.identity import RequestIds, caller_of
+from denoised.api.http.intake import Delivery, Intake
+from denoised.api.http.keys import Keys
 from denoised.api.openapi import CHOICES, RESPONSE, Document, shape
 from denoised.api.page import add_page
-from denoised.api.responses.body import ResponsesBody
-from denoised.api.responses.writer import ResponsesWriter
-from denoised.api.writer import Json, Writer
 from denoised.errors import NotFound, RequestError
 from denoised.serving.service import Service
 from denoised.serving.station import Station

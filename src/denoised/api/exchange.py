@@ -10,10 +10,10 @@ from fastapi.responses import JSONResponse, Response
 from sse_starlette import EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
-from denoised.api.identity import caller_of
-from denoised.api.intake import Delivery
-from denoised.api.live import LiveWriter
-from denoised.api.writer import Frame, Writer
+from denoised.api.dialects.live import LiveWriter
+from denoised.api.dialects.writer import Frame, Writer
+from denoised.api.http.identity import caller_of
+from denoised.api.http.intake import Delivery
 from denoised.errors import ClientLeft, RequestError
 from denoised.serving.events import Event, Usage
 from denoised.serving.run import Run, as_request_error

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from denoised import __version__
+from denoised.cli.audit.options import AuditOptions
+from denoised.cli.bench.options import BenchOptions
+from denoised.cli.plan.options import PlanOptions
 from denoised.errors import StartupError
 from denoised.settings import Settings
-from denoised.settings.audit import AuditOptions
-from denoised.settings.bench import BenchOptions
 from denoised.settings.flags import Group, add_flags, flags, groups, off_flags
 from denoised.settings.option import Options
-from denoised.settings.plan import PlanOptions
 from denoised.settings.sources import Own, load_settings, nearest, own_options
 
 _COMMANDS = {
@@ -69,7 +69,7 @@ def _run(command: str, settings: Settings) -> int:
         print(describe_devices(all_devices(settings.rpc)))
         return 0
     if command == "check":
-        from denoised.cli.check import check
+        from denoised.cli.check.command import check
 
         return check(settings)
     from denoised.cli.serve import serve
@@ -79,14 +79,14 @@ def _run(command: str, settings: Settings) -> int:
 
 def _bench(arguments: list[str]) -> int:
     options, settings, for_server = _with_own(BenchOptions, "bench", arguments)
-    from denoised.cli.bench import bench
+    from denoised.cli.bench.command import bench
 
     return bench(options, settings, for_server)
 
 
 def _plan(arguments: list[str]) -> int:
     options, settings, _ = _with_own(PlanOptions, "plan", arguments)
-    from denoised.cli.plan import plan
+    from denoised.cli.plan.command import plan
 
     return plan(options, settings)
 
@@ -102,7 +102,7 @@ def _audit(arguments: list[str]) -> int:
     add_flags(parser, groups(AuditOptions))
     given = vars(parser.parse_intermixed_args(arguments))
     names, options = given.pop("files"), own_options(AuditOptions, given)
-    from denoised.cli.audit import audit
+    from denoised.cli.audit.command import audit
 
     return audit(names, options)
 

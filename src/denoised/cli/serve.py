@@ -12,7 +12,7 @@ from sse_starlette.sse import AppStatus
 
 from denoised import system
 from denoised.api.app import create_app
-from denoised.api.connections import protocol_with_deadlines
+from denoised.api.http.connections import protocol_with_deadlines
 from denoised.errors import StartupError
 from denoised.serving.service import Service
 from denoised.settings import Settings

@@ -5,10 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from denoised.decoding.canvas import CanvasDecoder
+from denoised.decoding.canvas.decoder import CanvasDecoder
 from denoised.decoding.guiding import Guide
 from denoised.decoding.infill import InfillDecoder
-from denoised.decoding.masked import MaskedDecoder
+from denoised.decoding.masked.decoder import MaskedDecoder
 from denoised.decoding.reply import Draft, Reply
 from denoised.decoding.task import CanvasSampler, Task
 from denoised.steps import Output, Rows

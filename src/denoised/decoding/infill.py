@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from denoised.decoding.picking import finite
 from denoised.decoding.reply import Draft, Reply
+from denoised.decoding.sampling import finite
 from denoised.decoding.task import Task
 from denoised.steps import HostOutput, Ints, Output, Question, Rows
 

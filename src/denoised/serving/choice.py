@@ -11,7 +11,7 @@ import numpy as np
 import structlog
 
 from denoised.chat.parser import PROMPT_TAIL, Piece, ReplyParser, Text
-from denoised.decoding.canvas import MOST_RETRIES
+from denoised.decoding.canvas.decoder import MOST_RETRIES
 from denoised.decoding.reply import FinishReason, Odds
 from denoised.decoding.task import Task
 from denoised.errors import GenerationFailed

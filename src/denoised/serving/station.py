@@ -15,9 +15,9 @@ from denoised.admission.gate import Gate, Reading
 from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
 from denoised.decoding.task import Sampler, Traits
-from denoised.engine.client import Engine
+from denoised.engine.client.engine import Engine
+from denoised.engine.client.supervisor import Supervisor
 from denoised.engine.messages import Load, Planned
-from denoised.engine.supervisor import Supervisor
 from denoised.errors import InvalidRequest, StartupError
 from denoised.fetch.locate import locate
 from denoised.footprint import HOST, MIB

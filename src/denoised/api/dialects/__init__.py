@@ -1,0 +1,1 @@
+"""The shapes of each API's requests and replies."""

@@ -1,0 +1,110 @@
+"""The envelope that chat completions and text completions share."""
+
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+from denoised.api.dialects.fields import ChoicesBody
+from denoised.api.dialects.writer import Frame, Json, Writer, frame
+from denoised.api.errors import error_body
+from denoised.errors import RequestError
+from denoised.serving.events import Event, Finish, Part, Usage
+from denoised.serving.request import Request
+
+
+class ChoicesWriter(Writer):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: ChoicesBody, request: Request, model: str) -> None:
+        self.request = request
+        self._options = body.stream_options
+        self._heading = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._unfinished = set(range(len(request.prompts) * request.choices))
+        self._last: Json = {}
+
+    @abstractmethod
+    def message(self, parts: list[Part]) -> Json:
+        """A whole choice, but for its index and its finish reason."""
+
+    @abstractmethod
+    def delta(self, part: Part | None) -> Json: ...
+
+    @abstractmethod
+    def replacement(self, answer: str, thought: str, parts: list[Part]) -> Json:
+        """A delta that holds the whole text, and the log-probabilities of these parts."""
+
+    def whole(self, events: list[Event]) -> Json:
+        parts: dict[int, list[Part]] = {index: [] for index in sorted(self._unfinished)}
+        for event in events:
+            if isinstance(event, Part):
+                parts[event.choice].append(event)
+        choices = [_choice(own[-1], self.message(own)) for own in parts.values()]
+        usage = next(_usage(event) for event in events if isinstance(event, Usage))
+        return self._heading | {"object": self.whole_object, "choices": choices, "usage": usage}
+
+    def opening(self) -> Iterator[Frame]:
+        return iter(())
+
+    def frames(self, event: Event) -> Iterator[Frame]:
+        if isinstance(event, Usage):
+            yield from self._closing(_usage(event))
+        elif isinstance(event, Part):
+            chunk = self.envelope([_choice(event, self.delta(event))])
+            if isinstance(event.content, Finish):
+                yield from self.finish(event.choice, chunk)
+            else:
+                yield frame(chunk)
+
+    def finish(self, choice: int, chunk: Json) -> Iterator[Frame]:
+        self._unfinished.remove(choice)
+        if self._unfinished:
+            yield frame(chunk)
+        else:
+            self._last = chunk  # it may have to carry the usage
+
+    def keep_alive(self) -> Frame:
+        index = min(self._unfinished, default=0)
+        return self.chunk([{"index": index, **self.delta(None), "finish_reason": None}])
+
+    def failure(self, error: RequestError) -> Iterator[Frame]:
+        yield frame(error_body(error))
+
+    def chunk(self, choices: list[Json]) -> Frame:
+        return frame(self.envelope(choices))
+
+    def envelope(self, choices: list[Json]) -> Json:
+        payload = self._heading | {"object": self.chunk_object, "choices": choices}
+        return (
+            payload | {"usage": None} if self._options and self._options.include_usage else payload
+        )
+
+    def _closing(self, usage: Json) -> Iterator[Frame]:
+        # Without stream_options the usage stands where llama-diffusion-http put it.
+        yield frame(self._last if self._options else self._last | {"usage": usage})
+        if self._options and self._options.include_usage:
+            yield frame(self.envelope([]) | {"usage": usage})
+        yield {"data": "[DONE]"}
+
+
+def _choice(part: Part, content: Json) -> Json:
+    reason = part.content.reason if isinstance(part.content, Finish) else None
+    return {"index": part.choice, "logprobs": None, **content, "finish_reason": reason}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "steps": usage.steps,
+    }

@@ -1,0 +1,100 @@
+"""POST /v1/completions and POST /completion: a raw prompt, with no template."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import PlainValidator
+
+from denoised.api.dialects.choices import ChoicesWriter
+from denoised.api.dialects.fields import ChoicesBody, TokenCount, TopCount, named
+from denoised.api.dialects.writer import Json, spelled, text_in
+from denoised.api.http.bodies import is_tokens
+from denoised.chat.parser import Text
+from denoised.errors import InvalidRequest
+from denoised.serving.events import Part
+from denoised.serving.request import Prompt, Request
+from denoised.settings import Settings
+
+
+def _as_prompts(value: Any) -> list[Any]:
+    def is_prompt(each: Any) -> bool:
+        return isinstance(each, str) or (isinstance(each, list) and is_tokens(each))
+
+    if is_prompt(value):
+        return [value]
+    if isinstance(value, list) and value and all(map(is_prompt, value)):
+        return value
+    raise ValueError("Input should be a string, a list of token ids, or a list of either")
+
+
+_PROMPT_FORMS = str | list[int] | list[str | list[int]]
+
+
+class CompletionBody(ChoicesBody):
+    unsupported: ClassVar[dict[str, str]] = {
+        name: reason for name, reason in ChoicesBody.unsupported.items() if name != "suffix"
+    }
+
+    prompt: Annotated[list[Any], PlainValidator(_as_prompts, json_schema_input_type=_PROMPT_FORMS)]
+    """Markers in it count as markers."""
+    suffix: str = ""
+    """The text after the reply, which then is what is missing between the two."""
+    echo: bool = False
+    """The reply starts with the prompt."""
+    logprobs: TopCount = None
+    """Return log-probabilities, with this many alternatives."""
+    best_of: int | None = None
+    """Only the value of `n` is accepted."""
+
+    def to_request(self, settings: Settings) -> Request:
+        if self.echo and self.logprobs is not None:
+            raise InvalidRequest(
+                "echo: a diffusion model gives no logprobs for its prompt", param="echo"
+            )
+        if self.best_of not in (None, 1, self.n):
+            raise InvalidRequest("best_of: this server cannot rank choices", param="best_of")
+        prompts: list[Prompt] = self.prompt
+        request = self.request_for(prompts, settings, top_logprobs=self.logprobs, echo=self.echo)
+        if self.suffix and request.structure:
+            raise InvalidRequest("suffix: the middle cannot be constrained too", param="suffix")
+        return replace(request, suffix=self.suffix)
+
+
+class PlainCompletionBody(CompletionBody):
+    max_tokens: TokenCount = named("n_predict", "max_tokens")
+    """The output limit. Zero or less is the server's default."""
+
+
+class CompletionWriter(ChoicesWriter):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: Any, request: Request, model: str) -> None:
+        super().__init__(body, request, model)
+        self._offsets: Counter[int] = Counter()
+
+    def message(self, parts: list[Part]) -> Json:
+        text = {"text": text_in(parts, Text)}
+        return text if self.request.top_logprobs is None else text | self._logprobs(parts)
+
+    def delta(self, part: Part | None) -> Json:
+        return self.message([part] if part else [])
+
+    def replacement(self, answer: str, thought: str, parts: list[Part]) -> Json:
+        return self.message(parts) | {"text": answer}
+
+    def _logprobs(self, parts: list[Part]) -> Json:
+        found: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for part in parts:
+            for each in part.logprobs:
+                found["tokens"].append(spelled(each.token))
+                found["token_logprobs"].append(each.logprob)
+                found["top_logprobs"].append({spelled(t): p for t, p in reversed(each.top)})
+                found["text_offset"].append(self._offsets[part.choice])
+                # A character counts at its first byte.
+                self._offsets[part.choice] += sum(byte & 0xC0 != 0x80 for byte in each.token)
+        return {"logprobs": found}
+
+
+class PlainCompletionWriter(CompletionWriter):
+    chunk_object = "text_completion.chunk"

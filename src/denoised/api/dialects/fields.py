@@ -1,0 +1,204 @@
+"""The fields that every generating route takes."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from denoised.api.dialects.structure import Constrained, Format
+from denoised.api.http.bodies import Wire, within
+from denoised.chat.parser import Reading
+from denoised.decoding.task import Penalties
+from denoised.errors import InvalidRequest
+from denoised.grammar.structure import Shape, Structure
+from denoised.serving.request import Allocation, Prompt, Request
+from denoised.settings import Settings
+from denoised.settings.decoding import MOST_TOKENS, DecodingOptions
+from denoised.settings.server import CHUNK_CHARS
+
+TokenCount = Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]
+TopCount = Annotated[int | None, Field(ge=0, le=20)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+_MOST_BIASES = 4096
+_NO_TOOLS = Structure(None, {})
+# Features of other servers that we lack. To ignore one would give a wrong reply in silence.
+_UNSUPPORTED = {
+    **dict.fromkeys(("functions", "function_call"), "use `tools` and `tool_choice`"),
+    "audio": "this model writes text only",
+    "chat_template": "a template is never taken from a request",
+    "suffix": "only the routes for completions fill in the middle",
+    "web_search_options": "this server cannot search",
+}
+_THOUGHTS: dict[str, Literal["inline", "both"]] = {"none": "inline", "deepseek-legacy": "both"}
+
+
+def _biases(given: Any) -> dict[int, float]:
+    """Its keys are the user's text, so no error may quote them."""
+    try:
+        biases = {int(token): float(bias) for token, bias in dict(given).items()}
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("Input should map token ids to numbers") from None
+    if len(biases) > _MOST_BIASES or not all(abs(bias) <= 100 for bias in biases.values()):
+        raise ValueError(f"it holds up to {_MOST_BIASES} biases, from -100 to 100")
+    return biases
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def named(*names: str) -> Any:
+    """A field with several names. The first that has a value wins."""
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+
+
+class GenerationBody(Constrained, DecodingOptions):
+    """The fields of every generating route."""
+
+    unsupported: ClassVar[dict[str, str]] = _UNSUPPORTED
+
+    model: str | None = None
+    """Any name is accepted: the server has one model."""
+    max_completion_tokens: TokenCount = None
+    """The output limit. It is lowered to what fits the context."""
+    max_tokens: TokenCount = named("max_tokens", "n_predict")
+    """The same. Zero or less is the server's default."""
+    stop: Annotated[
+        list[Annotated[str, Field(max_length=1024)]],
+        BeforeValidator(_one_or_many, json_schema_input_type=str | list[str]),
+    ] = Field(default_factory=list)
+    """The answer ends before the first of these texts."""
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] = Field(
+        1, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    logit_bias: Annotated[
+        dict[int, float], PlainValidator(_biases, json_schema_input_type=dict[str, float])
+    ] = Field(default_factory=dict)
+    stream: bool = False
+    stream_chunk_chars: TokenCount = named("stream_chunk_chars", "stream_chunk_size")
+    """The most characters in one chunk."""
+    n_ctx: TokenCount = named("n_ctx", "ctx_size", "context_size")
+    """The context to allocate. One that cannot hold the prompt and the output limit is a 400."""
+    processing_tokens: TokenCount = named("processing_tokens", "allocated_tokens", "alloc_tokens")
+    """The same, unless `n_ctx` is given."""
+    n_batch: TokenCount = named("n_batch", "batch_size")
+    n_ubatch: TokenCount = named("n_ubatch", "ubatch_size", "micro_batch_size")
+    ctx_headroom_tokens: TokenCount = named(
+        "ctx_headroom_tokens", "context_headroom", "processing_headroom"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name, reason in cls.unsupported.items():
+            if data.get(name) not in (None, False, "", [], "none"):
+                raise InvalidRequest(f"{name}: {reason}", param=name)
+        return data
+
+    @property
+    def choices(self) -> int:
+        return 1
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _numbers_are_not_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and kind in (int, float, int | None, float | None):
+            raise ValueError("Input should be a number")
+        return value
+
+    def request_for(
+        self,
+        prompts: list[Prompt],
+        settings: Settings,
+        *,
+        tools: Structure = _NO_TOOLS,
+        top_logprobs: int | None = None,
+        echo: bool = False,
+    ) -> Request:
+        within(settings, "max_choices", self.choices * len(prompts), "n")
+        if self.stream and not settings.streaming:
+            raise InvalidRequest("stream: this server has streaming turned off", param="stream")
+        limit = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
+        structure = replace(tools, answer=self.answer_shape())
+        verbatim = structure.answer is not None
+        return Request(
+            prompts=prompts,
+            options=self,
+            allocation=self._allocation(settings),
+            max_tokens=_positive(limit, settings.max_tokens) or None,
+            choices=self.choices,
+            penalties=Penalties(
+                self.presence_penalty,
+                self.frequency_penalty,
+                self.repetition_penalty,
+                self.logit_bias,
+            ),
+            top_logprobs=top_logprobs,
+            echo=echo,
+            reading=Reading(
+                [stop for stop in self.stop if stop],
+                "none" if not tools.tools else "many" if tools.many_calls else "one",
+                "apart" if verbatim else _THOUGHTS.get(settings.reasoning_format, "apart"),
+                verbatim,
+            ),
+            stream=self.stream,
+            chunk_chars=_positive(
+                self.stream_chunk_chars, settings.stream_chunk_chars, CHUNK_CHARS
+            ),
+            structure=structure if structure.binds else None,
+        )
+
+    def _allocation(self, settings: Settings) -> Allocation:
+        context, headroom = _positive(self.n_ctx, self.processing_tokens), self.ctx_headroom_tokens
+        return Allocation(
+            context=context,
+            n_ctx=_positive(self.n_ctx, 0 if context else settings.n_ctx),
+            processing_tokens=_positive(self.processing_tokens, settings.processing_tokens),
+            n_batch=_positive(self.n_batch, settings.n_batch),
+            n_ubatch=_positive(self.n_ubatch, settings.n_ubatch),
+            headroom=max(settings.ctx_headroom_tokens if headroom is None else headroom, 0),
+        )
+
+
+class ChoicesBody(GenerationBody):
+    n: Annotated[int, Field(ge=1)] = 1
+    """Choices for each prompt. Each is admitted on its own, and choice i has the seed plus i."""
+    stream_options: StreamOptions | None = None
+    response_format: Format | None = None
+    modalities: list[Literal["text"]] | None = None
+    diffusing: bool = False
+    """Each chunk holds the whole text so far, with what is not settled yet. It needs `stream`."""
+
+    @property
+    def choices(self) -> int:
+        return self.n
+
+    def format_shapes(self) -> list[Shape]:
+        return self.response_format.shapes("response_format") if self.response_format else []
+
+    def request_for(self, prompts: list[Prompt], settings: Settings, **rest: Any) -> Request:
+        if self.diffusing and not self.stream:
+            raise InvalidRequest("diffusing: it needs `stream` to be true", param="diffusing")
+        return replace(super().request_for(prompts, settings, **rest), diffusing=self.diffusing)
+
+
+def _positive(*values: int | None) -> int:
+    return next((value for value in values if value and value > 0), 0)

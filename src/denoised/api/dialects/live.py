@@ -1,0 +1,65 @@
+"""`diffusing`, as Mercury's API sends it: each frame is the whole text so far."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from denoised.api.dialects.choices import ChoicesWriter
+from denoised.api.dialects.writer import Frame, Json, Writer, frame, text_in
+from denoised.chat.calls import ToolCall
+from denoised.chat.parser import Text, Thought
+from denoised.errors import RequestError
+from denoised.serving.events import Event, Finish, Part, Picture, Redraw, Span, Usage
+
+
+class LiveWriter(Writer):
+    def __init__(self, plain: ChoicesWriter) -> None:
+        self._plain = plain
+        self._parts: dict[int, list[Part]] = defaultdict(list)
+        self._latest: Frame | None = None
+
+    def whole(self, events: list[Event]) -> Json:
+        return self._plain.whole(events)
+
+    def opening(self) -> Iterator[Frame]:
+        return self._plain.opening()
+
+    def failure(self, error: RequestError) -> Iterator[Frame]:
+        return self._plain.failure(error)
+
+    def keep_alive(self) -> Frame:
+        """An empty text would wipe the reader's canvas."""
+        return self._latest or self._plain.keep_alive()
+
+    def frames(self, event: Event) -> Iterator[Frame]:
+        match event:
+            case Redraw(choice, draw) if picture := draw():
+                self._latest = frame(self._chunk(choice, picture, [], None))
+                yield self._latest
+            case Part(content=ToolCall()) | Usage():
+                yield from self._plain.frames(event)
+            case Part(choice, Finish(reason)):
+                parts, self._latest = self._parts.pop(choice, []), None
+                answer, thought = (
+                    [Span(text, True, 1.0)] if (text := text_in(parts, kind)) else []
+                    for kind in (Text, Thought)
+                )
+                last = self._chunk(choice, Picture(answer, thought, None, 1.0), parts, reason)
+                yield from self._plain.finish(choice, last)
+            case Part(choice):
+                self._parts[choice].append(event)
+
+    def _chunk(self, choice: int, picture: Picture, parts: list[Part], reason: str | None) -> Json:
+        answer, thought = (
+            "".join(s.text for s in each) for each in (picture.answer, picture.thought)
+        )
+        content = self._plain.replacement(answer, thought, parts)
+        meta = {
+            "diffusion_content": True,
+            "diffusion_progress": picture.progress,
+            "step": picture.step,
+            "spans": list(map(asdict, picture.answer)),
+            "reasoning_spans": list(map(asdict, picture.thought)),
+        }
+        entry = {"index": choice, "logprobs": None, **content, "finish_reason": reason}
+        return self._plain.envelope([entry]) | {"diffusion_meta": meta}

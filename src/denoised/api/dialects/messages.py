@@ -1,0 +1,173 @@
+"""Messages and tools, as the chat dialects share them."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, ValidationInfo
+
+from denoised.api.http.bodies import Allowance, Wire, read_json
+from denoised.chat.calls import NAME_CHARACTER
+from denoised.chat.template import RESERVED_NAMES
+from denoised.errors import InvalidRequest
+from denoised.grammar.structure import Shape, Structure
+from denoised.serving.request import Chat
+
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_OTHER_PARTS = (
+    "image_url",
+    "input_image",
+    "image",
+    "input_audio",
+    "audio",
+    "file",
+    "input_file",
+    "video_url",
+)
+_MOST_VARIABLES, _LONGEST_VARIABLE = 16, 256
+
+
+def _text_of(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = str(part.get("type", "text")) if isinstance(part, dict) else ""
+    if kind in _OTHER_PARTS:
+        raise ValueError(f"this model reads text only, and a part has the type {kind}")
+    if kind not in _TEXT_PARTS or not isinstance(text := part.get(_TEXT_PARTS[kind]), str):
+        raise ValueError('each part must be like {"type": "text", "text": "..."}')
+    return text
+
+
+def _as_text(content: Any) -> Any:
+    return "".join(map(_text_of, content)) if isinstance(content, list) else content
+
+
+def _as_object(arguments: Any, info: ValidationInfo) -> Any:
+    if isinstance(arguments, str) and isinstance(info.context, Allowance):
+        info.context.take(arguments.encode())
+    try:
+        return read_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
+        raise ValueError("Input should be a JSON object") from None
+
+
+def _plain_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    if reserved := RESERVED_NAMES & variables.keys():
+        raise ValueError(f"{min(reserved)} is the server's own variable")
+    if not isinstance(variables.get("enable_thinking", False), bool | None):
+        raise ValueError("enable_thinking must be true or false")
+    if len(variables) > _MOST_VARIABLES or any(
+        isinstance(value, dict | list) or len(f"{name}{value}") > _LONGEST_VARIABLE
+        for name, value in variables.items()
+    ):
+        raise ValueError(f"it holds up to {_MOST_VARIABLES} booleans, numbers or short texts")
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _tool_name(name: str) -> str:
+    if not re.fullmatch(NAME_CHARACTER + "{1,256}", name):
+        raise ValueError("a name is made of letters, digits and _ . : / -")
+    return name
+
+
+def _tool_choice(choice: Any) -> Any:
+    """A named function becomes the flat form of responses."""
+    if choice in ("auto", "none", "required"):
+        return choice
+    if isinstance(choice, dict) and choice.get("type", "function") == "function":
+        named = choice.get("function", choice)
+        if isinstance(named, dict) and isinstance(named.get("name"), str):
+            return {"type": "function", "name": named["name"]}
+    raise ValueError("Input should be auto, none, required, or a function with a name")
+
+
+Content = Annotated[
+    str, BeforeValidator(_as_text, json_schema_input_type=str | list[dict[str, Any]])
+]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_as_object, json_schema_input_type=str)]
+Variables = Annotated[dict[str, Any], AfterValidator(_plain_variables)]
+ToolChoice = Annotated[
+    Literal["auto", "none", "required"] | dict[str, Any], BeforeValidator(_tool_choice)
+]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Function(Wire):
+    name: Annotated[str, AfterValidator(_tool_name)]
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+
+
+class Tool(Wire):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Called(Wire):
+    name: str
+    arguments: Arguments = Field(default_factory=dict)
+
+
+class Call(Wire):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Called
+
+
+class Message(Wire):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = ""
+    name: str | None = None
+    reasoning_content: str | None = Field(
+        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        fields = self.model_dump(exclude_none=True)
+        return {key: value for key, value in fields.items() if value or key == "content"}
+
+
+class Conversation(Wire):
+    """The fields that shape a prompt, beside its messages and tools."""
+
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Variables = Field(default_factory=dict)
+    """Small variables for the template, such as `enable_thinking`."""
+
+    def chat(
+        self, messages: Sequence[Message], functions: Sequence[Function], effort: Effort | None
+    ) -> Chat:
+        thinking = {} if effort is None else {"enable_thinking": effort != "none"}
+        tools = [
+            each.model_dump(exclude={"strict"}) for each in functions if self.tool_choice != "none"
+        ]
+        return Chat(
+            [each.for_template() for each in messages], tools, thinking | self.chat_template_kwargs
+        )
+
+    def calls(self, functions: Sequence[Function]) -> Structure:
+        if self.tool_choice == "none":
+            return Structure(None, {})
+        named = self.tool_choice["name"] if isinstance(self.tool_choice, dict) else None
+        forced = self.tool_choice != "auto"
+        tools = {
+            each.name: Shape("json", each.parameters, f"tools[{index}]", each.strict)
+            if forced or each.strict
+            else None
+            for index, each in enumerate(functions)
+            if named in (None, each.name)
+        }
+        if forced and not tools:
+            raise InvalidRequest("tool_choice: `tools` has no such function", param="tool_choice")
+        return Structure(None, tools, forced, self.parallel_tool_calls and named is None)
+
+
+def require_content(messages: Sequence[Message]) -> None:
+    for index, message in enumerate(messages):
+        if message.role not in ("assistant", "tool") and "content" not in message.model_fields_set:
+            param = f"messages[{index}].content"
+            raise InvalidRequest(f"{param}: Field required", param=param)

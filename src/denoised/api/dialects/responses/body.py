@@ -1,0 +1,198 @@
+"""Reads a request for a response as the chat that it stands for."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
+
+import structlog
+from pydantic import BeforeValidator, Field
+
+from denoised.api.dialects.fields import GenerationBody, TokenCount, TopCount, named
+from denoised.api.dialects.messages import (
+    Arguments,
+    Call,
+    Called,
+    Content,
+    Conversation,
+    Effort,
+    Function,
+    Message,
+)
+from denoised.api.dialects.structure import Format
+from denoised.api.http.bodies import Allowance, Wire, validated, within
+from denoised.chat.calls import NAME_CHARACTER
+from denoised.errors import InvalidRequest
+from denoised.grammar.structure import Shape
+from denoised.serving.request import Request
+from denoised.settings import Settings
+
+log = structlog.get_logger()
+
+_HOSTED = re.compile(
+    r"(web_search|file_search|code_interpreter|image_generation|computer|mcp|custom|local_shell|shell|apply_patch|tool_search)"
+)
+
+
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+class _Said(Wire):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class _FunctionCall(Wire):
+    call_id: str = ""
+    name: str
+    namespace: str | None = None
+    arguments: Arguments = Field(default_factory=dict)
+
+
+class _FunctionOutput(Wire):
+    call_id: str = ""
+    output: Content
+
+
+class _ThoughtPart(Wire):
+    text: str
+
+
+class _Thought(Wire):
+    content: list[_ThoughtPart] = Field(default_factory=list)
+    summary: list[_ThoughtPart] = Field(default_factory=list)
+
+
+class _Namespace(Wire):
+    name: Annotated[str, Field(pattern="^" + NAME_CHARACTER + "{1,128}$")]
+    tools: list[dict[str, Any]]
+
+
+class Reasoning(Wire):
+    effort: Effort | None = None
+
+
+class TextOptions(Wire):
+    format: Format | None = None
+
+
+class ResponsesBody(Conversation, GenerationBody):
+    unsupported: ClassVar[dict[str, str]] = (
+        GenerationBody.unsupported
+        | dict.fromkeys(
+            ("previous_response_id", "conversation", "prompt", "background"),
+            "this server stores nothing; send the whole conversation in `input`",
+        )
+        | {"diffusing": "only chat and completions stream the canvas"}
+    )
+
+    input: Annotated[
+        list[dict[str, Any]],
+        BeforeValidator(_as_items, json_schema_input_type=str | list[dict[str, Any]]),
+    ]
+    instructions: str | None = None
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    """Functions, and namespaces of them. Hosted tools are left out."""
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    text: TextOptions | None = None
+    max_tokens: TokenCount = named("max_output_tokens", "max_tokens")
+    """The output limit. It is lowered to what fits the context."""
+    top_logprobs: TopCount = None
+    include: list[str] = Field(default_factory=list)
+    metadata: dict[str, Any] | None = None
+    truncation: Literal["disabled"] = "disabled"
+    _allowance: Allowance | None = None
+
+    def model_post_init(self, allowance: Allowance | None) -> None:
+        """Items are read later, and the JSON in their arguments counts with the body's."""
+        self._allowance = allowance
+
+    @cached_property
+    def functions(self) -> dict[str, tuple[str | None, Function]]:
+        """By the name that the model sees: its own, unless two namespaces have it."""
+        found = list(self._functions())
+        uses = Counter(function.name for _, function in found)
+        return {
+            f"{space}__{each.name}" if space and uses[each.name] > 1 else each.name: (space, each)
+            for space, each in found
+        }
+
+    def to_request(self, settings: Settings) -> Request:
+        within(settings, "max_tools", len(self.functions), "tools")
+        functions = [
+            each.model_copy(update={"name": name}) for name, (_, each) in self.functions.items()
+        ]
+        chat = self.chat(self._messages(), functions, self.reasoning.effort)
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        top = (self.top_logprobs or 0) if wants_logprobs else None
+        return self.request_for([chat], settings, tools=self.calls(functions), top_logprobs=top)
+
+    def format_shapes(self) -> list[Shape]:
+        return self.text.format.shapes("text.format") if self.text and self.text.format else []
+
+    def _functions(self) -> Iterator[tuple[str | None, Function]]:
+        left_out = set()
+        for index, tool in enumerate(self.tools):
+            space = (
+                validated(_Namespace, tool, "tools", index)
+                if tool.get("type") == "namespace"
+                else None
+            )
+            for each in space.tools if space else [tool]:
+                if (kind := each.get("type", "function")) == "function":
+                    yield space.name if space else None, validated(Function, each, "tools", index)
+                else:  # only names that we know are logged: the type is the user's text
+                    left_out.add(known[0] if (known := _HOSTED.match(str(kind))) else "other")
+        if left_out:
+            log.info(f"left out tools that this server cannot run: {', '.join(sorted(left_out))}")
+
+    def _messages(self) -> list[Message]:
+        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
+        shown_as = {(space, each.name): name for name, (space, each) in self.functions.items()}
+
+        def own_turn() -> Message:
+            """A turn's thought, text and calls come as items of their own."""
+            if not messages or messages[-1].role != "assistant":
+                messages.append(Message(role="assistant"))
+            return messages[-1]
+
+        for index, item in enumerate(self.input):
+            match item.get("type", "message"):
+                case "message":
+                    said = validated(_Said, item, "input", index)
+                    if said.role == "assistant":
+                        own_turn().content += said.content
+                    else:
+                        messages.append(Message(role=said.role, content=said.content))
+                case "reasoning":
+                    thought = validated(_Thought, item, "input", index)
+                    own_turn().reasoning_content = "".join(
+                        p.text for p in thought.content or thought.summary
+                    )
+                case "function_call":
+                    call = validated(_FunctionCall, item, "input", index, allowance=self._allowance)
+                    turn = own_turn()
+                    called = Called(
+                        name=shown_as.get((call.namespace, call.name), call.name),
+                        arguments=call.arguments,
+                    )
+                    turn.tool_calls = [
+                        *(turn.tool_calls or []),
+                        Call(id=call.call_id, function=called),
+                    ]
+                case "function_call_output":
+                    result = validated(_FunctionOutput, item, "input", index)
+                    messages.append(
+                        Message(role="tool", content=result.output, tool_call_id=result.call_id)
+                    )
+                case "web_search_call":
+                    pass
+                case _:
+                    param = f"input[{index}].type"
+                    kinds = "message, reasoning, function_call or function_call_output"
+                    raise InvalidRequest(f"{param}: Input should be {kinds}", param=param)
+        if not messages:
+            raise InvalidRequest("input: there is no message in it", param="input")
+        return messages

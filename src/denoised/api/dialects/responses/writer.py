@@ -1,0 +1,173 @@
+"""Builds a response item by item, and tells of each change in the SDK's events."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from denoised.api.dialects.responses.body import ResponsesBody
+from denoised.api.dialects.writer import Frame, Json, Writer, frame, logprob_entries
+from denoised.api.errors import error_body
+from denoised.chat.calls import ToolCall
+from denoised.chat.parser import Text, Thought
+from denoised.errors import QueueFull, RequestError
+from denoised.serving.events import Event, Finish, Part, Usage
+from denoised.serving.request import Request
+
+
+class ResponsesWriter(Writer):
+    def __init__(self, body: ResponsesBody, request: Request, model: str) -> None:
+        self._functions = body.functions
+        self._numbers = count()
+        self._items: list[Json] = []
+        self._open: Json | None = None  # the message or thought that is being written
+        self._outcome = "completed"
+        self._response: Json = {
+            "id": _new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._items,
+            "usage": None,
+            "store": False,
+            "max_output_tokens": request.max_tokens,
+            "tools": [
+                {"type": "function", **each.model_dump()} for _, each in body.functions.values()
+            ],
+            **body.model_dump(
+                include={
+                    "instructions",
+                    "metadata",
+                    "parallel_tool_calls",
+                    "reasoning",
+                    "temperature",
+                    "tool_choice",
+                    "top_p",
+                }
+            ),
+        }
+
+    def whole(self, events: list[Event]) -> Json:
+        for event in events:
+            list(self.frames(event))
+        return self._response
+
+    def opening(self) -> Iterator[Frame]:
+        yield self._tell("created", response=self._response)
+        yield self.keep_alive()
+
+    def keep_alive(self) -> Frame:
+        return self._tell("in_progress", response=self._response)
+
+    def frames(self, event: Event) -> Iterator[Frame]:
+        match event:
+            case Part(content=Text(text)):
+                yield from self._write("message", text, logprobs=logprob_entries([event]))
+            case Part(content=Thought(text)):
+                yield from self._write("reasoning", text)
+            case Part(content=ToolCall() as call):
+                yield from self._call(call)
+            case Part(content=Finish(reason)):
+                yield from self._finish(reason)
+            case Usage():
+                self._response |= {"status": self._outcome, "usage": _usage(event)}
+                yield self._tell(self._outcome, response=self._response)
+
+    def failure(self, error: RequestError) -> Iterator[Frame]:
+        body = error_body(error)
+        code = "rate_limit_exceeded" if isinstance(error, QueueFull) else "server_error"
+        self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
+        yield self._tell("failed", response=self._response)
+        # The SDK raises only for an event that has an `error` key.
+        fields = body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)}
+        yield frame(fields, event="error")
+
+    def _finish(self, reason: str) -> Iterator[Frame]:
+        if reason == "length":
+            self._outcome = "incomplete"
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if not self._open and (reason == "length" or not self._items):
+            yield from self._begin("message")  # it stands for a reply of nothing, or a cut call
+        yield from self._end(self._outcome)
+
+    def _write(self, kind: str, text: str, **extra: list[Json]) -> Iterator[Frame]:
+        if not self._open or self._open["type"] != kind:
+            yield from self._end("completed")
+            yield from self._begin(kind)
+        part = self._items[-1]["content"][0]
+        part["text"] += text
+        for key, entries in extra.items():
+            part[key] += entries
+        yield self._tell_of_part(f"{part['type']}.delta", delta=text, **extra)
+
+    def _begin(self, kind: str) -> Iterator[Frame]:
+        item: Json = {"type": kind, "status": "in_progress", "content": []}
+        if kind == "message":
+            item |= {"id": _new_id("msg"), "role": "assistant"}
+            part: Json = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+        else:
+            item |= {"id": _new_id("rs"), "summary": []}
+            part = {"type": "reasoning_text", "text": ""}
+        self._open = item
+        self._items.append(item)
+        yield self._tell_of_item("output_item.added", item=item)
+        item["content"].append(part)
+        yield self._tell_of_part("content_part.added", part=part)
+
+    def _end(self, status: str) -> Iterator[Frame]:
+        if item := self._open:
+            self._open, item["status"], (part,) = None, status, item["content"]
+            extra = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
+            yield self._tell_of_part(f"{part['type']}.done", text=part["text"], **extra)
+            yield self._tell_of_part("content_part.done", part=part)
+            yield self._tell_of_item("output_item.done", item=item)
+
+    def _call(self, call: ToolCall) -> Iterator[Frame]:
+        yield from self._end("completed")
+        item = {"type": "function_call", "id": _new_id("fc"), "call_id": _new_id("call")}
+        item |= {"name": call.name, "arguments": "", "status": "in_progress"}
+        space, function = self._functions.get(call.name, (None, None))
+        if space and function:
+            item |= {"namespace": space, "name": function.name}
+        self._items.append(item)
+        yield self._tell_of_item("output_item.added", item=item)
+        item |= {"arguments": call.arguments, "status": "completed"}
+        yield self._tell_of_item(
+            "function_call_arguments.delta", item_id=item["id"], delta=call.arguments
+        )
+        yield self._tell_of_item(
+            "function_call_arguments.done",
+            item_id=item["id"],
+            name=item["name"],
+            arguments=call.arguments,
+        )
+        yield self._tell_of_item("output_item.done", item=item)
+
+    def _tell_of_part(self, name: str, /, **fields: Any) -> Frame:
+        return self._tell_of_item(name, item_id=self._items[-1]["id"], content_index=0, **fields)
+
+    def _tell_of_item(self, name: str, /, **fields: Any) -> Frame:
+        return self._tell(name, output_index=len(self._items) - 1, **fields)
+
+    def _tell(self, name: str, /, **fields: Any) -> Frame:
+        kind = f"response.{name}"
+        return frame({"type": kind, "sequence_number": next(self._numbers), **fields}, event=kind)
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "steps": usage.steps,
+    }

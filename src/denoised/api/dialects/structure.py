@@ -1,0 +1,105 @@
+"""The fields that constrain an answer."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+
+from denoised.api.http.bodies import Wire, read_json
+from denoised.errors import InvalidRequest
+from denoised.grammar.structure import Shape
+
+_ANY_OBJECT = {"type": "object"}
+
+
+def _as_schema(value: Any) -> Any:
+    try:
+        return read_json(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("Input should be a JSON Schema") from None
+
+
+Schema = Annotated[dict[str, Any], BeforeValidator(_as_schema)]
+Choices = Annotated[list[str], Field(min_length=1)]
+
+
+def _either(*names: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
+class JsonSchema(Wire):
+    definition: Schema | None = _either("schema")
+    strict: bool = False
+
+
+class Format(JsonSchema):
+    """Chat nests the schema in `json_schema`; responses and llama.cpp do not."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def shapes(self, param: str) -> list[Shape]:
+        given = self.json_schema or self
+        if self.type == "text":
+            return []
+        if given.definition is None and self.type == "json_schema":
+            raise InvalidRequest(f"{param}: the type json_schema needs a `schema`", param=param)
+        schema = _ANY_OBJECT if given.definition is None else given.definition
+        return [Shape("json", schema, param, given.strict)]
+
+
+class Constraints(Wire):
+    regex: str | None = _either("regex", "guided_regex")
+    """The whole answer matches this."""
+    choice: Choices | None = _either("choice", "guided_choice")
+    """The answer is one of these."""
+    grammar: str | None = _either("grammar", "guided_grammar")
+    """The answer follows this grammar, in GBNF or Lark."""
+    json_schema: Schema | None = _either("json_schema", "guided_json")
+    """The answer is JSON that is valid under this."""
+
+    def shapes(self, prefix: str = "") -> list[Shape]:
+        given: list[tuple[Any, str, Any]] = [
+            ("regex", "regex", self.regex),
+            ("choice", "choice", self.choice),
+            ("grammar", "grammar", self.grammar),
+            ("json", "json" if prefix else "json_schema", self.json_schema),
+        ]
+        return [
+            Shape(kind, value, prefix + name) for kind, name, value in given if value is not None
+        ]
+
+
+class StructuredOutputs(Constraints):
+    json_schema: Schema | None = _either("json")
+    json_object: bool = False
+    structural_tag: None = None
+
+
+class Constrained(Constraints):
+    structured_outputs: StructuredOutputs | None = None
+    """The same, as vLLM nests them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_absent(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Clients of llama.cpp send `"grammar": ""` with every request."""
+        ours = {*Constrained.model_fields, "json"}
+        return {
+            name: value
+            for name, value in data.items()
+            if name.removeprefix("guided_") not in ours or value not in (False, "", [])
+        }
+
+    def format_shapes(self) -> list[Shape]:
+        """Those of the dialect's own field."""
+        return []
+
+    def answer_shape(self) -> Shape | None:
+        shapes = self.format_shapes() + self.shapes()
+        if nested := self.structured_outputs:
+            shapes += nested.shapes("structured_outputs.")
+            shapes += [Shape("json", _ANY_OBJECT, "structured_outputs")] * nested.json_object
+        if len(shapes) > 1:
+            first, second = shapes[0].param, shapes[1].param
+            raise InvalidRequest(f"{second}: it cannot be used together with {first}", param=second)
+        return shapes[0] if shapes else None

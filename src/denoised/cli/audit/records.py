@@ -1,0 +1,127 @@
+"""The few keys of a record that a digest reads, wherever each form of the log keeps them."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from itertools import chain
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from denoised.cli.audit.lines import lines_of
+
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+
+
+class _Tokens(Struct, frozen=True, gc=False):
+    output: Count = 0
+    output_tokens: Count = 0
+
+
+class _Timing(Struct, frozen=True, gc=False):
+    queue: Amount = 0
+    generation: Amount = 0
+    total: Amount = 0
+    first_text: Amount | None = None
+
+
+class _FullTiming(_Timing, frozen=True, gc=False):
+    """llama-diffusion-http's long form has only this."""
+
+    queue: Amount = msgspec.field(default=0, name="queue_wait")
+    generation: Amount = msgspec.field(default=0, name="diffusion_generate")
+    total: Amount = msgspec.field(default=0, name="total_request")
+
+
+class _Memory(Struct, frozen=True, gc=False):
+    active_mib_after_admit: Amount = 0
+    system_consumed_mib: Amount = 0
+    gpu_consumed_mib: Amount = 0
+
+
+class _InUse(Struct, frozen=True, gc=False):
+    currently_consumed_mib: Amount = 0
+    currently_consumed_mib_now: Amount = 0
+
+
+class _Pressure(Struct, frozen=True, gc=False):
+    system_physical: _InUse = _InUse()
+    gpu_physical: _InUse = _InUse()
+
+
+class Record(Struct, gc=False):
+    event: str
+    timestamp: Annotated[datetime, Meta(tz=True)]
+    request_id: int | None = None
+    x_request_id: str | None = None
+    endpoint: str = ""
+    finish_reason: str | None = None
+    cause: str | None = None
+    error: str = ""
+    tokens: _Tokens = _Tokens()
+    timing_s: _Timing | None = None
+    timings_seconds: _FullTiming | None = None
+    memory: _Memory = _Memory()
+    memory_pressure: _Pressure = _Pressure()
+    active_request_memory_mib_after_admit: Amount = 0
+
+    @property
+    def timing(self) -> _Timing | None:
+        return self.timing_s or self.timings_seconds
+
+    @property
+    def output(self) -> int:
+        return self.tokens.output or self.tokens.output_tokens
+
+    @property
+    def booked_mib(self) -> float:
+        return self.memory.active_mib_after_admit or self.active_request_memory_mib_after_admit
+
+    @property
+    def host_mib(self) -> float:
+        pressure = self.memory_pressure.system_physical
+        return self.memory.system_consumed_mib or pressure.currently_consumed_mib
+
+    @property
+    def gpu_mib(self) -> float:
+        pressure = self.memory_pressure.gpu_physical
+        return self.memory.gpu_consumed_mib or pressure.currently_consumed_mib_now
+
+
+Entry = tuple[Record, str]  # with its JSON
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.skipped = Counter(damaged=0, other=0)
+        self._decode = msgspec.json.Decoder(Record, strict=False).decode
+
+    def read(self, names: Sequence[str]) -> Iterator[Entry]:
+        """Oldest file first, as a request may begin in one rotated file and close in the next."""
+        files = [self._entries(lines_of(name)) for name in dict.fromkeys(names)]
+        started = [(first, rest) for rest in files if (first := next(rest, None))]
+        started.sort(key=lambda each: each[0][0].timestamp)
+        return chain.from_iterable(chain([first], rest) for first, rest in started)
+
+    def _entries(self, lines: Iterable[str]) -> Iterator[Entry]:
+        for line in lines:
+            try:
+                yield self._decode(line), line
+            except (msgspec.DecodeError, RecursionError):
+                yield from self._within(line)
+
+    def _within(self, line: str) -> Iterator[Entry]:
+        """A record behind a prefix, or behind the start of one that a crash tore."""
+        first, last = line.find("{"), line.rfind('{"event"')
+        for start in dict.fromkeys((first, last)):
+            try:
+                record = self._decode(line[max(start, 0) :])
+            except (msgspec.DecodeError, RecursionError):
+                continue
+            self.skipped["damaged"] += '{"ev' in line[:start]
+            yield record, line[start:]
+            return
+        is_record = last >= 0 or "[audit]" in line or '{"event"'.startswith(line.strip() or " ")
+        self.skipped["damaged" if is_record else "other"] += 1

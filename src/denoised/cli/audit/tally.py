@@ -1,0 +1,153 @@
+"""Sums up any number of records in bounded memory."""
+
+import heapq
+import math
+import re
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from itertools import accumulate
+from typing import Any
+
+from denoised.cli.audit.records import Record
+
+Json = dict[str, Any]
+
+LISTED = 10  # of the slowest requests, and of those that never closed
+_MOST_OPEN, _MOST_KINDS = 100_000, 100
+_NUMBER = re.compile(r"\d+(\.\d+)?")
+
+
+def written(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class _Spread:
+    """Values are counted by their first three digits."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def add(self, value: float) -> None:
+        self._counts[f"{value:.3g}"] += 1
+
+    def percentiles(self) -> dict[str, float] | None:
+        values = sorted(self._counts, key=float)
+        below = list(accumulate(self._counts[each] for each in values))
+        shares = {"p50": 50, "p90": 90, "p99": 99, "max": 100} if values else {}
+        return {
+            name: float(values[bisect_left(below, math.ceil(share * below[-1] / 100))])
+            for name, share in shares.items()
+        } or None
+
+
+@dataclass
+class _Request:
+    request_id: int | None
+    x_request_id: str | None
+    endpoint: str
+    last_event: str
+    timestamp: str
+
+    @classmethod
+    def of(cls, record: Record) -> "_Request":
+        names = record.request_id, record.x_request_id, record.endpoint
+        return cls(*names, record.event, written(record.timestamp))
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._records = self._starts = self._tokens = self._given_up = 0
+        self._first = self._last = datetime.min
+        self._outcomes: Counter[str] = Counter()
+        self._causes: dict[str, Counter[str]] = {"refused": Counter(), "failed": Counter()}
+        self._spreads = {
+            name: _Spread() for name in ("queue_s", "first_text_s", "latency_s", "tokens_per_s")
+        }
+        self._booked = self._host = self._gpu = 0.0
+        self._slowest: list[tuple[float, int, Record]] = []
+        self._open: dict[tuple[int | None, str | int], Record] = {}  # the latest record of each
+
+    def add(self, record: Record) -> None:
+        moment, event = record.timestamp, record.event
+        if not self._records or moment < self._first:
+            self._first = moment
+        if not self._records or moment > self._last:
+            self._last = moment
+        self._records += 1
+        # Ids restart with the server. Only our own records have a second name.
+        key = record.request_id, record.x_request_id or self._starts
+        if event == "request_begin":
+            self._given_up += key in self._open
+            self._remember(key, record)
+        elif event == "request_memory_admitted":
+            self._booked = max(self._booked, record.booked_mib)
+            self._remember(key, record)
+        elif event in ("generation_complete", "request_error"):
+            self._close(record, self._open.pop(key, None))
+        elif event == "server_start":
+            self._starts += 1
+
+    def result(self) -> Json:
+        never = len(self._open) + self._given_up
+        outcomes = self._outcomes + Counter(never_closed=never)
+        latest = heapq.nlargest(LISTED, self._open.values(), key=lambda each: each.timestamp)
+        return {
+            "records": self._records,
+            "from": written(self._first) if self._records else None,
+            "to": written(self._last) if self._records else None,
+            "server_starts": self._starts,
+            "requests": outcomes.total(),
+            "outcomes": dict(outcomes.most_common()),
+            "refusals": dict(self._causes["refused"].most_common()),
+            "failures": dict(self._causes["failed"].most_common()),
+            **{name: spread.percentiles() for name, spread in self._spreads.items()},
+            "output_tokens": self._tokens,
+            "peak_mib": {"requests": self._booked, "host": self._host, "gpu": self._gpu},
+            "slowest": [
+                asdict(_Request.of(record)) | {"latency_s": seconds, "output_tokens": record.output}
+                for seconds, _, record in sorted(self._slowest, reverse=True)
+            ],
+            "never_closed": [asdict(_Request.of(record)) for record in latest],
+        }
+
+    def _remember(self, key: tuple[int | None, str | int], record: Record) -> None:
+        self._open[key] = record
+        if len(self._open) > _MOST_OPEN:
+            kept = dict(list(self._open.items())[_MOST_OPEN // 2 :])
+            self._given_up, self._open = self._given_up + len(self._open) - len(kept), kept
+
+    def _close(self, record: Record, before: Record | None) -> None:
+        self._host, self._gpu = max(self._host, record.host_mib), max(self._gpu, record.gpu_mib)
+        timing, spreads = record.timing, self._spreads
+        admitted = timing.generation > 0 if timing else before and before.event != "request_begin"
+        if timing and admitted:
+            spreads["queue_s"].add(timing.queue)
+        if record.event == "request_error":
+            outcome = (
+                "cancelled" if record.cause == "cancelled" else "failed" if admitted else "refused"
+            )
+            self._outcomes[outcome] += 1
+            if outcome in self._causes:
+                _count(self._causes[outcome], record.cause or _gist(record.error))
+            return
+        _count(self._outcomes, record.finish_reason or "completed")
+        self._tokens += record.output
+        if timing:
+            spreads["latency_s"].add(timing.total)
+            if timing.first_text is not None:
+                spreads["first_text_s"].add(timing.first_text)
+            if timing.generation:
+                spreads["tokens_per_s"].add(record.output / timing.generation)
+            keep = heapq.heappush if len(self._slowest) < LISTED else heapq.heappushpop
+            keep(self._slowest, (timing.total, self._records, record))
+
+
+def _count(counts: Counter[str], kind: str) -> None:
+    counts[kind if kind in counts or len(counts) < _MOST_KINDS else "other"] += 1
+
+
+def _gist(error: str) -> str:
+    """llama-diffusion-http has no causes, only messages with numbers in them."""
+    return _NUMBER.sub("N", error.partition(":")[0])[:80] or "unknown"

@@ -1,0 +1,93 @@
+"""A digest and a timeline, for a terminal."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from denoised.cli.audit.tally import Json
+from denoised.tables import printable, table
+
+_SPREADS = {
+    "queue_s": "Queue, s",
+    "first_text_s": "First text, s",
+    "latency_s": "Latency, s",
+    "tokens_per_s": "Tokens a second",
+}
+_PEAKS = {
+    "requests": "booked for requests",
+    "host": "in use on the host",
+    "gpu": "in use on the GPU",
+}
+# What a timeline shows of a record, where the record has it.
+_TOLD = (
+    "endpoint", "request.max_tokens", "request.stream", "queue.wait_ms", "queue_wait_ms",
+    "waited_for", "finish_reason", "cause", "error", "tokens.prompt", "tokens.prompt_tokens",
+    "tokens.output", "tokens.output_tokens", "steps",
+)  # fmt: skip
+
+
+def digest(found: Json) -> Iterator[str]:
+    """In paragraphs."""
+    if not found["records"]:
+        yield "There are no records."
+        return
+    yield (
+        f"Requests: {found['requests']:,}. Tokens written: {found['output_tokens']:,}. "
+        f"Starts of the server: {found['server_starts']:,}.\nFrom {found['from']} to {found['to']}"
+    )
+    for key, title in (
+        ("outcomes", "Outcome"),
+        ("refusals", "Refused for"),
+        ("failures", "Failed for"),
+    ):
+        if found[key]:
+            yield table([title, "Requests"], found[key].items())
+    if spreads := [(title, *found[key].values()) for key, title in _SPREADS.items() if found[key]]:
+        yield table(["", "Median", "90%", "99%", "Most"], spreads)
+    if peaks := [f"{size:,.0f} {_PEAKS[name]}" for name, size in found["peak_mib"].items() if size]:
+        yield f"Peak memory in MiB: {', '.join(peaks)}"
+    for key, title, columns in (
+        ("slowest", "Slowest", {"latency_s": "Seconds", "output_tokens": "Tokens"}),
+        ("never_closed", "Never closed", {"last_event": "Last record"}),
+    ):
+        shown = {"timestamp": title, "request_id": "Id", "x_request_id": "x-request-id"} | columns
+        if found[key]:
+            yield table(shown.values(), ([each[name] for name in shown] for each in found[key]))
+
+
+def timelines(records: list[Json]) -> Iterator[str]:
+    """A paragraph for each request: an id comes back when the server restarts."""
+    stories: list[list[Json]] = []
+    unclosed: dict[object, list[Json]] = {}
+    for record in records:
+        key = record.get("request_id"), record.get("x_request_id")
+        if record["event"] == "request_begin" or key not in unclosed:
+            stories.append([])
+            unclosed[key] = stories[-1]
+        unclosed[key].append(record)
+        if record["event"] in ("generation_complete", "request_error"):
+            del unclosed[key]
+    return map(_timeline, stories)
+
+
+def _timeline(records: list[Json]) -> str:
+    first, told, rows = records[0], set[str](), []
+    for record in records:
+        gone = datetime.fromisoformat(record["timestamp"]) - datetime.fromisoformat(
+            first["timestamp"]
+        )
+        facts = [fact for fact in _facts(record) if fact not in told]
+        told.update(facts)
+        rows.append((f"+{gone.total_seconds():.3f}", record["event"], ", ".join(facts)))
+    if records[-1]["event"] not in ("generation_complete", "request_error"):
+        rows.append(("", "never closed", ""))
+    name = f" ({first['x_request_id']})" if first.get("x_request_id") else ""
+    heading = printable(f"Request {first.get('request_id')}{name}, at {first['timestamp']}")
+    return f"{heading}\n{table(['Seconds', 'Record', ''], rows)}"
+
+
+def _facts(record: Json) -> Iterator[str]:
+    for path in _TOLD:
+        outer, _, name = path.rpartition(".")
+        holder = record.get(outer) if outer else record
+        if isinstance(holder, dict) and (value := holder.get(name)) not in (None, []):
+            yield f"{name}={'+'.join(map(str, value)) if isinstance(value, list) else value}"

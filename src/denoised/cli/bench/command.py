@@ -1,0 +1,92 @@
+"""`denoised bench`"""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from typing import Any
+
+import httpx
+from tqdm import tqdm
+
+from denoised import __version__
+from denoised.cli.bench import report
+from denoised.cli.bench.client import Client
+from denoised.cli.bench.options import BenchOptions
+from denoised.cli.bench.own_server import OwnServer, own_server
+from denoised.cli.bench.prompts import prompt
+from denoised.cli.bench.rounds import Round, run_round
+from denoised.errors import StartupError
+from denoised.settings import Settings
+from denoised.settings.decoding import DecodingOptions
+
+_USUAL_LIMIT = 96
+_PATIENCE = httpx.Timeout(3600, connect=10)
+
+
+def bench(options: BenchOptions, settings: Settings, server_arguments: Sequence[str]) -> int:
+    _check(options, settings)
+    fields: dict[str, Any] = {"max_tokens": settings.max_tokens or _USUAL_LIMIT}
+    key = next(iter(settings.api_key), "")
+    if options.url:
+        fields |= settings.model_dump(include=set(DecodingOptions.model_fields), exclude_none=True)
+        fields |= {"model": settings.alias} if settings.alias else {}
+    fields |= options.extra_body or {}
+    if options.url:
+        rounds = asyncio.run(_measure(options, options.url, key, fields))
+    else:
+        pool = [] if settings.max_concurrent else ["-np", str(max(options.concurrency))]
+        with own_server([*server_arguments, *pool], key := key or secrets.token_hex()) as server:
+            rounds = asyncio.run(_measure(options, server.url, key, fields, server))
+    print(report.table(rounds))
+    memory = "booked" if options.url else "resident"
+    found: dict[str, Any] = {"version": __version__, "request": fields, "memory": memory}
+    try:
+        if options.json_file:
+            found["rounds"] = list(map(asdict, rounds))
+            options.json_file.write_text(json.dumps(found, indent=2) + "\n")
+        if options.plot:
+            report.plot(rounds, str(fields["model"]), options.plot)
+    except OSError as error:
+        raise StartupError(f"cannot write {error.filename}: {error.strerror}") from None
+    return 0
+
+
+def _check(options: BenchOptions, settings: Settings) -> None:
+    """Before minutes are spent."""
+    if options.url and (settings.model or settings.hf_repo):
+        raise StartupError("--url and a model both say what to benchmark; give one of them")
+    for flag, path in (("--json", options.json_file), ("--plot", options.plot)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise StartupError(f"{flag}: {path} is not a file in a folder that exists")
+    if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise StartupError(f"--plot: {options.plot} must end in .png, .svg or .pdf")
+    if options.plot and not find_spec("matplotlib"):
+        raise StartupError("--plot needs matplotlib; run pip install matplotlib")
+
+
+async def _measure(
+    options: BenchOptions, url: str, key: str, fields: dict[str, Any], own: OwnServer | None = None
+) -> list[Round]:
+    async with httpx.AsyncClient(
+        headers={"Authorization": f"Bearer {key}"} if key else {},
+        timeout=_PATIENCE,
+        limits=httpx.Limits(max_connections=None),
+        # Our own child is on loopback: no proxy reaches it, and no certificate names it.
+        verify=not own,
+        trust_env=not own,
+    ) as http:
+        client, rounds = Client(http, url.rstrip("/").removesuffix("/v1"), fields), []
+        memory = own.resident_memory if own else client.booked_memory
+        counts = [max(options.requests, clients) for clients in options.concurrency]
+        await client.find_model()
+        await client.ask(prompt(0))  # a first request may pay for loading
+        with tqdm(total=sum(counts), unit="request", leave=False, disable=None) as bar:
+            for clients, count in zip(options.concurrency, counts, strict=True):
+                bar.set_description(f"{clients} at once")
+                label = f"{secrets.randbelow(1000):03}"
+                prompts = [prompt(i, options.prompt_tokens, label) for i in range(count)]
+                rounds.append(await run_round(client, clients, prompts, memory, bar.update))
+    return rounds

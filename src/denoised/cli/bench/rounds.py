@@ -1,0 +1,72 @@
+"""One round: so many clients work through a list of prompts."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import mean, median
+
+from denoised.cli.bench.client import Client, Reply
+from denoised.footprint import MIB
+
+Gauge = Callable[[], Awaitable[int | None]]
+
+_SAMPLE_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Round:
+    """What the server does not tell is None."""
+
+    clients: int
+    requests: int
+    first_text_s: float | None  # medians
+    reply_s: float
+    tokens_per_s: float | None  # of all clients together
+    prompt_tokens: float | None  # means
+    reply_tokens: float | None
+    steps: float | None
+    peak_memory_mib: float | None
+
+
+async def run_round(
+    client: Client, clients: int, prompts: Sequence[str], memory: Gauge, done: Callable[[], object]
+) -> Round:
+    replies, readings, waiting = list[Reply](), [await memory()], iter(prompts)
+
+    async def work() -> None:
+        for prompt in waiting:
+            replies.append(await client.ask(prompt))
+            done()
+
+    async def watch() -> None:
+        while readings[0] is not None:
+            await asyncio.sleep(_SAMPLE_SECONDS)
+            readings.append(await memory())
+
+    watching, began = asyncio.create_task(watch()), time.perf_counter()
+    workers = [asyncio.create_task(work()) for _ in range(clients)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for task in (watching, *workers):
+            task.cancel()
+    seconds = time.perf_counter() - began
+    tokens = _over(mean, [await client.count_tokens(reply) for reply in replies])
+    usages, peak = [reply.usage or {} for reply in replies], _over(max, readings)
+    return Round(
+        clients=clients,
+        requests=len(replies),
+        first_text_s=_over(median, (reply.first_text_seconds for reply in replies)),
+        reply_s=median(reply.seconds for reply in replies),
+        tokens_per_s=tokens and tokens * len(replies) / seconds,
+        prompt_tokens=_over(mean, (usage.get("prompt_tokens") for usage in usages)),
+        reply_tokens=tokens,
+        steps=_over(mean, (usage.get("steps") for usage in usages)),
+        peak_memory_mib=peak and peak / MIB,
+    )
+
+
+def _over(join: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return join(known) if known else None

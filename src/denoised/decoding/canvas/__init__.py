@@ -1,0 +1,1 @@
+"""Canvas diffusion, as in DiffusionGemma."""

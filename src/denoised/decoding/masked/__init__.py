@@ -1,0 +1,1 @@
+"""Masked diffusion, as in LLaDA and Dream."""

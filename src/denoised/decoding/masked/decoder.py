@@ -1,0 +1,173 @@
+"""Masked diffusion: the reply starts as mask tokens, and each step commits some for good."""
+
+from collections.abc import Generator
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from denoised.decoding.guiding import Guide, allowed_only
+from denoised.decoding.masked.picking import Picks, pick
+from denoised.decoding.masked.schedule import Block, blocks, quota
+from denoised.decoding.masked.slots import Slots
+from denoised.decoding.masked.window import for_company, window
+from denoised.decoding.penalties import adjustment
+from denoised.decoding.reply import Draft, Odds
+from denoised.decoding.task import MaskedSampler, Task
+from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Rows
+
+_VICINITY = 16
+
+
+class MaskedDecoder:
+    def __init__(
+        self,
+        task: Task,
+        sampler: MaskedSampler,
+        rng: np.random.Generator,
+        guide: Guide | None = None,
+    ) -> None:
+        self._task = task
+        self._sampler = sampler
+        self._mask = task.traits.mask_token
+        self._rng = rng
+        self._guided = guide is not None
+        self._first_stale = -len(task.prompt)  # the slot from which the cache is out of date
+        masks = np.full(task.max_tokens, self._mask, np.int32)
+        self._sequence = np.concatenate([task.prompt, masks, task.suffix])
+        self._slots = Slots(task, self._sequence[len(task.prompt) :][: len(masks)], guide)
+        self._change = adjustment(task, masks)
+        # Guidance runs two sequences through one context, so neither can keep its K/V.
+        self._caching = sampler.dual_cache and task.traits.has_cache and not sampler.guidance_scale
+        self.reply = self._slots.reply
+        self.company = 1
+
+    def steps(self) -> Generator[Rows, Output, None]:
+        usual = self._sampler
+        self._slots.advance()  # a grammar may force the start
+        for block in blocks(usual, self._task.max_tokens):
+            if self._may_stop():
+                return
+            self._sampler = for_company(usual, self.company)  # a tail must not grow in mid-block
+            yield from self._fill(block)
+            self.reply.blocks += 1
+
+    def draft(self) -> Draft:
+        return self._slots.draft()
+
+    def junction(self, middle: Ints, hidden: int) -> Rows:
+        prompt, shift = self._task.prompt, self._task.traits.shifted
+        suffix = self._task.suffix[:_VICINITY].copy()
+        suffix[:hidden] = self._mask
+        sequence = np.concatenate([prompt, middle, suffix])
+        start = len(prompt) - shift if self._caching else 0
+        readers = (
+            len(prompt) + len(middle) - shift + np.arange(len(suffix[:hidden]), dtype=np.int32)
+        )
+        return Rows(sequence[start:], start, len(sequence), Attention.TWO_WAY, readers - start)
+
+    def _fill(self, block: Block) -> Generator[Rows, Output, None]:
+        sampler, slots, stale, refresh = self._sampler, self._slots, None, False
+        for step in count():  # only a grammar, by reopening slots, can outlast the block's steps
+            masked = slots.open_in(block.start, block.end)
+            if not len(masked) or self._may_stop():
+                return
+            least = quota(sampler, len(masked), min(step, block.steps - 1), block.steps, self._rng)
+            if sampler.confidence_threshold or sampler.confidence_factor:
+                least = max(least, 1)
+            elif not least:
+                continue  # the pass would change nothing
+            rows = self._rows(block, masked, stale, least, refresh)
+            output = yield from self._predict(rows)
+            may_end = not sampler.end_needs_full_pass or len(rows.tokens) == rows.visible
+            changed, withheld = self._commit(masked[: len(rows.outputs)], output, least, may_end)
+            # End tokens that were withheld get a full pass, once nothing else moves the block on.
+            stalled = len(masked) <= len(slots.open_in(block.start, block.end))
+            refresh = withheld and (stalled or step >= block.steps - 1)
+            stale = changed if self._caching else None
+            self._first_stale = int(changed.min(initial=block.end))
+
+    def _rows(
+        self, block: Block, masked: Ints, stale: Ints | None, least: int, refresh: bool
+    ) -> Rows:
+        """`stale` are the slots that changed since the cache was written, if this block did so."""
+        sampler, prompt, shift = self._sampler, len(self._task.prompt), self._task.traits.shifted
+        visible, readers = len(self._sequence), masked + (prompt - shift)
+        if sampler.short_tail and not len(self._task.suffix):
+            visible = min(visible, prompt + block.end + sampler.tail_length)
+        if refresh:
+            fed = range(visible)
+        elif stale is not None:
+            whole = range(prompt + block.start - shift, prompt + block.end)
+            fed = window(sampler, whole, readers, stale + prompt, least, self.company)
+        elif self._caching and sampler.vicinity_refresh:
+            fed = range(max(prompt + min(block.start - _VICINITY, self._first_stale), 0), visible)
+        else:
+            fed = range(visible)
+        outputs = readers[readers < fed.stop] - fed.start
+        tokens = self._sequence[fed.start : fed.stop].copy()
+        return Rows(tokens, fed.start, visible, Attention.TWO_WAY, outputs)
+
+    def _predict(self, rows: Rows) -> Generator[Rows, Output, Output]:
+        output = yield rows
+        if not self._sampler.guidance_scale:
+            return output
+        every = np.arange(len(rows.outputs), dtype=np.int32)
+        guided = output.logits(every)
+        without_prompt = rows.tokens.copy()
+        without_prompt[: len(self._task.prompt)] = self._mask
+        unguided = (yield replace(rows, tokens=without_prompt)).logits(every)
+        return HostOutput(guided + np.float32(self._sampler.guidance_scale) * (guided - unguided))
+
+    def _commit(self, masked: Ints, output: Output, least: int, may_end: bool) -> tuple[Ints, bool]:
+        """Returns the slots that changed, and whether an end token was withheld."""
+        slots, before = self._slots, self._slots.tokens.copy()
+        if self._task.penalties.follow_the_reply:
+            self._change = adjustment(self._task, before)
+        picks = self._pick(output, len(masked))
+        chosen = self._chosen(picks, least)
+        barred = frozenset() if may_end else self._task.traits.end_tokens
+        ends = np.array([token in barred for token in picks.summary.drawn.tolist()])
+        withheld = bool((chosen & ends).any())
+        slots.commit(masked, picks.summary, chosen & ~ends)
+
+        def choose(ahead: int, guide: Guide) -> tuple[int, Odds] | None:
+            nonlocal withheld
+            for row in np.flatnonzero(masked == len(self.reply.tokens) + ahead).tolist():
+                own = self._pick(allowed_only(output, row, guide), 1).summary
+                if own.drawn[0] in barred:
+                    withheld = True
+                    break
+                alternatives = self._task.top_logprobs or 0
+                return int(own.drawn[0]), Odds.of(own, 0, own.confidence[0], alternatives)
+            return None
+
+        slots.advance(choose)
+        return np.flatnonzero(slots.tokens != before).astype(np.int32), withheld
+
+    def _pick(self, output: Output, rows: int) -> Picks:
+        alternatives = self._task.top_logprobs or 0
+        return pick(output, rows, self._sampler, self._change, alternatives, self._rng)
+
+    def _chosen(self, picks: Picks, least: int) -> np.ndarray:
+        confidence, rank = picks.summary.confidence, picks.rank
+        chosen = confidence >= (self._sampler.confidence_threshold or np.inf)
+        if factor := self._sampler.confidence_factor:
+            chosen |= _within_factor(confidence, factor)
+        if self._guided:  # each step moves the grammar on
+            chosen[0], rank = True, np.concatenate([[np.inf], rank[1:]])
+        if chosen.sum() < least:
+            chosen[np.argsort(-rank, kind="stable")[:least]] = True
+        return chosen
+
+    def _may_stop(self) -> bool:
+        return (self._sampler.early_stop or self._guided) and self.reply.finish is not None
+
+
+def _within_factor(confidence: Floats, factor: float) -> np.ndarray:
+    """The n surest slots, while the least sure of them has at least 1 - factor / (n + 1)."""
+    order = np.argsort(-confidence, kind="stable")
+    enough = confidence[order] >= 1 - factor / np.arange(2, len(order) + 2)
+    taken = np.empty(len(order), np.bool_)
+    taken[order] = np.logical_and.accumulate(enough)
+    return taken

@@ -1,0 +1,82 @@
+"""A token for each masked slot, and how good a bet each one is."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from denoised.decoding.sampling import finite, uniforms
+from denoised.decoding.task import MaskedSampler
+from denoised.steps import Adjustment, Floats, Output, Question, Summary, draw, entropy_of
+
+# Filters choose among the likeliest tokens, so that whole rows never leave the device.
+CANDIDATES, MOST_CANDIDATES = 256, 1024
+_COLDEST = 1e-4  # below this, dividing by the temperature could overflow
+
+
+@dataclass(frozen=True)
+class Picks:
+    summary: Summary  # after any filter, but for its confidences
+    rank: Floats  # the highest is committed first
+
+
+def pick(
+    output: Output,
+    rows: int,
+    sampler: MaskedSampler,
+    adjustment: Adjustment | None,
+    alternatives: int,
+    rng: np.random.Generator,
+) -> Picks:
+    greedy = sampler.temperature < _COLDEST
+    draws = None if greedy else uniforms(rng, rows)
+    filters = sampler.top_p < 1 or sampler.top_k > 0 or sampler.min_p > 0
+    # A filter changes neither the best token nor its untempered confidence.
+    filtered = filters and not (greedy and sampler.ranking in ("confidence", "origin"))
+    wanted = min(sampler.top_k or CANDIDATES, MOST_CANDIDATES) if filtered else 0
+    question = Question(
+        temperature=1.0 if greedy else sampler.temperature,
+        uniforms=None if filtered else draws,
+        adjustment=adjustment,
+        confidence=True,
+        entropy=sampler.ranking == "entropy" and not filtered,
+        candidates=max(wanted, alternatives, 2 if sampler.ranking == "topk_margin" else 0),
+    )
+    summary = finite(output.summary(question))
+    if filtered:
+        summary = _filter(summary, sampler, draws)
+    return Picks(summary, _rank(summary, sampler, rng))
+
+
+def _filter(summary: Summary, sampler: MaskedSampler, draws: Floats | None) -> Summary:
+    """The same summary for the distribution that top-p, top-k and min-p leave."""
+    probability = summary.candidate_probability
+    keep = probability.cumsum(axis=1) - probability <= sampler.top_p
+    keep[:, sampler.top_k or MOST_CANDIDATES :] = False
+    keep &= probability >= sampler.min_p * probability[:, :1]
+    keep[:, 0] = True
+    probability = probability * keep
+    probability /= probability.sum(axis=1, keepdims=True)
+    rows = np.arange(len(probability))
+    chosen = np.zeros_like(rows) if draws is None else draw(probability, draws)
+    return replace(
+        summary,
+        drawn=summary.candidates[rows, chosen],
+        confidence=summary.candidate_confidence[rows, chosen],
+        probability=probability[rows, chosen],
+        entropy=entropy_of(probability),
+        candidate_probability=probability,
+    )
+
+
+def _rank(summary: Summary, sampler: MaskedSampler, rng: np.random.Generator) -> Floats:
+    match sampler.ranking:
+        case "confidence":
+            return summary.confidence
+        case "origin":
+            return uniforms(rng, len(summary.drawn))
+        case "maskgit_plus":
+            return summary.probability
+        case "topk_margin":
+            return summary.candidate_probability[:, 0] - summary.candidate_probability[:, 1]
+        case "entropy":
+            return -summary.entropy

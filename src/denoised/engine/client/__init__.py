@@ -1,0 +1,1 @@
+"""The engine as the HTTP process sees it."""

@@ -1,0 +1,134 @@
+"""The HTTP process's side of the engine: starts it, gives it jobs, and sorts its news."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from itertools import count
+from typing import NoReturn, TypeVar
+
+from denoised.decoding.task import Task
+from denoised.engine.client.child import Child
+from denoised.engine.messages import (
+    Cancel,
+    Failed,
+    FromEngine,
+    Load,
+    Measured,
+    Planned,
+    Progress,
+    Ready,
+    Refused,
+    Start,
+)
+from denoised.errors import EngineLost, RequestError, StartupError
+from denoised.footprint import GpuReading
+from denoised.runtime.backend import Backend
+
+Expected = TypeVar("Expected", Planned, Ready)
+
+_TICK_SECONDS = 0.25
+_IDLE_SILENCE_SECONDS = 20.0  # an idle engine reports twice a second
+
+
+class Engine:
+    _child: Child
+
+    def __init__(
+        self, longest: int, step_timeout: float, measured: Callable[[list[GpuReading], int], None]
+    ) -> None:
+        """`measured` gets the GPUs' readings, and the size of the prompt cache."""
+        self._longest = longest
+        self._step_timeout = step_timeout
+        self._measured = measured
+        self._numbers = count(1)
+        self._jobs: dict[int, asyncio.Queue[Progress | RequestError]] = {}
+        self._idle = True
+        self.ready = False
+        self.has_served = False  # this process has finished a job
+
+    def spawn(self, plan: Callable[[], Backend]) -> None:
+        self._child = Child(plan, self._longest)
+        self._idle, self.has_served = True, False
+
+    async def planned(self) -> Planned:
+        planned = await self._expect(Planned)
+        self._measured(planned.gpus, 0)
+        return planned
+
+    async def load(self, load: Load) -> Ready:
+        self._child.send(load)
+        ready = await self._expect(Ready)
+        self.ready = True
+        return ready
+
+    async def generate(
+        self, task: Task, slot: int | None, context_tokens: int, needed_tokens: int, cache_room: int
+    ) -> AsyncGenerator[Progress, None]:
+        """Closing this cancels the job. The engine reads in order, so its context is free then."""
+        if not self.ready:
+            raise EngineLost("the engine is restarting")
+        job, child = next(self._numbers), self._child
+        inbox = self._jobs[job] = asyncio.Queue()
+        child.send(Start(job, task, slot, context_tokens, needed_tokens, cache_room))
+        self._idle = False
+        try:
+            while True:
+                news = await inbox.get()
+                if isinstance(news, RequestError):
+                    raise news
+                yield news
+                if news.finish:
+                    self.has_served = True
+                    return
+        finally:
+            del self._jobs[job]
+            child.send(Cancel(job))
+
+    async def serve(self) -> NoReturn:
+        """Passes news to the jobs until the engine is lost."""
+        try:
+            while True:
+                news = await self._watch()
+                if isinstance(news, Measured):
+                    self._idle = news.idle and not self._jobs
+                    self._measured(news.gpus, news.cache_bytes)
+                elif isinstance(news, Progress | Failed) and news.job in self._jobs:
+                    self._jobs[news.job].put_nowait(
+                        news.error if isinstance(news, Failed) else news
+                    )
+        except EngineLost as lost:
+            self.ready = False
+            for inbox in self._jobs.values():
+                inbox.put_nowait(EngineLost(lost.message))
+            raise
+
+    async def stop(self) -> None:
+        self.ready = False
+        await self._child.stop()
+
+    async def _watch(self) -> FromEngine:
+        """Counts ticks rather than time, so that a pause of our own is not held against it."""
+        silence = 0.0
+        while silence < (
+            min(_IDLE_SILENCE_SECONDS, self._step_timeout) if self._idle else self._step_timeout
+        ):
+            try:
+                async with asyncio.timeout(_TICK_SECONDS):
+                    return await self._child.receive()
+            except TimeoutError:
+                silence += _TICK_SECONDS
+        raise EngineLost(f"the engine was silent for {silence:g} s (see --step-timeout)")
+
+    async def _expect(self, kind: type[Expected]) -> Expected:
+        try:
+            message = await self._child.receive()
+        except EngineLost as lost:
+            advice = "check the free memory, or try -ngl 0 or --backend llama"
+            if "no kernel image" in lost.message:  # CUDA has no other sign for it
+                advice = "this build has no code for the card; add that to CMAKE_CUDA_ARCHITECTURES"
+            raise StartupError(f"{lost} while loading; {advice}") from None
+        if isinstance(message, kind):
+            return message
+        if isinstance(message, Refused) and isinstance(message.error, StartupError):
+            raise message.error
+        reason = message.error if isinstance(message, Refused) else message
+        raise StartupError(f"cannot load the model: {reason}; try a lower -ngl or a smaller pool")

@@ -1,0 +1,82 @@
+"""One reply in the engine: its context, its decoder, and the rows that it offers next."""
+
+import time
+from dataclasses import replace
+
+from denoised.decoding.decoder import decoder_for
+from denoised.engine.core.prompt_cache import PromptCache, block_names
+from denoised.engine.messages import Effort, Failed, Progress, Start
+from denoised.errors import RequestError
+from denoised.grammar.guides import Guides
+from denoised.runtime.backend import Context
+from denoised.runtime.kv_cache import KVCache
+from denoised.steps import Attention, Output, Rows
+
+
+class Job:
+    rows: Rows
+
+    def __init__(
+        self, start: Start, context: Context, cache: PromptCache, guides: Guides | None
+    ) -> None:
+        task, cached_tokens = start.task, 0
+        self.start = start
+        self.context = context
+        self.effort = Effort()
+        self._cache = cache
+        self._cached: tuple[list[bytes], KVCache] | None = None
+        if task.cache_owner is not None and isinstance(context, KVCache):
+            began = time.monotonic()
+            self._cached = block_names(task.cache_owner, task.prompt), context
+            cached_tokens = cache.restore(*self._cached)
+            self.effort.encoding_seconds = time.monotonic() - began
+        self._cached_tokens = cached_tokens
+        guide = guides.guide(task.grammar) if guides and task.grammar else None
+        self._decoder = decoder_for(task, cached_tokens, guide)
+        self._steps = self._decoder.steps()
+
+    def begin(self, running: int) -> Progress | Failed:
+        """A grammar may force the whole reply, so that it ends without a step."""
+        try:
+            finished = self._advance(None, running)
+        except RequestError as error:
+            return Failed(self.start.job, error)
+        return replace(self._progress(finished), cached_tokens=self._cached_tokens)
+
+    def record(
+        self, output: Output, began: float, batch_size: int, running: int
+    ) -> Progress | Failed:
+        task, encoding = self.start.task, self.rows.attention is Attention.CAUSAL
+        if encoding and self._cached and self.rows.start < len(task.prompt):
+            self._cache.keep(*self._cached, self.rows.visible)
+        try:
+            finished = self._advance(output, running)
+        except RequestError as error:
+            return Failed(self.start.job, error)
+        if encoding:
+            self.effort.encoding_seconds += time.monotonic() - began
+        else:
+            self.effort.denoising_seconds += time.monotonic() - began
+            self.effort.steps += 1
+            self.effort.batch_sizes += batch_size
+        return self._progress(finished, drafted=task.drafts and not (encoding or finished))
+
+    def _advance(self, output: Output | None, running: int) -> bool:
+        """Returns whether the reply is finished."""
+        self._decoder.company = 1 if self.start.task.repeatable else running
+        try:
+            self.rows = next(self._steps) if output is None else self._steps.send(output)
+        except StopIteration:
+            return True
+        return False
+
+    def _progress(self, finished: bool, *, drafted: bool = False) -> Progress:
+        reply = self._decoder.reply
+        self.effort.blocks, self.effort.retries = reply.blocks, reply.retries
+        return Progress(
+            self.start.job,
+            replace(self.effort),
+            *reply.take_new(),
+            finish=reply.finish if finished else None,
+            draft=self._decoder.draft() if drafted else None,
+        )
