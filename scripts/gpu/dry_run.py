@@ -100,10 +100,10 @@ def count_steps(path: Path, case: Case) -> list[object]:
     pool = ContextPool(backend, Load(case.requests, _CONTEXT))
     loop = Loop(backend, pool, news.append, batching=True)
     traits = replace(model.traits(model.load_vocabulary()), step_rows=model.step_rows(settings))
-    sampler = settings.applied_to(model.sampler(on_gpu=True))
+    method = model.method(settings, on_gpu=True)
     for job in range(case.requests):
         prompt = np.full(100 + 13 * job, 300, np.int32)
-        task = Task(prompt, 256, job, sampler, traits, repeatable=False)
+        task = Task(prompt, 256, job, method, traits, repeatable=False)
         loop.handle(Start(job, task, job, _CONTEXT, _CONTEXT))
         loop.step()
     arriving, steps = take_counts(), 24

@@ -56,7 +56,7 @@ def full_pass(path):
 def outside_ggml(clients):
     """All of a step but ggml's computing, allocating and clearing."""
     description, inside = describe(starter_path()), []
-    model, sampler = Model(description, Settings()), description.sampler(on_gpu=False)
+    model, sampler = Model(description, Settings()), description.method(Settings())
     names = "backend_sched_graph_compute", "backend_sched_alloc_graph", "backend_buffer_clear"
     real = {name: getattr(ggml, name) for name in names}
 

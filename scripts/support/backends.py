@@ -43,6 +43,10 @@ def full_pass(path, tokens, **options):
         return logits_of(backend, context, two_way(tokens))
 
 
+def decoder_for(task, **options):
+    return task.method.decoder(task, **options)
+
+
 def decode(decoder, run):
     """Runs a decoder to its end, and returns the rows that it offered."""
     steps, offered = decoder.steps(), []

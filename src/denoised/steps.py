@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
+# Far below any logit, yet finite, so that no arithmetic on it gives NaN.
+NEVER = -1e9
 _HOST_CHUNK = 16
 
 
 class Attention(Enum):
     TWO_WAY = auto()  # every row sees the first `visible` positions
-    CAUSAL = auto()  # a row sees itself and what lies before it
+    CAUSAL = auto()  # prefill: a row sees its own causal block, and all before it
     CANVAS = auto()  # every row sees the prefix and all the other rows
 
 
@@ -30,6 +32,7 @@ class Rows:
     attention: Attention
     outputs: Ints  # indices into `tokens` of the rows that need logits
     conditioned: bool = False  # add the soft embeddings that the last step kept
+    causal_block: int = 1  # with causal attention, rows see each other in blocks of this many
 
     @property
     def positions(self) -> Ints:

@@ -4,6 +4,8 @@ import pytest
 
 from denoised.admission.budget import plan_budget
 from denoised.admission.gate import Reading
+from denoised.decoding.canvas.method import CanvasMethod
+from denoised.decoding.masked.method import MaskedMethod
 from denoised.errors import ContextLengthExceeded, StartupError
 from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint
 from denoised.serving.request import Allocation
@@ -73,8 +75,9 @@ def test_given_costs_follow_the_predecessors_formula():
 
 def size(prompt, limit, canvas=0, host=9000, one_batch=False, options=None, **asked):
     budget = budget_on({HOST: host}, **(options or {}))
+    method = CanvasMethod(canvas) if canvas else MaskedMethod()
     return Sizer(budget, 8192, one_batch).size(
-        prompt, limit, canvas, Allocation(**asked), budget.for_requests
+        prompt, limit, method, Allocation(**asked), budget.for_requests
     )
 
 

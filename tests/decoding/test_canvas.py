@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from denoised.decoding.decoder import decoder_for
-from denoised.decoding.task import CanvasSampler, Task, Traits
+from denoised.decoding.canvas.method import CanvasMethod
+from denoised.decoding.task import Task, Traits
 from denoised.steps import Attention, HostOutput
-from scripts.support.backends import decode
+from scripts.support.backends import decode, decoder_for
 
 
 def run(script, max_tokens=3, seed=0, blank=None, **settings):
     """Each step is sure of the script's next canvas, as (tokens, how sure); the last repeats."""
-    sampler = CanvasSampler(canvas_length=3, canvas_steps=6, **settings)
+    sampler = CanvasMethod(canvas_length=3, canvas_steps=6, **settings)
     traits = Traits(50, frozenset({0}), step_rows=4)
     task = Task(np.ones(5, np.int32), max_tokens, seed, sampler, traits, blank_tokens=blank)
     decoder = decoder_for(task)

@@ -3,15 +3,17 @@
 import numpy as np
 import pytest
 
-from denoised.decoding.decoder import decoder_for
-from denoised.decoding.task import CanvasSampler, MaskedSampler, Task, Traits
+from denoised.decoding.canvas.method import CanvasMethod
+from denoised.decoding.masked.method import MaskedMethod
+from denoised.decoding.task import Task, Traits
 from denoised.models.description import describe
+from denoised.settings import Settings
 from denoised.steps import Attention, HostOutput
-from scripts.support.backends import decode, loaded, some_tokens
+from scripts.support.backends import decode, decoder_for, loaded, some_tokens
 
 SIZE, FIRST = 200, 10
 PROMPT = np.arange(FIRST, FIRST + 3, dtype=np.int32)
-SAMPLERS = [MaskedSampler(), MaskedSampler(dual_cache=False), CanvasSampler(canvas_length=96)]
+SAMPLERS = [MaskedMethod(), MaskedMethod(dual_cache=False), CanvasMethod(canvas_length=96)]
 
 
 def fill(sampler, missing, limit):
@@ -47,7 +49,7 @@ def test_the_first_slot_sees_the_suffix(request, name):
     traits = Traits(320, frozenset(), 3, step_rows=32)
     with loaded(model.file.path) as (backend, context):
         for seed in (1, 2):
-            sampler, suffix = model.sampler(on_gpu=False), some_tokens(6, seed=seed)
+            sampler, suffix = model.method(Settings()), some_tokens(6, seed=seed)
             steps = decoder_for(Task(PROMPT, 64, 0, sampler, traits, suffix=suffix)).steps()
             (output,) = backend.run([(context, rows := next(steps))])
             if rows.attention is Attention.CAUSAL:
@@ -57,11 +59,11 @@ def test_the_first_slot_sees_the_suffix(request, name):
 
 
 def test_its_steps_narrow_under_load_as_a_plain_replys_do():
-    def widest_cached_step(company):
-        sampler = MaskedSampler(confidence_threshold=0, cheap_rows=16)
+    def widest_cached_step(batch_size):
+        sampler = MaskedMethod(confidence_threshold=0, cheap_rows=16)
         task = Task(PROMPT, 16, 0, sampler, Traits(SIZE, frozenset({0}), 1), suffix=PROMPT)
         decoder = decoder_for(task)
-        decoder.company = company
+        decoder.batch_size = batch_size
         logits = np.arange(SIZE, dtype=np.float32)
         offered = decode(decoder, lambda rows: HostOutput(np.tile(logits, (len(rows.outputs), 1))))
         return max(len(rows.tokens) for rows in offered[1:16])

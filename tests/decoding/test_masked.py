@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.decoding.decoder import decoder_for
-from denoised.decoding.task import MaskedSampler, Penalties, Task, Traits
+from denoised.decoding.masked.method import MaskedMethod
+from denoised.decoding.task import Penalties, Task, Traits
 from denoised.errors import GenerationFailed
 from denoised.steps import HostOutput
-from scripts.support.backends import decode, full_pass, loaded, some_tokens
+from scripts.support.backends import decode, decoder_for, full_pass, loaded, some_tokens
 
 SIZE, END, MASK = 12, 0, 1
 PROMPT = np.array([5, 6, 7], np.int32)
-REFERENCE = MaskedSampler(
+REFERENCE = MaskedMethod(
     confidence_threshold=0, dual_cache=False, short_tail=False, early_stop=False
 )
 
@@ -113,7 +113,7 @@ def test_the_threshold_reads_untempered_confidence():
 
 @pytest.mark.parametrize("shifted", [False, True])
 def test_the_dual_cache_feeds_only_the_block_and_the_tail_is_short(shifted):
-    sampler = MaskedSampler(block_length=2, tail_length=3)
+    sampler = MaskedMethod(block_length=2, tail_length=3)
     reply, steps = run(sampler, sure_of([4, 5, 6, 7, 8, 9], 2), shifted=shifted)
     assert [(rows.start, len(rows.tokens), rows.visible) for rows in steps[:4]] == [
         (0, 8, 8), (3 - shifted, 2 + shifted, 8), (0, 9, 9), (5 - shifted, 2 + shifted, 9),
@@ -152,14 +152,14 @@ def test_guidance_pushes_away_from_the_reply_without_a_prompt():
         return HostOutput(np.array([[0, 0, 5, 1] if without_prompt else [0, 0, 5, 4]], np.float32))
 
     for scale, expected in ((0, [2]), (1, [3])):
-        decoder = decoder_for(Task(PROMPT, 1, 0, MaskedSampler(guidance_scale=scale), traits))
+        decoder = decoder_for(Task(PROMPT, 1, 0, MaskedMethod(guidance_scale=scale), traits))
         decode(decoder, model)
         assert decoder.reply.tokens == expected
 
 
 @given(
     st.builds(
-        MaskedSampler,
+        MaskedMethod,
         temperature=st.sampled_from([0, 1e-30, 0.7]),
         top_p=st.sampled_from([0, 0.5, 1]),
         top_k=st.integers(0, 20),

@@ -7,23 +7,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.decoding.decoder import decoder_for
-from denoised.decoding.task import CanvasSampler, MaskedSampler, Task, Traits
-from denoised.settings.decoding import DecodingOptions
+from denoised.decoding.canvas.method import CanvasMethod
+from denoised.decoding.masked.method import MaskedMethod
+from denoised.decoding.task import Task, Traits
 from denoised.steps import HostOutput
-from scripts.support.backends import decode
+from scripts.support.backends import decode, decoder_for
 from tests.decoding.test_masked import END, MASK, PROMPT, REFERENCE, SIZE, commits, run, sure_of
 
-NARROW = MaskedSampler(block_length=32, window_length=4, cheap_rows=16)
+NARROW = MaskedMethod(block_length=32, window_length=4, cheap_rows=16)
 
 
 def test_presets_set_the_approximations_and_options_beat_them():
-    exact = DecodingOptions(preset="exact").applied_to(MaskedSampler())
+    exact = MaskedMethod().with_options({"preset": "exact"})
     assert exact == replace(REFERENCE, early_stop=True)
-    assert DecodingOptions(preset="balanced").applied_to(exact) == MaskedSampler()
-    mixed = DecodingOptions(preset="fast", short_tail=False).applied_to(exact)
+    assert exact.with_options({"preset": "balanced"}) == MaskedMethod()
+    mixed = exact.with_options({"preset": "fast", "short_tail": False})
     assert (mixed.vicinity_refresh, mixed.short_tail) == (True, False)
-    assert DecodingOptions(preset="fast").applied_to(CanvasSampler()) == CanvasSampler()
+    assert CanvasMethod().with_options({"preset": "fast"}) == CanvasMethod()
 
 
 def test_the_factor_asks_more_of_each_further_slot():
@@ -33,11 +33,11 @@ def test_the_factor_asks_more_of_each_further_slot():
     assert commits(run(replace(REFERENCE, confidence_factor=1), np.log(table))[1]) == [3, 1]
 
 
-@pytest.mark.parametrize(("strength", "company", "widest"), [(2, 1, 4), (9, 1, 16), (9, 4, 4)])
-def test_the_window_widens_with_success_and_narrows_with_load(strength, company, widest):
+@pytest.mark.parametrize(("strength", "batch_size", "widest"), [(2, 1, 4), (9, 1, 16), (9, 4, 4)])
+def test_the_window_widens_with_success_and_narrows_with_load(strength, batch_size, widest):
     table = sure_of([4] * 32, [2] + [strength] * 31).astype(np.float32)
     decoder = decoder_for(Task(PROMPT, 32, 0, NARROW, Traits(SIZE, frozenset({END}), MASK)))
-    decoder.company = company
+    decoder.batch_size = batch_size
 
     def model(rows):
         slots = rows.positions[rows.outputs] - len(PROMPT)
@@ -48,7 +48,7 @@ def test_the_window_widens_with_success_and_narrows_with_load(strength, company,
 
 @given(
     st.builds(
-        MaskedSampler,
+        MaskedMethod,
         block_length=st.integers(1, 40),
         window_length=st.integers(0, 9),
         cheap_rows=st.integers(1, 64),
@@ -76,6 +76,6 @@ def test_no_step_sees_a_key_of_another_token_than_stands_there(sampler, slots, s
 
 
 def test_the_vicinity_spares_the_prompt():
-    sampler = MaskedSampler(block_length=20, tail_length=0, vicinity_refresh=True)
+    sampler = MaskedMethod(block_length=20, tail_length=0, vicinity_refresh=True)
     _, steps = run(sampler, sure_of([4] * 40, [9] * 19 + [2] + [9] * 20))
     assert (steps[-1].start, steps[-1].visible) == (len(PROMPT) + 20 - 16, len(PROMPT) + 40)

@@ -5,12 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from denoised.decoding.decoder import decoder_for
 from denoised.decoding.task import Task, Traits
 from denoised.models import dream
-from denoised.settings.decoding import DecodingOptions
 from denoised.steps import HostOutput
-from scripts.support.backends import decode
+from scripts.support.backends import decode, decoder_for
 
 SIZE, END, MASK, WORD = 8, 0, 1, 4
 PROMPT = np.full(40, 5, np.int32)
@@ -50,9 +48,7 @@ def run(sampler, guide=None):
 
 
 def dreams(**options):
-    return DecodingOptions(temperature=0, block_length=8, **options).applied_to(
-        dream.FAMILY.sampler
-    )
+    return dream.FAMILY.method.with_options({"temperature": 0, "block_length": 8} | options)
 
 
 @pytest.mark.parametrize("guide", [None, AnythingButFives()], ids=["free", "grammar"])

@@ -8,7 +8,7 @@ from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import Load, Start
 from denoised.models.description import describe
 from denoised.runtime.graph_backend import MOST_REQUESTS
-from denoised.settings.decoding import DecodingOptions
+from denoised.settings import Settings
 from scripts.support.backends import loaded, some_tokens, two_way
 
 PROMPT, BLOCK = 10, 16
@@ -17,7 +17,7 @@ PROMPT, BLOCK = 10, 16
 def last_requests_steps(path, requests, repeatable, **options):
     """How many rows each step of the last request feeds."""
     model, fed = describe(path), []
-    sampler = DecodingOptions(**options).applied_to(model.sampler(on_gpu=False))
+    sampler = model.method(Settings(**options))
     traits = model.traits(model.load_vocabulary())
     task = Task(some_tokens(PROMPT), 64, 0, sampler, traits, repeatable=repeatable)
     with loaded(path) as (backend, _):

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from denoised.decoding.decoder import decoder_for
-from denoised.decoding.task import CanvasSampler, MaskedSampler, Penalties, Task, Traits
+from denoised.decoding.canvas.method import CanvasMethod
+from denoised.decoding.masked.method import MaskedMethod
+from denoised.decoding.task import Penalties, Task, Traits
 from denoised.models import llada
 from denoised.models.description import describe
 from denoised.runtime.graph import ROPE_HALVES
@@ -14,7 +15,7 @@ from denoised.steps import HostOutput
 from scripts.ggufs import gemma, published
 from scripts.ggufs.gemma_layout import Sizes
 from scripts.ggufs.tiny import MASK, write_masked
-from scripts.support.backends import full_pass, loaded, some_tokens
+from scripts.support.backends import decoder_for, full_pass, loaded, some_tokens
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
 
 MASKED = ["llada", "llada-moe", "dream", "rnd1"]
@@ -76,8 +77,8 @@ def tasks(model):
         step_rows=40 * canvas,
     )
     for seed, length in enumerate((5, 37, 330 if canvas else 101)):  # 330 wraps a sliding layer
-        masked = MaskedSampler(0.8 * seed, 1 - 0.1 * seed, block_length=4, tail_length=24)
-        sampler = CanvasSampler(16, 3) if canvas else masked
+        masked = MaskedMethod(0.8 * seed, 1 - 0.1 * seed, block_length=4, tail_length=24)
+        sampler = CanvasMethod(16, 3) if canvas else masked
         penalties = Penalties(repetition=1.2, bias={9: 2.0}) if seed == 1 else Penalties()
         prompt = some_tokens(length, size, seed)
         yield Task(prompt, 32 if canvas else 8, seed, sampler, traits, penalties, top_logprobs=3)

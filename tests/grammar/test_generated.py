@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Reading, ReplyParser
-from denoised.decoding.decoder import decoder_for
 from denoised.decoding.task import Penalties, Task
 from denoised.grammar.composing import compose
 from denoised.grammar.structure import Shape, Structure
@@ -20,7 +19,7 @@ from denoised.serving.model import Model
 from denoised.settings import Settings
 from denoised.settings.decoding import DecodingOptions
 from scripts.ggufs.tiny import CHATML, write_masked
-from scripts.support.backends import decode, loaded
+from scripts.support.backends import decode, decoder_for, loaded
 from tests.support.schemas import PARAMETERS, SCHEMAS, validate
 
 LIMIT, EXAMPLES = 200, 30
@@ -44,7 +43,7 @@ def writer(path):
     def write(structure, options, seed):
         """The pieces of a reply that ended with `stop`, else None."""
         grammar = compose(structure, model.syntax, words.markers.tokens).starting()
-        sampler = options.applied_to(model.description.sampler(on_gpu=False))
+        sampler = model.description.method(options)
         prompt, traits = np.array([40, 41], np.int32), replace(model.traits, step_rows=32)
         task = Task(prompt, LIMIT, seed, sampler, traits, nudge)
         decoder = decoder_for(task, guide=guides.guide(grammar))

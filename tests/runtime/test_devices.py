@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from denoised.decoding.decoder import decoder_for
 from denoised.decoding.task import Task, Traits
 from denoised.footprint import HOST
 from denoised.models.description import describe
@@ -16,7 +15,7 @@ from denoised.runtime.ggml import ggml
 from denoised.runtime.graph import describe_node
 from denoised.settings import Settings
 from scripts.ggufs.tiny import MASK, rewrite, write_masked
-from scripts.support.backends import decode, full_pass, loaded, some_tokens
+from scripts.support.backends import decode, decoder_for, full_pass, loaded, some_tokens
 from tests.support.recorded import RANDOM_CANVAS, replay
 from tests.support.rpc import CountingRelay, rpc_server
 
@@ -88,7 +87,7 @@ def test_the_bytes_that_cross_in_a_step_do_not_grow_with_the_vocabulary(two, tmp
     def crossing(vocabulary):
         path = write_family(tmp_path / f"{vocabulary}.gguf", family, vocabulary)
         options = Settings(diffusion_steps=1, canvas_steps=2, canvas_stability=9)
-        sampler = options.applied_to(describe(path).sampler(on_gpu=True))
+        sampler = describe(path).method(options, on_gpu=True)
         task = Task(
             some_tokens(9), 12, 0, sampler, Traits(vocabulary, frozenset(), MASK, step_rows=32)
         )

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from denoised.decoding.canvas.decoder import CanvasDecoder
-from denoised.decoding.task import CanvasSampler, Task, Traits
+from denoised.decoding.canvas.method import CanvasMethod
+from denoised.decoding.task import Task, Traits
 from denoised.models import diffusion_gemma
 from denoised.models.experts import Router
 from denoised.runtime import soft_embeddings, weights
@@ -93,7 +94,7 @@ def test_the_comparison_notices_a_broken_graph(monkeypatch, sabotage):
 def decoder_with_the_recorded_draws():
     noise, uniforms = iter(EXPECTED.noise.astype(np.int32)), iter(EXPECTED.uniforms)
     rng = SimpleNamespace(integers=lambda *_: next(noise), random=lambda *_: next(uniforms))
-    sampler = CanvasSampler(
+    sampler = CanvasMethod(
         12, int(EXPECTED.steps), canvas_entropy_bound=float(EXPECTED.entropy_bound)
     )
     traits = Traits(288, frozenset(), step_rows=100)

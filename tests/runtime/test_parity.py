@@ -1,7 +1,6 @@
 """Our graphs against libllama, on the same file."""
 
 import ctypes
-from dataclasses import replace
 from itertools import product
 
 import llama_cpp
@@ -10,14 +9,14 @@ import pytest
 from gguf import GGMLQuantizationType
 from structlog.testing import capture_logs
 
-from denoised.decoding.decoder import decoder_for
 from denoised.decoding.task import Task
 from denoised.errors import StartupError
 from denoised.fetch import smol
 from denoised.fetch.starter import ADAPTER, base_folder
 from denoised.models.description import describe
+from denoised.settings import Settings
 from scripts.ggufs.tiny import LAYERS, MASK, write_masked
-from scripts.support.backends import decode, full_pass, loaded, some_tokens
+from scripts.support.backends import decode, decoder_for, full_pass, loaded, some_tokens
 
 FAMILIES = ["llada", "llada-moe", "dream", "rnd1"]
 BIASES = {
@@ -123,7 +122,7 @@ def test_the_shift_follows_the_flag_then_the_file_and_is_on_without_either(
     traits = model.traits(model.load_vocabulary(), shifted=flag)
     assert traits.shifted == (False not in (key, flag))
     prompt = some_tokens(9)
-    sampler = replace(model.sampler(on_gpu=False), temperature=0)
+    sampler = model.method(Settings(temperature=0))
     decoder = decoder_for(Task(prompt, 1, 0, sampler, traits))
     with loaded(model.file.path) as (backend, context):
         decode(decoder, lambda rows: backend.run([(context, rows)])[0])

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from denoised.admission.budget import Budget
 from denoised.admission.gate import Gate, Obstacle
-from denoised.settings.admission import DEFAULT_MAX_TOKENS
 
-_DEFAULT_REQUEST_TOKENS = 2 * DEFAULT_MAX_TOKENS
+_DEFAULT_REQUEST_TOKENS = 512
 
 
 def how_many_fit(budget: Budget, gate: Gate) -> dict[Obstacle, int]:

@@ -7,10 +7,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from denoised.decoding.penalties import NEVER
 from denoised.decoding.reply import Odds
 from denoised.errors import GenerationFailed
-from denoised.steps import HostOutput, Ints, Output
+from denoised.steps import NEVER, HostOutput, Ints, Output
 
 Flags = NDArray[np.bool_]
 # The token for a slot among those allowed, unless the step has no row for that slot.

@@ -21,7 +21,7 @@ class Filler(Protocol):
     """A decoder that shows the model the suffix, behind as many slots as its task's limit."""
 
     reply: Reply
-    company: int
+    batch_size: int
 
     def steps(self) -> Generator[Rows, Output, None]: ...
 
@@ -41,7 +41,7 @@ class _Cut:
 class InfillDecoder:
     def __init__(self, task: Task, filler: Callable[[Task], Filler], largest_hole: int) -> None:
         self.reply = Reply(task)
-        self.company = 1
+        self.batch_size = 1
         self._task = task
         self._new_filler = filler
         self._largest = min(task.max_tokens, largest_hole)
@@ -72,12 +72,12 @@ class InfillDecoder:
 
     def _fill(self) -> Generator[Rows, Output, None]:
         """The filler's steps. Before each, it learns the size of the batch."""
-        self._filler.company, steps = self.company, self._filler.steps()
+        self._filler.batch_size, steps = self.batch_size, self._filler.steps()
         with suppress(StopIteration):
             rows = next(steps)
             while True:
                 output = yield rows
-                self._filler.company = self.company
+                self._filler.batch_size = self.batch_size
                 rows = steps.send(output)
 
     def _best_cut(self, written: Reply, shortest: int) -> Generator[Rows, Output, _Cut]:

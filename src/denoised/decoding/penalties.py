@@ -3,10 +3,7 @@
 import numpy as np
 
 from denoised.decoding.task import Task
-from denoised.steps import Adjustment, Ints
-
-# Far below any logit, yet finite, so that no arithmetic on it gives NaN.
-NEVER = -1e9
+from denoised.steps import NEVER, Adjustment, Ints
 
 
 def adjustment(task: Task, written: Ints) -> Adjustment | None:

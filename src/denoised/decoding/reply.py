@@ -1,15 +1,18 @@
 """The tokens of a reply that can no longer change."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from denoised.decoding.task import Task
 from denoised.steps import Ints, Summary
+
+if TYPE_CHECKING:
+    from denoised.decoding.task import Task
 
 FinishReason = Literal["stop", "length"]
 
+MOST_RETRIES = 3  # of an empty reply
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for no probability at all
 
 
@@ -38,7 +41,7 @@ class Draft:
 
 
 class Reply:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: "Task") -> None:
         self._task = task
         self._taken = 0
         self.tokens: list[int] = []  # never an end token, and never more than the limit

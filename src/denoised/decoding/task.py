@@ -1,55 +1,11 @@
 """Everything that decoding one reply needs to know."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
 
 import numpy as np
 
+from denoised.decoding.method import Method
 from denoised.steps import Ints
-
-Ranking = Literal["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"]
-
-
-@dataclass(frozen=True)
-class MaskedSampler:
-    """The fields that a user may set have the names of their options."""
-
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    ranking: Ranking = "confidence"
-    schedule: Literal["even", "dream"] = "even"
-    diffusion_steps: int = 0  # 0 is one for each slot
-    guidance_scale: float = 0.0
-    block_length: int = 0  # 0 is one of the next two
-    reference_block_length: int = 0  # 0 is the whole reply
-    fast_block_length: int = 32
-    confidence_threshold: float = 0.9
-    confidence_factor: float = 0.0
-    dual_cache: bool = True
-    vicinity_refresh: bool = False
-    window_length: int = 0  # 0 is the whole block
-    cheap_rows: int = 512  # a step with more is bound by arithmetic, so requests share these out
-    short_tail: bool = True
-    tail_length: int = 96
-    early_stop: bool = True
-    end_needs_full_pass: bool = False  # stale K/V makes the model too sure that the reply ends
-    when_crowded: dict[str, Any] = field(default_factory=dict)  # other values for some of these
-
-
-@dataclass(frozen=True)
-class CanvasSampler:
-    canvas_length: int = 256
-    canvas_steps: int = 48
-    canvas_t_max: float = 0.8
-    canvas_t_min: float = 0.4
-    canvas_entropy_bound: float = 0.1
-    canvas_stability: int = 1
-    canvas_confidence: float = 0.005
-
-
-Sampler = MaskedSampler | CanvasSampler
 
 
 @dataclass(frozen=True)
@@ -61,7 +17,7 @@ class Traits:
     mask_token: int = -1
     shifted: bool = False  # row i - 1 predicts slot i
     has_cache: bool = True
-    step_rows: int = 0  # of a canvas model: the most rows in one step
+    step_rows: int = 0  # see `Method.step_rows`
 
 
 @dataclass(frozen=True)
@@ -81,7 +37,7 @@ class Task:
     prompt: Ints
     max_tokens: int
     seed: int
-    sampler: Sampler
+    method: Method
     traits: Traits
     penalties: Penalties = field(default_factory=Penalties)
     top_logprobs: int | None = None  # None is no log-probabilities at all

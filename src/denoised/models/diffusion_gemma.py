@@ -3,7 +3,7 @@
 from math import sqrt
 
 from denoised.chat.syntax import GEMMA
-from denoised.decoding.task import CanvasSampler
+from denoised.decoding.canvas.method import CanvasMethod
 from denoised.models.experts import Router
 from denoised.models.family import Family, warn_once
 from denoised.models.hyperparameters import Hyperparameters
@@ -138,7 +138,7 @@ class DiffusionGemma:
 FAMILY = Family(
     architecture="diffusion-gemma",
     network=DiffusionGemma,
-    sampler=CanvasSampler(),
+    method=CanvasMethod(),
     end_markers=("<eos>", "<turn|>", "<|tool_response>"),
     syntax=GEMMA,
     vocabulary_as="gemma4",

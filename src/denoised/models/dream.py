@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from denoised.decoding.task import MaskedSampler
+from denoised.decoding.masked.method import MaskedMethod
 from denoised.models.family import Family
 from denoised.models.layers import FeedForward, Scope, SelfAttention
 from denoised.models.transformer import Layer, Transformer
@@ -17,7 +17,7 @@ def _layer(scope: Scope) -> Layer:
 FAMILY = Family(
     architecture="dream",
     network=partial(Transformer, make_layer=_layer),
-    sampler=MaskedSampler(
+    method=MaskedMethod(
         temperature=0.2, top_p=0.95, ranking="entropy", schedule="dream", end_needs_full_pass=True
     ),
     mask_token=151666,

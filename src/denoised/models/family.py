@@ -7,7 +7,7 @@ from functools import cache
 import structlog
 
 from denoised.chat.syntax import Syntax
-from denoised.decoding.task import Sampler
+from denoised.decoding.method import Method
 from denoised.runtime.network import Network
 from denoised.runtime.weights import Weights
 
@@ -15,8 +15,8 @@ from denoised.runtime.weights import Weights
 @dataclass(frozen=True)
 class Family:
     architecture: str
-    network: Callable[[Weights, int], Network]  # also takes `Traits.step_rows`
-    sampler: Sampler  # its authors' own settings
+    network: Callable[[Weights, int], Network]  # also takes `Method.step_rows`
+    method: Method  # with its authors' own parameters
     mask_token: int | None = None  # for a file that names none
     end_markers: tuple[str, ...] = ()  # beyond those that llama.cpp knows
     syntax: Syntax | None = None  # else the chat template tells

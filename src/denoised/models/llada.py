@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from denoised.decoding.task import MaskedSampler
+from denoised.decoding.masked.method import MaskedMethod
 from denoised.models.family import Family
 from denoised.models.layers import FeedForward, Scope, SelfAttention
 from denoised.models.transformer import Layer, Transformer
@@ -16,7 +16,7 @@ def _layer(scope: Scope) -> Layer:
 FAMILY = Family(
     architecture="llada",
     network=partial(Transformer, make_layer=_layer),
-    sampler=MaskedSampler(reference_block_length=32),
+    method=MaskedMethod(reference_block_length=32),
     mask_token=126336,
     end_markers=("<|endoftext|>", "<|eot_id|>"),
 )

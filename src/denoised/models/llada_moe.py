@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from denoised.decoding.task import MaskedSampler
+from denoised.decoding.masked.method import MaskedMethod
 from denoised.models.experts import GatedExperts
 from denoised.models.family import Family
 from denoised.models.layers import Scope, SelfAttention
@@ -18,7 +18,7 @@ def _layer(scope: Scope) -> Layer:
 FAMILY = Family(
     architecture="llada-moe",
     network=partial(Transformer, make_layer=_layer),
-    sampler=MaskedSampler(reference_block_length=32),
+    method=MaskedMethod(reference_block_length=32),
     mask_token=156895,
     end_markers=("<|endoftext|>", "<|role_end|>"),
 )

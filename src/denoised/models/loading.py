@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from pathlib import Path
 
@@ -105,9 +106,8 @@ def _backend_name(model: Description, settings: Settings) -> str:
 
 
 def _repacks(model: Description, placement: Placement, settings: Settings) -> bool:
-    # It speeds up narrow steps only, so a canvas gains nothing. And ggml cannot upload repacked
-    # weights, so their wide steps would stay on the CPU.
-    useful = not model.step_rows(settings) and not placement.uploads_host_layers
+    # ggml cannot upload repacked weights, so their wide steps would stay on the CPU.
+    useful = model.family.method.has_narrow_steps and not placement.uploads_host_layers
     if not (useful if settings.repack is None else settings.repack):
         return False
     if not (model.file.is_quantised and amx_is_broken()):
@@ -123,12 +123,14 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
     repack = _repacks(model, placement, settings)
     if settings.backend == "llama":
         return LlamaBackend(model.file, placement, threads=threads, flash=flash, repack=repack)
+    step_rows = model.step_rows(settings)
     return GraphBackend(
         model.file,
-        lambda weights: model.family.network(weights, model.step_rows(settings)),
+        lambda weights: model.family.network(weights, step_rows),
         placement,
         threads=threads,
         flash=flash,
         repack=repack,
+        largest_step=partial(model.method(settings).largest_step, step_rows=step_rows),
         largest_steps=model.largest_steps(settings),
     )

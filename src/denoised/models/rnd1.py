@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from denoised.decoding.task import MaskedSampler
+from denoised.decoding.masked.method import MaskedMethod
 from denoised.models.experts import GatedExperts
 from denoised.models.family import Family
 from denoised.models.layers import Scope, SelfAttention
@@ -18,6 +18,6 @@ def _layer(scope: Scope) -> Layer:
 FAMILY = Family(
     architecture="rnd1",
     network=partial(Transformer, make_layer=_layer),
-    sampler=MaskedSampler(temperature=0.1, ranking="entropy", diffusion_steps=256),
+    method=MaskedMethod(temperature=0.1, ranking="entropy", diffusion_steps=256),
     end_markers=("<|endoftext|>", "<|im_end|>"),
 )

@@ -45,7 +45,8 @@ class Transformer:
             make_layer(Scope(weights, hyper, index, f"blk.{index}."))
             for index in range(hyper.layers)
         ]
-        self.layout = CacheLayout([LayerCache(layer.attention.kv_width) for layer in self._layers])
+        caches = [LayerCache(layer.attention.kv_width) for layer in self._layers]
+        self.layout = CacheLayout(caches, step_rows)
         head = Scope(weights, hyper, OUTPUT)
         self._norm = Norm(head, "output_norm")
         tied = not head.has("output.weight")

@@ -22,7 +22,7 @@ from denoised.runtime.scheduler import Backends, Scheduler
 from denoised.runtime.store import TensorStore
 from denoised.runtime.weights import Weights
 from denoised.runtime.workspace import grow_cuda_pool, workspace_size
-from denoised.steps import Adjustment, Attention, Output, Question, Rows
+from denoised.steps import Adjustment, Output, Question, Rows
 
 MOST_REQUESTS = 16  # in one step
 _NODES_A_LAYER = 128 + 16 * MOST_REQUESTS
@@ -84,9 +84,11 @@ class GraphBackend:
         threads: int,
         flash: bool | None,
         repack: bool,
-        largest_steps: int = 1,
+        largest_step: Callable[[int], Rows],
+        largest_steps: int,
     ) -> None:
-        """A step has room for the rows of that many of a request's largest."""
+        """`largest_step` takes a context's length. A batch has room for `largest_steps` of them."""
+        self._largest_rows = largest_step
         self._largest_steps = largest_steps
         self.placement = placement
         self.threads = threads
@@ -218,17 +220,8 @@ class GraphBackend:
 
     def _step_rows(self, tokens: int) -> int:
         """Of all requests together."""
-        return self._most_rows(tokens) * min(self._largest_steps, MOST_REQUESTS)
-
-    def _most_rows(self, tokens: int) -> int:
-        return min(tokens, self._network.layout.step_rows or tokens)
-
-    def _largest_rows(self, tokens: int) -> Rows:
-        every = np.arange(self._most_rows(tokens), dtype=np.int32)
-        if not self._network.layout.step_rows:
-            return Rows(np.zeros_like(every), 0, tokens, Attention.TWO_WAY, every)
-        start = tokens - len(every)
-        return Rows(np.zeros_like(every), start, tokens, Attention.CANVAS, every, conditioned=True)
+        own = min(tokens, self._network.layout.step_rows or tokens)
+        return own * min(self._largest_steps, MOST_REQUESTS)
 
     def _hardest_question(self, rows: int) -> Question:
         twos = np.full(1, 2, np.float32)

@@ -27,7 +27,7 @@ class LayerCache:
 @dataclass(frozen=True)
 class CacheLayout:
     layers: list[LayerCache]
-    step_rows: int = 0  # the most rows in a step of a causal model; 0 for a masked one
+    step_rows: int = 0  # the most that one sequence has in a step; 0 is all of it
     soft_width: int = 0  # of the soft embeddings that a step keeps for the next
 
 
@@ -68,7 +68,8 @@ class KVCache:
         last = rows.visible - 1
         held = last - (last - np.arange(self.keys_in_view(rows, window))) % self.length(window)
         if rows.attention is Attention.CAUSAL:
-            newest = anchor = rows.positions[:, None]
+            anchor, block = rows.positions[:, None], rows.causal_block
+            newest = anchor // block * block + block - 1
         else:
             # A canvas's window does not slide with its rows: all see the same end of the prefix.
             newest, anchor = np.array([[last]]), np.array([[rows.start]])

@@ -11,8 +11,7 @@ import numpy as np
 import structlog
 
 from denoised.chat.parser import PROMPT_TAIL, Piece, ReplyParser, Text
-from denoised.decoding.canvas.decoder import MOST_RETRIES
-from denoised.decoding.reply import FinishReason, Odds
+from denoised.decoding.reply import MOST_RETRIES, FinishReason, Odds
 from denoised.decoding.task import Task
 from denoised.errors import GenerationFailed
 from denoised.grammar.structure import Grammar
@@ -98,7 +97,11 @@ class Choice:
 
     async def _write(self) -> FinishReason:
         """One job, or one more each time that the thinking budget ends a thought."""
-        size, unit = self.trace.size, self.trace.size.canvas or 1
+        size, method = self.trace.size, self._task.method
+        unit, extra = (
+            method.growth_unit,
+            method.extra_tokens(len(self._task.suffix), may_be_cut=False),
+        )
         while True:
             if self._over_budget and (channel := self._parser.thinking):
                 ending = self._tokenizer.markers.disguise(self._settings.reasoning_budget_message)
@@ -106,7 +109,7 @@ class Choice:
                 for token in tokens[: size.max_tokens - len(self._tokens)]:
                     self._read(token, None)
             prompt = np.concatenate([self._task.prompt, np.array(self._tokens, np.int32)])
-            room = size.needed - len(prompt) - (0 if size.canvas else len(self._task.suffix))
+            room = size.needed - len(prompt) - extra
             left = min(size.max_tokens - len(self._tokens), room // unit * unit)
             if left <= 0:
                 return "length"

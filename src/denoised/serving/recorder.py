@@ -49,7 +49,7 @@ class Recorder:
         station, temperature = self.books.station, request.options.temperature
         trace.asked = Asked(
             max_tokens=request.max_tokens or station.usual_limit,
-            temperature=getattr(station.sampler, "temperature", 0.0)
+            temperature=station.method.audit_facts().temperature
             if temperature is None
             else temperature,
             stream=request.stream,

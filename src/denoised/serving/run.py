@@ -16,14 +16,14 @@ import numpy as np
 import structlog
 
 from denoised.admission.gate import Ticket
-from denoised.decoding.task import Sampler, Task
-from denoised.errors import ClientLeft, GenerationFailed, InvalidRequest, RequestError
+from denoised.decoding.method import Method
+from denoised.decoding.task import Task
+from denoised.errors import ClientLeft, GenerationFailed, RequestError
 from denoised.grammar.structure import Grammar
 from denoised.serving.choice import Choice
 from denoised.serving.events import Admitted, Event, Finish, Part, Redraw, Usage
 from denoised.serving.recorder import Recorder
 from denoised.serving.request import Request
-from denoised.serving.sampling import canvas_length_of, configured
 from denoised.serving.station import Station
 from denoised.serving.trace import ChoiceTrace, Trace
 from denoised.steps import Ints
@@ -68,14 +68,15 @@ class Run:
 
     async def _run(self) -> None:
         station, trace, queue = self._station, self.trace, self._station.queue
-        trace.sampler = configured(station.sampler, self._request.options, station.traits.step_rows)
+        trace.method = station.method.with_options(self._request.options.decoding_options())
+        trace.method.validate(station.traits.step_rows)
         seed = self._option("seed")
         repeatable = seed not in (None, -1)
         trace.seed = seed % (1 << 64) if repeatable else secrets.randbits(32)
         trace.choices_a_prompt = self._request.choices
         structure = self._request.structure
         grammar = await station.model.compiler.compile(structure) if structure else None
-        choices = self._choices(*await self._tokenise(), trace.sampler, grammar, repeatable)
+        choices = self._choices(*await self._tokenise(), trace.method, grammar, repeatable)
         trace.choices = [choice.trace for choice in choices]
         tickets = [choice.trace.ticket for choice in choices]
         trace.queued_at = time.monotonic()
@@ -111,31 +112,27 @@ class Run:
         self,
         prompts: list[Ints],
         suffix: Ints,
-        sampler: Sampler,
+        method: Method,
         grammar: Grammar | None,
         repeatable: bool,
     ) -> list[Choice]:
         station, request, trace = self._station, self._request, self.trace
         station.model.known(list(request.penalties.bias), "logit_bias")
-        canvas = canvas_length_of(sampler)
-        if canvas == 1 and len(suffix):
-            raise InvalidRequest("suffix: a canvas of one slot cannot show it", param="suffix")
-        # A canvas that a budget or a grammar ends early moves the later ones along by up to one.
-        cut_short = grammar or station.budget.settings.reasoning_budget >= 0
-        spare = (canvas if cut_short else 0) if canvas else len(suffix)
+        may_be_cut = bool(grammar) or station.budget.settings.reasoning_budget >= 0
+        extra = method.extra_tokens(len(suffix), may_be_cut=may_be_cut)
         room, choices = station.queue.room_alone(), list[Choice]()
-        caches = canvas and self._option("cache_prompt") is not False
+        caches = method.prefix_unit and self._option("cache_prompt") is not False
         owner = trace.caller.key.digest if trace.caller.key else ""
         for prompt in prompts:
             size = station.sizer.size(
-                len(prompt) + spare, request.max_tokens, canvas, request.allocation, room
+                len(prompt) + extra, request.max_tokens, method, request.allocation, room
             )
             for seed in range(trace.seed, trace.seed + request.choices):
                 task = Task(
                     prompt,
                     size.max_tokens,
                     seed,
-                    sampler,
+                    method,
                     station.traits,
                     request.penalties,
                     request.top_logprobs,

@@ -3,26 +3,21 @@
 from dataclasses import dataclass
 
 from denoised.admission.budget import Budget
+from denoised.decoding.method import Method
 from denoised.errors import ContextLengthExceeded
 from denoised.footprint import Bytes, rounded_up
 from denoised.serving.request import Allocation
-from denoised.settings.admission import DEFAULT_MAX_TOKENS
 
 
 @dataclass(frozen=True)
 class Size:
     max_tokens: int
     needed: int
-    canvas: int  # 0 for a masked model
     n_ctx: int
     n_batch: int
     n_ubatch: int
     pooled: bool
     cost: Bytes
-
-    @property
-    def canvases(self) -> int:
-        return -(-self.max_tokens // self.canvas) if self.canvas else 0
 
 
 @dataclass(frozen=True)
@@ -41,22 +36,22 @@ class Sizer:
         return given or max(self.model_tokens, self.budget.warm_tokens)
 
     def size(
-        self, prompt: int, limit: int | None, canvas: int, asked: Allocation, room: Bytes
+        self, prompt: int, limit: int | None, method: Method, asked: Allocation, room: Bytes
     ) -> Size:
         """`room` is the memory that this request could have if it ran alone."""
-        unit, explicit = canvas or 1, asked.context
+        unit, explicit = method.growth_unit, asked.context
         ceiling = self._ceiling(asked)
         # A context that the request itself names must hold all that the request asks for.
         least = prompt + rounded_up(limit if explicit and limit else 1, unit)
         if least > ceiling:
             raise _too_long(least, ceiling, asked)
-        wanted = limit or self._usual_limit(prompt, canvas, asked, ceiling)
+        wanted = limit or method.default_limit or self._to_the_end(prompt, unit, asked, ceiling)
         if not explicit and prompt + rounded_up(wanted, unit) > self.budget.warm_tokens:
             affordable = max(self.budget.largest_fresh(room, ceiling), self.budget.warm_tokens)
             ceiling = min(ceiling, affordable) if affordable >= least else ceiling
         max_tokens = min(wanted, (ceiling - prompt) // unit * unit)
         needed = prompt + rounded_up(max_tokens, unit)
-        roomy = needed - prompt + asked.headroom if canvas else 0
+        roomy = needed - prompt + asked.headroom if method.default_limit is None else 0
         n_ctx = asked.n_ctx or asked.processing_tokens or max(needed, min(roomy, ceiling))
         n_batch = asked.n_batch or n_ctx
         n_ubatch = asked.n_ubatch or n_batch
@@ -75,25 +70,21 @@ class Sizer:
             if pooled
             else self.budget.fresh_cost(n_ctx, needed, max(n_batch, n_ubatch))
         )
-        return Size(max_tokens, needed, canvas, n_ctx, n_batch, n_ubatch, pooled, cost)
+        return Size(max_tokens, needed, n_ctx, n_batch, n_ubatch, pooled, cost)
 
     def _ceiling(self, asked: Allocation) -> int:
         if asked.context:
             return min(asked.context, max(self.longest, self.model_tokens))
         return self.longest
 
-    def _usual_limit(self, prompt: int, canvas: int, asked: Allocation, ceiling: int) -> int:
-        """A canvas model writes to the end of its context: a warm one, unless little is left."""
-        if not canvas:
-            return DEFAULT_MAX_TOKENS
+    def _to_the_end(self, prompt: int, unit: int, asked: Allocation, ceiling: int) -> int:
+        """The limit that ends with the context: a warm one, unless little of that is left."""
         if asked.n_ctx or asked.processing_tokens:
             return ceiling
-        left = (self.budget.warm_tokens - prompt) // canvas * canvas
-        return (
-            left
-            if left >= max(self.budget.warm_tokens // 4, 1)
-            else rounded_up(max(asked.headroom, 1), canvas)
-        )
+        left = (self.budget.warm_tokens - prompt) // unit * unit
+        if left >= max(self.budget.warm_tokens // 4, 1):
+            return left
+        return rounded_up(max(asked.headroom, 1), unit)
 
 
 def _too_long(needed: int, context: int, asked: Allocation) -> ContextLengthExceeded:

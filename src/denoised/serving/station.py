@@ -14,7 +14,8 @@ from denoised.admission.budget import Budget, fits_gpus, plan_budget
 from denoised.admission.gate import Gate, Reading
 from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
-from denoised.decoding.task import Sampler, Traits
+from denoised.decoding.method import Method
+from denoised.decoding.task import Traits
 from denoised.engine.client.engine import Engine
 from denoised.engine.client.supervisor import Supervisor
 from denoised.engine.messages import Load, Planned
@@ -24,10 +25,8 @@ from denoised.footprint import HOST, MIB
 from denoised.models.description import Description, describe
 from denoised.models.loading import gpus_in_use, plan_backend
 from denoised.serving.model import Model
-from denoised.serving.sampling import canvas_length_of, configured
 from denoised.serving.sizing import Sizer
 from denoised.settings import Settings
-from denoised.settings.admission import DEFAULT_MAX_TOKENS
 from denoised.telemetry.logs import configure_logs
 
 Result = TypeVar("Result")
@@ -42,18 +41,14 @@ class Station:
     budget: Budget
     sizer: Sizer
     queue: Queue
-    sampler: Sampler  # the family's, with the server's flags applied
+    method: Method  # the family's, with the server's flags applied
     traits: Traits
     at_start: dict[str, Reading]
 
     @property
-    def canvas_length(self) -> int:
-        return canvas_length_of(self.sampler)
-
-    @property
     def cache_room(self) -> int:
         """The prompt cache may have only what the running requests leave."""
-        if not self.canvas_length:
+        if not self.method.prefix_unit:
             return 0
         room, most = self.queue.gate.room()[HOST], self.budget.settings.cache_ram * MIB
         return room if most < 0 else min(room, most)
@@ -61,7 +56,7 @@ class Station:
     @property
     def usual_limit(self) -> int:
         """The output limit that records show where nobody set one. 0 is none."""
-        return 0 if self.canvas_length else DEFAULT_MAX_TOKENS
+        return self.method.default_limit or 0
 
 
 async def open_station(settings: Settings, monitor: Monitor) -> Station:
@@ -74,7 +69,7 @@ async def open_station(settings: Settings, monitor: Monitor) -> Station:
     try:
         model = await _in_background(lambda: Model(description, settings))
         planned = await engine.planned()
-        sampler = _default_sampler(description, settings, planned)
+        method = _default_method(description, settings, planned)
         await monitor.settle()
         at_start = {HOST: monitor.host(), **monitor.readings()}
         budget = plan_budget(settings, planned.footprint, at_start, description.usual_context)
@@ -96,7 +91,7 @@ async def open_station(settings: Settings, monitor: Monitor) -> Station:
         budget=budget,
         sizer=Sizer(budget, description.context_length, one_batch=not on_graph),
         queue=Queue(gate, settings.queue_timeout_ms / 1000 or None),
-        sampler=sampler,
+        method=method,
         traits=replace(model.traits, has_cache=on_graph, step_rows=description.step_rows(settings)),
         at_start=at_start,
     )
@@ -112,12 +107,13 @@ def _check_devices(settings: Settings) -> None:
             raise StartupError("the search for GPUs crashed; check their driver") from None
 
 
-def _default_sampler(description: Description, settings: Settings, planned: Planned) -> Sampler:
-    usual = description.sampler(on_gpu=planned.offloaded_layers > 0)
+def _default_method(description: Description, settings: Settings, planned: Planned) -> Method:
+    method = description.method(settings, on_gpu=planned.offloaded_layers > 0)
     try:
-        return configured(usual, settings, description.step_rows(settings))
+        method.validate(description.step_rows(settings))
     except InvalidRequest as error:
         raise StartupError(f"--{error.message.replace('_', '-')}") from None
+    return method
 
 
 def _pinned(settings: Settings, planned: Planned) -> Settings:

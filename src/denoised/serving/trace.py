@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from denoised.admission.gate import Ticket
-from denoised.decoding.task import Sampler
+from denoised.decoding.method import AuditFacts, Method
 from denoised.engine.messages import Effort
 from denoised.serving.events import Usage
 from denoised.serving.request import Allocation
@@ -67,7 +67,7 @@ class Trace:
     caller: Caller
     arrived_at: float = field(default_factory=time.monotonic)
     asked: Asked | None = None
-    sampler: Sampler | None = None
+    method: Method | None = None
     seed: int = 0
     prompt_tokens: int = 0  # each prompt counts once, however many choices it has
     tokenising_seconds: float = 0.0
@@ -113,9 +113,19 @@ class Trace:
         return Usage(*tokens, self.effort.steps)
 
     @property
+    def facts(self) -> AuditFacts:
+        return self.method.audit_facts() if self.method else AuditFacts()
+
+    @property
+    def blocks_requested(self) -> int:
+        limit = self.choices[0].size.max_tokens
+        return -(-limit // (self.facts.canvas_length or limit))
+
+    @property
     def canvas_tokens(self) -> int:
         """Slots that were denoised, padding included."""
-        return sum(c.effort.blocks * c.size.canvas or c.size.max_tokens for c in self.choices)
+        canvas = self.facts.canvas_length
+        return sum(c.effort.blocks * canvas or c.size.max_tokens for c in self.choices)
 
     @property
     def effort(self) -> Effort:

@@ -9,7 +9,6 @@ from denoised.settings.option import Also, Options
 
 LONGEST_CONTEXT = 1 << 24
 USUAL_POOL_SIZE, LARGEST_POOL = 4, 256
-DEFAULT_MAX_TOKENS = 256
 
 Tokens = Annotated[int, Field(ge=0, le=LONGEST_CONTEXT)]
 Amount = Annotated[int, Field(ge=0, le=1 << 40)]

@@ -1,26 +1,12 @@
 """Options that are both flags of the server and fields of a request."""
 
-from dataclasses import fields, replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from denoised.settings.option import Also, Options
 
 MOST_TOKENS = 1 << 31
-
-Sampler = TypeVar("Sampler", bound=Any)
-
-_EXACT = {
-    "confidence_threshold": 0.0,
-    "confidence_factor": 0.0,
-    "dual_cache": False,
-    "short_tail": False,
-    "vicinity_refresh": False,
-}
-_BALANCED = _EXACT | {"confidence_threshold": 0.9, "dual_cache": True, "short_tail": True}
-_FAST = _BALANCED | {"confidence_factor": 1.0, "vicinity_refresh": True}
-_PRESETS = {"exact": _EXACT, "balanced": _BALANCED, "fast": _FAST}
 
 
 class DecodingOptions(Options):
@@ -85,14 +71,7 @@ class DecodingOptions(Options):
     canvas_confidence: Annotated[float | None, Field(ge=0, le=100)] = None
     """Canvas models: and once its mean entropy is below this. Unset is 0.005."""
 
-    def applied_to(self, sampler: Sampler) -> Sampler:
-        """A sampler takes the options that it has a field for, where they are set."""
-        names = {field.name for field in fields(sampler)} & DecodingOptions.model_fields.keys()
-        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        if self.preset and names.issuperset(_EXACT):
-            given = _PRESETS[self.preset] | given
-        if crowded := getattr(sampler, "when_crowded", None):  # load never overrules a user
-            given["when_crowded"] = {name: crowded[name] for name in crowded.keys() - given.keys()}
-        if given.get("top_k") == -1:
-            given["top_k"] = 0
-        return replace(sampler, **given)
+    def decoding_options(self) -> dict[str, Any]:
+        """Those that are set."""
+        values = ((name, getattr(self, name)) for name in DecodingOptions.model_fields)
+        return {name: value for name, value in values if value is not None}

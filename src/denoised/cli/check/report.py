@@ -35,14 +35,14 @@ def check(path: Path, settings: Settings) -> bool:
     vocabulary = model.load_vocabulary()
     traits = model.traits(vocabulary, settings.mask_token, settings.shift_logits)
     text = np.array(Tokenizer(vocabulary).encode(_TEXT * 3)[: 2 * ROWS], np.int32)
+    # Real text, because noise makes experts flip.
+    steps = model.family.method.check_steps(text, ROWS, traits.mask_token)
     has_experts = f"{model.file.architecture}.expert_count" in model.file.metadata
     tolerance = _EXPERTS_TOLERANCE if has_experts else _DENSE_TOLERANCE
 
     def trial(**changes: Any) -> Trial:
         changed = settings.model_copy(update={"n_batch": 0, "n_ubatch": 0} | changes)
-        return run_trial(
-            path, changed, partial(fits_gpus, changed, model.usual_context), text, traits
-        )
+        return run_trial(path, changed, partial(fits_gpus, changed, model.usual_context), steps)
 
     _say(f"denoised {__version__}, llama-cpp-python {version('llama-cpp-python')}")
     _say(f"Python {platform.python_version()} on {platform.platform()}")

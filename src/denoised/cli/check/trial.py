@@ -1,4 +1,4 @@
-"""Loads a model one way, and takes a few steps."""
+"""Loads a model one way, and takes a few steps. The last one is timed."""
 
 import time
 from contextlib import ExitStack
@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from denoised.decoding.task import Traits
 from denoised.footprint import HOST, Bytes
 from denoised.models.loading import Fits, plan_backend
 from denoised.runtime.backend import Backend
 from denoised.settings import Settings
-from denoised.steps import Adjustment, Attention, Floats, HostOutput, Ints, Question, Rows
+from denoised.steps import Adjustment, Floats, HostOutput, Question, Rows
 
 ROWS = 32
 _CONTEXT = 512
@@ -31,10 +30,10 @@ class Trial:
     step_seconds: float
 
 
-def run_trial(path: Path, settings: Settings, fits: Fits, text: Ints, traits: Traits) -> Trial:
+def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Rows]) -> Trial:
     backend = plan_backend(path, settings, fits)
     footprint, before = backend.footprint(_CONTEXT), _in_use(backend)
-    *preparation, last = _steps(text, traits)
+    *preparation, last = steps
     with ExitStack() as cleanup:
         cleanup.callback(backend.free)
         backend.load()
@@ -67,20 +66,6 @@ def run_trial(path: Path, settings: Settings, fits: Fits, text: Ints, traits: Tr
             taken=taken,
             step_seconds=seconds,
         )
-
-
-def _steps(text: Ints, traits: Traits) -> list[Rows]:
-    """Real text, because noise makes experts flip. The last step is timed, on a warm graph."""
-    start, every = len(text) - ROWS, np.arange(ROWS, dtype=np.int32)
-    if traits.mask_token >= 0:
-        masked = text.copy()
-        masked[start + 1 :: 4] = traits.mask_token
-        return [Rows(masked, 0, len(text), Attention.TWO_WAY, start + every)] * 2
-    prefix = Rows(text[:start], 0, start, Attention.CAUSAL, every[:0])
-    canvases = [
-        Rows(text[start:], start, len(text), Attention.CANVAS, every, i > 0) for i in range(3)
-    ]
-    return [prefix, *canvases]
 
 
 def _question() -> Question:

@@ -5,35 +5,35 @@ from functools import partial
 
 import numpy as np
 
+from denoised.decoding.canvas.params import CanvasParams
 from denoised.decoding.guiding import Flags, Guide, Path, allowed_only, follow, forced_start
+from denoised.decoding.method import prefill
 from denoised.decoding.penalties import adjustment
-from denoised.decoding.reply import Draft, Odds, Reply
+from denoised.decoding.reply import MOST_RETRIES, Draft, Odds, Reply
 from denoised.decoding.sampling import finite, uniforms
-from denoised.decoding.task import CanvasSampler, Task
+from denoised.decoding.task import Task
 from denoised.steps import Attention, Floats, Ints, Output, Question, Rows, Summary
-
-MOST_RETRIES = 3
 
 
 class CanvasDecoder:
     def __init__(
         self,
         task: Task,
-        sampler: CanvasSampler,
+        params: CanvasParams,
         rng: np.random.Generator,
-        encoded: int = 0,
+        prefilled: int = 0,
         guide: Guide | None = None,
     ) -> None:
         self.reply = Reply(task)
-        self.company = 1
+        self.batch_size = 1
         self._task = task
-        self._sampler = sampler
+        self._params = params
         self._rng = rng
-        self._encoded = encoded
+        self._prefilled = prefilled
         self._guide = guide
         self._latest: Summary | None = None
         self._hole = task.max_tokens
-        self._suffix = task.suffix[: max(sampler.canvas_length - self._hole, 0)]
+        self._suffix = task.suffix[: max(params.canvas_length - self._hole, 0)]
         self._suffix_slots = slice(self._hole, self._hole + len(self._suffix))
 
     def steps(self) -> Generator[Rows, Output, None]:
@@ -42,11 +42,11 @@ class CanvasDecoder:
             if self._guide:
                 start = forced_start(trial := self._guide.copy(), self.reply.room)
                 if trial.complete or len(start.tokens) >= min(
-                    self.reply.room, self._sampler.canvas_length
+                    self.reply.room, self._params.canvas_length
                 ):
                     self._commit(start, trial)
                     continue
-            yield from self._encode()
+            yield from self._prefill()
             yield from self._denoise(start.tokens)
             self._latest = None
             self.reply.blocks += 1
@@ -63,20 +63,19 @@ class CanvasDecoder:
         canvas[:cut], canvas[cut + hidden : cut + len(self._suffix)] = middle, self._suffix[hidden:]
         return self._rows(canvas, np.arange(cut, cut + hidden, dtype=np.int32))
 
-    def _encode(self) -> Generator[Rows, Output, None]:
+    def _prefill(self) -> Generator[Rows, Output, None]:
         known = np.concatenate([self._task.prompt, np.array(self.reply.tokens, np.int32)])
-        for start in range(self._encoded, len(known), size := self._task.traits.step_rows):
-            chunk = known[start : start + size]
-            self._encoded += len(chunk)
-            yield Rows(chunk, start, self._encoded, Attention.CAUSAL, np.empty(0, np.int32))
+        for rows in prefill(known, self._prefilled, self._task.traits.step_rows):
+            self._prefilled = rows.visible
+            yield rows
 
     def _rows(self, canvas: Ints, outputs: Ints, conditioned: bool = False) -> Rows:
-        start = self._encoded
+        start = self._prefilled
         return Rows(canvas, start, start + len(canvas), Attention.CANVAS, outputs, conditioned)
 
     def _denoise(self, pinned: list[int]) -> Generator[Rows, Output, None]:
-        sampler, count = self._sampler, self._task.top_logprobs
-        length, steps = sampler.canvas_length, sampler.canvas_steps
+        params, count = self._params, self._task.top_logprobs
+        length, steps = params.canvas_length, params.canvas_steps
         every = np.arange(length, dtype=np.int32)
         canvas = best = self._noise()
         unchanged, change = 0, adjustment(self._task, np.array(self.reply.tokens, np.int32))
@@ -84,9 +83,9 @@ class CanvasDecoder:
             canvas[: len(pinned)], canvas[self._suffix_slots] = pinned[:length], self._suffix
             first = left == steps
             output = yield self._rows(canvas, every, not first)
-            span = sampler.canvas_t_max - sampler.canvas_t_min
+            span = params.canvas_t_max - params.canvas_t_min
             question = Question(
-                temperature=sampler.canvas_t_min + span * left / steps,
+                temperature=params.canvas_t_min + span * left / steps,
                 uniforms=uniforms(self._rng, length),
                 adjustment=change,
                 entropy=True,
@@ -95,12 +94,12 @@ class CanvasDecoder:
             )
             summary = self._latest = finite(output.summary(question))
             summary.best[self._suffix_slots], summary.entropy[self._suffix_slots] = self._suffix, 0
-            accepted = _within_bound(summary.entropy, sampler.canvas_entropy_bound)
+            accepted = _within_bound(summary.entropy, params.canvas_entropy_bound)
             canvas = np.where(accepted, summary.drawn, self._noise())
             unchanged = unchanged + 1 if not first and np.array_equal(summary.best, best) else 0
             best = summary.best
-            stable = unchanged >= sampler.canvas_stability
-            ended = left == 1 or (stable and summary.entropy.mean() < sampler.canvas_confidence)
+            stable = unchanged >= params.canvas_stability
+            ended = left == 1 or (stable and summary.entropy.mean() < params.canvas_confidence)
             if self._guide:
                 settled = accepted | ended
                 path, trial = self._follow(self._guide, best, settled, output, question)
@@ -151,7 +150,7 @@ class CanvasDecoder:
 
     def _noise(self) -> Ints:
         size = self._task.traits.vocabulary_size
-        return self._rng.integers(0, size, self._sampler.canvas_length, np.int32)
+        return self._rng.integers(0, size, self._params.canvas_length, np.int32)
 
 
 def _within_bound(entropy: Floats, bound: float) -> np.ndarray:

@@ -7,13 +7,14 @@ from itertools import count
 import numpy as np
 
 from denoised.decoding.guiding import Guide, allowed_only
+from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.masked.picking import Picks, pick
 from denoised.decoding.masked.schedule import Block, blocks, quota
 from denoised.decoding.masked.slots import Slots
-from denoised.decoding.masked.window import for_company, window
+from denoised.decoding.masked.window import for_batch_size, window
 from denoised.decoding.penalties import adjustment
 from denoised.decoding.reply import Draft, Odds
-from denoised.decoding.task import MaskedSampler, Task
+from denoised.decoding.task import Task
 from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Rows
 
 _VICINITY = 16
@@ -23,12 +24,12 @@ class MaskedDecoder:
     def __init__(
         self,
         task: Task,
-        sampler: MaskedSampler,
+        params: MaskedParams,
         rng: np.random.Generator,
         guide: Guide | None = None,
     ) -> None:
         self._task = task
-        self._sampler = sampler
+        self._params = params
         self._mask = task.traits.mask_token
         self._rng = rng
         self._guided = guide is not None
@@ -38,17 +39,19 @@ class MaskedDecoder:
         self._slots = Slots(task, self._sequence[len(task.prompt) :][: len(masks)], guide)
         self._change = adjustment(task, masks)
         # Guidance runs two sequences through one context, so neither can keep its K/V.
-        self._caching = sampler.dual_cache and task.traits.has_cache and not sampler.guidance_scale
+        self._caching = params.dual_cache and task.traits.has_cache and not params.guidance_scale
         self.reply = self._slots.reply
-        self.company = 1
+        self.batch_size = 1
 
     def steps(self) -> Generator[Rows, Output, None]:
-        usual = self._sampler
+        usual = self._params
         self._slots.advance()  # a grammar may force the start
         for block in blocks(usual, self._task.max_tokens):
             if self._may_stop():
                 return
-            self._sampler = for_company(usual, self.company)  # a tail must not grow in mid-block
+            self._params = for_batch_size(
+                usual, self.batch_size
+            )  # a tail must not grow in mid-block
             yield from self._fill(block)
             self.reply.blocks += 1
 
@@ -67,19 +70,19 @@ class MaskedDecoder:
         return Rows(sequence[start:], start, len(sequence), Attention.TWO_WAY, readers - start)
 
     def _fill(self, block: Block) -> Generator[Rows, Output, None]:
-        sampler, slots, stale, refresh = self._sampler, self._slots, None, False
+        params, slots, stale, refresh = self._params, self._slots, None, False
         for step in count():  # only a grammar, by reopening slots, can outlast the block's steps
             masked = slots.open_in(block.start, block.end)
             if not len(masked) or self._may_stop():
                 return
-            least = quota(sampler, len(masked), min(step, block.steps - 1), block.steps, self._rng)
-            if sampler.confidence_threshold or sampler.confidence_factor:
+            least = quota(params, len(masked), min(step, block.steps - 1), block.steps, self._rng)
+            if params.confidence_threshold or params.confidence_factor:
                 least = max(least, 1)
             elif not least:
                 continue  # the pass would change nothing
             rows = self._rows(block, masked, stale, least, refresh)
             output = yield from self._predict(rows)
-            may_end = not sampler.end_needs_full_pass or len(rows.tokens) == rows.visible
+            may_end = not params.end_needs_full_pass or len(rows.tokens) == rows.visible
             changed, withheld = self._commit(masked[: len(rows.outputs)], output, least, may_end)
             # End tokens that were withheld get a full pass, once nothing else moves the block on.
             stalled = len(masked) <= len(slots.open_in(block.start, block.end))
@@ -91,16 +94,16 @@ class MaskedDecoder:
         self, block: Block, masked: Ints, stale: Ints | None, least: int, refresh: bool
     ) -> Rows:
         """`stale` are the slots that changed since the cache was written, if this block did so."""
-        sampler, prompt, shift = self._sampler, len(self._task.prompt), self._task.traits.shifted
+        params, prompt, shift = self._params, len(self._task.prompt), self._task.traits.shifted
         visible, readers = len(self._sequence), masked + (prompt - shift)
-        if sampler.short_tail and not len(self._task.suffix):
-            visible = min(visible, prompt + block.end + sampler.tail_length)
+        if params.short_tail and not len(self._task.suffix):
+            visible = min(visible, prompt + block.end + params.tail_length)
         if refresh:
             fed = range(visible)
         elif stale is not None:
             whole = range(prompt + block.start - shift, prompt + block.end)
-            fed = window(sampler, whole, readers, stale + prompt, least, self.company)
-        elif self._caching and sampler.vicinity_refresh:
+            fed = window(params, whole, readers, stale + prompt, least, self.batch_size)
+        elif self._caching and params.vicinity_refresh:
             fed = range(max(prompt + min(block.start - _VICINITY, self._first_stale), 0), visible)
         else:
             fed = range(visible)
@@ -110,14 +113,14 @@ class MaskedDecoder:
 
     def _predict(self, rows: Rows) -> Generator[Rows, Output, Output]:
         output = yield rows
-        if not self._sampler.guidance_scale:
+        if not self._params.guidance_scale:
             return output
         every = np.arange(len(rows.outputs), dtype=np.int32)
         guided = output.logits(every)
         without_prompt = rows.tokens.copy()
         without_prompt[: len(self._task.prompt)] = self._mask
         unguided = (yield replace(rows, tokens=without_prompt)).logits(every)
-        return HostOutput(guided + np.float32(self._sampler.guidance_scale) * (guided - unguided))
+        return HostOutput(guided + np.float32(self._params.guidance_scale) * (guided - unguided))
 
     def _commit(self, masked: Ints, output: Output, least: int, may_end: bool) -> tuple[Ints, bool]:
         """Returns the slots that changed, and whether an end token was withheld."""
@@ -147,12 +150,12 @@ class MaskedDecoder:
 
     def _pick(self, output: Output, rows: int) -> Picks:
         alternatives = self._task.top_logprobs or 0
-        return pick(output, rows, self._sampler, self._change, alternatives, self._rng)
+        return pick(output, rows, self._params, self._change, alternatives, self._rng)
 
     def _chosen(self, picks: Picks, least: int) -> np.ndarray:
         confidence, rank = picks.summary.confidence, picks.rank
-        chosen = confidence >= (self._sampler.confidence_threshold or np.inf)
-        if factor := self._sampler.confidence_factor:
+        chosen = confidence >= (self._params.confidence_threshold or np.inf)
+        if factor := self._params.confidence_factor:
             chosen |= _within_factor(confidence, factor)
         if self._guided:  # each step moves the grammar on
             chosen[0], rank = True, np.concatenate([[np.inf], rank[1:]])
@@ -161,7 +164,7 @@ class MaskedDecoder:
         return chosen
 
     def _may_stop(self) -> bool:
-        return (self._sampler.early_stop or self._guided) and self.reply.finish is not None
+        return (self._params.early_stop or self._guided) and self.reply.finish is not None
 
 
 def _within_factor(confidence: Floats, factor: float) -> np.ndarray:

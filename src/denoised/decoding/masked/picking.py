@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.sampling import finite, uniforms
-from denoised.decoding.task import MaskedSampler
 from denoised.steps import Adjustment, Floats, Output, Question, Summary, draw, entropy_of
 
 # Filters choose among the likeliest tokens, so that whole rows never leave the device.
@@ -22,37 +22,37 @@ class Picks:
 def pick(
     output: Output,
     rows: int,
-    sampler: MaskedSampler,
+    params: MaskedParams,
     adjustment: Adjustment | None,
     alternatives: int,
     rng: np.random.Generator,
 ) -> Picks:
-    greedy = sampler.temperature < _COLDEST
+    greedy = params.temperature < _COLDEST
     draws = None if greedy else uniforms(rng, rows)
-    filters = sampler.top_p < 1 or sampler.top_k > 0 or sampler.min_p > 0
+    filters = params.top_p < 1 or params.top_k > 0 or params.min_p > 0
     # A filter changes neither the best token nor its untempered confidence.
-    filtered = filters and not (greedy and sampler.ranking in ("confidence", "origin"))
-    wanted = min(sampler.top_k or CANDIDATES, MOST_CANDIDATES) if filtered else 0
+    filtered = filters and not (greedy and params.ranking in ("confidence", "origin"))
+    wanted = min(params.top_k or CANDIDATES, MOST_CANDIDATES) if filtered else 0
     question = Question(
-        temperature=1.0 if greedy else sampler.temperature,
+        temperature=1.0 if greedy else params.temperature,
         uniforms=None if filtered else draws,
         adjustment=adjustment,
         confidence=True,
-        entropy=sampler.ranking == "entropy" and not filtered,
-        candidates=max(wanted, alternatives, 2 if sampler.ranking == "topk_margin" else 0),
+        entropy=params.ranking == "entropy" and not filtered,
+        candidates=max(wanted, alternatives, 2 if params.ranking == "topk_margin" else 0),
     )
     summary = finite(output.summary(question))
     if filtered:
-        summary = _filter(summary, sampler, draws)
-    return Picks(summary, _rank(summary, sampler, rng))
+        summary = _filter(summary, params, draws)
+    return Picks(summary, _rank(summary, params, rng))
 
 
-def _filter(summary: Summary, sampler: MaskedSampler, draws: Floats | None) -> Summary:
+def _filter(summary: Summary, params: MaskedParams, draws: Floats | None) -> Summary:
     """The same summary for the distribution that top-p, top-k and min-p leave."""
     probability = summary.candidate_probability
-    keep = probability.cumsum(axis=1) - probability <= sampler.top_p
-    keep[:, sampler.top_k or MOST_CANDIDATES :] = False
-    keep &= probability >= sampler.min_p * probability[:, :1]
+    keep = probability.cumsum(axis=1) - probability <= params.top_p
+    keep[:, params.top_k or MOST_CANDIDATES :] = False
+    keep &= probability >= params.min_p * probability[:, :1]
     keep[:, 0] = True
     probability = probability * keep
     probability /= probability.sum(axis=1, keepdims=True)
@@ -68,8 +68,8 @@ def _filter(summary: Summary, sampler: MaskedSampler, draws: Floats | None) -> S
     )
 
 
-def _rank(summary: Summary, sampler: MaskedSampler, rng: np.random.Generator) -> Floats:
-    match sampler.ranking:
+def _rank(summary: Summary, params: MaskedParams, rng: np.random.Generator) -> Floats:
+    match params.ranking:
         case "confidence":
             return summary.confidence
         case "origin":

@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 
-from denoised.decoding.decoder import decoder_for
 from denoised.engine.core.prompt_cache import PromptCache, block_names
 from denoised.engine.messages import Effort, Failed, Progress, Start
 from denoised.errors import RequestError
@@ -27,12 +26,13 @@ class Job:
         self._cached: tuple[list[bytes], KVCache] | None = None
         if task.cache_owner is not None and isinstance(context, KVCache):
             began = time.monotonic()
-            self._cached = block_names(task.cache_owner, task.prompt), context
+            names = block_names(task.cache_owner, task.prompt, task.method.prefix_unit)
+            self._cached = names, context
             cached_tokens = cache.restore(*self._cached)
             self.effort.encoding_seconds = time.monotonic() - began
         self._cached_tokens = cached_tokens
         guide = guides.guide(task.grammar) if guides and task.grammar else None
-        self._decoder = decoder_for(task, cached_tokens, guide)
+        self._decoder = task.method.decoder(task, cached_tokens, guide)
         self._steps = self._decoder.steps()
 
     def begin(self, running: int) -> Progress | Failed:
@@ -63,7 +63,7 @@ class Job:
 
     def _advance(self, output: Output | None, running: int) -> bool:
         """Returns whether the reply is finished."""
-        self._decoder.company = 1 if self.start.task.repeatable else running
+        self._decoder.batch_size = 1 if self.start.task.repeatable else running
         try:
             self.rows = next(self._steps) if output is None else self._steps.send(output)
         except StopIteration:

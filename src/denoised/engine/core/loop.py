@@ -48,7 +48,7 @@ class Loop:
         seconds = time.monotonic() - began
         job = self._jobs[message.job] = Job(message, context, self.cache, self._guides)
         job.effort.context_seconds = seconds
-        self._report(job.begin(self._company()))
+        self._report(job.begin(self._batch_size()))
 
     def step(self) -> None:
         # Ending a job may resize the scratch, so all outputs are read before any ends.
@@ -60,7 +60,7 @@ class Loop:
         if isinstance(news, Failed) or news.finish:
             self._end(news.job, finished=isinstance(news, Progress))
 
-    def _company(self) -> int:
+    def _batch_size(self) -> int:
         return len(self._jobs) if self._batching else 1
 
     def _choose(self) -> list[Job]:
@@ -76,7 +76,7 @@ class Loop:
         return [self._jobs[number] for number in sorted(chosen)]
 
     def _run(self, jobs: list[Job]) -> list[Progress | Failed]:
-        began, running = time.monotonic(), self._company()
+        began, running = time.monotonic(), self._batch_size()
         try:
             outputs = self._backend.run([(job.context, job.rows) for job in jobs])
         except RequestError as error:

@@ -1,4 +1,4 @@
-"""Keys and values of earlier prompts, in host memory. It is exact where encoding is causal.
+"""Keys and values of earlier prompts, in host memory. It needs a causal prefill.
 
 A prompt is kept in blocks, each named by its owner and all tokens up to its end. So prompts share
 the blocks of a common start, and one whose end was rewritten loses only the blocks after that.
@@ -19,11 +19,14 @@ BLOCK_TOKENS = 16
 _BOOKKEEPING = 1024  # of a block: its name, and the objects that hold it
 
 
-def block_names(owner: str, tokens: Ints) -> list[bytes]:
-    running, names = hashlib.sha256(hashlib.sha256(owner.encode()).digest()), []
-    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
-        running.update(tokens[end - BLOCK_TOKENS : end].tobytes())
+def block_names(owner: str, tokens: Ints, causal_block: int = 1) -> list[bytes]:
+    """A name covers every token that the block's rows attend to."""
+    running, names, hashed = hashlib.sha256(repr((owner, causal_block)).encode()), [], 0
+    for end in range(BLOCK_TOKENS, len(tokens) // causal_block * causal_block + 1, BLOCK_TOKENS):
+        seen = rounded_up(end, causal_block)
+        running.update(tokens[hashed:seen].tobytes() + b"|")
         names.append(running.digest())
+        hashed = seen
     return names
 
 

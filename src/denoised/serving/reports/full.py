@@ -1,6 +1,6 @@
 """Audit records in the form of `--audit-full`."""
 
-from denoised.decoding.task import Sampler
+from denoised.decoding.method import AuditFacts
 from denoised.serving.reports.books import Books
 from denoised.serving.reports.readings import Json, Readings, sized
 from denoised.serving.reports.summary import cost_of, rate, request_facts, server_facts, slot_of
@@ -11,7 +11,7 @@ def server_start(books: Books, port: int) -> Json:
     settings, at_start = books.settings, books.at_start
     return {
         **server_facts(books, port),
-        **_engine(books, books.station.sampler),
+        **_engine(books, books.station.method.audit_facts()),
         "stream_chunk_chars": settings.stream_chunk_chars,
         "default_processing_tokens": settings.processing_tokens,
         "ctx_headroom_tokens": settings.ctx_headroom_tokens,
@@ -41,7 +41,7 @@ def request_memory_admitted(books: Books, trace: Trace, then: Moment) -> Json:
 
 
 def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
-    size, sampler, now = trace.choices[0].size, trace.sampler or books.station.sampler, books.now()
+    size, facts, now = trace.choices[0].size, trace.facts, books.now()
     total, generation = trace.seconds, trace.generation_seconds
     raw_chars = sum(choice.raw_chars for choice in trace.choices)
     clean_chars = sum(choice.clean_chars for choice in trace.choices)
@@ -50,13 +50,13 @@ def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
     return {
         "config": {
             "temperature": asked["temperature"],
-            "top_p": getattr(sampler, "top_p", 1.0),
-            "top_k": getattr(sampler, "top_k", 0),
+            "top_p": facts.top_p,
+            "top_k": facts.top_k,
             "seed": trace.seed,
-            "eb_max_denoising_steps": getattr(sampler, "canvas_steps", 0),
+            "eb_max_denoising_steps": facts.canvas_steps,
             "stream_requested": asked["stream"],
             "context_pool_size": books.budget.pool_size,
-            **_engine(books, sampler),
+            **_engine(books, facts),
             **books.policies(),
         },
         "tokens": {
@@ -67,10 +67,10 @@ def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
             "canvas_tokens_processed": trace.canvas_tokens,
         },
         "diffusion": {
-            "canvas_mode": size.canvas > 0,
-            "canvas_length": size.canvas,
-            "blocks_requested": size.canvases or 1,
-            "blocks_completed": trace.effort.blocks if size.canvas else 1,
+            "canvas_mode": facts.canvas_length > 0,
+            "canvas_length": facts.canvas_length,
+            "blocks_requested": trace.blocks_requested,
+            "blocks_completed": trace.effort.blocks if facts.canvas_length else 1,
             "min_required_tokens": size.needed,
             "ctx_headroom_tokens": asked["ctx_headroom_tokens"],
             "n_ctx": size.n_ctx,
@@ -119,14 +119,14 @@ def request_error(readings: Readings) -> Json:
     return {}
 
 
-def _engine(books: Books, sampler: Sampler) -> Json:
+def _engine(books: Books, facts: AuditFacts) -> Json:
     wanted = books.settings.n_gpu_layers
     return {
         "n_gpu_layers": wanted
         if isinstance(wanted, int)
         else books.station.planned.offloaded_layers,
         "n_threads": books.station.planned.threads,
-        "diffusion_steps": getattr(sampler, "diffusion_steps", 0),
+        "diffusion_steps": facts.diffusion_steps,
         "streaming_enabled": books.settings.streaming,
     }
 

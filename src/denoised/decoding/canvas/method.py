@@ -1,0 +1,91 @@
+"""Canvas diffusion as a method. It follows DiffusionGemma's sampler in `transformers`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from denoised.decoding.canvas.decoder import CanvasDecoder
+from denoised.decoding.canvas.params import CanvasParams
+from denoised.decoding.guiding import Guide
+from denoised.decoding.infill import InfillDecoder
+from denoised.decoding.method import Decoder, Method, every_row, prefill
+from denoised.decoding.task import Task
+from denoised.errors import InvalidRequest
+from denoised.steps import Attention, Ints, Rows
+
+_FILE_KEYS = {
+    "canvas_length": "diffusion.canvas_length",
+    "canvas_steps": "diffusion.eb_max_steps",
+    "canvas_t_min": "diffusion.eb_t_min",
+    "canvas_t_max": "diffusion.eb_t_max",
+    "canvas_entropy_bound": "diffusion.eb_entropy_bound",
+    "canvas_stability": "diffusion.eb_stability_threshold",
+    "canvas_confidence": "diffusion.eb_confidence_threshold",
+}
+
+
+@dataclass(frozen=True)
+class CanvasMethod(CanvasParams, Method):
+    uses_mask_token = False
+    usual_context = 8192
+    default_limit = None
+    has_narrow_steps = False
+    prefix_unit = 1
+
+    @property
+    def growth_unit(self) -> int:
+        return self.canvas_length
+
+    def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
+        return replace(
+            self, **{n: metadata[key] for n, key in _FILE_KEYS.items() if key in metadata}
+        )
+
+    def validate(self, step_rows: int) -> None:
+        if self.canvas_t_min > self.canvas_t_max:
+            raise InvalidRequest(
+                f"canvas_t_min: {self.canvas_t_min:g} is above canvas_t_max", param="canvas_t_min"
+            )
+        if self.canvas_length > step_rows:
+            raise InvalidRequest(
+                f"canvas_length: this server takes at most {step_rows}, not {self.canvas_length}",
+                param="canvas_length",
+            )
+
+    def step_rows(self, prefill_chunk: int) -> int:
+        return max(self.canvas_length, prefill_chunk)
+
+    def extra_tokens(self, suffix: int, *, may_be_cut: bool) -> int:
+        if suffix and self.canvas_length == 1:
+            raise InvalidRequest("suffix: a canvas of one slot cannot show it", param="suffix")
+        # The suffix stands inside the canvas. One that ends early moves the later ones along.
+        return self.canvas_length * may_be_cut
+
+    def largest_step(self, tokens: int, step_rows: int) -> Rows:
+        every = every_row(min(tokens, step_rows))
+        start = tokens - len(every)
+        return Rows(np.zeros_like(every), start, tokens, Attention.CANVAS, every, conditioned=True)
+
+    def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Rows]:
+        start = len(text) - outputs
+        canvas = Rows(text[start:], start, len(text), Attention.CANVAS, every_row(outputs))
+        return [
+            *prefill(text[:start], 0, len(text)),
+            canvas,
+            *[replace(canvas, conditioned=True)] * 2,
+        ]
+
+    def decoder(self, task: Task, prefilled: int = 0, guide: Guide | None = None) -> Decoder:
+        rng = np.random.default_rng(task.seed)
+
+        def plain(task: Task) -> CanvasDecoder:
+            nonlocal prefilled
+            known, prefilled = prefilled, len(task.prompt)  # a later hole finds the prompt there
+            return CanvasDecoder(task, self, rng, known, guide)
+
+        if not len(task.suffix):
+            return plain(task)
+        largest_hole = self.canvas_length - min(len(task.suffix), self.canvas_length // 2)
+        return InfillDecoder(task, plain, largest_hole)

@@ -1,0 +1,82 @@
+"""Masked diffusion as a method.
+
+`exact` is the sampler that LLaDA's or Dream's authors published. The threshold, the factor and the
+dual cache follow Fast-dLLM (github.com/NVlabs/Fast-dLLM), the short tail DPad
+(github.com/Crys-Chen/DPad), and the vicinity refresh dInfer (github.com/inclusionAI/dInfer).
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from denoised.decoding.guiding import Guide
+from denoised.decoding.infill import InfillDecoder
+from denoised.decoding.masked.decoder import MaskedDecoder
+from denoised.decoding.masked.params import MaskedParams
+from denoised.decoding.method import Decoder, Method, every_row
+from denoised.decoding.task import Task
+from denoised.steps import Attention, Ints, Rows
+
+_EXACT = {
+    "confidence_threshold": 0.0,
+    "confidence_factor": 0.0,
+    "dual_cache": False,
+    "short_tail": False,
+    "vicinity_refresh": False,
+}
+_BALANCED = _EXACT | {"confidence_threshold": 0.9, "dual_cache": True, "short_tail": True}
+_FAST = _BALANCED | {"confidence_factor": 1.0, "vicinity_refresh": True}
+_PRESETS = {"exact": _EXACT, "balanced": _BALANCED, "fast": _FAST}
+
+# A CPU pays for each row of a step, so narrow windows win. On a GPU rows are nearly free.
+_ON_CPU: dict[str, Any] = {
+    "fast_block_length": 16,
+    "tail_length": 24,
+    "window_length": 4,
+    "cheap_rows": 16,
+    "when_crowded": {"window_length": 2, "tail_length": 8},
+}
+
+
+@dataclass(frozen=True)
+class MaskedMethod(MaskedParams, Method):
+    uses_mask_token = True
+    usual_context = 2048  # a full pass costs as much as its context, so few want a long one
+    default_limit = 256
+    has_narrow_steps = True
+    prefix_unit = 0  # the prompt attends to the reply
+    growth_unit = 1
+
+    def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
+        return self if on_gpu else replace(self, **_ON_CPU)
+
+    def with_options(self, given: Mapping[str, Any]) -> Self:
+        given = {**_PRESETS.get(given.get("preset", ""), {}), **given}
+        # Load never overrules a user.
+        crowded = {name: value for name, value in self.when_crowded.items() if name not in given}
+        top_k = max(given.get("top_k", self.top_k), 0)
+        return super().with_options(given | {"when_crowded": crowded, "top_k": top_k})
+
+    def step_rows(self, prefill_chunk: int) -> int:
+        return 0
+
+    def extra_tokens(self, suffix: int, *, may_be_cut: bool) -> int:
+        return suffix
+
+    def largest_step(self, tokens: int, step_rows: int) -> Rows:
+        return Rows(np.zeros(tokens, np.int32), 0, tokens, Attention.TWO_WAY, every_row(tokens))
+
+    def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Rows]:
+        masked, start = text.copy(), len(text) - outputs
+        masked[start + 1 :: 4] = mask_token
+        return [Rows(masked, 0, len(text), Attention.TWO_WAY, start + every_row(outputs))] * 2
+
+    def decoder(self, task: Task, prefilled: int = 0, guide: Guide | None = None) -> Decoder:
+        rng = np.random.default_rng(task.seed)
+
+        def plain(task: Task) -> MaskedDecoder:
+            return MaskedDecoder(task, self, rng, guide)
+
+        return InfillDecoder(task, plain, task.max_tokens) if len(task.suffix) else plain(task)

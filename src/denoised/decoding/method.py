@@ -1,0 +1,116 @@
+"""A method of decoding: the only part that knows what kind of model it is.
+
+Each family names one. The rest of the server asks it for single facts, never for its type.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+
+import numpy as np
+
+from denoised.decoding.guiding import Guide
+from denoised.decoding.reply import Draft, Reply
+from denoised.errors import InvalidRequest
+from denoised.steps import Attention, Ints, Output, Rows
+
+if TYPE_CHECKING:
+    from denoised.decoding.task import Task
+
+
+class Decoder(Protocol):
+    """Writes one reply."""
+
+    reply: Reply
+    batch_size: int  # requests that share its steps, itself included; the engine may raise it
+
+    def steps(self) -> Generator[Rows, Output, None]:
+        """Yields the rows of each step and is sent their output, until the reply is finished."""
+
+    def draft(self) -> Draft: ...
+
+
+@dataclass(frozen=True)
+class AuditFacts:
+    """What audit records say about a method. One that lacks a parameter keeps its default."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    diffusion_steps: int = 0
+    canvas_steps: int = 0
+    canvas_length: int = 0
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """A subclass's fields are its parameters. Those that a user may set are named as options."""
+
+    uses_mask_token: ClassVar[bool]
+    usual_context: ClassVar[int]  # the length of a warm context
+    default_limit: ClassVar[int | None]  # None writes to the end of the context
+    has_narrow_steps: ClassVar[bool]  # which gain from repacked weights on a CPU
+
+    @property
+    @abstractmethod
+    def prefix_unit(self) -> int:
+        """The prompt's K/V is exact in blocks of this many tokens. 0 means that it never is."""
+
+    @property
+    @abstractmethod
+    def growth_unit(self) -> int:
+        """The context grows in blocks of this many tokens."""
+
+    @abstractmethod
+    def step_rows(self, prefill_chunk: int) -> int:
+        """The most rows that one request has in a step. 0 is its whole sequence."""
+
+    @abstractmethod
+    def largest_step(self, tokens: int, step_rows: int) -> Rows:
+        """The step that needs the most memory, in a context of this length."""
+
+    @abstractmethod
+    def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Rows]:
+        """Steps over real text for `denoised check`. The last has a graph that has run before."""
+
+    @abstractmethod
+    def decoder(self, task: "Task", prefilled: int = 0, guide: Guide | None = None) -> Decoder:
+        """The context already holds the first `prefilled` tokens of the prompt."""
+
+    def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
+        """With the defaults that suit this file and device."""
+        return self
+
+    def with_options(self, given: Mapping[str, Any]) -> Self:
+        """It takes the options that it has a field for."""
+        return replace(self, **{f.name: given[f.name] for f in fields(self) if f.name in given})
+
+    def validate(self, step_rows: int) -> None:  # noqa: B027
+        """Raises `InvalidRequest` for parameters that this server cannot run."""
+
+    def extra_tokens(self, suffix: int, *, may_be_cut: bool) -> int:
+        """The context that a request needs beyond its prompt and its output limit.
+
+        `may_be_cut` says that a grammar or a thinking budget may end a block early.
+        """
+        if suffix:
+            raise InvalidRequest("suffix: this model cannot fill a hole", param="suffix")
+        return self.growth_unit * may_be_cut
+
+    def audit_facts(self) -> AuditFacts:
+        own = vars(self)
+        return AuditFacts(**{f.name: own[f.name] for f in fields(AuditFacts) if f.name in own})
+
+
+def prefill(tokens: Ints, start: int, step_rows: int, causal_block: int = 1) -> Iterator[Rows]:
+    """The tokens from `start` on, in chunks that end where a causal block does."""
+    while start < len(tokens):
+        end = min((start + step_rows) // causal_block * causal_block, len(tokens))
+        chunk = tokens[start:end]
+        yield Rows(chunk, start, end, Attention.CAUSAL, chunk[:0], causal_block=causal_block)
+        start = end
+
+
+def every_row(count: int) -> Ints:
+    return np.arange(count, dtype=np.int32)

@@ -1,0 +1,65 @@
+"""A toy method that the package knows nothing of. As a program, it is `denoised` with that method.
+
+The prompt is prefilled block-causally. Each block of masks is then filled in a single step.
+"""
+
+import sys
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from denoised.cli.main import main
+from denoised.decoding.method import Method, every_row, prefill
+from denoised.decoding.reply import Draft, Reply
+from denoised.models.description import FAMILIES
+from denoised.steps import Attention, Question, Rows
+
+
+class BlockDecoder:
+    def __init__(self, task, block, prefilled):
+        self.reply, self.batch_size = Reply(task), 1
+        self._task, self._block, self._prefilled = task, block, prefilled
+
+    def steps(self):
+        task, block = self._task, self._block
+        while not self.reply.finish:
+            known = np.concatenate([task.prompt, self.reply.tokens]).astype(np.int32)
+            start = len(known) // block * block
+            yield from prefill(known[:start], self._prefilled, task.traits.step_rows, block)
+            self._prefilled, given = start, known[start:]
+            tokens = np.full(block, task.traits.mask_token, np.int32)
+            tokens[: len(given)] = given
+            masks = every_row(block)[len(given) :]
+            output = yield Rows(tokens, start, start + block, Attention.CANVAS, masks)
+            self.reply.extend(output.summary(Question()).best)
+
+    def draft(self):
+        return Draft([], [], [])
+
+
+@dataclass(frozen=True)
+class BlockCausal(Method):
+    block_length: int = 32
+
+    uses_mask_token, has_narrow_steps = True, False
+    usual_context, default_limit = 1024, 64
+    prefix_unit = growth_unit = property(lambda self: self.block_length)
+
+    def step_rows(self, prefill_chunk):
+        return max(prefill_chunk, self.block_length)
+
+    def largest_step(self, tokens, step_rows):
+        every = every_row(min(tokens, step_rows))
+        return Rows(every, tokens - len(every), tokens, Attention.CANVAS, every)
+
+    def check_steps(self, text, outputs, mask_token):
+        return [Rows(text, 0, len(text), Attention.CANVAS, every_row(outputs))] * 2
+
+    def decoder(self, task, prefilled=0, guide=None):
+        return BlockDecoder(task, self.block_length, prefilled)
+
+
+if __name__ in ("__main__", "__mp_main__"):  # the second is the engine's process
+    FAMILIES["llada"] = replace(FAMILIES["llada"], method=BlockCausal())
+if __name__ == "__main__":
+    sys.exit(main())
