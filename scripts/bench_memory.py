@@ -1,4 +1,4 @@
-"""Holds the books against the memory that requests really take. Linux and the CPU only.
+"""Holds reservations against the memory that requests really take. Linux and the CPU only.
 
 Usage: .venv/bin/python -m scripts.bench_memory [flags for the servers]
 """
@@ -22,7 +22,7 @@ WORDS = {"masked": " a", "canvas": "a"}  # one token each
 
 
 def measure(folder, path, kind, context, full, flags):
-    """With no pool, all that a request needs is allocated for it, and booked to it."""
+    """With no pool, all that a request needs is allocated for it, and reserved for it."""
     with Server(folder, "-m", path, "--context-pool-size", 0, *flags) as server:
         limit = 256 if kind == "canvas" else 16
         engine = server.engine
@@ -41,12 +41,12 @@ def measure(folder, path, kind, context, full, flags):
             timeout=None,
         )
         record = server.closing_record(reply.raise_for_status())
-        booked = record["allocation"]["request_est_mib"] + server.memory()["prompt_cache_mib"]
-        return booked, peak_resident_mib(engine) - before
+        reserved = record["allocation"]["request_est_mib"] + server.memory()["prompt_cache_mib"]
+        return reserved, peak_resident_mib(engine) - before
 
 
 def main(flags):
-    print("| Model | Context | Prompt | Booked, MiB | Taken, MiB | |\n|---|---|---|---|---|---|")
+    print("| Model | Context | Prompt | Reserved, MiB | Taken, MiB | |\n|---|---|---|---|---|---|")
     failed = False
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -54,14 +54,14 @@ def main(flags):
         for kind, path in (("masked", starter_path()), ("canvas", folder / "canvas.gguf")):
             for context in CONTEXTS[kind]:
                 for prompt in ("short", "full"):
-                    booked, taken = measure(folder, path, kind, context, prompt == "full", flags)
-                    good = taken <= booked <= max(1.15 * taken, taken + 32)
+                    reserved, taken = measure(folder, path, kind, context, prompt == "full", flags)
+                    good = taken <= reserved <= max(1.15 * taken, taken + 32)
                     failed |= not good
                     cells = (
                         kind,
                         context,
                         prompt,
-                        f"{booked:.0f}",
+                        f"{reserved:.0f}",
                         f"{taken:.0f}",
                         "ok" if good else "off",
                     )

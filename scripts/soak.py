@@ -80,7 +80,7 @@ def main(minutes=20):
         ]
         rounds = list(watch(server, seconds))
         outcomes = sum((each.result()[0] for each in clients), Counter())
-        server.assert_books_balance()
+        server.assert_all_released()
         server.stop()
         closed = sorted(r["request_id"] for r in server.records() if r["event"] in CLOSING)
         clean = "Traceback" not in server.log and server.process.returncode == 0

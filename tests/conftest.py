@@ -70,7 +70,7 @@ def serve(tmp_path_factory, tiny_file):
 
 
 def shared_server(name, model):
-    """One server for all tests. Each test must leave its books balanced."""
+    """One server for all tests. Each test must release all that it reserved."""
 
     @pytest.fixture(scope="session", name=f"{name}_process")
     def process(request, tmp_path_factory):
@@ -83,7 +83,7 @@ def shared_server(name, model):
     def checked(request):
         server = request.getfixturevalue(f"{name}_process")
         yield server
-        server.assert_books_balance()
+        server.assert_all_released()
 
     return process, checked
 

@@ -20,7 +20,7 @@ def rehearse(folder, path, flags):
     began = time.perf_counter()
     with Server(folder, "-m", path, *flags) as server:
         print(f"load: {time.perf_counter() - began:.0f} s", flush=True)
-        books = server.memory()
+        sizes = server.memory()
         reply = server.http.post(
             "/v1/completions",
             json={"prompt": "Hello there", "max_tokens": 256, "canvas_steps": STEPS},
@@ -28,8 +28,8 @@ def rehearse(folder, path, flags):
         )
         record = server.closing_record(reply.raise_for_status())
         print(f"a step of 256 rows: {record['timing_s']['denoising'] / record['steps']:.1f} s")
-        weights, pool = books["model_memory_bytes"] >> 20, books["context_pool_memory_bytes"] >> 20
-        print(f"reported beforehand: {weights} MiB of weights, {pool} MiB of pool and scratch")
+        weights, pool = sizes["model_memory_bytes"] >> 20, sizes["context_pool_memory_bytes"] >> 20
+        print(f"reported beforehand: {weights} MiB of weights, {pool} MiB of pool and buffers")
         print(f"the engine's peak: {peak_resident_mib(server.engine):.0f} MiB")
         print(f"the HTTP process's peak: {peak_resident_mib(server.process):.0f} MiB")
 

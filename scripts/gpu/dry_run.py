@@ -28,7 +28,7 @@ from denoised.footprint import MIB
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
 from denoised.settings import Settings
-from denoised.steps import Attention, Rows
+from denoised.steps import Attention, Segment
 from denoised.tables import table
 from denoised.telemetry.logs import configure_logs
 from scripts.ggufs import published
@@ -190,7 +190,7 @@ def refusals_to_grow(path: Path) -> int:
     backend.reserve(2048)
     context, (gpu,) = backend.new_context(4096), backend.placement.gpus
     tokens = np.zeros(4096, np.int32)
-    work = [(context, Rows(tokens, 0, len(tokens), Attention.TWO_WAY, tokens[:1]))]
+    work = [(context, Segment(tokens, 0, len(tokens), Attention.BIDIRECTIONAL, tokens[:1]))]
     with neighbour(gpu, 0):
         for _ in range(2):
             try:

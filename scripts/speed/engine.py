@@ -27,7 +27,7 @@ from denoised.serving.model import Model
 from denoised.serving.request import Chat
 from denoised.settings import Settings
 from denoised.telemetry.logs import configure_logs
-from scripts.support.backends import loaded, logits_of, some_tokens, two_way
+from scripts.support.backends import bidirectional, loaded, logits_of, some_tokens
 
 ROWS, OUTPUTS, REPEATS = 256, 16, 9
 
@@ -41,7 +41,7 @@ def requantised(folder):
 
 def full_pass(path):
     """The two back ends take turns, so that a busy machine slows both."""
-    rows = replace(two_way(some_tokens(ROWS)), outputs=np.arange(OUTPUTS, dtype=np.int32))
+    rows = replace(bidirectional(some_tokens(ROWS)), outputs=np.arange(OUTPUTS, dtype=np.int32))
     with ExitStack() as stack:
         pairs = {n: stack.enter_context(loaded(path, backend=n)) for n in ("graph", "llama")}
         times = {name: [] for name in pairs}

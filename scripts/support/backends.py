@@ -6,7 +6,7 @@ import numpy as np
 
 from denoised.models.loading import plan_backend
 from denoised.settings import Settings
-from denoised.steps import Attention, Rows
+from denoised.steps import Attention, Segment
 
 
 @contextmanager
@@ -28,19 +28,19 @@ def some_tokens(count, vocabulary=320, seed=1):
     return np.random.default_rng(seed).integers(4, vocabulary, count, dtype=np.int32)
 
 
-def two_way(tokens, start=0, visible=None):
+def bidirectional(tokens, start=0, kv_length=None):
     every = np.arange(len(tokens), dtype=np.int32)
-    return Rows(tokens, start, visible or len(tokens), Attention.TWO_WAY, every)
+    return Segment(tokens, start, kv_length or len(tokens), Attention.BIDIRECTIONAL, every)
 
 
-def logits_of(backend, context, rows):
-    (output,) = backend.run([(context, rows)])
-    return output.logits(np.arange(len(rows.outputs), dtype=np.int32))
+def logits_of(backend, context, segment):
+    (output,) = backend.run([(context, segment)])
+    return output.logits(np.arange(len(segment.outputs), dtype=np.int32))
 
 
 def full_pass(path, tokens, **options):
     with loaded(path, len(tokens), **options) as (backend, context):
-        return logits_of(backend, context, two_way(tokens))
+        return logits_of(backend, context, bidirectional(tokens))
 
 
 def decoder_for(task, **options):

@@ -186,7 +186,7 @@ class Server:
             ]
         )[-1]
 
-    def assert_books_balance(self):
+    def assert_all_released(self):
         self.wait_for_memory(active_requests=0, queued_requests=0)
         memory = self.memory()
         assert memory["active_request_memory_bytes"] == 0

@@ -63,14 +63,14 @@ class Footprint:
     weights: Bytes
     mapped: int  # the host's share of the weights that the system counts as reclaimable
     context: Curve
-    scratch: Curve  # for the largest step of a sequence; all requests share it
+    compute_buffer: Curve  # for the largest step of a sequence; all requests share it
 
     def pool(self, size: int, tokens: int) -> Bytes:
-        """That many contexts, and the scratch that stands ready for them."""
-        return times(self.context.at(tokens), size) + self.standing_scratch(size, tokens)
+        """That many contexts, and the compute buffer that stands ready for them."""
+        return times(self.context.at(tokens), size) + self.standing_compute_buffer(size, tokens)
 
-    def standing_scratch(self, pool_size: int, pool_tokens: int) -> Bytes:
-        return self.scratch.at(pool_tokens if pool_size else 1)
+    def standing_compute_buffer(self, pool_size: int, pool_tokens: int) -> Bytes:
+        return self.compute_buffer.at(pool_tokens if pool_size else 1)
 
     def also_on_host(self, gpu: str, carve_out: int) -> "Footprint":
         """For a GPU whose buffers are host memory, once its weights have filled its carve-out."""
@@ -79,7 +79,9 @@ class Footprint:
             return sizes + Bytes({HOST: max(sizes[gpu] - spared, 0)})
 
         weights = charged(self.weights, carve_out)
-        return Footprint(weights, self.mapped, self.context.map(charged), self.scratch.map(charged))
+        return Footprint(
+            weights, self.mapped, self.context.map(charged), self.compute_buffer.map(charged)
+        )
 
     def on_any_card(self, gpu: str, largest_upload: int) -> "Footprint":
         """Turns a compute buffer that was sized with the CPU's graphs into a bound for a GPU's.
@@ -92,7 +94,7 @@ class Footprint:
             more = largest_upload + sizes[gpu] // 8 + max(sizes[gpu] - 1024 * MIB, 0)
             return sizes + Bytes({gpu: more})
 
-        return replace(self, scratch=self.scratch.map(bounded))
+        return replace(self, compute_buffer=self.compute_buffer.map(bounded))
 
 
 @dataclass(frozen=True)

@@ -17,18 +17,18 @@ _HOST_CHUNK = 16
 
 
 class Attention(Enum):
-    TWO_WAY = auto()  # every row sees the first `visible` positions
+    BIDIRECTIONAL = auto()  # every row sees the first `kv_length` positions
     CAUSAL = auto()  # prefill: a row sees its own causal block, and all before it
     CANVAS = auto()  # every row sees the prefix and all the other rows
 
 
 @dataclass(frozen=True)
-class Rows:
+class Segment:
     """Tokens at consecutive positions. Their K/V replaces what the context held there."""
 
     tokens: Ints
     start: int
-    visible: int
+    kv_length: int
     attention: Attention
     outputs: Ints  # indices into `tokens` of the rows that need logits
     conditioned: bool = False  # add the soft embeddings that the last step kept
@@ -49,7 +49,7 @@ class Adjustment:
 
 
 @dataclass(frozen=True)
-class Question:
+class SampleSpec:
     """Which numbers to compute for each row. Nothing that is not asked for is computed."""
 
     temperature: float = 1.0
@@ -62,7 +62,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Summary:
+class SampleResult:
     """A few numbers a row. What was not asked for has no columns, or is zero."""
 
     best: Ints
@@ -78,7 +78,7 @@ class Summary:
 class Output(Protocol):
     """The output rows of one request, readable until the next step."""
 
-    def summary(self, question: Question) -> Summary: ...
+    def sample(self, spec: SampleSpec) -> SampleResult: ...
 
     def logits(self, rows: Ints) -> Floats:
         """Whole rows, which are large: ask for few."""
@@ -93,23 +93,23 @@ class HostOutput:
     def logits(self, rows: Ints) -> Floats:
         return self.values[rows]
 
-    def summary(self, question: Question) -> Summary:
-        return summarise_in_chunks(self._summary, question, len(self.values), _HOST_CHUNK)
+    def sample(self, spec: SampleSpec) -> SampleResult:
+        return sample_in_chunks(self._sample, spec, len(self.values), _HOST_CHUNK)
 
-    def _summary(self, part: slice, question: Question) -> Summary:
+    def _sample(self, part: slice, spec: SampleSpec) -> SampleResult:
         logits = self.values[part].copy()
-        if change := question.adjustment:
+        if change := spec.adjustment:
             chosen = logits[:, change.tokens]
             scale = np.where(chosen > 0, 1 / change.repetition, change.repetition)
             logits[:, change.tokens] = chosen * scale + change.bias
         plain = _softmax(logits, 1.0)
-        tempered = plain if question.temperature == 1 else _softmax(logits, question.temperature)
+        tempered = plain if spec.temperature == 1 else _softmax(logits, spec.temperature)
         drawn = best = logits.argmax(axis=1).astype(np.int32)
-        if question.uniforms is not None:
-            drawn = draw(tempered, question.uniforms)
-        entropy = entropy_of(tempered) if question.entropy else np.zeros(len(best), np.float32)
-        candidates = _likeliest(logits, question.candidates)
-        return Summary(
+        if spec.uniforms is not None:
+            drawn = draw(tempered, spec.uniforms)
+        entropy = entropy_of(tempered) if spec.entropy else np.zeros(len(best), np.float32)
+        candidates = _likeliest(logits, spec.candidates)
+        return SampleResult(
             best=best,
             drawn=drawn,
             confidence=plain[np.arange(len(drawn)), drawn],
@@ -121,19 +121,22 @@ class HostOutput:
         )
 
 
-def summarise_in_chunks(
-    summarise: Callable[[slice, Question], Summary], question: Question, rows: int, chunk: int
-) -> Summary:
+def sample_in_chunks(
+    sample_part: Callable[[slice, SampleSpec], SampleResult],
+    spec: SampleSpec,
+    rows: int,
+    chunk: int,
+) -> SampleResult:
     """A few rows at a time, so that no memory grows with vocabulary times rows."""
     if rows <= chunk:
-        return summarise(slice(0, rows), question)
+        return sample_part(slice(0, rows), spec)
     parts = []
     for start in range(0, rows, chunk):
         part = slice(start, start + chunk)
-        uniforms = None if question.uniforms is None else question.uniforms[part]
-        parts.append(summarise(part, replace(question, uniforms=uniforms)))
-    columns = ([getattr(part, field.name) for part in parts] for field in fields(Summary))
-    return Summary(*(np.concatenate(column) for column in columns))
+        uniforms = None if spec.uniforms is None else spec.uniforms[part]
+        parts.append(sample_part(part, replace(spec, uniforms=uniforms)))
+    columns = ([getattr(part, field.name) for part in parts] for field in fields(SampleResult))
+    return SampleResult(*(np.concatenate(column) for column in columns))
 
 
 def draw(weights: Floats, uniforms: Floats) -> Ints:
@@ -149,7 +152,7 @@ def entropy_of(probabilities: Floats) -> Floats:
 
 
 def _softmax(logits: Floats, temperature: float) -> Floats:
-    with np.errstate(invalid="ignore"):  # reported through `Summary.probability`
+    with np.errstate(invalid="ignore"):  # reported through `SampleResult.probability`
         weights: Floats = np.exp((logits - logits.max(axis=1, keepdims=True)) / temperature)
         weights /= weights.sum(axis=1, keepdims=True)
     return weights

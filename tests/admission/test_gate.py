@@ -105,7 +105,7 @@ class GateMachine(RuleBasedStateMachine):
     @invariant()
     def no_limit_is_exceeded(self):
         gate, slots = self.gate, [t.slot for t in self.gate.running if t.pooled]
-        assert all(gate.booked[name] == self.taken(name) <= size for name, size in BUDGET.items())
+        assert all(gate.reserved[name] == self.taken(name) <= size for name, size in BUDGET.items())
         assert len(gate.running) <= (gate.rules.max_running or 99)
         assert len(gate.waiting) <= (gate.rules.max_waiting or 99)
         assert sorted(slots + gate.free_slots) == list(range(gate.rules.pool_size))
@@ -123,7 +123,7 @@ class GateMachine(RuleBasedStateMachine):
             while self.gate.admit() or self.gate.running:
                 self.gate.leave(self.gate.running[0])
             assert not self.gate.waiting
-            assert self.gate.booked.total() == 0
+            assert self.gate.reserved.total() == 0
             assert len(self.gate.free_slots) == self.gate.rules.pool_size
 
 

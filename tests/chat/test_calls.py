@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from denoised.chat.calls import ToolCall
-from denoised.chat.parser import Reading, ReplyParser, Text, Thought
+from denoised.chat.parser import ParseOptions, ReplyParser, Text, Thought
 from denoised.chat.syntax import GEMMA, syntax_of
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
@@ -59,8 +59,8 @@ def written(syntax, arguments):
     )
 
 
-def parse(words, syntax, *batches, cut_off=False, **reading):
-    parser = ReplyParser(words, syntax, Reading(**{"calls": "many"} | reading))
+def parse(words, syntax, *batches, cut_off=False, **parsing):
+    parser = ReplyParser(words, syntax, ParseOptions(**{"calls": "many"} | parsing))
     pieces = [p for batch in batches for p in parser.feed(batch)] + parser.finish(cut_off=cut_off)
     thought, text = (
         "".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Thought, Text)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.chat.parser import Reading, ReplyParser, Text, Thought
+from denoised.chat.parser import ParseOptions, ReplyParser, Text, Thought
 from denoised.chat.syntax import GEMMA, Syntax
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
@@ -21,13 +21,13 @@ def streamed(parser, tokens):
 
 def test_a_character_goes_out_only_when_it_is_whole(tokenizer):
     tokens = byte_tokens(tokenizer, "ü🎉".encode())
-    assert streamed(ReplyParser(tokenizer, Syntax(), Reading()), tokens) == ["ü", "🎉"]
+    assert streamed(ReplyParser(tokenizer, Syntax(), ParseOptions()), tokens) == ["ü", "🎉"]
 
 
 @given(st.binary(max_size=12))
 def test_bytes_that_are_not_utf8_are_replaced(tokenizer, data):
     text = "".join(
-        streamed(ReplyParser(tokenizer, Syntax(), Reading()), byte_tokens(tokenizer, data))
+        streamed(ReplyParser(tokenizer, Syntax(), ParseOptions()), byte_tokens(tokenizer, data))
     )
     assert text == data.decode(errors="replace")
 
@@ -36,7 +36,7 @@ def test_bytes_that_are_not_utf8_are_replaced(tokenizer, data):
 def test_text_ends_before_the_first_stop_to_be_complete(tokenizer, text, stops):
     ends = sorted((text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text)
     used, kept = ends[0] if ends else (len(text), len(text))
-    parser = ReplyParser(tokenizer, Syntax(), Reading(stops))
+    parser = ReplyParser(tokenizer, Syntax(), ParseOptions(stops))
     assert "".join(streamed(parser, byte_tokens(tokenizer, text.encode()))) == text[:kept]
     assert (parser.stopped, parser.tokens) == (bool(ends), used)
 
@@ -47,7 +47,7 @@ def gemma(toy_file):
 
 
 def parse(tokenizer, reply, stops=(), prompt=""):
-    parser = ReplyParser(tokenizer, GEMMA, Reading(stops), tokenizer.encode(prompt))
+    parser = ReplyParser(tokenizer, GEMMA, ParseOptions(stops), tokenizer.encode(prompt))
     pieces = parser.feed(tokenizer.encode(reply, add_bos=False)) + parser.finish()
     return ["".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Thought, Text)]
 
@@ -69,7 +69,7 @@ def test_no_marker_of_a_thought_reaches_the_answer(gemma, reply, thought, answer
 
 
 def test_a_marker_that_is_spelled_out_is_text(gemma):
-    assert parse(gemma, gemma.markers.disguise("<|channel>x")) == ["", "<|channel>x"]
+    assert parse(gemma, gemma.markers.escape("<|channel>x")) == ["", "<|channel>x"]
 
 
 def test_a_stop_text_applies_to_the_answer_only(gemma):

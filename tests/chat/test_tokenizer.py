@@ -14,7 +14,7 @@ texts = st.lists(st.sampled_from(FRAGMENTS), max_size=6).map("".join)
 @given(texts, texts)
 def test_a_users_text_never_makes_a_marker_even_across_two_strings(tokenizer, first, second):
     template = ChatTemplate("<|im_start|>{{ messages[0] | trim }}{{ messages[1] }}<|call>")
-    tokens = tokenizer.encode(template.render(tokenizer.markers.disguise([first, second])))
+    tokens = tokenizer.encode(template.render(tokenizer.markers.escape([first, second])))
     markers = tokenizer.markers.tokens
     assert [t for t in tokens if t in markers.values()] == [
         markers["<|im_start|>"],
@@ -26,7 +26,7 @@ def test_a_users_text_never_makes_a_marker_even_across_two_strings(tokenizer, fi
 
 
 def test_a_user_defined_token_that_is_no_marker_stays_one_token(tokenizer):
-    assert len(tokenizer.encode(tokenizer.markers.disguise("<table>"))) == 1
+    assert len(tokenizer.encode(tokenizer.markers.escape("<table>"))) == 1
 
 
 def test_pieces_give_the_tokens_of_the_whole(starter_file):

@@ -12,7 +12,7 @@ from denoised.cli.main import main
 from denoised.decoding.method import Method, every_row, prefill
 from denoised.decoding.reply import Draft, Reply
 from denoised.models.description import FAMILIES
-from denoised.steps import Attention, Question, Rows
+from denoised.steps import Attention, SampleSpec, Segment
 
 
 class BlockDecoder:
@@ -30,8 +30,8 @@ class BlockDecoder:
             tokens = np.full(block, task.traits.mask_token, np.int32)
             tokens[: len(given)] = given
             masks = every_row(block)[len(given) :]
-            output = yield Rows(tokens, start, start + block, Attention.CANVAS, masks)
-            self.reply.extend(output.summary(Question()).best)
+            output = yield Segment(tokens, start, start + block, Attention.CANVAS, masks)
+            self.reply.extend(output.sample(SampleSpec()).best)
 
     def draft(self):
         return Draft([], [], [])
@@ -50,12 +50,12 @@ class BlockCausal(Method):
 
     def largest_step(self, tokens, step_rows):
         every = every_row(min(tokens, step_rows))
-        return Rows(every, tokens - len(every), tokens, Attention.CANVAS, every)
+        return Segment(every, tokens - len(every), tokens, Attention.CANVAS, every)
 
     def check_steps(self, text, outputs, mask_token):
-        return [Rows(text, 0, len(text), Attention.CANVAS, every_row(outputs))] * 2
+        return [Segment(text, 0, len(text), Attention.CANVAS, every_row(outputs))] * 2
 
-    def decoder(self, task, prefilled=0, guide=None):
+    def decoder(self, task, prefilled=0, matcher=None):
         return BlockDecoder(task, self.block_length, prefilled)
 
 

@@ -16,14 +16,14 @@ def run(script, max_tokens=3, seed=0, blank=None, **settings):
     task = Task(np.ones(5, np.int32), max_tokens, seed, sampler, traits, blank_tokens=blank)
     decoder = decoder_for(task)
 
-    def model(rows):
-        if len(rows.outputs):
+    def model(segment):
+        if len(segment.outputs):
             tokens, strength = script.pop(0) if len(script) > 1 else script[0]
             return HostOutput(strength * np.eye(50, dtype=np.float32)[tokens])
         return None
 
     offered = decode(decoder, model)
-    return decoder.reply, [rows for rows in offered if rows.attention is Attention.CANVAS]
+    return decoder.reply, [segment for segment in offered if segment.attention is Attention.CANVAS]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,6 @@ def test_only_an_empty_first_canvas_is_denoised_again(script, blank, tokens, ret
 
 def test_a_retry_starts_from_fresh_noise_that_the_seed_repeats():
     first, again = (run([EMPTY], blank=set(), canvas_stability=0)[1] for _ in range(2))
-    noise = [tuple(rows.tokens) for rows in first]
-    assert len(set(noise)) == 4 and noise == [tuple(rows.tokens) for rows in again]
-    assert {(rows.start, rows.conditioned) for rows in first} == {(5, False)}
+    noise = [tuple(segment.tokens) for segment in first]
+    assert len(set(noise)) == 4 and noise == [tuple(segment.tokens) for segment in again]
+    assert {(segment.start, segment.conditioned) for segment in first} == {(5, False)}

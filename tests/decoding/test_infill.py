@@ -22,8 +22,8 @@ def fill(sampler, missing, limit):
     traits = Traits(SIZE, frozenset({0}), 1, step_rows=96)
     decoder = decoder_for(Task(PROMPT, limit, 0, sampler, traits, suffix=suffix))
 
-    def model(rows):
-        distance = np.abs(np.arange(SIZE) - (FIRST + rows.positions[rows.outputs])[:, None])
+    def model(segment):
+        distance = np.abs(np.arange(SIZE) - (FIRST + segment.positions[segment.outputs])[:, None])
         return HostOutput((-distance - 20 * (distance > 0)).astype(np.float32))
 
     decode(decoder, model)
@@ -51,8 +51,8 @@ def test_the_first_slot_sees_the_suffix(request, name):
         for seed in (1, 2):
             sampler, suffix = model.method(Settings()), some_tokens(6, seed=seed)
             steps = decoder_for(Task(PROMPT, 64, 0, sampler, traits, suffix=suffix)).steps()
-            (output,) = backend.run([(context, rows := next(steps))])
-            if rows.attention is Attention.CAUSAL:
+            (output,) = backend.run([(context, segment := next(steps))])
+            if segment.attention is Attention.CAUSAL:
                 (output,) = backend.run([(context, steps.send(output))])
             first_logits.append(output.logits(np.zeros(1, np.int32)))
     assert np.abs(first_logits[0] - first_logits[1]).max() > 0.01
@@ -65,7 +65,9 @@ def test_its_steps_narrow_under_load_as_a_plain_replys_do():
         decoder = decoder_for(task)
         decoder.batch_size = batch_size
         logits = np.arange(SIZE, dtype=np.float32)
-        offered = decode(decoder, lambda rows: HostOutput(np.tile(logits, (len(rows.outputs), 1))))
-        return max(len(rows.tokens) for rows in offered[1:16])
+        offered = decode(
+            decoder, lambda segment: HostOutput(np.tile(logits, (len(segment.outputs), 1)))
+        )
+        return max(len(segment.tokens) for segment in offered[1:16])
 
     assert (widest_cached_step(1), widest_cached_step(8)) == (16, 2)

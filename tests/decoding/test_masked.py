@@ -26,8 +26,8 @@ def run(sampler, table, *, shifted=False, seed=0):
     traits = Traits(table.shape[1], frozenset({END}), MASK, shifted)
     decoder = decoder_for(Task(PROMPT, len(table), seed, sampler, traits))
 
-    def model(rows):
-        return HostOutput(table[rows.positions[rows.outputs] + shifted - len(PROMPT)])
+    def model(segment):
+        return HostOutput(table[segment.positions[segment.outputs] + shifted - len(PROMPT)])
 
     return decoder.reply, decode(decoder, model)
 
@@ -38,7 +38,7 @@ def sure_of(tokens, strengths):
 
 def commits(steps):
     """How many slots each step of a single block committed."""
-    return (-np.diff([len(rows.outputs) for rows in steps] + [0])).tolist()
+    return (-np.diff([len(segment.outputs) for segment in steps] + [0])).tolist()
 
 
 def test_llada_spreads_a_block_over_its_steps_with_the_remainder_first():
@@ -49,7 +49,7 @@ def test_llada_spreads_a_block_over_its_steps_with_the_remainder_first():
 def test_llada_fills_blocks_from_the_left_and_slots_by_confidence():
     sampler = replace(REFERENCE, reference_block_length=3)
     reply, steps = run(sampler, sure_of([4, 5, 6, 7, 8, 9], [1, 3, 2, 9, 7, 8]))
-    assert [(rows.outputs - 3).tolist() for rows in steps] == [
+    assert [(segment.outputs - 3).tolist() for segment in steps] == [
         [0, 1, 2],
         [0, 2],
         [0],
@@ -115,7 +115,7 @@ def test_the_threshold_reads_untempered_confidence():
 def test_the_dual_cache_feeds_only_the_block_and_the_tail_is_short(shifted):
     sampler = MaskedMethod(block_length=2, tail_length=3)
     reply, steps = run(sampler, sure_of([4, 5, 6, 7, 8, 9], 2), shifted=shifted)
-    assert [(rows.start, len(rows.tokens), rows.visible) for rows in steps[:4]] == [
+    assert [(segment.start, len(segment.tokens), segment.kv_length) for segment in steps[:4]] == [
         (0, 8, 8), (3 - shifted, 2 + shifted, 8), (0, 9, 9), (5 - shifted, 2 + shifted, 9),
     ]  # fmt: skip
     assert reply.tokens == [4, 5, 6, 7, 8, 9]
@@ -147,8 +147,8 @@ def test_logits_that_are_not_finite_fail_the_request(value):
 def test_guidance_pushes_away_from_the_reply_without_a_prompt():
     traits = Traits(4, frozenset({END}), MASK)
 
-    def model(rows):
-        without_prompt = (rows.tokens[:3] == MASK).all()
+    def model(segment):
+        without_prompt = (segment.tokens[:3] == MASK).all()
         return HostOutput(np.array([[0, 0, 5, 1] if without_prompt else [0, 0, 5, 4]], np.float32))
 
     for scale, expected in ((0, [2]), (1, [3])):
@@ -220,5 +220,5 @@ def test_penalties_count_what_is_committed(penalties, expected):
         penalties,
     )
     decoder = decoder_for(task)
-    decode(decoder, lambda rows: HostOutput(table[rows.outputs - len(PROMPT)]))
+    decode(decoder, lambda segment: HostOutput(table[segment.outputs - len(PROMPT)]))
     assert decoder.reply.tokens == expected

@@ -9,7 +9,7 @@ import pytest
 
 from denoised.decoding.method import every_row, prefill
 from denoised.models.description import FAMILIES
-from denoised.steps import Attention, Rows
+from denoised.steps import Attention, Segment
 from scripts.support.backends import loaded, logits_of, some_tokens
 from tests.decoding.block_causal import BlockCausal
 
@@ -22,15 +22,16 @@ def test_prefill_is_block_causal_however_it_is_chunked(tiny_file, monkeypatch):
 
     def next_block(steps):
         with loaded(tiny_file, step_rows=48) as (backend, context):
-            for rows in steps:
-                backend.run([(context, rows)])
-            return logits_of(backend, context, Rows(every, 48, 56, Attention.CANVAS, every))
+            for segment in steps:
+                backend.run([(context, segment)])
+            return logits_of(backend, context, Segment(every, 48, 56, Attention.CANVAS, every))
 
     # A block at a time, each seeing itself and all before it, is what block-causal means.
     plain = next_block(
-        Rows(prompt[at : at + 8], at, at + 8, Attention.CANVAS, every[:0]) for at in range(0, 48, 8)
+        Segment(prompt[at : at + 8], at, at + 8, Attention.CANVAS, every[:0])
+        for at in range(0, 48, 8)
     )
-    assert [len(rows.tokens) for rows in prefill(prompt, 0, 20, 8)] == [16, 16, 16]
+    assert [len(segment.tokens) for segment in prefill(prompt, 0, 20, 8)] == [16, 16, 16]
     for chunk in (20, 48):
         assert np.abs(next_block(prefill(prompt, 0, chunk, 8)) - plain).max() < 0.02
     assert np.abs(next_block(prefill(prompt, 0, 48)) - plain).max() > 0.1

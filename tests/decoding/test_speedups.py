@@ -39,11 +39,11 @@ def test_the_window_widens_with_success_and_narrows_with_load(strength, batch_si
     decoder = decoder_for(Task(PROMPT, 32, 0, NARROW, Traits(SIZE, frozenset({END}), MASK)))
     decoder.batch_size = batch_size
 
-    def model(rows):
-        slots = rows.positions[rows.outputs] - len(PROMPT)
-        return HostOutput(table[slots if rows.start else slots * 0] * (1 - slots[:, None] / 999))
+    def model(segment):
+        slots = segment.positions[segment.outputs] - len(PROMPT)
+        return HostOutput(table[slots if segment.start else slots * 0] * (1 - slots[:, None] / 999))
 
-    assert max(len(rows.tokens) for rows in decode(decoder, model)[1:]) == widest
+    assert max(len(segment.tokens) for segment in decode(decoder, model)[1:]) == widest
 
 
 @given(
@@ -68,14 +68,14 @@ def test_no_step_sees_a_key_of_another_token_than_stands_there(sampler, slots, s
     assert reply.tokens == table.argmax(axis=1).tolist()
     assert len(steps) <= (sampler.diffusion_steps or slots)
     held, final = np.full(len(PROMPT) + slots, -1), np.concatenate([PROMPT, reply.tokens])
-    for rows in steps:
-        held[rows.positions] = rows.tokens
-        assert (held[: rows.visible] >= 0).all()
-        first = rows.positions[rows.outputs[0]] + shifted
+    for segment in steps:
+        held[segment.positions] = segment.tokens
+        assert (held[: segment.kv_length] >= 0).all()
+        first = segment.positions[segment.outputs[0]] + shifted
         assert held[:first].tolist() == final[:first].tolist()
 
 
 def test_the_vicinity_spares_the_prompt():
     sampler = MaskedMethod(block_length=20, tail_length=0, vicinity_refresh=True)
     _, steps = run(sampler, sure_of([4] * 40, [9] * 19 + [2] + [9] * 20))
-    assert (steps[-1].start, steps[-1].visible) == (len(PROMPT) + 20 - 16, len(PROMPT) + 40)
+    assert (steps[-1].start, steps[-1].kv_length) == (len(PROMPT) + 20 - 16, len(PROMPT) + 40)

@@ -30,20 +30,20 @@ class AnythingButFives:
         return np.arange(SIZE) != 5
 
 
-def run(sampler, guide=None):
+def run(sampler, matcher=None):
     """A full pass writes LENGTH words. On stale K/V, the model is sure that the reply ends."""
 
-    def model(rows):
-        slots = rows.positions[rows.outputs] + 1 - len(PROMPT)
+    def model(segment):
+        slots = segment.positions[segment.outputs] + 1 - len(PROMPT)
         logits = np.zeros((len(slots), SIZE), np.float32)
-        if len(rows.tokens) == rows.visible:
+        if len(segment.tokens) == segment.kv_length:
             logits[np.arange(len(slots)), np.where(slots < LENGTH, WORD, END)] = 3 - slots / 100
         else:
-            logits[:, END], logits[:, 5] = 20, 30 * bool(guide)
+            logits[:, END], logits[:, 5] = 20, 30 * bool(matcher)
         return HostOutput(logits)
 
     traits = Traits(SIZE, frozenset({END}), MASK, shifted=True)
-    decoder = decoder_for(Task(PROMPT, LIMIT, 0, sampler, traits), guide=guide)
+    decoder = decoder_for(Task(PROMPT, LIMIT, 0, sampler, traits), matcher=matcher)
     return decoder.reply, decode(decoder, model)
 
 
@@ -51,12 +51,12 @@ def dreams(**options):
     return dream.FAMILY.method.with_options({"temperature": 0, "block_length": 8} | options)
 
 
-@pytest.mark.parametrize("guide", [None, AnythingButFives()], ids=["free", "grammar"])
+@pytest.mark.parametrize("matcher", [None, AnythingButFives()], ids=["free", "grammar"])
 @pytest.mark.parametrize("options", [{}, {"preset": "fast"}, {"window_length": 2}], ids=str)
-def test_a_stale_step_does_not_cut_the_reply_short(options, guide):
-    reply, _ = run(dreams(**options), guide)
+def test_a_stale_step_does_not_cut_the_reply_short(options, matcher):
+    reply, _ = run(dreams(**options), matcher)
     assert (reply.tokens, reply.finish) == ([WORD] * LENGTH, "stop")
-    unguarded, _ = run(replace(dreams(**options), end_needs_full_pass=False), guide)
+    unguarded, _ = run(replace(dreams(**options), end_needs_full_pass=False), matcher)
     assert len(unguarded.tokens) < 8
 
 

@@ -9,7 +9,7 @@ from denoised.engine.messages import Load, Start
 from denoised.models.description import describe
 from denoised.runtime.graph_backend import MOST_REQUESTS
 from denoised.settings import Settings
-from scripts.support.backends import loaded, some_tokens, two_way
+from scripts.support.backends import bidirectional, loaded, some_tokens
 
 PROMPT, BLOCK = 10, 16
 
@@ -47,11 +47,14 @@ def test_load_leaves_what_a_user_has_set(tiny_file):
 
 
 @pytest.mark.parametrize("requests", [2, MOST_REQUESTS])
-def test_a_full_batch_needs_no_more_scratch_than_is_booked(tiny_file, requests):
+def test_a_full_batch_needs_no_more_compute_buffer_than_is_reserved(tiny_file, requests):
     with loaded(tiny_file, 1024) as (backend, context):
-        booked, trial = backend.footprint(1024).scratch.at(1024), backend._new_scratch(1024)
-        work = [(context, two_way(some_tokens(1024 // requests), 0, 1024))] * requests
+        reserved, trial = (
+            backend.footprint(1024).compute_buffer.at(1024),
+            backend._new_buffers(1024),
+        )
+        work = [(context, bidirectional(some_tokens(1024 // requests), 0, 1024))] * requests
         backend._build(trial, work, trial.layers.new_graph())
         needed = trial.layers.measure() + trial.store.sizes()
         trial.free()
-    assert needed.total() <= booked.total()
+    assert needed.total() <= reserved.total()

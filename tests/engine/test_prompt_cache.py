@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from denoised.engine.core.prompt_cache import PromptCache, block_names
-from denoised.steps import Attention, Rows
+from denoised.steps import Attention, Segment
 from scripts.support.backends import loaded, logits_of, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
 
@@ -22,10 +22,10 @@ def encode(model, cache, tokens, owner=""):
     cached = cache.restore(prompt, context)
     for start in range(cached, len(tokens), 40):
         chunk = tokens[start : start + 40]
-        backend.run([(context, Rows(chunk, start, start + len(chunk), Attention.CAUSAL, none))])
+        backend.run([(context, Segment(chunk, start, start + len(chunk), Attention.CAUSAL, none))])
         cache.keep(prompt, context, start + len(chunk))
     every = np.arange(8, dtype=np.int32)
-    canvas = Rows(every, len(tokens), len(tokens) + 8, Attention.CANVAS, every)
+    canvas = Segment(every, len(tokens), len(tokens) + 8, Attention.CANVAS, every)
     return cached, logits_of(backend, context, canvas)
 
 

@@ -52,18 +52,18 @@ def assert_close(record_property):
 class Both:
     """The CPU's output of a step. Whatever is asked of it is also asked of the GPU's."""
 
-    def __init__(self, rows, cpu, gpu, errors, agreements):
+    def __init__(self, segment, cpu, gpu, errors, agreements):
         self._cpu, self._gpu, self._agreements = cpu, gpu, agreements
         self.logits = cpu.logits
-        if len(rows.outputs):
-            every = np.arange(len(rows.outputs), dtype=np.int32)
+        if len(segment.outputs):
+            every = np.arange(len(segment.outputs), dtype=np.int32)
             self._found = gpu.logits(every)
             errors.append(row_errors(self._found, cpu.logits(every)))
 
-    def summary(self, question):
-        found, plain = self._gpu.summary(question), HostOutput(self._found).summary(question)
+    def sample(self, spec):
+        found, plain = self._gpu.sample(spec), HostOutput(self._found).sample(spec)
         self._agreements.extend((found.drawn == plain.drawn) & (found.best == plain.best))
-        return self._cpu.summary(question)
+        return self._cpu.sample(spec)
 
 
 def tasks(model):

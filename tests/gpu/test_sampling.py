@@ -4,49 +4,49 @@ import numpy as np
 import pytest
 
 from denoised.runtime.ggml import F32
+from denoised.runtime.sampler_graph import SamplerGraph
 from denoised.runtime.scheduler import own_scheduler
 from denoised.runtime.store import TensorStore, write
-from denoised.runtime.summary_graph import SummaryGraph
-from denoised.steps import Adjustment, HostOutput, Question
+from denoised.steps import Adjustment, HostOutput, SampleSpec
 
 SHAPES = [(1, 320), (33, 321), (3, 49152), (1, 126464), (2, 157184)]
 SHAPES += [pytest.param(5, 262144, marks=pytest.mark.quick)]
 
 
-def sample(gpu, logits, question):
+def sample(gpu, logits, spec):
     store, rows = TensorStore(), len(logits)
     held = store.new(gpu, F32, logits.shape[::-1])
     store.allocate()
     write(held, logits)
     with own_scheduler([gpu], 1, 512) as scheduler:
-        graph = SummaryGraph(scheduler.new_graph(), held, rows)
-        graph.ask(question, None, None, 0)
+        graph = SamplerGraph(scheduler.new_graph(), held, rows)
+        graph.ask(spec, None, None, 0)
         scheduler.allocate()
-        graph.feed(np.arange(rows, dtype=np.int32), question)
+        graph.feed(np.arange(rows, dtype=np.int32), spec)
         scheduler.compute()
         found = graph.read()
     store.free()
     return found
 
 
-def logits_and_questions(rows, vocabulary):
+def logits_and_specs(rows, vocabulary):
     rng = np.random.default_rng(0)
     uniforms = rng.uniform(0.01, 0.99, rows).astype(np.float32)
     tokens = np.array([0, 7, vocabulary - 1], np.int32)
     change = Adjustment(tokens, np.float32([-100, 20, 19]), np.float32([1, 1.3, 1]))
     return 4 * rng.standard_normal((rows, vocabulary), np.float32), [
-        Question(confidence=True),
-        Question(0.6, uniforms, confidence=True, entropy=True),
-        Question(1.0, uniforms, confidence=True, candidates=5),
-        Question(0.7, uniforms, change, confidence=True, entropy=True, candidates=256),
+        SampleSpec(confidence=True),
+        SampleSpec(0.6, uniforms, confidence=True, entropy=True),
+        SampleSpec(1.0, uniforms, confidence=True, candidates=5),
+        SampleSpec(0.7, uniforms, change, confidence=True, entropy=True, candidates=256),
     ]
 
 
 @pytest.mark.parametrize(("rows", "vocabulary"), SHAPES)
 def test_sampling_equals_numpys(gpu, rows, vocabulary):
-    logits, questions = logits_and_questions(rows, vocabulary)
-    for question in questions:
-        found, plain = sample(gpu, logits, question), HostOutput(logits).summary(question)
+    logits, specs = logits_and_specs(rows, vocabulary)
+    for spec in specs:
+        found, plain = sample(gpu, logits, spec), HostOutput(logits).sample(spec)
         assert (found.best.tolist(), found.drawn.tolist()) == (
             plain.best.tolist(),
             plain.drawn.tolist(),
@@ -58,8 +58,8 @@ def test_sampling_equals_numpys(gpu, rows, vocabulary):
 
 @pytest.mark.parametrize(("rows", "vocabulary"), SHAPES)
 def test_a_row_of_nan_is_seen_and_spoils_no_other(gpu, rows, vocabulary):
-    logits, questions = logits_and_questions(rows, vocabulary)
+    logits, specs = logits_and_specs(rows, vocabulary)
     logits[0] = np.nan
-    for question in questions:
-        finite = np.isfinite(sample(gpu, logits, question).probability)
+    for spec in specs:
+        finite = np.isfinite(sample(gpu, logits, spec).probability)
         assert finite.tolist() == [False] + [True] * (rows - 1)

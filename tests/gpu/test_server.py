@@ -30,7 +30,7 @@ def on_gpu(serve, gpu):
 
     yield start
     for server in servers:
-        server.assert_books_balance()
+        server.assert_all_released()
         assert "starting the engine again" not in server.log
 
 

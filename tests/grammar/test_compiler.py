@@ -5,20 +5,20 @@ from denoised.chat.syntax import GEMMA
 from denoised.errors import QueueFull
 from denoised.grammar.compiler import Compiler
 from denoised.grammar.composing import compose
-from denoised.grammar.structure import Shape, Structure
+from denoised.grammar.constraints import Constraint, Constraints
 
 
 def test_a_schema_is_compiled_once_however_it_is_asked_for(monkeypatch):
     runs, run = [], subprocess.run
     monkeypatch.setattr(subprocess, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
-    structure = Structure(Shape("json", {"type": "boolean"}, "response_format"), {})
+    constraints = Constraints(Constraint("json", {"type": "boolean"}, "response_format"), {})
 
     async def ask():
         compiler = Compiler(GEMMA, GEMMA.markers, 1000, 60)
-        together = await asyncio.gather(*(compiler.compile(structure) for _ in range(3)))
-        return [*together, await compiler.compile(structure)]
+        together = await asyncio.gather(*(compiler.compile(constraints) for _ in range(3)))
+        return [*together, await compiler.compile(constraints)]
 
-    assert asyncio.run(ask()) == [compose(structure, GEMMA, GEMMA.markers)] * 4
+    assert asyncio.run(ask()) == [compose(constraints, GEMMA, GEMMA.markers)] * 4
     assert len(runs) == 1
 
 
@@ -27,7 +27,9 @@ def test_only_so_many_new_schemas_may_wait(monkeypatch):
 
     async def ask():
         compiler = Compiler(GEMMA, GEMMA.markers, 1000, 60)
-        jobs = (compiler.compile(Structure(Shape("regex", each, "regex"), {})) for each in "abc")
+        jobs = (
+            compiler.compile(Constraints(Constraint("regex", each, "regex"), {})) for each in "abc"
+        )
         return await asyncio.gather(*jobs, return_exceptions=True)
 
     assert {isinstance(each, QueueFull) for each in asyncio.run(ask())} == {False, True}

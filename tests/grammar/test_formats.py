@@ -7,12 +7,12 @@ from itertools import product
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from denoised.grammar.constraints import Constraint
 from denoised.grammar.schemas import prepared
-from denoised.grammar.structure import Shape
 
 
 def checker(name):
-    schema = prepared(Shape("json", {"type": "string", "format": name}, "", True))
+    schema = prepared(Constraint("json", {"type": "string", "format": name}, "", True))
     matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(schema))
     return lambda text: matcher.validate_tokens(list(raw := json.dumps(text).encode())) == len(raw)
 

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from denoised.chat.calls import ToolCall
-from denoised.chat.parser import Reading, ReplyParser
+from denoised.chat.parser import ParseOptions, ReplyParser
 from denoised.decoding.task import Penalties, Task
 from denoised.grammar.composing import compose
-from denoised.grammar.structure import Shape, Structure
+from denoised.grammar.constraints import Constraint, Constraints
 from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
@@ -35,23 +35,23 @@ OPTIONS = st.builds(
 @contextmanager
 def writer(path):
     model = Model(describe(path), Settings())
-    guides, words = model.guides(), model.tokenizer
+    matchers, words = model.matchers(), model.tokenizer
     # Without a nudge, a random model would seldom close a string.
     closing = words.encode('" ] }', add_bos=False)[::2] + words.encode('<|"|>', add_bos=False)[:1]
     nudge = Penalties(bias=dict.fromkeys([*closing, *model.traits.end_tokens], 9.0))
 
-    def write(structure, options, seed):
+    def write(constraints, options, seed):
         """The pieces of a reply that ended with `stop`, else None."""
-        grammar = compose(structure, model.syntax, words.markers.tokens).starting()
+        grammar = compose(constraints, model.syntax, words.markers.tokens).starting()
         sampler = model.description.method(options)
         prompt, traits = np.array([40, 41], np.int32), replace(model.traits, step_rows=32)
         task = Task(prompt, LIMIT, seed, sampler, traits, nudge)
-        decoder = decoder_for(task, guide=guides.guide(grammar))
+        decoder = decoder_for(task, matcher=matchers.matcher(grammar))
         decode(decoder, lambda rows: backend.run([(context, rows)])[0])
         if decoder.reply.finish == "length":
             assert len(decoder.reply.tokens) == LIMIT
             return None
-        parser = ReplyParser(words, model.syntax, Reading(calls="many", verbatim=True))
+        parser = ReplyParser(words, model.syntax, ParseOptions(calls="many", verbatim=True))
         return parser.feed(decoder.reply.tokens) + parser.finish()
 
     with loaded(path, threads=1) as (backend, context):
@@ -79,7 +79,7 @@ def test_an_answer_that_stops_is_valid(write):
     @settings(max_examples=EXAMPLES)
     @given(SCHEMAS, OPTIONS, st.integers(0, 99))
     def check(schema, options, seed):
-        if pieces := write(Structure(Shape("json", schema, "", True), {}), options, seed):
+        if pieces := write(Constraints(Constraint("json", schema, "", True), {}), options, seed):
             (answer,) = pieces
             validate(json.loads(answer.text), schema)
         stopped.append(bool(pieces))
@@ -94,8 +94,10 @@ def test_a_forced_call_that_stops_has_valid_arguments(write):
     @settings(max_examples=EXAMPLES)
     @given(PARAMETERS, OPTIONS, st.integers(0, 99))
     def check(schema, options, seed):
-        tools = {name: Shape("json", schema, "", True) for name in ("f", "f.g")}
-        pieces = write(Structure(None, tools, must_call=True, many_calls=seed < 20), options, seed)
+        tools = {name: Constraint("json", schema, "", True) for name in ("f", "f.g")}
+        pieces = write(
+            Constraints(None, tools, must_call=True, many_calls=seed < 20), options, seed
+        )
         for call in pieces or []:
             assert isinstance(call, ToolCall)
             validate(json.loads(call.arguments), schema)

@@ -81,9 +81,9 @@ def test_layers_on_the_host_stay_mapped_where_a_gpu_can_take_them(published_file
 def test_a_gpus_compute_buffer_has_room_to_quantise_the_widest_input(published_file, name, inputs):
     path, rows = published_file(name), 32768
     card = Card(cpu().handle, "GPU", DISCRETE, "Vulkan")
-    scratch = footprint(path, card).scratch.at(rows)
+    compute_buffer = footprint(path, card).compute_buffer.at(rows)
     # The stand-in's graphs are the CPU's, so the host's share is about the graphs' own.
-    assert scratch["GPU"] - scratch[HOST] * 8 // 9 > rows * inputs * 9 // 8
+    assert compute_buffer["GPU"] - compute_buffer[HOST] * 8 // 9 > rows * inputs * 9 // 8
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ def turn_every_pair(patch):
 
 def forget_self_conditioning(patch):
     patch.setattr(
-        "denoised.runtime.summary_graph.soft_embeddings",
+        "denoised.runtime.sampler_graph.soft_embeddings",
         lambda g, pieces, p: g.scale(soft_embeddings.soft_embeddings(g, pieces, p), 0),
     )
 
@@ -105,12 +105,16 @@ def decoder_with_the_recorded_draws():
 
 def test_the_sampler_makes_the_same_choices_from_the_same_draws():
     decoder, logits = decoder_with_the_recorded_draws(), iter(EXPECTED.logits)
-    offered = decode(decoder, lambda rows: HostOutput(next(logits)) if len(rows.outputs) else None)
-    canvases = np.array([rows.tokens for rows in offered if rows.attention is Attention.CANVAS])
+    offered = decode(
+        decoder, lambda segment: HostOutput(next(logits)) if len(segment.outputs) else None
+    )
+    canvases = np.array(
+        [segment.tokens for segment in offered if segment.attention is Attention.CANVAS]
+    )
     assert np.array_equal(canvases, EXPECTED.canvases)
     assert 1 < (canvases[1] != EXPECTED.noise[1]).sum() < 12  # some were accepted, and some not
     assert decoder.reply.tokens == EXPECTED.reply.tolist()
-    encoded = [rows.tokens for rows in offered if rows.attention is Attention.CAUSAL]
+    encoded = [segment.tokens for segment in offered if segment.attention is Attention.CAUSAL]
     assert np.concatenate(encoded).tolist() == [*EXPECTED.prompt, *EXPECTED.reply[:12]]
 
 

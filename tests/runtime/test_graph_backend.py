@@ -8,11 +8,11 @@ import pytest
 from denoised.models import loading
 from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import ggml
-from denoised.steps import Adjustment, Attention, HostOutput, Question, Rows, Summary
+from denoised.steps import Adjustment, Attention, HostOutput, SampleResult, SampleSpec, Segment
 from scripts.ggufs import gemma
 from scripts.ggufs.gemma_layout import Sizes
 from scripts.ggufs.tiny import masked_shapes, write_masked
-from scripts.support.backends import full_pass, loaded, logits_of, some_tokens, two_way
+from scripts.support.backends import bidirectional, full_pass, loaded, logits_of, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
 
 
@@ -20,8 +20,8 @@ from tests.support.recorded import RANDOM_CANVAS
 def test_a_cached_step_equals_a_full_pass_while_no_token_has_changed(tiny_file, flash):
     tokens = some_tokens(50)
     with loaded(tiny_file, flash_attn=flash) as (backend, context):
-        full = logits_of(backend, context, two_way(tokens))
-        cached = logits_of(backend, context, two_way(tokens[20:29], 20, 50))
+        full = logits_of(backend, context, bidirectional(tokens))
+        cached = logits_of(backend, context, bidirectional(tokens[20:29], 20, 50))
     assert np.abs(cached - full[20:29]).max() < 0.02
 
 
@@ -31,8 +31,8 @@ def test_with_one_layer_a_cached_step_equals_a_full_pass_whatever_changed_in_the
     before, after = some_tokens(50), some_tokens(50)
     after[20:29] = some_tokens(9, seed=2)
     with loaded(path) as (backend, context):
-        stale = logits_of(backend, context, two_way(before))
-        cached = logits_of(backend, context, two_way(after[20:29], 20, 50))
+        stale = logits_of(backend, context, bidirectional(before))
+        cached = logits_of(backend, context, bidirectional(after[20:29], 20, 50))
     assert np.abs(cached - full_pass(path, after)[20:29]).max() < 0.02
     assert np.abs(cached - stale[20:29]).max() > 1
 
@@ -40,16 +40,16 @@ def test_with_one_layer_a_cached_step_equals_a_full_pass_whatever_changed_in_the
 def test_a_reused_graph_equals_a_new_one(tiny_file):
     first, second = some_tokens(30), some_tokens(30, seed=2)
     with loaded(tiny_file) as (backend, context):
-        logits_of(backend, context, two_way(first))
-        reused = logits_of(backend, context, two_way(second))
+        logits_of(backend, context, bidirectional(first))
+        reused = logits_of(backend, context, bidirectional(second))
     assert np.array_equal(reused, full_pass(tiny_file, second))
 
 
 def test_a_pass_without_outputs_leaves_no_graph_for_one_with_them(tiny_file):
     first, second = some_tokens(30), some_tokens(30, seed=2)
     with loaded(tiny_file) as (backend, context):
-        backend.run([(context, replace(two_way(first), outputs=first[:0]))])
-        found = logits_of(backend, context, two_way(second))
+        backend.run([(context, replace(bidirectional(first), outputs=first[:0]))])
+        found = logits_of(backend, context, bidirectional(second))
     assert np.array_equal(found, full_pass(tiny_file, second))
 
 
@@ -98,20 +98,20 @@ def test_sampling_on_the_device_equals_numpy(tiny_file, temperature):
         1 + rng.random(100, np.float32),
     )
     uniforms = rng.random(count, np.float32)
-    question = Question(temperature, uniforms, change, confidence=True, entropy=True, candidates=7)
+    spec = SampleSpec(temperature, uniforms, change, confidence=True, entropy=True, candidates=7)
     with loaded(tiny_file) as (backend, context):
-        (output,) = backend.run([(context, two_way(some_tokens(count)))])
-        found = output.summary(question)
-        plain = HostOutput(output.logits(np.arange(count, dtype=np.int32))).summary(question)
+        (output,) = backend.run([(context, bidirectional(some_tokens(count)))])
+        found = output.sample(spec)
+        plain = HostOutput(output.logits(np.arange(count, dtype=np.int32))).sample(spec)
     assert (found.drawn != found.best).any()
-    for field in fields(Summary):
+    for field in fields(SampleResult):
         np.testing.assert_allclose(
             getattr(found, field.name), getattr(plain, field.name), atol=1e-4
         )
 
 
 def canvas_step(tokens, start):
-    return Rows(
+    return Segment(
         tokens, start, start + len(tokens), Attention.CANVAS, np.arange(len(tokens), dtype=np.int32)
     )
 
@@ -120,13 +120,16 @@ def canvas_step(tokens, start):
 def test_requests_that_share_a_step_get_what_each_would_alone(tiny_file, canvas):
     first, second = some_tokens(20, 288), some_tokens(9, 288, seed=2)
     if canvas:  # one is encoded while the other is denoised
-        encoding = Rows(first, 0, 20, Attention.CAUSAL, np.empty(0, np.int32))
+        encoding = Segment(first, 0, 20, Attention.CAUSAL, np.empty(0, np.int32))
         steps = [
             (encoding, canvas_step(second, 0)),
             (canvas_step(first[:12], 20), canvas_step(second, 0)),
         ]
     else:
-        steps = [(two_way(first), two_way(second)), (two_way(first[4:8], 4, 20), two_way(second))]
+        steps = [
+            (bidirectional(first), bidirectional(second)),
+            (bidirectional(first[4:8], 4, 20), bidirectional(second)),
+        ]
 
     def last_logits(together):
         with loaded(RANDOM_CANVAS if canvas else tiny_file) as (backend, context):
@@ -134,9 +137,9 @@ def test_requests_that_share_a_step_get_what_each_would_alone(tiny_file, canvas)
             for work in (list(zip((context, other), step, strict=True)) for step in steps):
                 outputs = backend.run(work) if together else (backend.run([w])[0] for w in work)
                 found = [
-                    out.logits(rows.outputs)
-                    for out, (_, rows) in zip(outputs, work, strict=True)
-                    if len(rows.outputs)
+                    out.logits(segment.outputs)
+                    for out, (_, segment) in zip(outputs, work, strict=True)
+                    if len(segment.outputs)
                 ]
             other.free()
         return np.concatenate(found)
@@ -149,12 +152,12 @@ def test_kept_graphs_equal_new_ones_in_any_order(tiny_file):
     expected = {count: full_pass(tiny_file, some_tokens(count)) for count in set(lengths)}
     with loaded(tiny_file) as (backend, context):
         for count in lengths:
-            found = logits_of(backend, context, two_way(some_tokens(count)))
+            found = logits_of(backend, context, bidirectional(some_tokens(count)))
             assert np.abs(found - expected[count]).max() < 1e-4
 
 
 def test_a_last_layer_of_few_rows_equals_one_of_all(tiny_file):
     tokens, few = some_tokens(100), np.array([3, 50, 99], np.int32)
     with loaded(tiny_file) as (backend, context):
-        found = logits_of(backend, context, Rows(tokens, 0, 100, Attention.TWO_WAY, few))
+        found = logits_of(backend, context, Segment(tokens, 0, 100, Attention.BIDIRECTIONAL, few))
     assert np.abs(found - full_pass(tiny_file, tokens)[few]).max() < 0.02

@@ -44,7 +44,7 @@ def test_the_head_waits_nobody_passes_and_memory_says_why(serve, threads):
         (1, ["queue_order"]),
     ]
     assert [r["request_id"] for r in server.records("request_memory_admitted")] == [1, 2, 3]
-    server.assert_books_balance()
+    server.assert_all_released()
 
 
 def test_each_refusal_has_its_status_its_cause_and_its_numbers(serve, threads):
@@ -71,7 +71,7 @@ def test_each_refusal_has_its_status_its_cause_and_its_numbers(serve, threads):
         ),
     ):
         assert facts.items() <= server.closing_record(response).items()
-    server.assert_books_balance()
+    server.assert_all_released()
 
 
 def test_no_limit_counts_for_more_than_the_machine_has(serve):
@@ -102,7 +102,7 @@ def test_a_client_that_leaves_the_queue_never_starts(serve):
         with pytest.raises(httpx.ReadTimeout):
             server.http.post("/completion", json={"prompt": "Hi"}, timeout=0.5)
         server.wait_for_memory(queued_requests=0)
-    server.assert_books_balance()
+    server.assert_all_released()
     assert len(server.records("request_memory_admitted")) == 1
 
 
@@ -160,7 +160,7 @@ def test_500_mixed_requests_from_32_clients_on_a_tight_budget(serve):
     with ThreadPoolExecutor(32) as clients:
         outcomes = Counter(clients.map(one, range(500)))
     assert {200, 400, "left"} <= outcomes.keys() <= {200, 400, 429, "left"}
-    server.assert_books_balance()
+    server.assert_all_released()
     closed = wait_until(
         lambda: (
             len(found := [r for r in server.records() if r["event"] in CLOSING]) >= 500 and found
@@ -180,4 +180,4 @@ def test_in_a_flood_of_200_all_are_refused_while_one_runs_and_health_answers(ser
             assert server.http.get("/health").status_code == 200
         assert server.memory()["active_requests"] == 1
     assert {each.result().status_code for each in flood} == {429, 503}
-    server.assert_books_balance()
+    server.assert_all_released()

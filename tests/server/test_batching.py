@@ -15,7 +15,7 @@ def test_batched_replies_equal_those_that_take_turns(serve, tiny_file, canvas):
         size = server.closing_record(response)["batch_size"]
         assert samples(server)["denoised_batch_size_sum",] == pytest.approx(size, abs=0.01)
         found.append((size, response.json()["choices"]))
-        server.assert_books_balance()
+        server.assert_all_released()
     (batched, together), (single, alone) = found
     assert batched > single == 1
     for one, other in zip(together, alone, strict=True):

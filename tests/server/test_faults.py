@@ -64,7 +64,7 @@ def test_running_requests_fail_queued_ones_keep_their_place_and_the_engine_retur
     assert (health(server), server.http.get("/livez").status_code) == ("engine_restarting", 200)
     assert [each.result().json()["choices"] for each in queued] == [expected] * 3
     assert (health(server), has_ended(engine)) == ("ok", True)
-    server.assert_books_balance()
+    server.assert_all_released()
     server.closing_record(queued[-1].result())
     assert [r["request_id"] for r in server.records("request_memory_admitted")] == [
         1,
@@ -189,7 +189,7 @@ def test_a_client_that_sends_slowly_is_cut_off_and_others_are_served(serve, star
                 slow.sendall(b" ")
             elif not slow.recv(1):
                 raise ConnectionResetError
-    server.assert_books_balance()
+    server.assert_all_released()
 
 
 def test_a_huge_header_is_refused(tiny):
@@ -212,7 +212,7 @@ def test_a_client_that_stops_reading_holds_no_context_and_is_cut_off(serve):
     with connect(server) as stalled:
         stalled.sendall(post(json.dumps(body)))
         wait_until(lambda: server.records("generation_complete"))
-        server.assert_books_balance()
+        server.assert_all_released()
         assert server.complete(max_tokens=1).is_success
         process, port = psutil.Process(server.process.pid), stalled.getsockname()[1]
         wait_until(lambda: port not in {c.raddr.port for c in process.net_connections() if c.raddr})

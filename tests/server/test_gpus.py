@@ -22,7 +22,7 @@ def rpc():
         yield "--rpc", f"{first},{second}"
 
 
-def test_each_device_has_books_of_its_own(rpc, serve, tiny):
+def test_each_device_is_accounted_separately(rpc, serve, tiny):
     server = serve(*rpc, "-ts", "1,1", "--memory-limit-mb", 600, "--context-pool-size", 0)
     here, there = (each.complete(max_tokens=9, block_length=4).json() for each in (tiny, server))
     assert here["choices"] == there["choices"]

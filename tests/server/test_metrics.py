@@ -41,7 +41,7 @@ def test_metrics_follow_the_requests(serve):
         ("vllm:kv_cache_usage_perc", "tiny"): 0.5,
     }
     assert {key: found[key] for key in expected} == expected
-    server.assert_books_balance()
+    server.assert_all_released()
     assert samples(server)["denoised_requests_total", "cancelled"] == 1
 
 

@@ -21,7 +21,7 @@ def test_text_arrives_while_the_request_runs_and_leaving_stops_it(tiny):
         assert next(events)["choices"][0]["text"]
         assert tiny.memory()["active_requests"] == 1
     assert tiny.closing_record(response)["cause"] == "cancelled"
-    tiny.assert_books_balance()
+    tiny.assert_all_released()
     engine = tiny.engine
     wait_until(lambda: engine.cpu_percent(0.2) < 10, patience=10)
 

@@ -48,4 +48,4 @@ def test_the_budget_ends_the_thought_and_the_model_answers(serve, toy_file, budg
             "Maybe 12.",
         )
     assert answer(server, max_tokens=budget + 4)["finish_reason"] == "length"
-    server.assert_books_balance()
+    server.assert_all_released()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from denoised.steps import Attention, Question, Rows
+from denoised.steps import Attention, SampleSpec, Segment
 from scripts.support.backends import loaded
 from scripts.support.cases import DATA
 
@@ -20,12 +20,12 @@ def replay(step_rows=32, path=RANDOM_CANVAS, **options):
     with loaded(path, 512, step_rows, **options) as (backend, context):
         for index, new in enumerate((EXPECTED.prompt, EXPECTED.reply[:length])):
             for chunk in np.split(new, range(step_rows, len(new), step_rows)):
-                rows = Rows(chunk, known, known + len(chunk), Attention.CAUSAL, every[:0])
-                backend.run([(context, rows)])
-                known = rows.visible
+                segment = Segment(chunk, known, known + len(chunk), Attention.CAUSAL, every[:0])
+                backend.run([(context, segment)])
+                known = segment.kv_length
             for step, canvas in enumerate(EXPECTED.canvases[index * steps :][:steps]):
-                rows = Rows(canvas, known, known + length, Attention.CANVAS, every, step > 0)
-                (output,) = backend.run([(context, rows)])
+                segment = Segment(canvas, known, known + length, Attention.CANVAS, every, step > 0)
+                (output,) = backend.run([(context, segment)])
                 found.append(output.logits(every))
-                output.summary(Question(0.8 - 0.4 * step / steps, keep_soft_embeddings=True))
+                output.sample(SampleSpec(0.8 - 0.4 * step / steps, keep_soft_embeddings=True))
     return np.array(found)

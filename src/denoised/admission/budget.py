@@ -67,7 +67,7 @@ class Budget:
     @cached_property
     def contexts(self) -> Bytes:
         """The pool without the compute buffer that all requests share."""
-        return self.pool - self.footprint.standing_scratch(self.pool_size, self.pool_tokens)
+        return self.pool - self.footprint.standing_compute_buffer(self.pool_size, self.pool_tokens)
 
     @cached_property
     def standing(self) -> Bytes:
@@ -79,9 +79,9 @@ class Budget:
         return self.limits - self.standing
 
     def fresh_cost(self, context: int, needed: int, widest_batch: int = 0) -> Bytes:
-        standing = self.footprint.standing_scratch(self.pool_size, self.pool_tokens)
+        standing = self.footprint.standing_compute_buffer(self.pool_size, self.pool_tokens)
         computed = self.footprint.context.at(context) + (
-            self.footprint.scratch.at(needed) - standing
+            self.footprint.compute_buffer.at(needed) - standing
         )
         return self._per_token(computed, max(context, widest_batch)) + self.base
 

@@ -59,7 +59,7 @@ class Gate:
         self.waiting: list[Ticket] = []
         self.running: list[Ticket] = []
         self.free_slots = list(range(rules.pool_size))
-        self.booked = Bytes()
+        self.reserved = Bytes()
 
     def arrive(self, tickets: list[Ticket]) -> None:
         """Queues the choices of one request, all or none. Call `admit` before, and after."""
@@ -84,7 +84,7 @@ class Gate:
                 passed.append(ticket)
                 blocked = blocked or self._holds_back(ticket)
                 continue
-            self._book(ticket)
+            self._reserve(ticket)
             admitted.append(ticket)
             for earlier in passed:
                 earlier.passes += 1
@@ -97,16 +97,16 @@ class Gate:
             self.waiting.remove(ticket)
         elif ticket in self.running:
             self.running.remove(ticket)
-            self.booked -= ticket.cost
+            self.reserved -= ticket.cost
             if ticket.slot is not None:
                 self.free_slots.append(ticket.slot)
 
     def rooms(self) -> dict[Obstacle, Bytes]:
-        """What one more request may take of each device: by the books, and by the readings."""
-        by_books = Bytes(
-            {name: size - self.booked[name] for name, size in self.rules.budget.items()}
+        """What one more request may take of each device: by our accounting, and by the readings."""
+        by_accounting = Bytes(
+            {name: size - self.reserved[name] for name, size in self.rules.budget.items()}
         )
-        by_readings = Bytes(by_books)
+        by_readings = Bytes(by_accounting)
         for name, reading in self._readings().items():
             unseen = sum(
                 ticket.cost[name]
@@ -116,7 +116,7 @@ class Gate:
             by_readings[name] = max(
                 reading.free + reading.reclaimable - unseen - self.rules.margin, 0
             )
-        return {"memory_limit": by_books, "free_memory": by_readings}
+        return {"memory_limit": by_accounting, "free_memory": by_readings}
 
     def room(self) -> Bytes:
         rooms = self.rooms()
@@ -152,9 +152,9 @@ class Gate:
     def _holds_back(self, ticket: Ticket) -> bool:
         return self.rules.fifo or ticket.passes >= MOST_PASSES
 
-    def _book(self, ticket: Ticket) -> None:
+    def _reserve(self, ticket: Ticket) -> None:
         self.running.append(ticket)
-        self.booked += ticket.cost
+        self.reserved += ticket.cost
         if ticket.pooled:
             ticket.slot = self.free_slots.pop(0)
 

@@ -69,7 +69,7 @@ class Monitor:
                 await asyncio.sleep(0.01)
 
     def readings(self) -> dict[str, Reading]:
-        """A device with no fresh reading is left out, and so is gated by the books alone."""
+        """A device with no fresh reading is left out, and so is gated by our accounting alone."""
         found = dict(self._from_engine)
         for name, probes in self._probes.items():
             fresh = (reading for probe in probes if (reading := probe.fresh()))

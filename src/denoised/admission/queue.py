@@ -23,7 +23,7 @@ class Queue:
         self._admitted_at: dict[Ticket, float] = {}
         self._service_times: deque[float] = deque([1.0], maxlen=32)
         self._most_room = Bytes()
-        self.peak_booked, self.peak_waiting = Bytes(), Bytes()
+        self.peak_reserved, self.peak_waiting = Bytes(), Bytes()
         self.pool_hits = self.pool_misses = 0
 
     def join(self, tickets: list[Ticket]) -> None:
@@ -70,12 +70,12 @@ class Queue:
             self._admitted[ticket].set()
             self.pool_hits += ticket.pooled
             self.pool_misses += bool(self.gate.rules.pool_size) and not ticket.pooled
-        self.peak_booked |= self.gate.booked
+        self.peak_reserved |= self.gate.reserved
         self.peak_waiting |= self.gate.waiting_costs
 
     def room_alone(self) -> Bytes:
         """The most memory that a request has been seen able to have, if it ran alone."""
-        self._most_room |= self.gate.rooms()["free_memory"] + self.gate.booked
+        self._most_room |= self.gate.rooms()["free_memory"] + self.gate.reserved
         return self._most_room & self.gate.rules.budget
 
     async def keep_waking(self) -> NoReturn:

@@ -18,13 +18,13 @@ from denoised.api.errors import add_error_handlers
 from denoised.api.exchange import exchange
 from denoised.api.http.access import Access
 from denoised.api.http.identity import RequestIds, caller_of
-from denoised.api.http.intake import Delivery, Intake
 from denoised.api.http.keys import Keys
+from denoised.api.http.limiter import BodyLimiter, BodyReader
 from denoised.api.openapi import CHOICES, RESPONSE, Document, shape
 from denoised.api.page import add_page
 from denoised.errors import NotFound, RequestError
 from denoised.serving.service import Service
-from denoised.serving.station import Station
+from denoised.serving.state import ServerState
 from denoised.telemetry.metrics import CONTENT_TYPE
 
 _GENERATING: list[tuple[str, str, Any, Callable[..., Writer], Json]] = [
@@ -64,13 +64,13 @@ def create_app(service: Service) -> FastAPI:
     app.openapi = document = Document(app)  # type: ignore[method-assign]
     add_error_handlers(app)
     _add_middleware(app, service, add_page(app) if service.settings.playground else set())
-    intake = Intake(service.settings, service.workers)
+    limiter = BodyLimiter(service.settings, service.workers)
     for path, summary, body, writer, reply in _GENERATING:
         app.post(path, **document.route(summary, reply, body))(
-            _generating(service, intake, body, writer)
+            _generating(service, limiter, body, writer)
         )
     for path, summary, body, reply in _TOKENISING:
-        app.post(path, **document.route(summary, reply, body))(_tokenising(service, intake, body))
+        app.post(path, **document.route(summary, reply, body))(_tokenising(service, limiter, body))
     _add_readings(app, document, service)
     return app
 
@@ -97,24 +97,24 @@ def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
 
 
 def _generating(
-    service: Service, intake: Intake, body: Any, writer: Callable[..., Writer]
+    service: Service, limiter: BodyLimiter, body: Any, writer: Callable[..., Writer]
 ) -> Callable[..., Any]:
     async def generate(http: Request) -> Response:
-        return await exchange(http, service, Delivery(intake), body, writer)
+        return await exchange(http, service, BodyReader(limiter), body, writer)
 
     return generate
 
 
-def _tokenising(service: Service, intake: Intake, body: Any) -> Callable[..., Any]:
+def _tokenising(service: Service, limiter: BodyLimiter, body: Any) -> Callable[..., Any]:
     async def answer(http: Request) -> Response:
-        delivery = Delivery(intake)
+        reader = BodyReader(limiter)
         try:
-            asked, model = await delivery.read(http, body), service.station.model
+            asked, model = await reader.read(http, body), service.state.model
             return await asyncio.get_running_loop().run_in_executor(
                 service.workers, lambda: JSONResponse(asked.answer(model, service.settings))
             )
         finally:
-            delivery.release()
+            reader.release()
 
     return answer
 
@@ -122,16 +122,16 @@ def _tokenising(service: Service, intake: Intake, body: Any) -> Callable[..., An
 def _add_readings(app: FastAPI, document: Document, service: Service) -> None:
     @app.get("/v1/models", **document.route("The one model", shape(object="string", data="array")))
     async def models() -> Json:
-        return {"object": "list", "data": [_model_entry(service.station)]}
+        return {"object": "list", "data": [_model_entry(service.state)]}
 
     @app.get(
         "/v1/models/{name:path}",
         **document.route("The model", shape(id="string", created="integer")),
     )
     async def model(name: str) -> Json:
-        if name != service.station.model.name:
+        if name != service.state.model.name:
             raise NotFound("this server's one model is listed at /v1/models", param="model")
-        return _model_entry(service.station)
+        return _model_entry(service.state)
 
     @app.get("/health", **document.route("Whether requests can be served", shape(status="string")))
     async def health() -> Json:
@@ -149,18 +149,18 @@ def _add_readings(app: FastAPI, document: Document, service: Service) -> None:
 
     @app.get(
         "/memory",
-        **document.route("The books and the readings", shape(status="string", devices="array")),
+        **document.route("Reserved and free memory", shape(status="string", devices="array")),
     )
     async def memory() -> Response:
         return JSONResponse(service.memory())
 
 
-def _model_entry(station: Station) -> Json:
-    file, longest = station.model.description.file, station.sizer.longest
+def _model_entry(state: ServerState) -> Json:
+    file, longest = state.model.description.file, state.sizer.longest
     return {
-        "id": station.model.name,
+        "id": state.model.name,
         "object": "model",
-        "created": station.model.created,
+        "created": state.model.created,
         "owned_by": "local",
         "architecture": file.architecture,
         "path": str(file.path),

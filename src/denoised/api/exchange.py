@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from denoised.api.dialects.live import LiveWriter
 from denoised.api.dialects.writer import Frame, Writer
 from denoised.api.http.identity import caller_of
-from denoised.api.http.intake import Delivery
+from denoised.api.http.limiter import BodyReader
 from denoised.errors import ClientLeft, RequestError
 from denoised.serving.events import Event, Usage
 from denoised.serving.run import Run, as_request_error
@@ -29,26 +29,26 @@ _PINGS_BEFORE_A_CHUNK = 3
 async def exchange(
     http: HttpRequest,
     service: Service,
-    delivery: Delivery,
+    reader: BodyReader,
     shape: Any,
     make_writer: Callable[..., Any],
 ) -> Response:
     trace = service.recorder.arrived(http.scope["path"], caller_of(http.scope))
     try:
-        body = await delivery.read(http, shape)
-        request = await delivery.work(lambda: body.to_request(service.settings))
-        writer = make_writer(body, request, service.station.model.name)
+        body = await reader.read(http, shape)
+        request = await reader.work(lambda: body.to_request(service.settings))
+        writer = make_writer(body, request, service.state.model.name)
         writer = LiveWriter(writer) if request.diffusing else writer
         run = service.start(request, trace)
     except BaseException as error:
-        delivery.release()
+        reader.release()
         if isinstance(error, asyncio.CancelledError):
             service.recorder.closed(trace, ClientLeft("the connection was closed"))
             raise
         refusal = as_request_error(error)
         service.recorder.closed(trace, refusal)
         raise refusal from None
-    run.task.add_done_callback(lambda _: delivery.release())
+    run.task.add_done_callback(lambda _: reader.release())
     if not request.stream:
         return JSONResponse(writer.whole(await _while_connected(http, run, _collect(run))))
     await _while_connected(http, run, _admission(run))

@@ -1,6 +1,6 @@
 """Tells the markers that a template writes from the same characters in a user's text.
 
-Before rendering, the first character of each marker in the user's text is disguised as a lone
+Before rendering, the first character of each marker in the user's text is escaped as a lone
 surrogate, which no validated text can hold. What still looks like a marker afterwards is one.
 """
 
@@ -20,30 +20,30 @@ class Markers:
         self._prefixes = {text[:end] for text in self.tokens for end in range(1, len(text))}
         self._longest = max(map(len, self.tokens), default=0)
         firsts = sorted({text[0] for text in self.tokens})
-        self._disguise = {first: chr(_FIRST_SURROGATE + i) for i, first in enumerate(firsts)}
-        self._reveal = {ord(disguise): first for first, disguise in self._disguise.items()}
+        self._escape = {first: chr(_FIRST_SURROGATE + i) for i, first in enumerate(firsts)}
+        self._unescape = {ord(escape): first for first, escape in self._escape.items()}
 
-    def disguise(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """Any JSON value, in which no string can be or begin a marker."""
         if isinstance(value, dict):
-            return {self.disguise(key): self.disguise(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.disguise(item) for item in value]
+            return [self.escape(item) for item in value]
         if not isinstance(value, str):
             return value
-        text = self._starts.sub(lambda match: self._disguise[match[0]], value)
+        text = self._starts.sub(lambda match: self._escape[match[0]], value)
         # A template may trim this string and put another right behind it.
         end = len(text.rstrip())
         for start in range(max(end - self._longest, 0), end):
             if text[start:end] in self._prefixes:
-                text = text[:start] + self._disguise[text[start]] + text[start + 1 :]
+                text = text[:start] + self._escape[text[start]] + text[start + 1 :]
         return text
 
-    def reveal(self, text: str) -> str:
-        return text.translate(self._reveal)
+    def unescape(self, text: str) -> str:
+        return text.translate(self._unescape)
 
     def split(self, text: str) -> Iterator[str | int]:
-        """The stretches of text, still disguised, and the markers' tokens between them."""
+        """The stretches of text, still escaped, and the markers' tokens between them."""
         start = 0
         for match in self._pattern.finditer(text):
             yield text[start : match.start()]

@@ -40,7 +40,7 @@ def add_piece(pieces: list[Piece], piece: Piece) -> None:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParseOptions:
     stops: Collection[str] = ()
     calls: Literal["none", "one", "many"] = "none"
     thoughts: Literal["apart", "inline", "both"] = "apart"
@@ -52,12 +52,12 @@ class ReplyParser:
         self,
         tokenizer: Tokenizer,
         syntax: Syntax | None,
-        reading: Reading,
+        parsing: ParseOptions,
         prompt: Sequence[int] = (),
     ) -> None:
         """Without a syntax the reply is raw: its markers are text."""
         self._vocabulary = tokenizer.vocabulary
-        self._reading = reading
+        self._parsing = parsing
         self._silent = tokenizer.silent if syntax else frozenset()
         syntax, tokens = syntax or Syntax(), tokenizer.markers.tokens
         own = [marker for marker in syntax.markers if marker in tokens]
@@ -65,10 +65,10 @@ class ReplyParser:
         self._sign_of_token = {tokens[marker]: sign for marker, sign in self._signs.items()}
         self._without_signs = dict.fromkeys(map(ord, self._signs.values()))
         thoughts = (
-            syntax.thoughts[:1] if reading.verbatim else syntax.thoughts
+            syntax.thoughts[:1] if parsing.verbatim else syntax.thoughts
         )  # as the grammar has
         self._channels = {self._sign(channel.open): channel for channel in thoughts}
-        self._form = syntax.calls if reading.calls != "none" else None
+        self._form = syntax.calls if parsing.calls != "none" else None
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._unread = ""
         self._held = ""  # the answer's end, while it might be the start of a stop text
@@ -165,7 +165,7 @@ class ReplyParser:
         call_open = self._sign(self._form.open) if self._form else ""
         if len(call_open) == 1 or (call_open and not self.thinking):
             wanted.append(call_open)
-        if self._reading.verbatim and self._answering:
+        if self._parsing.verbatim and self._answering:
             wanted = []
         # The line break before a marker belongs to it.
         broken = [f"\n{each}" for each in wanted if each not in self._channels]
@@ -199,7 +199,7 @@ class ReplyParser:
         if call := form.read(text.translate(spelled), self._sign(form.quote)):
             self._pieces.append(call)
             self.calls += 1
-            self.stopped = self._reading.calls == "one"
+            self.stopped = self._parsing.calls == "one"
         else:
             self.malformed_calls += 1
             self._emit(text)
@@ -207,21 +207,21 @@ class ReplyParser:
     def _open_thought(self, channel: Channel) -> None:
         self.thinking, self._skip = channel, channel.label
         inline = {"apart": "", "inline": channel.open + channel.label, "both": THINK_TAGS.open}
-        self._add(Text, inline[self._reading.thoughts])
+        self._add(Text, inline[self._parsing.thoughts])
 
     def _close_thought(self, channel: Channel) -> None:
         self.thinking, self._skip, self.has_thought = None, channel.padding, True
         inline = {"apart": "", "inline": channel.close + channel.padding, "both": THINK_TAGS.close}
-        self._add(Text, inline[self._reading.thoughts])
+        self._add(Text, inline[self._parsing.thoughts])
 
     def _emit(self, text: str) -> None:
         text = text.translate(self._without_signs)
         if self.thinking:
-            self._add(Thought, text if self._reading.thoughts != "inline" else "")
-            self._add(Text, text if self._reading.thoughts != "apart" else "")
+            self._add(Thought, text if self._parsing.thoughts != "inline" else "")
+            self._add(Text, text if self._parsing.thoughts != "apart" else "")
         elif text and not self.stopped:
             self._answering = self._answering or not text.isspace()
-            plain, stop, self._held = scan(self._held + text, self._reading.stops)
+            plain, stop, self._held = scan(self._held + text, self._parsing.stops)
             self.stopped = stop is not None
             self._add(Text, plain)
 

@@ -61,6 +61,6 @@ def _now(pattern: str) -> str:
 
 
 def _to_json(value: Any, **layout: Any) -> str:
-    # Escapes would garble disguised markers, and Jinja's own filter escapes HTML.
+    # JSON's escapes would garble escaped markers, and Jinja's own filter escapes HTML.
     layout["ensure_ascii"] = False
     return json.dumps(value, **layout)

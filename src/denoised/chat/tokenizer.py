@@ -28,7 +28,7 @@ class Tokenizer:
         self.silent = frozenset(self.markers.tokens.values())  # never part of a reply's text
 
     def encode(self, text: str, *, add_bos: bool = True, at_most: int | None = None) -> list[int]:
-        """Markers count unless they are disguised. Work ends after `at_most` tokens."""
+        """Markers count unless they are escaped. Work ends after `at_most` tokens."""
         tokens = list(islice(self._tokens(text), at_most))
         bos = self.vocabulary.bos
         if add_bos and bos is not None and self.vocabulary.adds_bos and tokens[:1] != [bos]:
@@ -46,7 +46,7 @@ class Tokenizer:
                 continue
             # llama.cpp matches user-defined tokens even where it is told to parse none.
             for plain in self.markers.broken_up(
-                self.markers.reveal(part), self._user_defined_markers
+                self.markers.unescape(part), self._user_defined_markers
             ):
                 for piece in _pieces(plain):
                     yield from self.vocabulary.tokenize(piece)

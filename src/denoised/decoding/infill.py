@@ -10,7 +10,7 @@ import numpy as np
 from denoised.decoding.reply import Draft, Reply
 from denoised.decoding.sampling import finite
 from denoised.decoding.task import Task
-from denoised.steps import HostOutput, Ints, Output, Question, Rows
+from denoised.steps import HostOutput, Ints, Output, SampleSpec, Segment
 
 _FIRST_HOLE = 16
 _HIDDEN = 3  # the suffix's first tokens, which the model is asked to predict at each cut
@@ -23,11 +23,11 @@ class Filler(Protocol):
     reply: Reply
     batch_size: int
 
-    def steps(self) -> Generator[Rows, Output, None]: ...
+    def steps(self) -> Generator[Segment, Output, None]: ...
 
     def draft(self) -> Draft: ...
 
-    def junction(self, middle: Ints, hidden: int) -> Rows:
+    def junction(self, middle: Ints, hidden: int) -> Segment:
         """Rows that predict the first tokens of the suffix, up to `hidden`, after this middle."""
 
 
@@ -46,7 +46,7 @@ class InfillDecoder:
         self._new_filler = filler
         self._largest = min(task.max_tokens, largest_hole)
 
-    def steps(self) -> Generator[Rows, Output, None]:
+    def steps(self) -> Generator[Segment, Output, None]:
         best, tried, hole = _Cut(-np.inf, 0, self.reply), -1, min(_FIRST_HOLE, self._largest)
         while tried < hole:
             self._filler = self._new_filler(replace(self._task, max_tokens=hole))
@@ -60,7 +60,9 @@ class InfillDecoder:
             if written.finish == "stop" or best.fit > -_CLEAR_GAIN:
                 break
             tried, hole = hole, min(2 * hole, self._largest)
-        self.reply.extend(np.array(best.written.tokens[: best.length], np.int32), best.written.odds)
+        self.reply.extend(
+            np.array(best.written.tokens[: best.length], np.int32), best.written.logprobs
+        )
         self.reply.finish = "length" if best.length == self._largest else "stop"
 
     def draft(self) -> Draft:
@@ -68,9 +70,9 @@ class InfillDecoder:
         written, ahead = self._filler.reply, self._filler.draft()
         ahead = Draft([], [], []) if written.finish else ahead
         tokens = written.tokens + ahead.tokens
-        return Draft(tokens, [1.0] * len(written.tokens) + ahead.sureness, [False] * len(tokens))
+        return Draft(tokens, [1.0] * len(written.tokens) + ahead.confidence, [False] * len(tokens))
 
-    def _fill(self) -> Generator[Rows, Output, None]:
+    def _fill(self) -> Generator[Segment, Output, None]:
         """The filler's steps. Before each, it learns the size of the batch."""
         self._filler.batch_size, steps = self.batch_size, self._filler.steps()
         with suppress(StopIteration):
@@ -80,13 +82,13 @@ class InfillDecoder:
                 self._filler.batch_size = self.batch_size
                 rows = steps.send(output)
 
-    def _best_cut(self, written: Reply, shortest: int) -> Generator[Rows, Output, _Cut]:
+    def _best_cut(self, written: Reply, shortest: int) -> Generator[Segment, Output, _Cut]:
         middle, cuts = np.array(written.tokens, np.int32), []
         for length in range(shortest, len(middle) + 1):
-            rows = self._filler.junction(middle[:length], _HIDDEN)
-            every = np.arange(len(rows.outputs), dtype=np.int32)
-            logits = (yield rows).logits(every)
-            likeliest = finite(HostOutput(logits).summary(Question())).probability
+            segment = self._filler.junction(middle[:length], _HIDDEN)
+            every = np.arange(len(segment.outputs), dtype=np.int32)
+            logits = (yield segment).logits(every)
+            likeliest = finite(HostOutput(logits).sample(SampleSpec())).probability
             behind = logits[every, self._task.suffix[every]] - logits.max(axis=1)
             cuts.append(_Cut(float((behind + np.log(likeliest)).sum()), length, written))
             if cuts[-1].fit > -_CLEAR_GAIN:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from denoised.decoding.guiding import Guide
+from denoised.decoding.constrained import Matcher
 from denoised.decoding.reply import Draft, Reply
 from denoised.errors import InvalidRequest
-from denoised.steps import Attention, Ints, Output, Rows
+from denoised.steps import Attention, Ints, Output, Segment
 
 if TYPE_CHECKING:
     from denoised.decoding.task import Task
@@ -25,7 +25,7 @@ class Decoder(Protocol):
     reply: Reply
     batch_size: int  # requests that share its steps, itself included; the engine may raise it
 
-    def steps(self) -> Generator[Rows, Output, None]:
+    def steps(self) -> Generator[Segment, Output, None]:
         """Yields the rows of each step and is sent their output, until the reply is finished."""
 
     def draft(self) -> Draft: ...
@@ -67,15 +67,15 @@ class Method(ABC):
         """The most rows that one request has in a step. 0 is its whole sequence."""
 
     @abstractmethod
-    def largest_step(self, tokens: int, step_rows: int) -> Rows:
+    def largest_step(self, tokens: int, step_rows: int) -> Segment:
         """The step that needs the most memory, in a context of this length."""
 
     @abstractmethod
-    def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Rows]:
+    def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
         """Steps over real text for `denoised check`. The last has a graph that has run before."""
 
     @abstractmethod
-    def decoder(self, task: "Task", prefilled: int = 0, guide: Guide | None = None) -> Decoder:
+    def decoder(self, task: "Task", prefilled: int = 0, matcher: Matcher | None = None) -> Decoder:
         """The context already holds the first `prefilled` tokens of the prompt."""
 
     def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
@@ -103,12 +103,12 @@ class Method(ABC):
         return AuditFacts(**{f.name: own[f.name] for f in fields(AuditFacts) if f.name in own})
 
 
-def prefill(tokens: Ints, start: int, step_rows: int, causal_block: int = 1) -> Iterator[Rows]:
+def prefill(tokens: Ints, start: int, step_rows: int, causal_block: int = 1) -> Iterator[Segment]:
     """The tokens from `start` on, in chunks that end where a causal block does."""
     while start < len(tokens):
         end = min((start + step_rows) // causal_block * causal_block, len(tokens))
         chunk = tokens[start:end]
-        yield Rows(chunk, start, end, Attention.CAUSAL, chunk[:0], causal_block=causal_block)
+        yield Segment(chunk, start, end, Attention.CAUSAL, chunk[:0], causal_block=causal_block)
         start = end
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from denoised.steps import Ints, Summary
+from denoised.steps import Ints, SampleResult
 
 if TYPE_CHECKING:
     from denoised.decoding.task import Task
@@ -17,18 +17,18 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for no probability at all
 
 
 @dataclass(frozen=True)
-class Odds:
+class TokenLogprobs:
     """Log-probabilities in a slot, at the step that settled it."""
 
     logprob: float
     top: list[tuple[int, float]]
 
     @classmethod
-    def of(cls, summary: Summary, row: int, confidence: float, count: int) -> "Odds":
+    def of(cls, result: SampleResult, row: int, confidence: float, count: int) -> "TokenLogprobs":
         with np.errstate(divide="ignore"):
-            logs = np.log([confidence, *summary.candidate_confidence[row, :count]])
+            logs = np.log([confidence, *result.candidate_confidence[row, :count]])
         own, *others = np.clip(logs, _LEAST_LOGPROB, 0).tolist()
-        return cls(own, list(zip(summary.candidates[row, :count].tolist(), others, strict=True)))
+        return cls(own, list(zip(result.candidates[row, :count].tolist(), others, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Draft:
     """What stands behind the reply's end for now, slot by slot."""
 
     tokens: list[int]
-    sureness: list[float]
+    confidence: list[float]
     settled: list[bool]
 
 
@@ -45,7 +45,7 @@ class Reply:
         self._task = task
         self._taken = 0
         self.tokens: list[int] = []  # never an end token, and never more than the limit
-        self.odds: dict[int, Odds] = {}  # by slot, where the task asks for them
+        self.logprobs: dict[int, TokenLogprobs] = {}  # by slot, where the task asks for them
         self.finish: FinishReason | None = None
         self.blocks = 0
         self.retries = 0  # of an empty first canvas
@@ -55,12 +55,18 @@ class Reply:
         return self._task.max_tokens - len(self.tokens)
 
     def extend(
-        self, tokens: Ints, odds: dict[int, Odds] | None = None, *, complete: bool = False
+        self,
+        tokens: Ints,
+        logprobs: dict[int, TokenLogprobs] | None = None,
+        *,
+        complete: bool = False,
     ) -> None:
-        """`odds` are by index into `tokens`. `complete` ends the reply as an end token would."""
-        if odds and (count := self._task.top_logprobs) is not None:
-            for index, each in odds.items():
-                self.odds[len(self.tokens) + index] = Odds(each.logprob, each.top[:count])
+        """`logprobs` go by index into `tokens`. `complete` acts as an end token would."""
+        if logprobs and (count := self._task.top_logprobs) is not None:
+            for index, each in logprobs.items():
+                self.logprobs[len(self.tokens) + index] = TokenLogprobs(
+                    each.logprob, each.top[:count]
+                )
         for token in tokens.tolist():
             if self.finish:
                 break
@@ -73,6 +79,8 @@ class Reply:
         if complete:
             self.finish = "stop"
 
-    def take_new(self) -> tuple[list[int], list[Odds]]:
+    def take_new(self) -> tuple[list[int], list[TokenLogprobs]]:
         slots, self._taken = range(self._taken, len(self.tokens)), len(self.tokens)
-        return self.tokens[slots.start :], [self.odds.pop(i) for i in slots if i in self.odds]
+        return self.tokens[slots.start :], [
+            self.logprobs.pop(i) for i in slots if i in self.logprobs
+        ]

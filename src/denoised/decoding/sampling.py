@@ -3,7 +3,7 @@
 import numpy as np
 
 from denoised.errors import GenerationFailed
-from denoised.steps import Floats, Summary
+from denoised.steps import Floats, SampleResult
 
 
 def uniforms(rng: np.random.Generator, count: int) -> Floats:
@@ -11,9 +11,9 @@ def uniforms(rng: np.random.Generator, count: int) -> Floats:
     return np.maximum(rng.random(count, np.float32), np.float32(1e-7))
 
 
-def finite(summary: Summary) -> Summary:
-    if not np.isfinite(summary.probability).all():
+def finite(result: SampleResult) -> SampleResult:
+    if not np.isfinite(result.probability).all():
         raise GenerationFailed(
             "the model produced logits that are not finite; its file may be damaged"
         )
-    return summary
+    return result

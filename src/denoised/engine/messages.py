@@ -2,11 +2,11 @@
 
 from dataclasses import astuple, dataclass, field
 
-from denoised.decoding.reply import Draft, FinishReason, Odds
+from denoised.decoding.reply import Draft, FinishReason, TokenLogprobs
 from denoised.decoding.task import Task
 from denoised.errors import DenoisedError, RequestError
 from denoised.footprint import Bytes, Footprint, GpuReading
-from denoised.grammar.guides import Guides
+from denoised.grammar.matchers import Matchers
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Load:
     clear: bool = True
     least_free: int = 0  # on each GPU, after a fresh context is made
     batching: bool = True
-    guides: Guides | None = None
+    matchers: Matchers | None = None
 
 
 @dataclass(frozen=True)
@@ -60,21 +60,21 @@ class Refused:
 
 
 @dataclass
-class Effort:
+class StepStats:
     steps: int = 0
     blocks: int = 0
     retries: int = 0
     batch_sizes: int = 0  # summed over the steps
     context_seconds: float = 0.0
-    encoding_seconds: float = 0.0
+    prefill_seconds: float = 0.0
     denoising_seconds: float = 0.0
 
     @property
     def batch_size(self) -> float:
         return self.batch_sizes / max(self.steps, 1)
 
-    def __add__(self, other: "Effort") -> "Effort":
-        return Effort(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: "StepStats") -> "StepStats":
+        return StepStats(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,9 @@ class Progress:
     """Sent when a job has its context, and after each of its steps."""
 
     job: int
-    effort: Effort
+    stats: StepStats
     tokens: list[int] = field(default_factory=list)
-    odds: list[Odds] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish: FinishReason | None = None
     cached_tokens: int = 0  # in the first message only
     draft: Draft | None = None

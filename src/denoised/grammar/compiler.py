@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from denoised.chat.syntax import Syntax
 from denoised.errors import InvalidRequest, LimitExceeded, QueueFull
 from denoised.footprint import MIB
-from denoised.grammar.structure import Grammar, Structure
+from denoised.grammar.constraints import Constraints, Grammar
 
 _AT_ONCE, _MOST_WAITING = 2, 64
 _CACHE_BYTES = 16 * MIB
@@ -32,9 +32,9 @@ class Compiler:
         self._running: dict[bytes, asyncio.Future[bytes]] = {}
         self._cache = LRUCache[bytes, bytes](_CACHE_BYTES, lambda each: len(each) + _ENTRY_BYTES)
 
-    async def compile(self, structure: Structure) -> Grammar:
-        param = structure.answer.param if structure.answer else "tools"
-        job, key = await asyncio.to_thread(self._job, structure, param)
+    async def compile(self, constraints: Constraints) -> Grammar:
+        param = constraints.answer.param if constraints.answer else "tools"
+        job, key = await asyncio.to_thread(self._job, constraints, param)
         written = self._cache.get(key) or await self._shared(job, key, param)
         with suppress(ValueError):  # it is larger than the whole cache
             self._cache[key] = written
@@ -43,8 +43,8 @@ class Compiler:
             raise result
         return result
 
-    def _job(self, structure: Structure, param: str) -> tuple[bytes, bytes]:
-        written = repr(structure).encode()
+    def _job(self, constraints: Constraints, param: str) -> tuple[bytes, bytes]:
+        written = repr(constraints).encode()
         if len(written) > self._most_bytes:
             raise LimitExceeded(
                 f"{param}: {len(written)} bytes of schemas are above the limit of "
@@ -52,7 +52,7 @@ class Compiler:
                 param=param,
                 numbers={"amount": len(written), "limit": self._most_bytes},
             )
-        return pickle.dumps((structure, *self._model)), hashlib.sha256(written).digest()
+        return pickle.dumps((constraints, *self._model)), hashlib.sha256(written).digest()
 
     async def _shared(self, job: bytes, key: bytes, param: str) -> bytes:
         """Requests that bring the same schema at once wait for one process."""

@@ -12,60 +12,62 @@ from llguidance.gbnf_to_lark import any_to_lark
 from denoised.chat.syntax import JSON_IN_TAGS, CallForm, Syntax
 from denoised.errors import InvalidRequest
 from denoised.grammar.checks import fault_of, fault_of_part
+from denoised.grammar.constraints import Constraint, Constraints, Grammar
 from denoised.grammar.gemma import Arguments
-from denoised.grammar.rules import Rules, literal, one_of
+from denoised.grammar.rules import LarkRules, literal, one_of
 from denoised.grammar.schemas import prepared
-from denoised.grammar.structure import Grammar, Shape, Structure
 
-_ANY_OBJECT = Shape("json", {"type": "object"}, "tools")
+_ANY_OBJECT = Constraint("json", {"type": "object"}, "tools")
 _PASSED_OVER = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?:#|//).*|/(?:[^/\\\n]|\\.)+/')
 
 
-def compose(structure: Structure, syntax: Syntax, tokens: Collection[str]) -> Grammar:
-    grammar = _compose(structure, syntax, tokens, own_values=True)
+def compose(constraints: Constraints, syntax: Syntax, tokens: Collection[str]) -> Grammar:
+    grammar = _compose(constraints, syntax, tokens, own_values=True)
     if fault := fault_of(grammar.starting(may_think=True)):
         # Our rules for Gemma do not leave out a branch that nothing can match, as llguidance does.
-        grammar = _compose(structure, syntax, tokens, own_values=False)
+        grammar = _compose(constraints, syntax, tokens, own_values=False)
         fault = fault_of(grammar.starting(may_think=True))
     if fault:
-        raise _refusal(structure.answer.param if structure.answer else "tools", fault)
+        raise _refusal(constraints.answer.param if constraints.answer else "tools", fault)
     return grammar
 
 
 def _compose(
-    structure: Structure, syntax: Syntax, tokens: Collection[str], *, own_values: bool
+    constraints: Constraints, syntax: Syntax, tokens: Collection[str], *, own_values: bool
 ) -> Grammar:
-    rules = Rules(syntax, tokens)
+    rules = LarkRules(syntax, tokens)
     thought = '""'
     for index, channel in reversed(list(enumerate(syntax.thoughts))):
         ending = f"{rules.text_then(channel.close)} {literal(channel.padding)}"
         thought = f"{rules.marker(channel.open)} {rules.define(ending, f'thinking_{index}')}"
     rules.define(thought, "thought")
-    answer = rules.part(_part(structure.answer)) if structure.answer else "TEXT?"
-    if not (structure.tools and (form := syntax.calls)):
+    answer = rules.part(_part(constraints.answer)) if constraints.answer else "TEXT?"
+    if not (constraints.tools and (form := syntax.calls)):
         rules.define(answer, "body")
         return rules.grammar()
     call = rules.define(
         one_of(
-            _call(rules, form, name, shape or _ANY_OBJECT, own_values)
-            for name, shape in structure.tools.items()
+            _call(rules, form, name, constraint or _ANY_OBJECT, own_values)
+            for name, constraint in constraints.tools.items()
         )
         + f" {rules.marker(form.close)}"
     )
     opening, between = rules.marker(form.open), literal("\n" * (form == JSON_IN_TAGS))
-    calls = f"{opening} {call}" + f" ({between} {opening} {call})*" * structure.many_calls
-    if structure.must_call:
+    calls = f"{opening} {call}" + f" ({between} {opening} {call})*" * constraints.many_calls
+    if constraints.must_call:
         rules.define(calls, "body")
-    elif structure.answer:
+    elif constraints.answer:
         rules.define(f"{answer} | {calls}", "body")
     else:
         rules.define(f"({rules.text_then(form.open)} {call})* TEXT?", "body")
     return rules.grammar()
 
 
-def _call(rules: Rules, form: CallForm, name: str, shape: Shape, own_values: bool) -> str:
+def _call(
+    rules: LarkRules, form: CallForm, name: str, constraint: Constraint, own_values: bool
+) -> str:
     """What stands between the markers."""
-    schema = prepared(replace(shape, value=shape.value | {"type": "object"}))
+    schema = prepared(replace(constraint, value=constraint.value | {"type": "object"}))
     if schema.get("properties") == {} and not schema.get("required"):
         schema.setdefault("additionalProperties", False)  # a function without parameters
     if form != JSON_IN_TAGS and own_values and rules.is_token(form.quote):
@@ -77,28 +79,28 @@ def _call(rules: Rules, form: CallForm, name: str, shape: Shape, own_values: boo
     return rf'{literal(before)} {arguments} "}}\n"'
 
 
-def _part(shape: Shape) -> dict[str, Any]:
-    if shape.kind == "json":
-        return {"json_schema": prepared(shape)}
-    if shape.kind == "choice":
-        lark = f"start: {one_of(map(literal, shape.value))}"
-    elif shape.kind == "regex":
-        lark = f"start: /{regex_to_lark(shape.value, 'dw')}/"
+def _part(constraint: Constraint) -> dict[str, Any]:
+    if constraint.kind == "json":
+        return {"json_schema": prepared(constraint)}
+    if constraint.kind == "choice":
+        lark = f"start: {one_of(map(literal, constraint.value))}"
+    elif constraint.kind == "regex":
+        lark = f"start: /{regex_to_lark(constraint.value, 'dw')}/"
     else:
-        lark = _as_lark(shape)
+        lark = _as_lark(constraint)
     if fault := fault_of_part(part := {"lark_grammar": lark}):
-        raise _refusal(shape.param, fault)
+        raise _refusal(constraint.param, fault)
     return part
 
 
-def _as_lark(shape: Shape) -> str:
+def _as_lark(constraint: Constraint) -> str:
     try:
-        lark = any_to_lark(shape.value)
+        lark = any_to_lark(constraint.value)
     except Exception as error:  # its parser raises nothing more exact
-        raise _refusal(shape.param, str(error)) from None
+        raise _refusal(constraint.param, str(error)) from None
     # A marker would be dropped from the text, and a mask would keep its block open.
     if "<" in _PASSED_OVER.sub("", lark):
-        raise _refusal(shape.param, "it names a special token")
+        raise _refusal(constraint.param, "it names a special token")
     return lark
 
 

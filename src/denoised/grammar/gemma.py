@@ -6,7 +6,7 @@ What these rules cannot enforce is written as plain JSON, which the parser reads
 import re
 from typing import Any
 
-from denoised.grammar.rules import Rules, literal, one_of
+from denoised.grammar.rules import LarkRules, literal, one_of
 from denoised.grammar.schemas import Schema, lists_its_keys, nodes
 
 _REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
@@ -26,7 +26,7 @@ _ANY = {"anyOf": [{"type": kind} for kind in (*_OF_TYPE, "number", "boolean", "n
 
 
 class Arguments:
-    def __init__(self, rules: Rules, quote: str, root: Schema) -> None:
+    def __init__(self, rules: LarkRules, quote: str, root: Schema) -> None:
         self._rules = rules
         self._quote = rules.marker(quote)
         self._root = root

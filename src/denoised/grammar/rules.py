@@ -6,7 +6,7 @@ from typing import Any
 
 from denoised.chat.syntax import Syntax
 from denoised.grammar.checks import marker_name
-from denoised.grammar.structure import Grammar
+from denoised.grammar.constraints import Grammar
 
 
 def literal(text: str) -> str:
@@ -17,7 +17,7 @@ def one_of(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-class Rules:
+class LarkRules:
     """Its methods take and return Lark expressions."""
 
     def __init__(self, syntax: Syntax, tokens: Collection[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from denoised.errors import InvalidRequest
 from denoised.grammar.checks import fault_of_part
-from denoised.grammar.structure import Shape
+from denoised.grammar.constraints import Constraint
 
 Schema = dict[str, Any]
 
@@ -59,10 +59,10 @@ def nodes(schema: Any) -> Iterator[Schema]:
             yield from nodes(schema.get(key))
 
 
-def prepared(shape: Shape) -> Schema:
+def prepared(constraint: Constraint) -> Schema:
     """A schema that compiles. Unless it is strict, what cannot be enforced is left out."""
-    schema: Schema = copy.deepcopy(shape.value) | {
-        "x-guidance": LAYOUT | {"lenient": not shape.strict}
+    schema: Schema = copy.deepcopy(constraint.value) | {
+        "x-guidance": LAYOUT | {"lenient": not constraint.strict}
     }
     for node in nodes(schema):
         for key, values in _VACUOUS.items():
@@ -75,10 +75,11 @@ def prepared(shape: Shape) -> Schema:
             node["allOf"] = [*others, {"pattern": pattern}]
     if fault := fault_of_part({"json_schema": schema}):
         for node, key, reason in list(_unenforceable(schema)):
-            if shape.strict:
+            if constraint.strict:
                 raise InvalidRequest(
-                    f"{shape.param}: its `{key}` cannot be enforced; change it, or turn strict off",
-                    param=shape.param,
+                    f"{constraint.param}: its `{key}` cannot be enforced; "
+                    "change it, or turn strict off",
+                    param=constraint.param,
                     detail=reason,
                 )
             del node[key]
@@ -87,7 +88,9 @@ def prepared(shape: Shape) -> Schema:
         fault = fault_of_part({"json_schema": schema})
     if fault:
         raise InvalidRequest(
-            f"{shape.param}: the schema cannot be enforced", param=shape.param, detail=fault
+            f"{constraint.param}: the schema cannot be enforced",
+            param=constraint.param,
+            detail=fault,
         )
     return schema
 

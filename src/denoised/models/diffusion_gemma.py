@@ -1,4 +1,4 @@
-"""DiffusionGemma: one set of weights encodes the prefix causally and denoises a canvas."""
+"""DiffusionGemma: one set of weights prefills the prefix causally and denoises a canvas."""
 
 from math import sqrt
 
@@ -14,7 +14,7 @@ from denoised.runtime.graph import ROPE_HALVES, Graph, Rope
 from denoised.runtime.kv_cache import CacheLayout, KVCache, LayerCache
 from denoised.runtime.placement import OUTPUT
 from denoised.runtime.weights import Weights
-from denoised.steps import Attention, Rows
+from denoised.steps import Attention, Segment
 
 
 class _Attention:
@@ -94,7 +94,7 @@ class _Layer:
         dense = self._after_dense(g, self._dense(g, self._before_dense(g, x)))
         routed = self._after_experts(g, self._experts(g, x))
         x = g.add(self._after_both(g, g.add(dense, routed)), x)
-        return batch.each(x, lambda _, rows, own: g.mul(own, self._scalars[rows.attention]))
+        return batch.each(x, lambda _, segment, own: g.mul(own, self._scalars[segment.attention]))
 
 
 class DiffusionGemma:
@@ -118,11 +118,11 @@ class DiffusionGemma:
     def hidden(self, batch: Batch) -> Tensor:
         g = batch.graph
 
-        def condition(context: KVCache, rows: Rows, own: Tensor) -> Tensor:
-            if rows.conditioned and context.soft:
-                soft = g.scale(g.rows(context.soft, 0, len(rows.tokens)), sqrt(self.width))
+        def condition(context: KVCache, segment: Segment, own: Tensor) -> Tensor:
+            if segment.conditioned and context.soft:
+                soft = g.scale(g.rows(context.soft, 0, len(segment.tokens)), sqrt(self.width))
                 own = g.add(own, self._conditioning(g, self._conditioning_norm(g, soft)))
-            return g.rms_norm(own, self._epsilon) if rows.attention is Attention.CANVAS else own
+            return g.rms_norm(own, self._epsilon) if segment.attention is Attention.CANVAS else own
 
         x = g.scale(g.get_rows(self._embeddings, batch.tokens), sqrt(self.width))
         x = batch.each(x, condition)

@@ -1,4 +1,4 @@
-"""Dream: a Qwen2 body that attends both ways."""
+"""Dream: a Qwen2 body with bidirectional attention."""
 
 from functools import partial
 

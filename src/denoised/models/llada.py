@@ -1,4 +1,4 @@
-"""LLaDA: a Llama body that attends both ways."""
+"""LLaDA: a Llama body with bidirectional attention."""
 
 from functools import partial
 

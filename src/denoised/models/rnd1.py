@@ -1,4 +1,4 @@
-"""RND1: a Qwen3-MoE body that attends both ways. It is a base model."""
+"""RND1: a Qwen3-MoE body with bidirectional attention. It is a base model."""
 
 from functools import partial
 

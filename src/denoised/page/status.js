@@ -20,19 +20,19 @@ function size(bytes) {
   return mib < 1024 ? `${Math.round(mib)} MiB` : `${(mib / 1024).toFixed(1)} GiB`;
 }
 
-function device(books) {
+function device(memory) {
   const [bar, legend] = [element("div", "bar"), element("div", "row legend")];
   let used = 0;
   for (const [part, title] of Object.entries(PARTS)) {
-    const bytes = books[`${part}_bytes`];
+    const bytes = memory[`${part}_bytes`];
     const [stretch, entry] = [element("span"), element("span", "", `${title} ${size(bytes)}`)];
     for (const each of [stretch, entry]) each.style.setProperty("--colour", `var(--${part})`);
-    stretch.style.width = `${(100 * bytes) / books.limit_bytes}%`;
+    stretch.style.width = `${(100 * bytes) / memory.limit_bytes}%`;
     bar.append(stretch);
     legend.append(entry);
     used += bytes;
   }
-  const title = `${books.name}: ${size(used)} of ${size(books.limit_bytes)}`;
+  const title = `${memory.name}: ${size(used)} of ${size(memory.limit_bytes)}`;
   return element("div", "", element("p", "", title), bar, legend);
 }
 

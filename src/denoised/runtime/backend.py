@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from denoised.footprint import Footprint
 from denoised.runtime.placement import Placement
-from denoised.steps import Output, Rows
+from denoised.steps import Output, Segment
 
 
 class Context(Protocol):
@@ -30,7 +30,7 @@ class Backend(Protocol):
         """Those that no GPU in use can do. The scheduler gives them to the CPU, silently."""
 
     def reserve(self, tokens: int) -> None:
-        """Grows or shrinks the shared scratch to serve a sequence this long."""
+        """Grows or shrinks the shared compute buffer to serve a sequence this long."""
 
     def warm_up(self, context: Any, tokens: int) -> None:
         """Takes a step, so that the first request pays for nothing that happens only once."""
@@ -40,7 +40,7 @@ class Backend(Protocol):
     def has_room(self, requests: int, rows: int) -> bool:
         """Whether one step can take that many, with that many rows in all."""
 
-    def run(self, work: Sequence[tuple[Any, Rows]]) -> list[Output]:
+    def run(self, work: Sequence[tuple[Any, Segment]]) -> list[Output]:
         """One step for each pair of a context from `new_context` and its rows."""
 
     def free(self) -> None: ...

@@ -11,9 +11,9 @@ from denoised.runtime.ggml import F16, I32, Tensor, head
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.store import write
-from denoised.steps import Attention, Ints, Rows
+from denoised.steps import Attention, Ints, Segment
 
-Work = Sequence[tuple[KVCache, Rows]]
+Work = Sequence[tuple[KVCache, Segment]]
 Fill = Callable[[Work], NDArray[np.generic]]
 
 _NARROWING = 32
@@ -22,20 +22,26 @@ _NARROWING = 32
 def signature(work: Work) -> Hashable:
     """Steps with equal signatures run the same graph, with other inputs."""
     each = (
-        (cache.serial, len(rows.tokens), cache.keys_in_view(rows), rows.attention, rows.conditioned)
-        for cache, rows in work
+        (
+            cache.serial,
+            len(segment.tokens),
+            cache.keys_in_view(segment),
+            segment.attention,
+            segment.conditioned,
+        )
+        for cache, segment in work
     )
     return needs_logits(work), _narrowed_size(work), *each
 
 
 def needs_logits(work: Work) -> bool:
-    return any(len(rows.outputs) for _, rows in work)
+    return any(len(segment.outputs) for _, segment in work)
 
 
 def _narrowed_size(work: Work) -> int:
     """Rounded up, so that it seldom changes the graph. 0 where narrowing would save little."""
-    size = rounded_up(sum(len(rows.outputs) for _, rows in work), _NARROWING)
-    return size if 2 * size <= sum(len(rows.tokens) for _, rows in work) else 0
+    size = rounded_up(sum(len(segment.outputs) for _, segment in work), _NARROWING)
+    return size if 2 * size <= sum(len(segment.tokens) for _, segment in work) else 0
 
 
 class Batch:
@@ -44,11 +50,13 @@ class Batch:
         self.work = work
         self._flash = flash
         self._inputs: dict[Hashable, tuple[Tensor, Fill]] = {}
-        *self.starts, self.size = accumulate((len(rows.tokens) for _, rows in work), initial=0)
+        *self.starts, self.size = accumulate(
+            (len(segment.tokens) for _, segment in work), initial=0
+        )
         self._views: dict[tuple[int, int], tuple[Tensor, int, Tensor | None]] = {}
         self._narrowed = False
-        self.tokens = self._joined("tokens", lambda rows: rows.tokens)
-        self.positions = self._joined("positions", lambda rows: rows.positions)
+        self.tokens = self._joined("tokens", lambda segment: segment.tokens)
+        self.positions = self._joined("positions", lambda segment: segment.positions)
 
     def feed(self, work: Work) -> None:
         """Sets every input: the allocator may have written over any of them."""
@@ -71,14 +79,16 @@ class Batch:
 
     def _outputs(self, work: Work) -> Ints:
         pairs = zip(self.starts, work, strict=True)
-        return np.concatenate([start + rows.outputs for start, (_, rows) in pairs], dtype=np.int32)
+        return np.concatenate(
+            [start + segment.outputs for start, (_, segment) in pairs], dtype=np.int32
+        )
 
-    def each(self, x: Tensor, change: Callable[[KVCache, Rows, Tensor], Tensor]) -> Tensor:
+    def each(self, x: Tensor, change: Callable[[KVCache, Segment, Tensor], Tensor]) -> Tensor:
         """Changes each request's rows in a way of its own."""
         g = self.graph
         parts = [
-            change(cache, rows, g.rows(x, start, len(rows.tokens)))
-            for start, (cache, rows) in zip(self.starts, self.work, strict=True)
+            change(cache, segment, g.rows(x, start, len(segment.tokens)))
+            for start, (cache, segment) in zip(self.starts, self.work, strict=True)
         ]
         return g.concat(parts, axis=1)
 
@@ -89,13 +99,13 @@ class Batch:
         g.run(q, k, v)
         q, k, v = (g.reshape(x, head_size * shape(x)[1], self.size) for x in (q, k, v))
         results = []
-        for index, (cache, rows) in enumerate(self.work):
-            start, count = self.starts[index], len(rows.tokens)
+        for index, (cache, segment) in enumerate(self.work):
+            start, count = self.starts[index], len(segment.tokens)
             window = cache.layout.layers[layer].window
             if (key := (index, window)) not in self._views:
                 self._views[key] = (
                     self._slots(*key),
-                    cache.keys_in_view(rows, window),
+                    cache.keys_in_view(segment, window),
                     self._mask(*key),
                 )
             slots, in_view, mask = self._views[key]
@@ -122,22 +132,22 @@ class Batch:
         return g.contiguous(g.swap_middle_axes(g.matmul(g.contiguous(g.transpose(v)), weights)))
 
     def _slots(self, index: int, window: int) -> Tensor:
-        cache, rows = self.work[index]
-        length, sizes = cache.length(window), (len(rows.tokens),)
+        cache, segment = self.work[index]
+        length, sizes = cache.length(window), (len(segment.tokens),)
         key = "slots", index, window
         return self._input(key, I32, sizes, lambda work: work[index][1].positions % length)
 
     def _mask(self, index: int, window: int) -> Tensor | None:
-        cache, rows = self.work[index]
-        if rows.attention is Attention.TWO_WAY:
+        cache, segment = self.work[index]
+        if segment.attention is Attention.BIDIRECTIONAL:
             return None
-        sizes = cache.keys_in_view(rows, window), len(rows.tokens)
+        sizes = cache.keys_in_view(segment, window), len(segment.tokens)
         key = "mask", index, window
         return self._input(key, F16, sizes, lambda work: cache.mask(work[index][1], window))
 
-    def _joined(self, name: str, part: Callable[[Rows], NDArray[np.generic]]) -> Tensor:
+    def _joined(self, name: str, part: Callable[[Segment], NDArray[np.generic]]) -> Tensor:
         def fill(work: Work) -> NDArray[np.generic]:
-            return np.concatenate([part(rows) for _, rows in work], dtype=np.int32)
+            return np.concatenate([part(each) for _, each in work], dtype=np.int32)
 
         return self._input(name, I32, (self.size,), fill)
 

@@ -22,7 +22,7 @@ from denoised.runtime.scheduler import Backends, Scheduler
 from denoised.runtime.store import TensorStore
 from denoised.runtime.weights import Weights
 from denoised.runtime.workspace import grow_cuda_pool, workspace_size
-from denoised.steps import Adjustment, Output, Question, Rows
+from denoised.steps import Adjustment, Output, SampleSpec, Segment
 
 MOST_REQUESTS = 16  # in one step
 _NODES_A_LAYER = 128 + 16 * MOST_REQUESTS
@@ -34,7 +34,7 @@ _BOOKKEEPING = 16 * MIB  # of a request, on the host: its graphs' descriptions a
 
 
 @dataclass
-class _Scratch:
+class _ComputeBuffers:
     """All that the steps of every request share."""
 
     tokens: int
@@ -45,7 +45,7 @@ class _Scratch:
 
     @property
     def schedulers(self) -> tuple[Scheduler, ...]:
-        return self.layers, self.head.products, self.head.summaries
+        return self.layers, self.head.products, self.head.samplers
 
     def workspaces(self) -> Bytes:
         """Of each GPU, for the live graphs."""
@@ -84,11 +84,11 @@ class GraphBackend:
         threads: int,
         flash: bool | None,
         repack: bool,
-        largest_step: Callable[[int], Rows],
+        largest_step: Callable[[int], Segment],
         largest_steps: int,
     ) -> None:
         """`largest_step` takes a context's length. A batch has room for `largest_steps` of them."""
-        self._largest_rows = largest_step
+        self._largest_step = largest_step
         self._largest_steps = largest_steps
         self.placement = placement
         self.threads = threads
@@ -99,22 +99,22 @@ class GraphBackend:
             raise UnsupportedByGraph(
                 f"{file.path} has the tensor {min(self._weights.unread)}, which we do not know"
             )
-        self._scratch = self._new_scratch(_SMALL_STEP)
+        self._buffers = self._new_buffers(_SMALL_STEP)
         if flash is None and any("FLASH_ATTN" in each for each in self.declined_operations()):
             self._flash = False
 
     def footprint(self, longest: int) -> Footprint:
-        contexts, scratch = {}, {}
+        contexts, buffers = {}, {}
         for tokens in doublings(longest):
             with self._rehearsal(tokens) as (trial, cache):
                 contexts[tokens] = cache.store.sizes() + Bytes({HOST: _BOOKKEEPING})
                 workspaces, layers = trial.workspaces(), trial.layers.measure()
                 # The CPU converts a product's input in a buffer that the scheduler does not report.
                 unreported = Bytes({HOST: layers[HOST] // 8})
-                head = trial.head.products.measure() + trial.head.summaries.measure()
-                scratch[tokens] = layers + unreported + workspaces + head + trial.store.sizes()
+                head = trial.head.products.measure() + trial.head.samplers.measure()
+                buffers[tokens] = layers + unreported + workspaces + head + trial.store.sizes()
         weights = self._weights
-        found = Footprint(weights.sizes(), weights.mapped_bytes, Curve(contexts), Curve(scratch))
+        found = Footprint(weights.sizes(), weights.mapped_bytes, Curve(contexts), Curve(buffers))
         return self.placement.charged(found, weights.file)
 
     def declined_operations(self) -> list[str]:
@@ -130,24 +130,24 @@ class GraphBackend:
         self._weights.load()
 
     def reserve(self, tokens: int) -> None:
-        if padded(tokens) == self._scratch.tokens:
+        if padded(tokens) == self._buffers.tokens:
             return
-        self._scratch.free()
-        self._scratch = scratch = self._new_scratch(padded(tokens))
+        self._buffers.free()
+        self._buffers = buffers = self._new_buffers(padded(tokens))
         cache = KVCache(self._network.layout, self.placement, tokens)
         try:
-            scratch.store.allocate()
-            self._build_largest(scratch, cache)
-            scratch.reserve()
+            buffers.store.allocate()
+            self._build_largest(buffers, cache)
+            buffers.reserve()
         finally:
             cache.free()
 
     def warm_up(self, context: KVCache, tokens: int) -> None:
-        # A GPU's libraries take scratch of their own at the first large step. The CPU's do not,
+        # A GPU's libraries take memory of their own at the first large step. The CPU's do not,
         # and such a step can take it minutes.
-        rows = self._largest_rows(tokens if self.placement.gpus else min(tokens, _SMALL_STEP))
-        (output,) = self.run([(context, rows)])
-        output.summary(self._hardest_question(len(rows.outputs)))
+        segment = self._largest_step(tokens if self.placement.gpus else min(tokens, _SMALL_STEP))
+        (output,) = self.run([(context, segment)])
+        output.sample(self._hardest_spec(len(segment.outputs)))
         context.clear()
 
     def new_context(self, tokens: int) -> KVCache:
@@ -156,29 +156,29 @@ class GraphBackend:
         return cache
 
     def has_room(self, requests: int, rows: int) -> bool:
-        return requests <= MOST_REQUESTS and rows <= self._step_rows(self._scratch.tokens)
+        return requests <= MOST_REQUESTS and rows <= self._step_rows(self._buffers.tokens)
 
     def run(self, work: Work) -> list[Output]:
-        scratch = self._scratch
-        batch = scratch.layers.prepare(signature(work), partial(self._build, scratch, work))
+        buffers = self._buffers
+        batch = buffers.layers.prepare(signature(work), partial(self._build, buffers, work))
         batch.feed(work)
-        scratch.layers.compute()
-        scratch.head.begin(batch.outputs(work))
-        bounds = pairwise(accumulate((len(rows.outputs) for _, rows in work), initial=0))
+        buffers.layers.compute()
+        buffers.head.begin(batch.outputs(work))
+        bounds = pairwise(accumulate((len(segment.outputs) for _, segment in work), initial=0))
         return [
-            DeviceOutput(scratch.head, range(*own), cache)
+            DeviceOutput(buffers.head, range(*own), cache)
             for own, (cache, _) in zip(bounds, work, strict=True)
         ]
 
     def free(self) -> None:
-        self._scratch.free()
+        self._buffers.free()
         self._weights.free()
 
     @contextmanager
-    def _rehearsal(self, tokens: int) -> Iterator[tuple[_Scratch, KVCache]]:
+    def _rehearsal(self, tokens: int) -> Iterator[tuple[_ComputeBuffers, KVCache]]:
         """The graphs of the largest step, with nothing allocated."""
         cache = KVCache(self._network.layout, self.placement, tokens)
-        trial = self._new_scratch(tokens)
+        trial = self._new_buffers(tokens)
         try:
             self._build_largest(trial, cache)
             yield trial, cache
@@ -186,7 +186,7 @@ class GraphBackend:
             trial.free()
             cache.free()
 
-    def _new_scratch(self, tokens: int) -> _Scratch:
+    def _new_buffers(self, tokens: int) -> _ComputeBuffers:
         network, device, store = self._network, self.placement.layers[OUTPUT], TensorStore()
         backends = Backends(gpus := self.placement.gpus, self.threads)
         for_head = partial(Scheduler, backends, [device] if device.is_gpu else [], _HEAD_NODES)
@@ -196,36 +196,34 @@ class GraphBackend:
             hidden=store.new(device, F32, (network.width, self._step_rows(tokens))),
             logits=store.new(device, F32, (network.vocabulary_size, chunk)),
             products=for_head(),
-            summaries=for_head(),
+            samplers=for_head(),
         )
         nodes = _NODES_A_LAYER * len(self.placement.layers)
-        return _Scratch(tokens, backends, Scheduler(backends, gpus, nodes), head, store)
+        return _ComputeBuffers(tokens, backends, Scheduler(backends, gpus, nodes), head, store)
 
-    def _build(self, scratch: _Scratch, work: Work, graph: Graph) -> Batch:
+    def _build(self, buffers: _ComputeBuffers, work: Work, graph: Graph) -> Batch:
         batch = Batch(graph, work, flash=self._flash)
         hidden = self._network.hidden(batch)
         if needs_logits(work):  # else the last keys and values end it
-            graph.run(graph.copy_into(hidden, graph.rows(scratch.head.hidden, 0, shape(hidden)[1])))
+            graph.run(graph.copy_into(hidden, graph.rows(buffers.head.hidden, 0, shape(hidden)[1])))
         return batch
 
-    def _build_largest(self, scratch: _Scratch, cache: KVCache) -> None:
-        rows, head = self._largest_rows(scratch.tokens), scratch.head
-        work = [(cache, rows)] * (self._step_rows(scratch.tokens) // len(rows.tokens))
-        self._build(scratch, work, scratch.layers.new_graph())
+    def _build_largest(self, buffers: _ComputeBuffers, cache: KVCache) -> None:
+        segment, head = self._largest_step(buffers.tokens), buffers.head
+        work = [(cache, segment)] * (self._step_rows(buffers.tokens) // len(segment.tokens))
+        self._build(buffers, work, buffers.layers.new_graph())
         head.product(head.chunk, head.products.new_graph())
-        count = min(head.chunk, len(rows.outputs))
-        head.summary(
-            self._hardest_question(count), count, cache.soft, 0, head.summaries.new_graph()
-        )
+        count = min(head.chunk, len(segment.outputs))
+        head.sampler(self._hardest_spec(count), count, cache.soft, 0, head.samplers.new_graph())
 
     def _step_rows(self, tokens: int) -> int:
         """Of all requests together."""
         own = min(tokens, self._network.layout.step_rows or tokens)
         return own * min(self._largest_steps, MOST_REQUESTS)
 
-    def _hardest_question(self, rows: int) -> Question:
+    def _hardest_spec(self, rows: int) -> SampleSpec:
         twos = np.full(1, 2, np.float32)
-        return Question(
+        return SampleSpec(
             temperature=0.5,
             uniforms=np.full(rows, 0.5, np.float32),
             adjustment=Adjustment(np.zeros(1, np.int32), twos, twos),

@@ -12,10 +12,10 @@ from denoised.runtime.ggml import I32, Tensor
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.network import Network
+from denoised.runtime.sampler_graph import SamplerGraph, signature
 from denoised.runtime.scheduler import Scheduler
 from denoised.runtime.store import read_into, write
-from denoised.runtime.summary_graph import SummaryGraph, signature
-from denoised.steps import Floats, Ints, Question, Summary, summarise_in_chunks
+from denoised.steps import Floats, Ints, SampleResult, SampleSpec, sample_in_chunks
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Head:
     hidden: Tensor  # the last layer's rows
     logits: Tensor  # of one chunk
     products: Scheduler
-    summaries: Scheduler
+    samplers: Scheduler
 
     def __post_init__(self) -> None:
         self.chunk = shape(self.logits)[1]
@@ -49,11 +49,11 @@ class Head:
         g.run(g.copy_into(logits, g.rows(self.logits, 0, count)))
         return rows
 
-    def summary(
-        self, question: Question, count: int, soft: Tensor | None, first_row: int, g: Graph
-    ) -> SummaryGraph:
-        graph = SummaryGraph(g, self.logits, count)
-        graph.ask(question, self.network, soft, first_row)
+    def sampler(
+        self, spec: SampleSpec, count: int, soft: Tensor | None, first_row: int, g: Graph
+    ) -> SamplerGraph:
+        graph = SamplerGraph(g, self.logits, count)
+        graph.ask(spec, self.network, soft, first_row)
         return graph
 
 
@@ -63,8 +63,8 @@ class DeviceOutput:
     own: range  # of the head's wanted rows
     context: KVCache
 
-    def summary(self, question: Question) -> Summary:
-        return summarise_in_chunks(self._summary, question, len(self.own), self.head.chunk)
+    def sample(self, spec: SampleSpec) -> SampleResult:
+        return sample_in_chunks(self._sample, spec, len(self.own), self.head.chunk)
 
     def logits(self, rows: Ints) -> Floats:
         found = np.empty((len(rows), self.head.network.vocabulary_size), np.float32)
@@ -73,12 +73,12 @@ class DeviceOutput:
             read_into(values, self.head.logits, held)
         return found
 
-    def _summary(self, part: slice, question: Question) -> Summary:
+    def _sample(self, part: slice, spec: SampleSpec) -> SampleResult:
         head, soft = self.head, self.context.soft
         rows = head.rows_of(self.own[part])
-        key = len(rows), signature(question), soft and (self.context.serial, part.start)
-        build = partial(head.summary, question, len(rows), soft, part.start)
-        graph = head.summaries.prepare(key, build)
-        graph.feed(rows, question)
-        head.summaries.compute()
+        key = len(rows), signature(spec), soft and (self.context.serial, part.start)
+        build = partial(head.sampler, spec, len(rows), soft, part.start)
+        graph = head.samplers.prepare(key, build)
+        graph.feed(rows, spec)
+        head.samplers.compute()
         return graph.read()

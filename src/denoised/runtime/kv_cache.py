@@ -11,7 +11,7 @@ from denoised.footprint import padded
 from denoised.runtime.ggml import F16, F32, Tensor
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.runtime.store import TensorStore, read_into, write
-from denoised.steps import Attention, Rows
+from denoised.steps import Attention, Segment
 
 Halves = NDArray[np.float16]
 
@@ -58,24 +58,24 @@ class KVCache:
             return self._tokens
         return min(self._tokens, padded(window - 1 + self.layout.step_rows))
 
-    def keys_in_view(self, rows: Rows, window: int = 0) -> int:
-        if rows.attention is Attention.TWO_WAY:
-            return rows.visible  # exactly, so that it needs no mask
-        return min(padded(rows.visible), self.length(window))
+    def keys_in_view(self, segment: Segment, window: int = 0) -> int:
+        if segment.attention is Attention.BIDIRECTIONAL:
+            return segment.kv_length  # exactly, so that it needs no mask
+        return min(padded(segment.kv_length), self.length(window))
 
-    def mask(self, rows: Rows, window: int) -> np.ndarray:
+    def mask(self, segment: Segment, window: int) -> np.ndarray:
         """Zero where a row may see a key, once the step's own keys are written."""
-        last = rows.visible - 1
-        held = last - (last - np.arange(self.keys_in_view(rows, window))) % self.length(window)
-        if rows.attention is Attention.CAUSAL:
-            anchor, block = rows.positions[:, None], rows.causal_block
+        last = segment.kv_length - 1
+        held = last - (last - np.arange(self.keys_in_view(segment, window))) % self.length(window)
+        if segment.attention is Attention.CAUSAL:
+            anchor, block = segment.positions[:, None], segment.causal_block
             newest = anchor // block * block + block - 1
         else:
             # A canvas's window does not slide with its rows: all see the same end of the prefix.
-            newest, anchor = np.array([[last]]), np.array([[rows.start]])
+            newest, anchor = np.array([[last]]), np.array([[segment.start]])
         oldest = np.maximum(anchor - window + 1, 0) if window else 0
         mask = np.where((oldest <= held) & (held <= newest), np.float16(0), np.float16(-np.inf))
-        return np.broadcast_to(mask, (len(rows.tokens), len(held)))
+        return np.broadcast_to(mask, (len(segment.tokens), len(held)))
 
     @property
     def row_width(self) -> int:

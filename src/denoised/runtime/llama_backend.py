@@ -13,7 +13,7 @@ from denoised.runtime.devices import cpu
 from denoised.runtime.ggml import take_error
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.placement import OUTPUT, Placement
-from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Rows
+from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Segment
 
 _FLASH = {
     None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
@@ -108,11 +108,11 @@ class LlamaBackend:
         return []  # llama.cpp does not tell
 
     def reserve(self, tokens: int) -> None:
-        """Each context has scratch of its own."""
+        """Each context has a compute buffer of its own."""
 
     def warm_up(self, context: LlamaContext, tokens: int) -> None:
         first = np.zeros(1, np.int32)
-        self.run([(context, Rows(np.zeros(2, np.int32), 0, 2, Attention.TWO_WAY, first))])
+        self.run([(context, Segment(np.zeros(2, np.int32), 0, 2, Attention.BIDIRECTIONAL, first))])
 
     def new_context(self, tokens: int) -> LlamaContext:
         params = llama_cpp.llama_context_default_params()
@@ -129,25 +129,25 @@ class LlamaBackend:
     def has_room(self, requests: int, rows: int) -> bool:
         return requests == 1
 
-    def run(self, work: Sequence[tuple[LlamaContext, Rows]]) -> list[Output]:
+    def run(self, work: Sequence[tuple[LlamaContext, Segment]]) -> list[Output]:
         return [self._output(context, rows) for context, rows in work]
 
     def free(self) -> None:
         if self._model:
             llama_cpp.llama_model_free(self._model)
 
-    def _output(self, context: LlamaContext, rows: Rows) -> HostOutput:
-        parts = np.array_split(rows.outputs, -(-len(rows.outputs) // _MOST_OUTPUTS))
+    def _output(self, context: LlamaContext, segment: Segment) -> HostOutput:
+        parts = np.array_split(segment.outputs, -(-len(segment.outputs) // _MOST_OUTPUTS))
         if len(parts) == 1:
-            return HostOutput(self._pass(context, rows, rows.outputs))
-        return HostOutput(np.concatenate([self._pass(context, rows, p).copy() for p in parts]))
+            return HostOutput(self._pass(context, segment, segment.outputs))
+        return HostOutput(np.concatenate([self._pass(context, segment, p).copy() for p in parts]))
 
-    def _pass(self, context: LlamaContext, rows: Rows, outputs: Ints) -> Floats:
+    def _pass(self, context: LlamaContext, segment: Segment, outputs: Ints) -> Floats:
         """The result is the context's own buffer, good until its next pass."""
-        batch, count = context.batch, len(rows.tokens)
+        batch, count = context.batch, len(segment.tokens)
         batch.n_tokens = count
-        np.ctypeslib.as_array(batch.token, (count,))[:] = rows.tokens
-        np.ctypeslib.as_array(batch.pos, (count,))[:] = rows.positions
+        np.ctypeslib.as_array(batch.token, (count,))[:] = segment.tokens
+        np.ctypeslib.as_array(batch.pos, (count,))[:] = segment.positions
         np.ctypeslib.as_array(batch.n_seq_id, (count,))[:] = 1
         np.ctypeslib.as_array(batch.logits, (count,))[:] = np.isin(np.arange(count), outputs)
         for index in range(count):

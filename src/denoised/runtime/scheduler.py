@@ -1,4 +1,4 @@
-"""ggml's scheduler, which holds one live graph and the scratch memory for it."""
+"""ggml's scheduler, which holds one live graph and its compute buffer."""
 
 import ctypes
 from collections.abc import Callable, Hashable, Iterator
@@ -64,7 +64,7 @@ class Scheduler:
         return built
 
     def measure(self) -> Bytes:
-        """The scratch that the live graph needs. A scheduler that has measured cannot compute."""
+        """The live graph's compute buffer. A scheduler that has measured cannot compute."""
         sizes = (ctypes.c_size_t * len(self._devices))()
         ggml.backend_sched_reserve_size(self._handle, self.graph.handle, sizes)
         return Bytes({each.name: size for each, size in zip(self._devices, sizes, strict=True)})
@@ -74,13 +74,13 @@ class Scheduler:
             # It has lost its buffer but kept its plan, and would crash on the same graph again.
             ggml.backend_sched_free(self._handle)
             self._handle = self._new_handle()
-            raise OutOfMemory(f"no memory for a step's scratch ({take_error()})")
+            raise OutOfMemory(f"no memory for a step's compute buffer ({take_error()})")
 
     def reserve(self) -> None:
-        """Takes the scratch of the live graph, whose other tensors need not exist yet."""
+        """Allocates the live graph's compute buffer. Its other tensors need not exist yet."""
         if not ggml.backend_sched_reserve(self._handle, self.graph.handle):
-            raise OutOfMemory(f"no memory for a step's scratch ({take_error()})")
-        # The host lends pages only once they are written, and any input lies in its scratch.
+            raise OutOfMemory(f"no memory for a step's compute buffer ({take_error()})")
+        # The host lends pages only once they are written. An input shows us its buffer.
         graph = self.new_graph()
         probe = graph.input(F32, 1)
         graph.output(graph.relu(probe))

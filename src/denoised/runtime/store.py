@@ -77,7 +77,7 @@ class TensorStore:
             if weights:
                 ggml.backend_buffer_set_usage(shelf.buffer, USAGE_WEIGHTS)
         if not weights:
-            self.clear()  # also takes the pages now, so that the books are true at once
+            self.clear()  # also takes the pages now, so that free memory shows them at once
 
     def clear(self) -> None:
         for shelf in self._shelves.values():

@@ -38,7 +38,7 @@ class Span:
 
 
 @dataclass
-class Picture:
+class Snapshot:
     """The whole of a reply so far, with what is not settled yet."""
 
     answer: list[Span]
@@ -48,11 +48,11 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Redraw:
+class PreviewUpdate:
     """At most one waits for each choice, so a slow reader has no backlog."""
 
     choice: int
-    draw: Callable[[], Picture | None]  # the latest, unless the choice has ended
+    draw: Callable[[], Snapshot | None]  # the latest, unless the choice has ended
 
 
 @dataclass(frozen=True)
@@ -66,4 +66,4 @@ class Usage:
     steps: int
 
 
-Event = Admitted | Part | Redraw | Usage
+Event = Admitted | Part | PreviewUpdate | Usage

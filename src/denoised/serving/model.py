@@ -13,7 +13,7 @@ from denoised.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
 from denoised.errors import InvalidRequest
 from denoised.grammar.compiler import Compiler
-from denoised.grammar.guides import Guides
+from denoised.grammar.matchers import Matchers
 from denoised.models.description import Description, describe
 from denoised.serving.request import Chat, Prompt
 from denoised.settings import Settings
@@ -48,21 +48,21 @@ class Model:
             "auto": {},
         }[settings.reasoning]
 
-    def guides(self) -> Guides:
+    def matchers(self) -> Matchers:
         """For the engine, whose process must read the vocabulary itself."""
         load = partial(_tokenizer, self.description.file.path, self.template.source)
-        return Guides(load, self.syntax, self.traits)
+        return Matchers(load, self.syntax, self.traits)
 
     def may_think(self, chat: Chat) -> bool:
         return (self._usual_variables | chat.variables).get("enable_thinking") is not False
 
     def render(self, chat: Chat) -> str:
-        """Markers in the user's text are still disguised in the result."""
-        disguise = self.tokenizer.markers.disguise
-        messages = disguise(tidy(chat.messages, self.syntax))
-        variables = self._usual_variables | disguise(chat.variables)
+        """Markers in the user's text are still escaped in the result."""
+        escape = self.tokenizer.markers.escape
+        messages = escape(tidy(chat.messages, self.syntax))
+        variables = self._usual_variables | escape(chat.variables)
         if chat.tools:
-            variables["tools"] = disguise(self._tools(chat.tools))
+            variables["tools"] = escape(self._tools(chat.tools))
         try:
             return self.template.render(messages, variables)
         except InvalidRequest:

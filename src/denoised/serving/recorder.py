@@ -10,7 +10,7 @@ from denoised import __version__
 from denoised.admission.monitor import Monitor
 from denoised.errors import ClientLeft, Draining, RequestError
 from denoised.serving.reports import full, summary
-from denoised.serving.reports.books import Books
+from denoised.serving.reports.accounting import MemoryAccounting
 from denoised.serving.reports.readings import Json, Readings
 from denoised.serving.request import Request
 from denoised.serving.trace import Asked, Caller, Moment, Trace
@@ -20,7 +20,7 @@ from denoised.telemetry.metrics import Metrics
 
 
 class Recorder:
-    books: Books  # once the model is loaded
+    accounting: MemoryAccounting  # once the model is loaded
 
     def __init__(self, settings: Settings, monitor: Monitor) -> None:
         self.audit = AuditLog(settings.audit_log if settings.audit else None)
@@ -34,11 +34,11 @@ class Recorder:
         self._ids = count(1)
         self._model: Json = {"model": "", "model_arch": ""}
 
-    def server_started(self, books: Books, port: int) -> None:
-        self.books, self._readings, model = books, books.now, books.station.model
+    def server_started(self, accounting: MemoryAccounting, port: int) -> None:
+        self.accounting, self._readings, model = accounting, accounting.now, accounting.state.model
         self._model = {"model": model.name, "model_arch": model.description.file.architecture}
-        ours = {"version": __version__, "backend": books.station.planned.backend}
-        self._write("server_start", None, lambda: ours | self._form.server_start(books, port))
+        ours = {"version": __version__, "backend": accounting.state.planned.backend}
+        self._write("server_start", None, lambda: ours | self._form.server_start(accounting, port))
 
     def arrived(self, endpoint: str, caller: Caller) -> Trace:
         trace = Trace(next(self._ids), endpoint, caller)
@@ -46,22 +46,22 @@ class Recorder:
         return trace
 
     def began(self, trace: Trace, request: Request) -> None:
-        station, temperature = self.books.station, request.options.temperature
+        state, temperature = self.accounting.state, request.options.temperature
         trace.asked = Asked(
-            max_tokens=request.max_tokens or station.usual_limit,
-            temperature=station.method.audit_facts().temperature
+            max_tokens=request.max_tokens or state.usual_limit,
+            temperature=state.method.audit_facts().temperature
             if temperature is None
             else temperature,
             stream=request.stream,
             allocation=request.allocation,
         )
         self._write(
-            "request_begin", trace, partial(self._form.request_begin, self.books, trace.asked)
+            "request_begin", trace, partial(self._form.request_begin, self.accounting, trace.asked)
         )
 
     def admitted(self, trace: Trace) -> None:
-        trace.admission = moment = self.books.moment()
-        fields = partial(self._form.request_memory_admitted, self.books, trace, moment)
+        trace.admission = moment = self.accounting.moment()
+        fields = partial(self._form.request_memory_admitted, self.accounting, trace, moment)
         self._write("request_memory_admitted", trace, lambda: _waiting(trace) | fields())
 
     def closed(self, trace: Trace, error: RequestError | None = None) -> None:
@@ -93,7 +93,7 @@ class Recorder:
             "choices": len(trace.choices),
             "seed": trace.seed,
         }
-        fields: Json = self._form.generation_complete(self.books, trace, admission)
+        fields: Json = self._form.generation_complete(self.accounting, trace, admission)
         return outcome | _account(trace) | fields
 
     def _write(self, event: str, trace: Trace | None, fields: Callable[[], Json]) -> None:
@@ -119,7 +119,7 @@ def _who(trace: Trace) -> Json:
 
 
 def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
-    left, steps = isinstance(error, ClientLeft), trace.effort.steps
+    left, steps = isinstance(error, ClientLeft), trace.stats.steps
     if error and not trace.admission and not left:
         metrics.rejections.labels(error.code).inc()
         return
@@ -130,14 +130,14 @@ def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
         metrics.cached_tokens.inc(trace.cached_tokens)
         metrics.generated_tokens.inc(trace.output_tokens)
         metrics.steps.inc(steps)
-        metrics.canvas_retries.inc(trace.effort.retries)
+        metrics.canvas_retries.inc(trace.stats.retries)
         metrics.queue_time.observe(trace.queue_seconds)
     if trace.first_text_seconds is not None:
         metrics.first_token.observe(trace.first_text_seconds)
     if not error:
         metrics.latency.observe(trace.seconds)
         metrics.tokens_a_step.observe(trace.output_tokens / max(steps, 1))
-        metrics.batch_size.observe(trace.effort.batch_size)
+        metrics.batch_size.observe(trace.stats.batch_size)
 
 
 def _waiting(trace: Trace) -> Json:
@@ -150,21 +150,21 @@ def _waiting(trace: Trace) -> Json:
 
 def _account(trace: Trace) -> Json:
     """Where the time went, whatever the outcome."""
-    effort = trace.effort
+    stats = trace.stats
     return {
         **_waiting(trace),
-        "steps": effort.steps,
-        "canvas_retries": effort.retries,
-        "batch_size": round(effort.batch_size, 2),
+        "steps": stats.steps,
+        "canvas_retries": stats.retries,
+        "batch_size": round(stats.batch_size, 2),
         "cached_tokens": trace.cached_tokens,
         "output_tokens": trace.output_tokens,
         "timing_s": {
             "tokenize": trace.tokenising_seconds,
             "queue": trace.queue_seconds,
             "context_pool_wait": 0.0,  # it is part of the time in the queue
-            "context": effort.context_seconds,
-            "encoding": effort.encoding_seconds,
-            "denoising": effort.denoising_seconds,
+            "context": stats.context_seconds,
+            "encoding": stats.prefill_seconds,
+            "denoising": stats.denoising_seconds,
             "generation": trace.generation_seconds,
             "first_text": trace.first_text_seconds,
             "total": trace.seconds,

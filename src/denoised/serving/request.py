@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from denoised.chat.parser import Reading
+from denoised.chat.parser import ParseOptions
 from denoised.decoding.task import Penalties
-from denoised.grammar.structure import Structure
+from denoised.grammar.constraints import Constraints
 from denoised.settings.decoding import DecodingOptions
 
 
@@ -41,9 +41,9 @@ class Request:
     penalties: Penalties
     top_logprobs: int | None
     echo: bool
-    reading: Reading
+    parsing: ParseOptions
     stream: bool
     chunk_chars: int
-    structure: Structure | None = None
+    constraints: Constraints | None = None
     suffix: str = ""
     diffusing: bool = False

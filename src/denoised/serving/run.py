@@ -19,12 +19,12 @@ from denoised.admission.gate import Ticket
 from denoised.decoding.method import Method
 from denoised.decoding.task import Task
 from denoised.errors import ClientLeft, GenerationFailed, RequestError
-from denoised.grammar.structure import Grammar
+from denoised.grammar.constraints import Grammar
 from denoised.serving.choice import Choice
-from denoised.serving.events import Admitted, Event, Finish, Part, Redraw, Usage
+from denoised.serving.events import Admitted, Event, Finish, Part, PreviewUpdate, Usage
 from denoised.serving.recorder import Recorder
 from denoised.serving.request import Request
-from denoised.serving.station import Station
+from denoised.serving.state import ServerState
 from denoised.serving.trace import ChoiceTrace, Trace
 from denoised.steps import Ints
 
@@ -36,13 +36,13 @@ class Run:
         self,
         request: Request,
         trace: Trace,
-        station: Station,
+        state: ServerState,
         recorder: Recorder,
         workers: Executor,
     ) -> None:
         self._request = request
         self.trace = trace
-        self._station = station
+        self._state = state
         self._recorder = recorder
         self._workers = workers
         self._events: asyncio.Queue[Event | RequestError] = asyncio.Queue()
@@ -67,15 +67,15 @@ class Run:
         self.task.cancel()
 
     async def _run(self) -> None:
-        station, trace, queue = self._station, self.trace, self._station.queue
-        trace.method = station.method.with_options(self._request.options.decoding_options())
-        trace.method.validate(station.traits.step_rows)
+        state, trace, queue = self._state, self.trace, self._state.queue
+        trace.method = state.method.with_options(self._request.options.decoding_options())
+        trace.method.validate(state.traits.step_rows)
         seed = self._option("seed")
         repeatable = seed not in (None, -1)
         trace.seed = seed % (1 << 64) if repeatable else secrets.randbits(32)
         trace.choices_a_prompt = self._request.choices
-        structure = self._request.structure
-        grammar = await station.model.compiler.compile(structure) if structure else None
+        constraints = self._request.constraints
+        grammar = await state.model.compiler.compile(constraints) if constraints else None
         choices = self._choices(*await self._tokenise(), trace.method, grammar, repeatable)
         trace.choices = [choice.trace for choice in choices]
         tickets = [choice.trace.ticket for choice in choices]
@@ -94,9 +94,9 @@ class Run:
 
     async def _tokenise(self) -> tuple[list[Ints], Ints]:
         """The prompts, and the suffix."""
-        began, model, prompts = time.monotonic(), self._station.model, list[Ints]()
+        began, model, prompts = time.monotonic(), self._state.model, list[Ints]()
         # Enough to tell by how much a prompt is too long, without reading megabytes of it.
-        at_most = 2 * max(self._station.sizer.longest, model.description.context_length)
+        at_most = 2 * max(self._state.sizer.longest, model.description.context_length)
         in_thread, suffix = partial(asyncio.get_running_loop().run_in_executor, self._workers), []
         for prompt in self._request.prompts:
             prompts.append(await in_thread(model.encode, prompt, at_most))
@@ -116,15 +116,15 @@ class Run:
         grammar: Grammar | None,
         repeatable: bool,
     ) -> list[Choice]:
-        station, request, trace = self._station, self._request, self.trace
-        station.model.known(list(request.penalties.bias), "logit_bias")
-        may_be_cut = bool(grammar) or station.budget.settings.reasoning_budget >= 0
+        state, request, trace = self._state, self._request, self.trace
+        state.model.known(list(request.penalties.bias), "logit_bias")
+        may_be_cut = bool(grammar) or state.budget.settings.reasoning_budget >= 0
         extra = method.extra_tokens(len(suffix), may_be_cut=may_be_cut)
-        room, choices = station.queue.room_alone(), list[Choice]()
+        room, choices = state.queue.room_alone(), list[Choice]()
         caches = method.prefix_unit and self._option("cache_prompt") is not False
         owner = trace.caller.key.digest if trace.caller.key else ""
         for prompt in prompts:
-            size = station.sizer.size(
+            size = state.sizer.size(
                 len(prompt) + extra, request.max_tokens, method, request.allocation, room
             )
             for seed in range(trace.seed, trace.seed + request.choices):
@@ -133,7 +133,7 @@ class Run:
                     size.max_tokens,
                     seed,
                     method,
-                    station.traits,
+                    state.traits,
                     request.penalties,
                     request.top_logprobs,
                     repeatable=repeatable,
@@ -143,16 +143,16 @@ class Run:
                 )
                 own = ChoiceTrace(size, Ticket(size.cost, size.pooled, trace.id, trace.arrived_at))
                 choices.append(
-                    Choice(len(choices), task, grammar, own, request, station, self._publish)
+                    Choice(len(choices), task, grammar, own, request, state, self._publish)
                 )
         return choices
 
     def _option(self, name: str) -> Any:
         """The request's, else the server's."""
         asked = getattr(self._request.options, name)
-        return getattr(self._station.budget.settings, name) if asked is None else asked
+        return getattr(self._state.budget.settings, name) if asked is None else asked
 
-    def _publish(self, event: Part | Redraw) -> None:
+    def _publish(self, event: Part | PreviewUpdate) -> None:
         if isinstance(event, Part) and not isinstance(event.content, Finish):
             self.trace.first_text_at = self.trace.first_text_at or time.monotonic()
         self._events.put_nowait(event)

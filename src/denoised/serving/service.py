@@ -11,12 +11,12 @@ from denoised.errors import Draining, NotReady, RequestError, Restarting
 from denoised.fetch.catalogue import suggestion
 from denoised.footprint import HOST
 from denoised.serving.recorder import Recorder
-from denoised.serving.reports.books import Books
+from denoised.serving.reports.accounting import MemoryAccounting
 from denoised.serving.reports.gauges import gauges
 from denoised.serving.reports.memory import memory_report
 from denoised.serving.request import Request
 from denoised.serving.run import Run
-from denoised.serving.station import Station, open_station
+from denoised.serving.state import ServerState, load_state
 from denoised.serving.trace import Trace
 from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL
@@ -35,22 +35,22 @@ class Service:
         self.recorder = Recorder(settings, self._monitor)
         self.workers = ThreadPoolExecutor(settings.http_worker_threads or _USUAL_WORKERS)
         self.loaded = asyncio.Event()
-        self._station: Station | None = None
+        self._state: ServerState | None = None
         self._runs: set[Run] = set()
         self._draining = False
 
     @property
-    def station(self) -> Station:
-        if self._station is None:
+    def state(self) -> ServerState:
+        if self._state is None:
             raise _loading()
-        return self._station
+        return self._state
 
     def unhealthy(self) -> RequestError | None:
         if self._draining:
             return _draining()
-        if self._station is None:
+        if self._state is None:
             return _loading()
-        if not self._station.engine.ready:
+        if not self._state.engine.ready:
             return Restarting("the engine is restarting", retry_after=_RETRY_SECONDS)
         return None
 
@@ -60,19 +60,19 @@ class Service:
         notice = f"listening at {url} while the model loads"
         waiting = asyncio.get_running_loop().call_later(_QUIET_SECONDS, log.info, notice)
         try:
-            station = self._station = await open_station(self.settings, self._monitor)
+            state = self._state = await load_state(self.settings, self._monitor)
         finally:
             waiting.cancel()
-        waking = asyncio.create_task(station.queue.keep_waking())
+        waking = asyncio.create_task(state.queue.keep_waking())
         try:
-            self.recorder.server_started(Books(station, self._monitor), port)
+            self.recorder.server_started(MemoryAccounting(state, self._monitor), port)
             self.loaded.set()
-            _greet(self.settings, station, url)
-            await station.supervisor.run(station.queue.set_open)
+            _greet(self.settings, state, url)
+            await state.supervisor.run(state.queue.set_open)
         finally:
             waking.cancel()
             await self.drain(0)
-            await station.engine.stop()
+            await state.engine.stop()
 
     async def drain(self, seconds: float) -> None:
         """Refuses new and queued requests, and gives running ones this long to finish."""
@@ -89,23 +89,23 @@ class Service:
 
     def start(self, request: Request, trace: Trace) -> Run:
         """While the engine restarts, requests queue."""
-        station = self.station
+        state = self.state
         self.recorder.began(trace, request)
         if self._draining:
             raise _draining()
-        run = Run(request, trace, station, self.recorder, self.workers)
+        run = Run(request, trace, state, self.recorder, self.workers)
         self._runs.add(run)
         run.task.add_done_callback(lambda _: self._runs.discard(run))
         return run
 
     def memory(self) -> dict[str, Any]:
-        _ = self.station
-        return memory_report(self.recorder.books, self.recorder.audit.lost_records)
+        _ = self.state
+        return memory_report(self.recorder.accounting, self.recorder.audit.lost_records)
 
     def metrics(self) -> bytes:
-        books = self.recorder.books if self._station else None
+        accounting = self.recorder.accounting if self._state else None
         lost = self.recorder.audit.lost_records
-        return self.recorder.metrics.render(gauges(books, lost, healthy=not self.unhealthy()))
+        return self.recorder.metrics.render(gauges(accounting, lost, healthy=not self.unhealthy()))
 
 
 def _loading() -> NotReady:
@@ -116,11 +116,11 @@ def _draining() -> Draining:
     return Draining("the server is shutting down", retry_after=_RETRY_SECONDS)
 
 
-def _greet(settings: Settings, station: Station, url: str) -> None:
-    planned, budget = station.planned, station.budget
+def _greet(settings: Settings, state: ServerState, url: str) -> None:
+    planned, budget = state.planned, state.budget
     if not settings.on_loopback and not (settings.api_key or settings.api_key_file):
         log.warning(f"anyone who can reach {url} can use it; set --api-key")
-    if not station.model.description.chat_template and not settings.chat_template_file:
+    if not state.model.description.chat_template and not settings.chat_template_file:
         log.warning("the model has no chat template; chats become lines of 'role: content'")
     asked = min(settings.max_concurrent, LARGEST_POOL)
     if settings.context_pool_size is None and budget.pool_size < asked:
@@ -133,7 +133,7 @@ def _greet(settings: Settings, station: Station, url: str) -> None:
         advice = suggestion(gpu_bytes, budget.totals[HOST])
         log.info(f"smol-diffusion is a small demonstration, and often wrong. {advice}")
     log.info(
-        f"{station.model.name} is ready at {url} ({planned.backend} back end on "
+        f"{state.model.name} is ready at {url} ({planned.backend} back end on "
         f"{', '.join(planned.gpu_layers) or 'the CPU'}; "
         f"{budget.pool_size} warm contexts of {budget.pool_tokens} tokens)"
     )

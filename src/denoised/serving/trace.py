@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from denoised.admission.gate import Ticket
 from denoised.decoding.method import AuditFacts, Method
-from denoised.engine.messages import Effort
+from denoised.engine.messages import StepStats
 from denoised.serving.events import Usage
 from denoised.serving.request import Allocation
 from denoised.serving.sizing import Size
@@ -40,7 +40,7 @@ class Moment:
     at: float
     running: int
     waiting: int
-    booked: int
+    reserved: int
     waiting_bytes: int
     host_free: int
     gpu_free: int
@@ -50,7 +50,7 @@ class Moment:
 class ChoiceTrace:
     size: Size
     ticket: Ticket
-    effort: Effort = field(default_factory=Effort)
+    stats: StepStats = field(default_factory=StepStats)
     cached_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
@@ -110,7 +110,7 @@ class Trace:
     @property
     def usage(self) -> Usage:
         tokens = self.prompt_tokens, self.cached_tokens, self.output_tokens, self.reasoning_tokens
-        return Usage(*tokens, self.effort.steps)
+        return Usage(*tokens, self.stats.steps)
 
     @property
     def facts(self) -> AuditFacts:
@@ -125,8 +125,8 @@ class Trace:
     def canvas_tokens(self) -> int:
         """Slots that were denoised, padding included."""
         canvas = self.facts.canvas_length
-        return sum(c.effort.blocks * canvas or c.size.max_tokens for c in self.choices)
+        return sum(c.stats.blocks * canvas or c.size.max_tokens for c in self.choices)
 
     @property
-    def effort(self) -> Effort:
-        return sum((choice.effort for choice in self.choices), Effort())
+    def stats(self) -> StepStats:
+        return sum((choice.stats for choice in self.choices), StepStats())

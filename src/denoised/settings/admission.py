@@ -26,7 +26,7 @@ class ContextOptions(Options):
     n_batch: Annotated[Tokens, Also("-b --batch-size", env="LLAMA_ARG_BATCH")] = 0
     """An upper bound on the next option."""
     n_ubatch: Annotated[Tokens, Also("-ub --ubatch-size", env="LLAMA_ARG_UBATCH")] = 0
-    """Canvas models encode a prompt this many tokens at a time, up to 4096; 0 is 512. The `llama`
+    """Canvas models prefill a prompt this many tokens at a time, up to 4096; 0 is 512. The `llama`
     back end refuses a request that is longer than this."""
 
 
@@ -62,17 +62,17 @@ class MemoryOptions(Options):
     """Canvas models: the most host memory, in MB, for the prompt cache. 0 is off, and -1 is all
     that requests leave."""
     model_memory_mb: Amount = 0
-    """Book the model at this size. 0 computes it."""
+    """Reserve this much for the model. 0 computes it."""
     bytes_per_token: Amount = 0
-    """Book contexts at this much a token. 0 computes it."""
+    """Reserve this much for each token of a context. 0 computes it."""
     token_memory_kb: Amount = 0
     """The same, in KiB."""
     request_base_memory_mb: Amount = 0
-    """Book this much more for each request and each warm context."""
+    """Reserve this much more for each request and each warm context."""
     gpu_memory_policy: Literal["largest", "sum"] = "largest"
     """Whether these figures speak of the largest GPU in use, or of all in use together."""
     gpu_memory_guard: bool = True
-    """Also check what is really free now, on GPUs and the host. Off trusts the books alone."""
+    """Also check what is really free now, on GPUs and the host. Off trusts the accounting alone."""
     post_context_memory_check: bool = True
     """Give up a fresh context that leaves a GPU with less than half the margin."""
 

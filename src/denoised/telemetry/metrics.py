@@ -1,4 +1,4 @@
-"""Prometheus metrics. Requests feed them as they close; the books are read at each scrape."""
+"""Prometheus metrics. Requests feed them as they close; memory is read at each scrape."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

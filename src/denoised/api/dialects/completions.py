@@ -56,7 +56,7 @@ class CompletionBody(ChoicesBody):
             raise InvalidRequest("best_of: this server cannot rank choices", param="best_of")
         prompts: list[Prompt] = self.prompt
         request = self.request_for(prompts, settings, top_logprobs=self.logprobs, echo=self.echo)
-        if self.suffix and request.structure:
+        if self.suffix and request.constraints:
             raise InvalidRequest("suffix: the middle cannot be constrained too", param="suffix")
         return replace(request, suffix=self.suffix)
 

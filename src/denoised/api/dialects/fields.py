@@ -13,12 +13,12 @@ from pydantic import (
     model_validator,
 )
 
-from denoised.api.dialects.structure import Constrained, Format
-from denoised.api.http.bodies import Wire, within
-from denoised.chat.parser import Reading
+from denoised.api.dialects.constraints import Constrained, Format
+from denoised.api.http.bodies import RequestModel, within
+from denoised.chat.parser import ParseOptions
 from denoised.decoding.task import Penalties
 from denoised.errors import InvalidRequest
-from denoised.grammar.structure import Shape, Structure
+from denoised.grammar.constraints import Constraint, Constraints
 from denoised.serving.request import Allocation, Prompt, Request
 from denoised.settings import Settings
 from denoised.settings.decoding import MOST_TOKENS, DecodingOptions
@@ -29,7 +29,7 @@ TopCount = Annotated[int | None, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 _MOST_BIASES = 4096
-_NO_TOOLS = Structure(None, {})
+_NO_TOOLS = Constraints(None, {})
 # Features of other servers that we lack. To ignore one would give a wrong reply in silence.
 _UNSUPPORTED = {
     **dict.fromkeys(("functions", "function_call"), "use `tools` and `tool_choice`"),
@@ -61,7 +61,7 @@ def named(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
-class StreamOptions(Wire):
+class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
@@ -127,7 +127,7 @@ class GenerationBody(Constrained, DecodingOptions):
         prompts: list[Prompt],
         settings: Settings,
         *,
-        tools: Structure = _NO_TOOLS,
+        tools: Constraints = _NO_TOOLS,
         top_logprobs: int | None = None,
         echo: bool = False,
     ) -> Request:
@@ -137,8 +137,8 @@ class GenerationBody(Constrained, DecodingOptions):
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )
-        structure = replace(tools, answer=self.answer_shape())
-        verbatim = structure.answer is not None
+        constraints = replace(tools, answer=self.answer_constraint())
+        verbatim = constraints.answer is not None
         return Request(
             prompts=prompts,
             options=self,
@@ -153,7 +153,7 @@ class GenerationBody(Constrained, DecodingOptions):
             ),
             top_logprobs=top_logprobs,
             echo=echo,
-            reading=Reading(
+            parsing=ParseOptions(
                 [stop for stop in self.stop if stop],
                 "none" if not tools.tools else "many" if tools.many_calls else "one",
                 "apart" if verbatim else _THOUGHTS.get(settings.reasoning_format, "apart"),
@@ -163,7 +163,7 @@ class GenerationBody(Constrained, DecodingOptions):
             chunk_chars=_positive(
                 self.stream_chunk_chars, settings.stream_chunk_chars, CHUNK_CHARS
             ),
-            structure=structure if structure.binds else None,
+            constraints=constraints if constraints.binds else None,
         )
 
     def _allocation(self, settings: Settings) -> Allocation:
@@ -191,8 +191,10 @@ class ChoicesBody(GenerationBody):
     def choices(self) -> int:
         return self.n
 
-    def format_shapes(self) -> list[Shape]:
-        return self.response_format.shapes("response_format") if self.response_format else []
+    def format_constraints(self) -> list[Constraint]:
+        return (
+            self.response_format.as_constraints("response_format") if self.response_format else []
+        )
 
     def request_for(self, prompts: list[Prompt], settings: Settings, **rest: Any) -> Request:
         if self.diffusing and not self.stream:

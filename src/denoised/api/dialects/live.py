@@ -9,7 +9,7 @@ from denoised.api.dialects.writer import Frame, Json, Writer, frame, text_in
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought
 from denoised.errors import RequestError
-from denoised.serving.events import Event, Finish, Part, Picture, Redraw, Span, Usage
+from denoised.serving.events import Event, Finish, Part, PreviewUpdate, Snapshot, Span, Usage
 
 
 class LiveWriter(Writer):
@@ -33,8 +33,8 @@ class LiveWriter(Writer):
 
     def frames(self, event: Event) -> Iterator[Frame]:
         match event:
-            case Redraw(choice, draw) if picture := draw():
-                self._latest = frame(self._chunk(choice, picture, [], None))
+            case PreviewUpdate(choice, draw) if snapshot := draw():
+                self._latest = frame(self._chunk(choice, snapshot, [], None))
                 yield self._latest
             case Part(content=ToolCall()) | Usage():
                 yield from self._plain.frames(event)
@@ -44,22 +44,24 @@ class LiveWriter(Writer):
                     [Span(text, True, 1.0)] if (text := text_in(parts, kind)) else []
                     for kind in (Text, Thought)
                 )
-                last = self._chunk(choice, Picture(answer, thought, None, 1.0), parts, reason)
+                last = self._chunk(choice, Snapshot(answer, thought, None, 1.0), parts, reason)
                 yield from self._plain.finish(choice, last)
             case Part(choice):
                 self._parts[choice].append(event)
 
-    def _chunk(self, choice: int, picture: Picture, parts: list[Part], reason: str | None) -> Json:
+    def _chunk(
+        self, choice: int, snapshot: Snapshot, parts: list[Part], reason: str | None
+    ) -> Json:
         answer, thought = (
-            "".join(s.text for s in each) for each in (picture.answer, picture.thought)
+            "".join(s.text for s in each) for each in (snapshot.answer, snapshot.thought)
         )
         content = self._plain.replacement(answer, thought, parts)
         meta = {
             "diffusion_content": True,
-            "diffusion_progress": picture.progress,
-            "step": picture.step,
-            "spans": list(map(asdict, picture.answer)),
-            "reasoning_spans": list(map(asdict, picture.thought)),
+            "diffusion_progress": snapshot.progress,
+            "step": snapshot.step,
+            "spans": list(map(asdict, snapshot.answer)),
+            "reasoning_spans": list(map(asdict, snapshot.thought)),
         }
         entry = {"index": choice, "logprobs": None, **content, "finish_reason": reason}
         return self._plain.envelope([entry]) | {"diffusion_meta": meta}

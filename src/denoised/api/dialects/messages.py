@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, ValidationInfo
 
-from denoised.api.http.bodies import Allowance, Wire, read_json
+from denoised.api.http.bodies import JsonBudget, RequestModel, read_json
 from denoised.chat.calls import NAME_CHARACTER
 from denoised.chat.template import RESERVED_NAMES
 from denoised.errors import InvalidRequest
-from denoised.grammar.structure import Shape, Structure
+from denoised.grammar.constraints import Constraint, Constraints
 from denoised.serving.request import Chat
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -43,7 +43,7 @@ def _as_text(content: Any) -> Any:
 
 
 def _as_object(arguments: Any, info: ValidationInfo) -> Any:
-    if isinstance(arguments, str) and isinstance(info.context, Allowance):
+    if isinstance(arguments, str) and isinstance(info.context, JsonBudget):
         info.context.take(arguments.encode())
     try:
         return read_json(arguments or "{}") if isinstance(arguments, str) else arguments
@@ -92,30 +92,30 @@ ToolChoice = Annotated[
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class Function(Wire):
+class Function(RequestModel):
     name: Annotated[str, AfterValidator(_tool_name)]
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
 
 
-class Tool(Wire):
+class Tool(RequestModel):
     type: Literal["function"] = "function"
     function: Function
 
 
-class Called(Wire):
+class Called(RequestModel):
     name: str
     arguments: Arguments = Field(default_factory=dict)
 
 
-class Call(Wire):
+class Call(RequestModel):
     id: str = ""
     type: Literal["function"] = "function"
     function: Called
 
 
-class Message(Wire):
+class Message(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
@@ -130,7 +130,7 @@ class Message(Wire):
         return {key: value for key, value in fields.items() if value or key == "content"}
 
 
-class Conversation(Wire):
+class Conversation(RequestModel):
     """The fields that shape a prompt, beside its messages and tools."""
 
     tool_choice: ToolChoice = "auto"
@@ -149,13 +149,13 @@ class Conversation(Wire):
             [each.for_template() for each in messages], tools, thinking | self.chat_template_kwargs
         )
 
-    def calls(self, functions: Sequence[Function]) -> Structure:
+    def calls(self, functions: Sequence[Function]) -> Constraints:
         if self.tool_choice == "none":
-            return Structure(None, {})
+            return Constraints(None, {})
         named = self.tool_choice["name"] if isinstance(self.tool_choice, dict) else None
         forced = self.tool_choice != "auto"
         tools = {
-            each.name: Shape("json", each.parameters, f"tools[{index}]", each.strict)
+            each.name: Constraint("json", each.parameters, f"tools[{index}]", each.strict)
             if forced or each.strict
             else None
             for index, each in enumerate(functions)
@@ -163,7 +163,7 @@ class Conversation(Wire):
         }
         if forced and not tools:
             raise InvalidRequest("tool_choice: `tools` has no such function", param="tool_choice")
-        return Structure(None, tools, forced, self.parallel_tool_calls and named is None)
+        return Constraints(None, tools, forced, self.parallel_tool_calls and named is None)
 
 
 def require_content(messages: Sequence[Message]) -> None:

@@ -6,12 +6,12 @@ from pydantic import Field, StrictInt
 
 from denoised.api.dialects.chat import ChatPromptBody
 from denoised.api.dialects.writer import Json
-from denoised.api.http.bodies import Wire, within
+from denoised.api.http.bodies import RequestModel, within
 from denoised.serving.model import Model
 from denoised.settings import Settings
 
 
-class TokenizeBody(Wire):
+class TokenizeBody(RequestModel):
     content: str
     add_special: bool = False
     """Start with the model's BOS token, if it takes one."""
@@ -21,7 +21,7 @@ class TokenizeBody(Wire):
 
     def answer(self, model: Model, settings: Settings) -> Json:
         tokenizer = model.tokenizer
-        text = self.content if self.parse_special else tokenizer.markers.disguise(self.content)
+        text = self.content if self.parse_special else tokenizer.markers.escape(self.content)
         tokens = tokenizer.encode(
             text, add_bos=self.add_special, at_most=settings.max_json_values + 1
         )
@@ -34,7 +34,7 @@ class TokenizeBody(Wire):
         return {"tokens": [entries[token] for token in tokens]}
 
 
-class DetokenizeBody(Wire):
+class DetokenizeBody(RequestModel):
     tokens: Annotated[list[StrictInt], Field(fail_fast=True)]
 
     def answer(self, model: Model, settings: Settings) -> Json:
@@ -43,7 +43,7 @@ class DetokenizeBody(Wire):
 
 class ApplyTemplateBody(ChatPromptBody):
     def answer(self, model: Model, settings: Settings) -> Json:
-        return {"prompt": model.tokenizer.markers.reveal(model.render(self.to_chat()))}
+        return {"prompt": model.tokenizer.markers.unescape(model.render(self.to_chat()))}
 
 
 def _piece(data: bytes) -> str | list[int]:

@@ -27,7 +27,7 @@ _LISTS = {
 }
 
 
-class Wire(BaseModel):
+class RequestModel(BaseModel):
     """Null is the same as absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(use_attribute_docstrings=True, allow_inf_nan=False)
@@ -58,7 +58,7 @@ def within(settings: Settings, option: str, amount: int, param: str | None = Non
         )
 
 
-class Allowance:
+class JsonBudget:
     """Counts the values of JSON before it is parsed: as objects they take thirty times the room."""
 
     def __init__(self, settings: Settings) -> None:
@@ -66,9 +66,9 @@ class Allowance:
         self._values = 0
 
     def take(self, raw: bytes) -> None:
-        structure = _STRING.sub(b"", raw)
-        brackets = np.frombuffer(structure.translate(None, _NOT_BRACKETS), np.uint8)
-        self._values += structure.count(b",") + len(brackets) // 2
+        constraints = _STRING.sub(b"", raw)
+        brackets = np.frombuffer(constraints.translate(None, _NOT_BRACKETS), np.uint8)
+        self._values += constraints.count(b",") + len(brackets) // 2
         within(self._settings, "max_json_values", self._values)
         opening = (brackets == ord("[")) | (brackets == ord("{"))
         depth = np.where(opening, 1, -1).cumsum().max(initial=0)
@@ -76,8 +76,8 @@ class Allowance:
 
 
 def parse_body(raw: bytes, shape: type[Body], settings: Settings) -> Body:
-    allowance = Allowance(settings)
-    allowance.take(raw)
+    json_budget = JsonBudget(settings)
+    json_budget.take(raw)
     try:
         data = read_json(raw.removeprefix(codecs.BOM_UTF8).decode())
     except UnicodeDecodeError as error:
@@ -89,14 +89,14 @@ def parse_body(raw: bytes, shape: type[Body], settings: Settings) -> Body:
     for key in _LISTS.keys() & shape.model_fields.keys():
         if isinstance(items := data.get(key), list) and not (key == "prompt" and is_tokens(items)):
             within(settings, _LISTS[key], len(items), key)
-    return validated(shape, data, allowance=allowance)
+    return validated(shape, data, json_budget=json_budget)
 
 
 def validated(
-    shape: type[Body], data: Any, *place: str | int, allowance: Allowance | None = None
+    shape: type[Body], data: Any, *place: str | int, json_budget: JsonBudget | None = None
 ) -> Body:
     try:
-        return shape.model_validate(data, context=allowance)
+        return shape.model_validate(data, context=json_budget)
     except ValidationError as error:
         raise _refusal(error.errors(include_url=False)[0], place) from None
 

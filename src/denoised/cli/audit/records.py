@@ -76,7 +76,7 @@ class Record(Struct, gc=False):
         return self.tokens.output or self.tokens.output_tokens
 
     @property
-    def booked_mib(self) -> float:
+    def reserved_mib(self) -> float:
         return self.memory.active_mib_after_admit or self.active_request_memory_mib_after_admit
 
     @property

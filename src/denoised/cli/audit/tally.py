@@ -65,7 +65,7 @@ class Tally:
         self._spreads = {
             name: _Spread() for name in ("queue_s", "first_text_s", "latency_s", "tokens_per_s")
         }
-        self._booked = self._host = self._gpu = 0.0
+        self._reserved = self._host = self._gpu = 0.0
         self._slowest: list[tuple[float, int, Record]] = []
         self._open: dict[tuple[int | None, str | int], Record] = {}  # the latest record of each
 
@@ -82,7 +82,7 @@ class Tally:
             self._given_up += key in self._open
             self._remember(key, record)
         elif event == "request_memory_admitted":
-            self._booked = max(self._booked, record.booked_mib)
+            self._reserved = max(self._reserved, record.reserved_mib)
             self._remember(key, record)
         elif event in ("generation_complete", "request_error"):
             self._close(record, self._open.pop(key, None))
@@ -104,7 +104,7 @@ class Tally:
             "failures": dict(self._causes["failed"].most_common()),
             **{name: spread.percentiles() for name, spread in self._spreads.items()},
             "output_tokens": self._tokens,
-            "peak_mib": {"requests": self._booked, "host": self._host, "gpu": self._gpu},
+            "peak_mib": {"requests": self._reserved, "host": self._host, "gpu": self._gpu},
             "slowest": [
                 asdict(_Request.of(record)) | {"latency_s": seconds, "output_tokens": record.output}
                 for seconds, _, record in sorted(self._slowest, reverse=True)

@@ -13,7 +13,7 @@ _SPREADS = {
     "tokens_per_s": "Tokens a second",
 }
 _PEAKS = {
-    "requests": "booked for requests",
+    "requests": "reserved for requests",
     "host": "in use on the host",
     "gpu": "in use on the GPU",
 }

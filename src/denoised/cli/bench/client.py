@@ -14,7 +14,7 @@ _TEXT_FIELDS = ("reasoning_content", "reasoning", "content")
 
 
 @dataclass
-class Reply:
+class TimedReply:
     text: str = ""
     first_text_seconds: float | None = None
     seconds: float = 0.0
@@ -32,7 +32,7 @@ class Client:
             listed = await self._optional("/v1/models")
             self.fields["model"] = (listed.get("data") or [{}])[0].get("id", "default")
 
-    async def ask(self, prompt: str) -> Reply:
+    async def ask(self, prompt: str) -> TimedReply:
         body = self.fields | {
             "messages": [{"role": "user", "content": prompt}],
             "stream": True,
@@ -44,7 +44,7 @@ class Client:
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise StartupError(f"{url} failed: {str(error) or type(error).__name__}") from None
 
-    async def count_tokens(self, reply: Reply) -> int | None:
+    async def count_tokens(self, reply: TimedReply) -> int | None:
         """Some servers count padding in `usage`, so the text is counted where that is possible."""
         if reply.usage and "steps" in reply.usage:  # ours, which never does
             return int(reply.usage["completion_tokens"])
@@ -54,15 +54,15 @@ class Client:
             return len(found["tokens"])
         return (reply.usage or {}).get("completion_tokens")
 
-    async def booked_memory(self) -> int | None:
-        books = await self._optional("/memory")
+    async def reserved_memory(self) -> int | None:
+        accounting = await self._optional("/memory")
         with suppress(KeyError):
-            margin = books["memory_safety_margin_bytes"]
-            return int(books["tracked_total_with_safety_bytes"] - margin)
+            margin = accounting["memory_safety_margin_bytes"]
+            return int(accounting["tracked_total_with_safety_bytes"] - margin)
         return None
 
-    async def _stream(self, url: str, body: dict[str, Any]) -> Reply:
-        reply, began, chunks = Reply(), time.perf_counter(), 0
+    async def _stream(self, url: str, body: dict[str, Any]) -> TimedReply:
+        reply, began, chunks = TimedReply(), time.perf_counter(), 0
         async with self._http.stream("POST", url, json=body) as response:
             if not response.is_success:
                 raise ValueError(f"{response.status_code} {(await response.aread())[:300]!r}")
@@ -84,7 +84,7 @@ class Client:
         return {}
 
 
-def _take(reply: Reply, chunk: dict[str, Any], seconds: float) -> None:
+def _take(reply: TimedReply, chunk: dict[str, Any], seconds: float) -> None:
     if chunk.get("error"):
         raise ValueError(repr(chunk["error"])[:300])
     reply.usage = chunk.get("usage") or reply.usage

@@ -79,7 +79,7 @@ async def _measure(
         trust_env=not own,
     ) as http:
         client, rounds = Client(http, url.rstrip("/").removesuffix("/v1"), fields), []
-        memory = own.resident_memory if own else client.booked_memory
+        memory = own.resident_memory if own else client.reserved_memory
         counts = [max(options.requests, clients) for clients in options.concurrency]
         await client.find_model()
         await client.ask(prompt(0))  # a first request may pay for loading

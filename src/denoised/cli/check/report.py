@@ -69,7 +69,7 @@ def _describe(trial: Trial, settings: Settings) -> list[bool]:
     for name, predicted in trial.predicted.items():
         taken, margin = trial.taken[name], settings.memory_safety_margin_mb * MIB
         line = f"Memory on {name}: predicted {predicted / MIB:.0f} MiB, took {taken / MIB:.0f} MiB"
-        # The server measures a GPU's own libraries at warm-up, and books them too.
+        # The server measures a GPU's own libraries at warm-up, and reserves that too.
         allowed = predicted + margin * (1 if name == HOST else 2)
         verdicts.append(_verdict(line, taken <= allowed, "a larger --memory-safety-margin-mb"))
     line = f"Sampling against NumPy: off by {trial.sampling_error:.1e}"

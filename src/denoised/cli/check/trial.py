@@ -12,7 +12,7 @@ from denoised.footprint import HOST, Bytes
 from denoised.models.loading import Fits, plan_backend
 from denoised.runtime.backend import Backend
 from denoised.settings import Settings
-from denoised.steps import Adjustment, Floats, HostOutput, Question, Rows
+from denoised.steps import Adjustment, Floats, HostOutput, SampleSpec, Segment
 
 ROWS = 32
 _CONTEXT = 512
@@ -30,7 +30,7 @@ class Trial:
     step_seconds: float
 
 
-def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Rows]) -> Trial:
+def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Segment]) -> Trial:
     backend = plan_backend(path, settings, fits)
     footprint, before = backend.footprint(_CONTEXT), _in_use(backend)
     *preparation, last = steps
@@ -40,16 +40,16 @@ def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Rows]) -> 
         backend.reserve(_CONTEXT)
         context = backend.new_context(_CONTEXT)
         cleanup.callback(context.free)
-        for rows in preparation:
-            (output,) = backend.run([(context, rows)])
-            if len(rows.outputs):
-                output.summary(Question(keep_soft_embeddings=True))
+        for segment in preparation:
+            (output,) = backend.run([(context, segment)])
+            if len(segment.outputs):
+                output.sample(SampleSpec(keep_soft_embeddings=True))
         began = time.perf_counter()
         (output,) = backend.run([(context, last)])
-        found = output.summary(question := _question())
+        found = output.sample(spec := _spec())
         seconds, taken = time.perf_counter() - began, _in_use(backend) - before
         logits = output.logits(np.arange(ROWS, dtype=np.int32))
-        plain = HostOutput(logits).summary(question)
+        plain = HostOutput(logits).sample(spec)
         differences = (
             found.candidate_probability - plain.candidate_probability,
             found.entropy - plain.entropy,
@@ -68,12 +68,12 @@ def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Rows]) -> 
         )
 
 
-def _question() -> Question:
+def _spec() -> SampleSpec:
     uniforms = np.linspace(0.05, 0.95, ROWS, dtype=np.float32)
     change = Adjustment(
         np.arange(2, dtype=np.int32), np.ones(2, np.float32), np.full(2, 2, np.float32)
     )
-    return Question(0.7, uniforms, change, confidence=True, entropy=True, candidates=8)
+    return SampleSpec(0.7, uniforms, change, confidence=True, entropy=True, candidates=8)
 
 
 def _in_use(backend: Backend) -> Bytes:

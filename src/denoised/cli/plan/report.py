@@ -13,7 +13,7 @@ Json = dict[str, Any]
 _COLUMNS = {
     "weights": "Weights",
     "contexts": "Contexts",
-    "scratch": "Scratch",
+    "scratch": "Compute",
     "margin": "Margin",
     "needed": "Needed",
     "available": "Available",

@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from denoised.decoding.canvas.params import CanvasParams
-from denoised.decoding.guiding import Flags, Guide, Path, allowed_only, follow, forced_start
+from denoised.decoding.constrained import Flags, Matcher, Path, allowed_only, follow, forced_start
 from denoised.decoding.method import prefill
 from denoised.decoding.penalties import adjustment
-from denoised.decoding.reply import MOST_RETRIES, Draft, Odds, Reply
+from denoised.decoding.reply import MOST_RETRIES, Draft, Reply, TokenLogprobs
 from denoised.decoding.sampling import finite, uniforms
 from denoised.decoding.task import Task
-from denoised.steps import Attention, Floats, Ints, Output, Question, Rows, Summary
+from denoised.steps import Attention, Floats, Ints, Output, SampleResult, SampleSpec, Segment
 
 
 class CanvasDecoder:
@@ -22,7 +22,7 @@ class CanvasDecoder:
         params: CanvasParams,
         rng: np.random.Generator,
         prefilled: int = 0,
-        guide: Guide | None = None,
+        matcher: Matcher | None = None,
     ) -> None:
         self.reply = Reply(task)
         self.batch_size = 1
@@ -30,17 +30,17 @@ class CanvasDecoder:
         self._params = params
         self._rng = rng
         self._prefilled = prefilled
-        self._guide = guide
-        self._latest: Summary | None = None
+        self._matcher = matcher
+        self._latest: SampleResult | None = None
         self._hole = task.max_tokens
         self._suffix = task.suffix[: max(params.canvas_length - self._hole, 0)]
         self._suffix_slots = slice(self._hole, self._hole + len(self._suffix))
 
-    def steps(self) -> Generator[Rows, Output, None]:
+    def steps(self) -> Generator[Segment, Output, None]:
         while not self.reply.finish:
             start = Path()
-            if self._guide:
-                start = forced_start(trial := self._guide.copy(), self.reply.room)
+            if self._matcher:
+                start = forced_start(trial := self._matcher.copy(), self.reply.room)
                 if trial.complete or len(start.tokens) >= min(
                     self.reply.room, self._params.canvas_length
                 ):
@@ -55,25 +55,25 @@ class CanvasDecoder:
         if not self._latest:
             return Draft([], [], [])
         tokens = self._latest.best[: self.reply.room].tolist()
-        sureness = self._latest.candidate_probability[: len(tokens), 0].tolist()
-        return Draft(tokens, sureness, [False] * len(tokens))
+        confidence = self._latest.candidate_probability[: len(tokens), 0].tolist()
+        return Draft(tokens, confidence, [False] * len(tokens))
 
-    def junction(self, middle: Ints, hidden: int) -> Rows:
+    def junction(self, middle: Ints, hidden: int) -> Segment:
         canvas, cut, hidden = self._noise(), len(middle), min(hidden, len(self._suffix))
         canvas[:cut], canvas[cut + hidden : cut + len(self._suffix)] = middle, self._suffix[hidden:]
         return self._rows(canvas, np.arange(cut, cut + hidden, dtype=np.int32))
 
-    def _prefill(self) -> Generator[Rows, Output, None]:
+    def _prefill(self) -> Generator[Segment, Output, None]:
         known = np.concatenate([self._task.prompt, np.array(self.reply.tokens, np.int32)])
-        for rows in prefill(known, self._prefilled, self._task.traits.step_rows):
-            self._prefilled = rows.visible
-            yield rows
+        for segment in prefill(known, self._prefilled, self._task.traits.step_rows):
+            self._prefilled = segment.kv_length
+            yield segment
 
-    def _rows(self, canvas: Ints, outputs: Ints, conditioned: bool = False) -> Rows:
+    def _rows(self, canvas: Ints, outputs: Ints, conditioned: bool = False) -> Segment:
         start = self._prefilled
-        return Rows(canvas, start, start + len(canvas), Attention.CANVAS, outputs, conditioned)
+        return Segment(canvas, start, start + len(canvas), Attention.CANVAS, outputs, conditioned)
 
-    def _denoise(self, pinned: list[int]) -> Generator[Rows, Output, None]:
+    def _denoise(self, pinned: list[int]) -> Generator[Segment, Output, None]:
         params, count = self._params, self._task.top_logprobs
         length, steps = params.canvas_length, params.canvas_steps
         every = np.arange(length, dtype=np.int32)
@@ -84,7 +84,7 @@ class CanvasDecoder:
             first = left == steps
             output = yield self._rows(canvas, every, not first)
             span = params.canvas_t_max - params.canvas_t_min
-            question = Question(
+            spec = SampleSpec(
                 temperature=params.canvas_t_min + span * left / steps,
                 uniforms=uniforms(self._rng, length),
                 adjustment=change,
@@ -92,19 +92,19 @@ class CanvasDecoder:
                 candidates=max(count or 0, count is not None, self._task.drafts),
                 keep_soft_embeddings=left > 1,
             )
-            summary = self._latest = finite(output.summary(question))
-            summary.best[self._suffix_slots], summary.entropy[self._suffix_slots] = self._suffix, 0
-            accepted = _within_bound(summary.entropy, params.canvas_entropy_bound)
-            canvas = np.where(accepted, summary.drawn, self._noise())
-            unchanged = unchanged + 1 if not first and np.array_equal(summary.best, best) else 0
-            best = summary.best
+            result = self._latest = finite(output.sample(spec))
+            result.best[self._suffix_slots], result.entropy[self._suffix_slots] = self._suffix, 0
+            accepted = _within_bound(result.entropy, params.canvas_entropy_bound)
+            canvas = np.where(accepted, result.drawn, self._noise())
+            unchanged = unchanged + 1 if not first and np.array_equal(result.best, best) else 0
+            best = result.best
             stable = unchanged >= params.canvas_stability
-            ended = left == 1 or (stable and summary.entropy.mean() < params.canvas_confidence)
-            if self._guide:
+            ended = left == 1 or (stable and result.entropy.mean() < params.canvas_confidence)
+            if self._matcher:
                 settled = accepted | ended
-                path, trial = self._follow(self._guide, best, settled, output, question)
-                # Its later rows continue the text that the model expected. Only from the prefix
-                # does it learn that another stands there for good.
+                path, trial = self._follow(self._matcher, best, settled, output, spec)
+                # After a token that the grammar replaced, the canvas still continues the model's
+                # own text. So we commit up to there, and the next canvas sees the replacement.
                 if path.overruled or trial.complete or ended or len(path.tokens) == self.reply.room:
                     return self._commit(path, trial)
                 pinned = path.tokens
@@ -123,30 +123,34 @@ class CanvasDecoder:
         return next((t for t in canvas.tolist() if t in ends or t not in blank), None) in ends
 
     def _follow(
-        self, guide: Guide, best: Ints, settled: Flags, output: Output, question: Question
-    ) -> tuple[Path, Guide]:
-        """On a copy of the guide: while the canvas lasts, the model may think again."""
+        self, matcher: Matcher, best: Ints, settled: Flags, output: Output, spec: SampleSpec
+    ) -> tuple[Path, Matcher]:
+        """On a copy of the matcher: while the canvas lasts, the model may think again."""
         # A refused first token is not worth waiting for, as no work is lost by starting again.
-        settled[0] |= not guide.copy().accept(int(best[0]))
-        choose = partial(self._best_allowed, output, question)
-        return follow(trial := guide.copy(), best, settled, self.reply.room, choose), trial
+        settled[0] |= not matcher.copy().accept(int(best[0]))
+        choose = partial(self._best_allowed, output, spec)
+        return follow(trial := matcher.copy(), best, settled, self.reply.room, choose), trial
 
     def _best_allowed(
-        self, output: Output, question: Question, row: int, guide: Guide
-    ) -> tuple[int, Odds]:
-        greedy = Question(adjustment=question.adjustment, candidates=question.candidates)
-        summary = allowed_only(output, row, guide).summary(greedy)
-        return int(summary.best[0]), Odds.of(summary, 0, summary.confidence[0], question.candidates)
+        self, output: Output, spec: SampleSpec, row: int, matcher: Matcher
+    ) -> tuple[int, TokenLogprobs]:
+        greedy = SampleSpec(adjustment=spec.adjustment, candidates=spec.candidates)
+        result = allowed_only(output, row, matcher).sample(greedy)
+        return int(result.best[0]), TokenLogprobs.of(
+            result, 0, result.confidence[0], spec.candidates
+        )
 
-    def _commit(self, path: Path, guide: Guide | None) -> None:
-        odds, count = dict(path.supplied), self._task.top_logprobs
+    def _commit(self, path: Path, matcher: Matcher | None) -> None:
+        logprobs, count = dict(path.supplied), self._task.top_logprobs
         if self._latest and count is not None:
             for row, confidence in enumerate(
                 self._latest.candidate_confidence[: len(path.tokens), 0]
             ):
-                odds.setdefault(row, Odds.of(self._latest, row, confidence, count))
-        self._guide = guide
-        self.reply.extend(np.array(path.tokens), odds, complete=bool(guide and guide.complete))
+                logprobs.setdefault(row, TokenLogprobs.of(self._latest, row, confidence, count))
+        self._matcher = matcher
+        self.reply.extend(
+            np.array(path.tokens), logprobs, complete=bool(matcher and matcher.complete)
+        )
 
     def _noise(self) -> Ints:
         size = self._task.traits.vocabulary_size

@@ -8,12 +8,12 @@ import numpy as np
 
 from denoised.decoding.canvas.decoder import CanvasDecoder
 from denoised.decoding.canvas.params import CanvasParams
-from denoised.decoding.guiding import Guide
+from denoised.decoding.constrained import Matcher
 from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.method import Decoder, Method, every_row, prefill
 from denoised.decoding.task import Task
 from denoised.errors import InvalidRequest
-from denoised.steps import Attention, Ints, Rows
+from denoised.steps import Attention, Ints, Segment
 
 _FILE_KEYS = {
     "canvas_length": "diffusion.canvas_length",
@@ -63,27 +63,29 @@ class CanvasMethod(CanvasParams, Method):
         # The suffix stands inside the canvas. One that ends early moves the later ones along.
         return self.canvas_length * may_be_cut
 
-    def largest_step(self, tokens: int, step_rows: int) -> Rows:
+    def largest_step(self, tokens: int, step_rows: int) -> Segment:
         every = every_row(min(tokens, step_rows))
         start = tokens - len(every)
-        return Rows(np.zeros_like(every), start, tokens, Attention.CANVAS, every, conditioned=True)
+        return Segment(
+            np.zeros_like(every), start, tokens, Attention.CANVAS, every, conditioned=True
+        )
 
-    def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Rows]:
+    def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
         start = len(text) - outputs
-        canvas = Rows(text[start:], start, len(text), Attention.CANVAS, every_row(outputs))
+        canvas = Segment(text[start:], start, len(text), Attention.CANVAS, every_row(outputs))
         return [
             *prefill(text[:start], 0, len(text)),
             canvas,
             *[replace(canvas, conditioned=True)] * 2,
         ]
 
-    def decoder(self, task: Task, prefilled: int = 0, guide: Guide | None = None) -> Decoder:
+    def decoder(self, task: Task, prefilled: int = 0, matcher: Matcher | None = None) -> Decoder:
         rng = np.random.default_rng(task.seed)
 
         def plain(task: Task) -> CanvasDecoder:
             nonlocal prefilled
             known, prefilled = prefilled, len(task.prompt)  # a later hole finds the prompt there
-            return CanvasDecoder(task, self, rng, known, guide)
+            return CanvasDecoder(task, self, rng, known, matcher)
 
         if not len(task.suffix):
             return plain(task)

@@ -6,16 +6,16 @@ from itertools import count
 
 import numpy as np
 
-from denoised.decoding.guiding import Guide, allowed_only
+from denoised.decoding.constrained import Matcher, allowed_only
 from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.masked.picking import Picks, pick
 from denoised.decoding.masked.schedule import Block, blocks, quota
 from denoised.decoding.masked.slots import Slots
 from denoised.decoding.masked.window import for_batch_size, window
 from denoised.decoding.penalties import adjustment
-from denoised.decoding.reply import Draft, Odds
+from denoised.decoding.reply import Draft, TokenLogprobs
 from denoised.decoding.task import Task
-from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Rows
+from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Segment
 
 _VICINITY = 16
 
@@ -26,24 +26,24 @@ class MaskedDecoder:
         task: Task,
         params: MaskedParams,
         rng: np.random.Generator,
-        guide: Guide | None = None,
+        matcher: Matcher | None = None,
     ) -> None:
         self._task = task
         self._params = params
         self._mask = task.traits.mask_token
         self._rng = rng
-        self._guided = guide is not None
+        self._constrained = matcher is not None
         self._first_stale = -len(task.prompt)  # the slot from which the cache is out of date
         masks = np.full(task.max_tokens, self._mask, np.int32)
         self._sequence = np.concatenate([task.prompt, masks, task.suffix])
-        self._slots = Slots(task, self._sequence[len(task.prompt) :][: len(masks)], guide)
+        self._slots = Slots(task, self._sequence[len(task.prompt) :][: len(masks)], matcher)
         self._change = adjustment(task, masks)
         # Guidance runs two sequences through one context, so neither can keep its K/V.
         self._caching = params.dual_cache and task.traits.has_cache and not params.guidance_scale
         self.reply = self._slots.reply
         self.batch_size = 1
 
-    def steps(self) -> Generator[Rows, Output, None]:
+    def steps(self) -> Generator[Segment, Output, None]:
         usual = self._params
         self._slots.advance()  # a grammar may force the start
         for block in blocks(usual, self._task.max_tokens):
@@ -58,7 +58,7 @@ class MaskedDecoder:
     def draft(self) -> Draft:
         return self._slots.draft()
 
-    def junction(self, middle: Ints, hidden: int) -> Rows:
+    def junction(self, middle: Ints, hidden: int) -> Segment:
         prompt, shift = self._task.prompt, self._task.traits.shifted
         suffix = self._task.suffix[:_VICINITY].copy()
         suffix[:hidden] = self._mask
@@ -67,9 +67,11 @@ class MaskedDecoder:
         readers = (
             len(prompt) + len(middle) - shift + np.arange(len(suffix[:hidden]), dtype=np.int32)
         )
-        return Rows(sequence[start:], start, len(sequence), Attention.TWO_WAY, readers - start)
+        return Segment(
+            sequence[start:], start, len(sequence), Attention.BIDIRECTIONAL, readers - start
+        )
 
-    def _fill(self, block: Block) -> Generator[Rows, Output, None]:
+    def _fill(self, block: Block) -> Generator[Segment, Output, None]:
         params, slots, stale, refresh = self._params, self._slots, None, False
         for step in count():  # only a grammar, by reopening slots, can outlast the block's steps
             masked = slots.open_in(block.start, block.end)
@@ -80,10 +82,10 @@ class MaskedDecoder:
                 least = max(least, 1)
             elif not least:
                 continue  # the pass would change nothing
-            rows = self._rows(block, masked, stale, least, refresh)
-            output = yield from self._predict(rows)
-            may_end = not params.end_needs_full_pass or len(rows.tokens) == rows.visible
-            changed, withheld = self._commit(masked[: len(rows.outputs)], output, least, may_end)
+            segment = self._rows(block, masked, stale, least, refresh)
+            output = yield from self._predict(segment)
+            may_end = not params.end_needs_full_pass or len(segment.tokens) == segment.kv_length
+            changed, withheld = self._commit(masked[: len(segment.outputs)], output, least, may_end)
             # End tokens that were withheld get a full pass, once nothing else moves the block on.
             stalled = len(masked) <= len(slots.open_in(block.start, block.end))
             refresh = withheld and (stalled or step >= block.steps - 1)
@@ -92,34 +94,34 @@ class MaskedDecoder:
 
     def _rows(
         self, block: Block, masked: Ints, stale: Ints | None, least: int, refresh: bool
-    ) -> Rows:
+    ) -> Segment:
         """`stale` are the slots that changed since the cache was written, if this block did so."""
         params, prompt, shift = self._params, len(self._task.prompt), self._task.traits.shifted
-        visible, readers = len(self._sequence), masked + (prompt - shift)
+        kv_length, readers = len(self._sequence), masked + (prompt - shift)
         if params.short_tail and not len(self._task.suffix):
-            visible = min(visible, prompt + block.end + params.tail_length)
+            kv_length = min(kv_length, prompt + block.end + params.tail_length)
         if refresh:
-            fed = range(visible)
+            fed = range(kv_length)
         elif stale is not None:
             whole = range(prompt + block.start - shift, prompt + block.end)
             fed = window(params, whole, readers, stale + prompt, least, self.batch_size)
         elif self._caching and params.vicinity_refresh:
-            fed = range(max(prompt + min(block.start - _VICINITY, self._first_stale), 0), visible)
+            fed = range(max(prompt + min(block.start - _VICINITY, self._first_stale), 0), kv_length)
         else:
-            fed = range(visible)
+            fed = range(kv_length)
         outputs = readers[readers < fed.stop] - fed.start
         tokens = self._sequence[fed.start : fed.stop].copy()
-        return Rows(tokens, fed.start, visible, Attention.TWO_WAY, outputs)
+        return Segment(tokens, fed.start, kv_length, Attention.BIDIRECTIONAL, outputs)
 
-    def _predict(self, rows: Rows) -> Generator[Rows, Output, Output]:
-        output = yield rows
+    def _predict(self, segment: Segment) -> Generator[Segment, Output, Output]:
+        output = yield segment
         if not self._params.guidance_scale:
             return output
-        every = np.arange(len(rows.outputs), dtype=np.int32)
+        every = np.arange(len(segment.outputs), dtype=np.int32)
         guided = output.logits(every)
-        without_prompt = rows.tokens.copy()
+        without_prompt = segment.tokens.copy()
         without_prompt[: len(self._task.prompt)] = self._mask
-        unguided = (yield replace(rows, tokens=without_prompt)).logits(every)
+        unguided = (yield replace(segment, tokens=without_prompt)).logits(every)
         return HostOutput(guided + np.float32(self._params.guidance_scale) * (guided - unguided))
 
     def _commit(self, masked: Ints, output: Output, least: int, may_end: bool) -> tuple[Ints, bool]:
@@ -130,19 +132,19 @@ class MaskedDecoder:
         picks = self._pick(output, len(masked))
         chosen = self._chosen(picks, least)
         barred = frozenset() if may_end else self._task.traits.end_tokens
-        ends = np.array([token in barred for token in picks.summary.drawn.tolist()])
+        ends = np.array([token in barred for token in picks.result.drawn.tolist()])
         withheld = bool((chosen & ends).any())
-        slots.commit(masked, picks.summary, chosen & ~ends)
+        slots.commit(masked, picks.result, chosen & ~ends)
 
-        def choose(ahead: int, guide: Guide) -> tuple[int, Odds] | None:
+        def choose(ahead: int, matcher: Matcher) -> tuple[int, TokenLogprobs] | None:
             nonlocal withheld
             for row in np.flatnonzero(masked == len(self.reply.tokens) + ahead).tolist():
-                own = self._pick(allowed_only(output, row, guide), 1).summary
+                own = self._pick(allowed_only(output, row, matcher), 1).result
                 if own.drawn[0] in barred:
                     withheld = True
                     break
                 alternatives = self._task.top_logprobs or 0
-                return int(own.drawn[0]), Odds.of(own, 0, own.confidence[0], alternatives)
+                return int(own.drawn[0]), TokenLogprobs.of(own, 0, own.confidence[0], alternatives)
             return None
 
         slots.advance(choose)
@@ -153,18 +155,18 @@ class MaskedDecoder:
         return pick(output, rows, self._params, self._change, alternatives, self._rng)
 
     def _chosen(self, picks: Picks, least: int) -> np.ndarray:
-        confidence, rank = picks.summary.confidence, picks.rank
+        confidence, rank = picks.result.confidence, picks.rank
         chosen = confidence >= (self._params.confidence_threshold or np.inf)
         if factor := self._params.confidence_factor:
             chosen |= _within_factor(confidence, factor)
-        if self._guided:  # each step moves the grammar on
+        if self._constrained:  # each step moves the grammar on
             chosen[0], rank = True, np.concatenate([[np.inf], rank[1:]])
         if chosen.sum() < least:
             chosen[np.argsort(-rank, kind="stable")[:least]] = True
         return chosen
 
     def _may_stop(self) -> bool:
-        return (self._params.early_stop or self._guided) and self.reply.finish is not None
+        return (self._params.early_stop or self._constrained) and self.reply.finish is not None
 
 
 def _within_factor(confidence: Floats, factor: float) -> np.ndarray:

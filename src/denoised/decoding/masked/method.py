@@ -11,13 +11,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from denoised.decoding.guiding import Guide
+from denoised.decoding.constrained import Matcher
 from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.masked.decoder import MaskedDecoder
 from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.method import Decoder, Method, every_row
 from denoised.decoding.task import Task
-from denoised.steps import Attention, Ints, Rows
+from denoised.steps import Attention, Ints, Segment
 
 _EXACT = {
     "confidence_threshold": 0.0,
@@ -65,18 +65,22 @@ class MaskedMethod(MaskedParams, Method):
     def extra_tokens(self, suffix: int, *, may_be_cut: bool) -> int:
         return suffix
 
-    def largest_step(self, tokens: int, step_rows: int) -> Rows:
-        return Rows(np.zeros(tokens, np.int32), 0, tokens, Attention.TWO_WAY, every_row(tokens))
+    def largest_step(self, tokens: int, step_rows: int) -> Segment:
+        return Segment(
+            np.zeros(tokens, np.int32), 0, tokens, Attention.BIDIRECTIONAL, every_row(tokens)
+        )
 
-    def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Rows]:
+    def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
         masked, start = text.copy(), len(text) - outputs
         masked[start + 1 :: 4] = mask_token
-        return [Rows(masked, 0, len(text), Attention.TWO_WAY, start + every_row(outputs))] * 2
+        return [
+            Segment(masked, 0, len(text), Attention.BIDIRECTIONAL, start + every_row(outputs))
+        ] * 2
 
-    def decoder(self, task: Task, prefilled: int = 0, guide: Guide | None = None) -> Decoder:
+    def decoder(self, task: Task, prefilled: int = 0, matcher: Matcher | None = None) -> Decoder:
         rng = np.random.default_rng(task.seed)
 
         def plain(task: Task) -> MaskedDecoder:
-            return MaskedDecoder(task, self, rng, guide)
+            return MaskedDecoder(task, self, rng, matcher)
 
         return InfillDecoder(task, plain, task.max_tokens) if len(task.suffix) else plain(task)

@@ -6,7 +6,7 @@ import numpy as np
 
 from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.sampling import finite, uniforms
-from denoised.steps import Adjustment, Floats, Output, Question, Summary, draw, entropy_of
+from denoised.steps import Adjustment, Floats, Output, SampleResult, SampleSpec, draw, entropy_of
 
 # Filters choose among the likeliest tokens, so that whole rows never leave the device.
 CANDIDATES, MOST_CANDIDATES = 256, 1024
@@ -15,7 +15,7 @@ _COLDEST = 1e-4  # below this, dividing by the temperature could overflow
 
 @dataclass(frozen=True)
 class Picks:
-    summary: Summary  # after any filter, but for its confidences
+    result: SampleResult  # after any filter, but for its confidences
     rank: Floats  # the highest is committed first
 
 
@@ -33,7 +33,7 @@ def pick(
     # A filter changes neither the best token nor its untempered confidence.
     filtered = filters and not (greedy and params.ranking in ("confidence", "origin"))
     wanted = min(params.top_k or CANDIDATES, MOST_CANDIDATES) if filtered else 0
-    question = Question(
+    spec = SampleSpec(
         temperature=1.0 if greedy else params.temperature,
         uniforms=None if filtered else draws,
         adjustment=adjustment,
@@ -41,15 +41,15 @@ def pick(
         entropy=params.ranking == "entropy" and not filtered,
         candidates=max(wanted, alternatives, 2 if params.ranking == "topk_margin" else 0),
     )
-    summary = finite(output.summary(question))
+    result = finite(output.sample(spec))
     if filtered:
-        summary = _filter(summary, params, draws)
-    return Picks(summary, _rank(summary, params, rng))
+        result = _filter(result, params, draws)
+    return Picks(result, _rank(result, params, rng))
 
 
-def _filter(summary: Summary, params: MaskedParams, draws: Floats | None) -> Summary:
+def _filter(result: SampleResult, params: MaskedParams, draws: Floats | None) -> SampleResult:
     """The same summary for the distribution that top-p, top-k and min-p leave."""
-    probability = summary.candidate_probability
+    probability = result.candidate_probability
     keep = probability.cumsum(axis=1) - probability <= params.top_p
     keep[:, params.top_k or MOST_CANDIDATES :] = False
     keep &= probability >= params.min_p * probability[:, :1]
@@ -59,24 +59,24 @@ def _filter(summary: Summary, params: MaskedParams, draws: Floats | None) -> Sum
     rows = np.arange(len(probability))
     chosen = np.zeros_like(rows) if draws is None else draw(probability, draws)
     return replace(
-        summary,
-        drawn=summary.candidates[rows, chosen],
-        confidence=summary.candidate_confidence[rows, chosen],
+        result,
+        drawn=result.candidates[rows, chosen],
+        confidence=result.candidate_confidence[rows, chosen],
         probability=probability[rows, chosen],
         entropy=entropy_of(probability),
         candidate_probability=probability,
     )
 
 
-def _rank(summary: Summary, params: MaskedParams, rng: np.random.Generator) -> Floats:
+def _rank(result: SampleResult, params: MaskedParams, rng: np.random.Generator) -> Floats:
     match params.ranking:
         case "confidence":
-            return summary.confidence
+            return result.confidence
         case "origin":
-            return uniforms(rng, len(summary.drawn))
+            return uniforms(rng, len(result.drawn))
         case "maskgit_plus":
-            return summary.probability
+            return result.probability
         case "topk_margin":
-            return summary.candidate_probability[:, 0] - summary.candidate_probability[:, 1]
+            return result.candidate_probability[:, 0] - result.candidate_probability[:, 1]
         case "entropy":
-            return -summary.entropy
+            return -result.entropy

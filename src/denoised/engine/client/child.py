@@ -29,7 +29,7 @@ class Child:
     """Threads do the reading and writing: a pipe blocks while the engine is in a step."""
 
     def __init__(self, plan: Callable[[], Backend], longest: int) -> None:
-        # Or glibc would keep freed contexts of up to 32 MiB, which the books count as returned.
+        # Or glibc would keep freed contexts of up to 32 MiB, which we count as released.
         os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
         spawning = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawning.Pipe()

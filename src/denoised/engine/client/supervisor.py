@@ -24,7 +24,7 @@ class Supervisor:
     def __init__(
         self, engine: Engine, plan: Callable[[], Backend], planned: Planned, load: Load
     ) -> None:
-        """`plan` must give the same placement again, as the books were made for that one."""
+        """`plan` must give the same placement again, as memory is accounted for that one."""
         self._engine = engine
         self._plan = plan
         self._planned = planned

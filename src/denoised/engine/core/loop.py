@@ -8,7 +8,7 @@ from denoised.engine.core.pool import ContextPool
 from denoised.engine.core.prompt_cache import PromptCache
 from denoised.engine.messages import Cancel, Failed, FromEngine, Progress, Start
 from denoised.errors import RequestError
-from denoised.grammar.guides import Guides
+from denoised.grammar.matchers import Matchers
 from denoised.runtime.backend import Backend
 
 
@@ -20,13 +20,13 @@ class Loop:
         send: Callable[[FromEngine], None],
         *,
         batching: bool,
-        guides: Guides | None = None,
+        matchers: Matchers | None = None,
     ) -> None:
         self._backend = backend
         self._pool = pool
         self._send = send
         self._batching = batching
-        self._guides = guides
+        self._matchers = matchers
         self._jobs: dict[int, Job] = {}  # those that have waited longest for a step are first
         self.cache = PromptCache()
 
@@ -46,12 +46,12 @@ class Loop:
             self._send(Failed(message.job, error))
             return
         seconds = time.monotonic() - began
-        job = self._jobs[message.job] = Job(message, context, self.cache, self._guides)
-        job.effort.context_seconds = seconds
+        job = self._jobs[message.job] = Job(message, context, self.cache, self._matchers)
+        job.stats.context_seconds = seconds
         self._report(job.begin(self._batch_size()))
 
     def step(self) -> None:
-        # Ending a job may resize the scratch, so all outputs are read before any ends.
+        # Ending a job may resize the compute buffer, so all outputs are read first.
         for news in self._run(self._choose()):
             self._report(news)
 
@@ -66,7 +66,7 @@ class Loop:
     def _choose(self) -> list[Job]:
         chosen, rows = list[int](), 0
         for number, job in self._jobs.items():
-            more = rows + len(job.rows.tokens)
+            more = rows + len(job.segment.tokens)
             if not chosen or (self._batching and self._backend.has_room(len(chosen) + 1, more)):
                 chosen.append(number)
                 rows = more
@@ -78,7 +78,7 @@ class Loop:
     def _run(self, jobs: list[Job]) -> list[Progress | Failed]:
         began, running = time.monotonic(), self._batch_size()
         try:
-            outputs = self._backend.run([(job.context, job.rows) for job in jobs])
+            outputs = self._backend.run([(job.context, job.segment) for job in jobs])
         except RequestError as error:
             return [Failed(job.start.job, error) for job in jobs]
         pairs = zip(jobs, outputs, strict=True)

@@ -16,7 +16,7 @@ class ContextPool:
         self._load = load
         self._standing_tokens = load.pool_tokens if load.pool_size else _SMALLEST
         self._fresh: dict[int, int] = {}  # the tokens needed by each job that has a fresh context
-        self._resize_scratch()
+        self._resize_compute_buffer()
         self._warm = [backend.new_context(load.pool_tokens) for _ in range(load.pool_size)]
         for context in self._warm or [backend.new_context(_SMALLEST)]:
             backend.warm_up(context, self._standing_tokens)
@@ -29,7 +29,7 @@ class ContextPool:
         self._fresh[start.job] = start.needed_tokens
         with ExitStack() as undo:
             undo.callback(self._forget, start.job)
-            self._resize_scratch()
+            self._resize_compute_buffer()
             context = self._backend.new_context(start.context_tokens)
             undo.callback(context.free)
             self._check_margin()
@@ -45,7 +45,7 @@ class ContextPool:
 
     def _forget(self, job: int) -> None:
         del self._fresh[job]
-        self._resize_scratch()
+        self._resize_compute_buffer()
 
     def _check_margin(self) -> None:
         for gpu in self._backend.placement.readings():
@@ -56,5 +56,5 @@ class ContextPool:
                     retry_after=5,
                 )
 
-    def _resize_scratch(self) -> None:
+    def _resize_compute_buffer(self) -> None:
         self._backend.reserve(max([self._standing_tokens, *self._fresh.values()]))

@@ -58,7 +58,7 @@ def _start(pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, lon
     for operation in backend.declined_operations():
         log.warning(f"no GPU in use can do {operation}, so it falls back to the CPU")
     send(Ready(_unreported(footprint, load, before, backend.placement.readings())))
-    return Loop(backend, pool, send, batching=load.batching, guides=load.guides)
+    return Loop(backend, pool, send, batching=load.batching, matchers=load.matchers)
 
 
 def _serve(pipe: Pipe, loop: Loop, measure: Callable[[], None]) -> None:

@@ -51,12 +51,12 @@ class PromptCache:
             self._touch(names)  # reading them made the last one the youngest
         return kept * BLOCK_TOKENS
 
-    def keep(self, names: list[bytes], context: KVCache, encoded: int) -> None:
+    def keep(self, names: list[bytes], context: KVCache, prefilled: int) -> None:
         """Call it after each chunk, before a sliding layer writes over that."""
         shape = BLOCK_TOKENS, context.row_width
         size = 2 * shape[0] * shape[1]
         self._block_bytes = rounded_up(size, mmap.PAGESIZE) + _BOOKKEEPING
-        names = names[: min(encoded // BLOCK_TOKENS, self._limit // self._block_bytes)]
+        names = names[: min(prefilled // BLOCK_TOKENS, self._limit // self._block_bytes)]
         kept = self._touch(names)
         if not (new := names[kept:]):
             return
@@ -65,7 +65,7 @@ class PromptCache:
         pages = (mmap.mmap(-1, size, access=mmap.ACCESS_COPY) for _ in new)
         blocks = [np.frombuffer(each, np.float16).reshape(shape) for each in pages]
         # A NaN would outlive the request that made it.
-        if context.export(kept * BLOCK_TOKENS, encoded, blocks) and all(
+        if context.export(kept * BLOCK_TOKENS, prefilled, blocks) and all(
             np.isfinite(block[-1]).all() for block in blocks
         ):
             self._blocks.update(zip(new, blocks, strict=True))

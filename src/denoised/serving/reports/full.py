@@ -1,17 +1,17 @@
 """Audit records in the form of `--audit-full`."""
 
 from denoised.decoding.method import AuditFacts
-from denoised.serving.reports.books import Books
+from denoised.serving.reports.accounting import MemoryAccounting
 from denoised.serving.reports.readings import Json, Readings, sized
 from denoised.serving.reports.summary import cost_of, rate, request_facts, server_facts, slot_of
 from denoised.serving.trace import Asked, Moment, Trace
 
 
-def server_start(books: Books, port: int) -> Json:
-    settings, at_start = books.settings, books.at_start
+def server_start(accounting: MemoryAccounting, port: int) -> Json:
+    settings, at_start = accounting.settings, accounting.at_start
     return {
-        **server_facts(books, port),
-        **_engine(books, books.station.method.audit_facts()),
+        **server_facts(accounting, port),
+        **_engine(accounting, accounting.state.method.audit_facts()),
         "stream_chunk_chars": settings.stream_chunk_chars,
         "default_processing_tokens": settings.processing_tokens,
         "ctx_headroom_tokens": settings.ctx_headroom_tokens,
@@ -21,9 +21,9 @@ def server_start(books: Books, port: int) -> Json:
         "queue_timeout_ms": settings.queue_timeout_ms,
         "audit_summary": False,
         "audit_memory_pressure": settings.audit_memory_pressure,
-        **books.pool_shape(),
-        **books.costs(),
-        **books.policies(),
+        **accounting.pool_shape(),
+        **accounting.costs(),
+        **accounting.policies(),
         **at_start.os_memory(),
         **at_start.adapter(),
         **at_start.gpu_use("_at_start"),
@@ -31,17 +31,20 @@ def server_start(books: Books, port: int) -> Json:
     }
 
 
-def request_begin(books: Books, asked: Asked) -> Json:
-    return request_facts(asked) | {"scheduler": books.flat()}
+def request_begin(accounting: MemoryAccounting, asked: Asked) -> Json:
+    return request_facts(asked) | {"scheduler": accounting.flat()}
 
 
-def request_memory_admitted(books: Books, trace: Trace, then: Moment) -> Json:
+def request_memory_admitted(accounting: MemoryAccounting, trace: Trace, then: Moment) -> Json:
     wait_ms = int(1000 * trace.queue_seconds)
-    return _admission(books, trace, then) | {"queue_wait_ms": wait_ms, "memory": books.flat()}
+    return _admission(accounting, trace, then) | {
+        "queue_wait_ms": wait_ms,
+        "memory": accounting.flat(),
+    }
 
 
-def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
-    size, facts, now = trace.choices[0].size, trace.facts, books.now()
+def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment) -> Json:
+    size, facts, now = trace.choices[0].size, trace.facts, accounting.now()
     total, generation = trace.seconds, trace.generation_seconds
     raw_chars = sum(choice.raw_chars for choice in trace.choices)
     clean_chars = sum(choice.clean_chars for choice in trace.choices)
@@ -55,9 +58,9 @@ def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
             "seed": trace.seed,
             "eb_max_denoising_steps": facts.canvas_steps,
             "stream_requested": asked["stream"],
-            "context_pool_size": books.budget.pool_size,
-            **_engine(books, facts),
-            **books.policies(),
+            "context_pool_size": accounting.budget.pool_size,
+            **_engine(accounting, facts),
+            **accounting.policies(),
         },
         "tokens": {
             "prompt_tokens": trace.prompt_tokens,
@@ -70,7 +73,7 @@ def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
             "canvas_mode": facts.canvas_length > 0,
             "canvas_length": facts.canvas_length,
             "blocks_requested": trace.blocks_requested,
-            "blocks_completed": trace.effort.blocks if facts.canvas_length else 1,
+            "blocks_completed": trace.stats.blocks if facts.canvas_length else 1,
             "min_required_tokens": size.needed,
             "ctx_headroom_tokens": asked["ctx_headroom_tokens"],
             "n_ctx": size.n_ctx,
@@ -82,7 +85,7 @@ def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
         "timings_seconds": {
             "queue_wait": trace.queue_seconds,
             "tokenize": trace.tokenising_seconds,
-            "context_create": trace.effort.context_seconds,
+            "context_create": trace.stats.context_seconds,
             "diffusion_generate": generation,
             "detokenize_and_clean": sum(choice.parsing_seconds for choice in trace.choices),
             "total_request": total,
@@ -100,17 +103,17 @@ def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
             "clean_chars_per_sec_total": rate(clean_chars, total),
         },
         "memory": {
-            **books.costs(),
-            **books.pool_shape(),
-            **_admission(books, trace, then),
-            **sized("active_request_memory", books.booked, "_after_release"),
+            **accounting.costs(),
+            **accounting.pool_shape(),
+            **_admission(accounting, trace, then),
+            **sized("active_request_memory", accounting.reserved, "_after_release"),
             "context_reused": size.pooled,
             "context_pool_slot_id": slot_of(trace),
             **sized("os_total_physical", now.host.total),
             **now.adapter(),
-            **sized("gpu_budget", books.at_start.gpu.total, "_at_start"),
-            **(pressure if books.settings.audit_memory_pressure else {}),
-            "memory_status_after_release": books.flat(),
+            **sized("gpu_budget", accounting.at_start.gpu.total, "_at_start"),
+            **(pressure if accounting.settings.audit_memory_pressure else {}),
+            "memory_status_after_release": accounting.flat(),
         },
     }
 
@@ -119,25 +122,25 @@ def request_error(readings: Readings) -> Json:
     return {}
 
 
-def _engine(books: Books, facts: AuditFacts) -> Json:
-    wanted = books.settings.n_gpu_layers
+def _engine(accounting: MemoryAccounting, facts: AuditFacts) -> Json:
+    wanted = accounting.settings.n_gpu_layers
     return {
         "n_gpu_layers": wanted
         if isinstance(wanted, int)
-        else books.station.planned.offloaded_layers,
-        "n_threads": books.station.planned.threads,
+        else accounting.state.planned.offloaded_layers,
+        "n_threads": accounting.state.planned.threads,
         "diffusion_steps": facts.diffusion_steps,
-        "streaming_enabled": books.settings.streaming,
+        "streaming_enabled": accounting.settings.streaming,
     }
 
 
-def _admission(books: Books, trace: Trace, then: Moment) -> Json:
+def _admission(accounting: MemoryAccounting, trace: Trace, then: Moment) -> Json:
     return {
         "queue_ticket": trace.choices[0].ticket.number,
-        **sized("estimated_request_memory", cost_of(books, trace)),
+        **sized("estimated_request_memory", cost_of(accounting, trace)),
         "active_requests_after_admit": then.running,
         "queued_requests_after_admit": then.waiting,
-        **sized("active_request_memory", then.booked, "_after_admit"),
+        **sized("active_request_memory", then.reserved, "_after_admit"),
         **sized("queued_request_memory", then.waiting_bytes, "_after_admit"),
         **sized("os_available_physical", then.host_free, "_at_admit"),
         **sized("gpu_available_budget", then.gpu_free, "_at_admit"),

@@ -1,28 +1,26 @@
-"""The books as Prometheus metrics."""
+"""The memory accounting as Prometheus metrics."""
 
 from collections.abc import Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from denoised.serving.reports.books import Books
+from denoised.serving.reports.accounting import MemoryAccounting
 
 
-def gauges(books: Books | None, lost_records: int, *, healthy: bool) -> Iterator[Metric]:
+def gauges(
+    accounting: MemoryAccounting | None, lost_records: int, *, healthy: bool
+) -> Iterator[Metric]:
     yield GaugeMetricFamily("denoised_healthy", "1 when /health answers 200.", healthy)
     yield CounterMetricFamily("denoised_audit_records_lost", "Records not written.", lost_records)
-    if not books:
+    if not accounting:
         return
-    gate, station = books.gate, books.station
+    gate, state = accounting.gate, accounting.state
     yield GaugeMetricFamily("denoised_requests_running", "Admitted.", len(gate.running))
     yield GaugeMetricFamily("denoised_requests_waiting", "In the queue.", len(gate.waiting))
-    yield CounterMetricFamily(
-        "denoised_pool_hits", "Given a warm context.", station.queue.pool_hits
-    )
-    yield CounterMetricFamily(
-        "denoised_pool_misses", "Too long for one.", station.queue.pool_misses
-    )
-    yield CounterMetricFamily("denoised_engine_restarts", "Restarts.", station.supervisor.restarts)
-    yield _memory(books)
+    yield CounterMetricFamily("denoised_pool_hits", "Given a warm context.", state.queue.pool_hits)
+    yield CounterMetricFamily("denoised_pool_misses", "Too long for one.", state.queue.pool_misses)
+    yield CounterMetricFamily("denoised_engine_restarts", "Restarts.", state.supervisor.restarts)
+    yield _memory(accounting)
     # Routers read these, under vLLM's names.
     for name, meaning, value in (
         ("num_requests_running", "Admitted.", len(gate.running)),
@@ -30,23 +28,23 @@ def gauges(books: Books | None, lost_records: int, *, healthy: bool) -> Iterator
         (
             "kv_cache_usage_perc",
             "The share in use of the pool or budget, from 0 to 1.",
-            _usage(books),
+            _usage(accounting),
         ),
     ):
         alias = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
-        alias.add_metric([station.model.name], value)
+        alias.add_metric([state.model.name], value)
         yield alias
 
 
-def _memory(books: Books) -> Metric:
-    budget = books.budget
-    free = {name: reading.free for name, reading in books.monitor.readings().items()}
+def _memory(accounting: MemoryAccounting) -> Metric:
+    budget = accounting.budget
+    free = {name: reading.free for name, reading in accounting.monitor.readings().items()}
     kinds = {
         "limit": budget.limits,
         "model": budget.model,
         "pool": budget.pool,
-        "prompt_cache": books.cache,
-        "requests": books.gate.booked,
+        "prompt_cache": accounting.cache,
+        "requests": accounting.gate.reserved,
     }
     metric = GaugeMetricFamily("denoised_memory_bytes", "By device.", labels=["device", "kind"])
     for device in budget.totals:
@@ -57,10 +55,10 @@ def _memory(books: Books) -> Metric:
     return metric
 
 
-def _usage(books: Books) -> float:
+def _usage(accounting: MemoryAccounting) -> float:
     """Of whichever is fuller."""
-    gate = books.gate
-    shares = [gate.booked[name] / size for name, size in gate.rules.budget.items() if size]
+    gate = accounting.gate
+    shares = [gate.reserved[name] / size for name, size in gate.rules.budget.items() if size]
     if gate.rules.pool_size:
         shares.append(1 - len(gate.free_slots) / gate.rules.pool_size)
     return max(shares, default=0.0)

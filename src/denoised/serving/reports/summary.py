@@ -1,21 +1,21 @@
 """Audit records in the default, summary form."""
 
 from denoised.footprint import MIB
-from denoised.serving.reports.books import Books
+from denoised.serving.reports.accounting import MemoryAccounting
 from denoised.serving.reports.readings import Json, Readings
 from denoised.serving.trace import Asked, Moment, Trace
 
 
-def server_facts(books: Books, port: int) -> Json:
-    station, settings = books.station, books.settings
+def server_facts(accounting: MemoryAccounting, port: int) -> Json:
+    state, settings = accounting.state, accounting.settings
     return {
         "host": settings.host,
         "port": port,
-        "model_name": station.model.name,
-        "model_arch": station.model.description.file.architecture,
-        "model_path": str(station.model.description.file.path),
-        "canvas_length": station.method.audit_facts().canvas_length,
-        "default_max_tokens": max(settings.max_tokens or 0, 0) or station.usual_limit,
+        "model_name": state.model.name,
+        "model_arch": state.model.description.file.architecture,
+        "model_path": str(state.model.description.file.path),
+        "canvas_length": state.method.audit_facts().canvas_length,
+        "default_max_tokens": max(settings.max_tokens or 0, 0) or state.usual_limit,
         "max_concurrent_requests": max(settings.max_concurrent, 0),
         "http_worker_threads": settings.http_worker_threads,
     }
@@ -35,8 +35,8 @@ def request_facts(asked: Asked) -> Json:
     }
 
 
-def cost_of(books: Books, trace: Trace) -> int:
-    return sum(books.budget.of_primary(choice.size.cost) for choice in trace.choices)
+def cost_of(accounting: MemoryAccounting, trace: Trace) -> int:
+    return sum(accounting.budget.of_primary(choice.size.cost) for choice in trace.choices)
 
 
 def slot_of(trace: Trace) -> int:
@@ -49,23 +49,23 @@ def rate(count: int, seconds: float) -> float:
     return count / seconds if seconds else 0.0
 
 
-def server_start(books: Books, port: int) -> Json:
+def server_start(accounting: MemoryAccounting, port: int) -> Json:
     return {
-        "server": server_facts(books, port),
+        "server": server_facts(accounting, port),
         "memory": {
-            "model_mib": books.model / MIB,
-            **_limits(books),
-            **books.at_start.brief_gpu(),
-            "gpu_available_mib_at_start": books.at_start.gpu.free / MIB,
+            "model_mib": accounting.model / MIB,
+            **_limits(accounting),
+            **accounting.at_start.brief_gpu(),
+            "gpu_available_mib_at_start": accounting.at_start.gpu.free / MIB,
         },
     }
 
 
-def request_begin(books: Books, asked: Asked) -> Json:
+def request_begin(accounting: MemoryAccounting, asked: Asked) -> Json:
     return {"request": request_facts(asked)}
 
 
-def request_memory_admitted(books: Books, trace: Trace, then: Moment) -> Json:
+def request_memory_admitted(accounting: MemoryAccounting, trace: Trace, then: Moment) -> Json:
     return {
         "queue": {
             "ticket": trace.choices[0].ticket.number,
@@ -74,8 +74,8 @@ def request_memory_admitted(books: Books, trace: Trace, then: Moment) -> Json:
             "queued_requests": then.waiting,
         },
         "memory": {
-            "request_est_mib": cost_of(books, trace) / MIB,
-            "active_mib_after_admit": then.booked / MIB,
+            "request_est_mib": cost_of(accounting, trace) / MIB,
+            "active_mib_after_admit": then.reserved / MIB,
             "queued_mib_after_admit": then.waiting_bytes / MIB,
             "system_available_mib_at_admit": then.host_free / MIB,
             "gpu_available_mib_at_admit": then.gpu_free / MIB,
@@ -83,7 +83,7 @@ def request_memory_admitted(books: Books, trace: Trace, then: Moment) -> Json:
     }
 
 
-def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
+def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment) -> Json:
     size, generation = trace.choices[0].size, trace.generation_seconds
     return {
         "tokens": {
@@ -103,20 +103,20 @@ def generation_complete(books: Books, trace: Trace, then: Moment) -> Json:
             "n_ubatch": size.n_ubatch,
             "blocks": trace.blocks_requested,
             "canvas_length": trace.facts.canvas_length,
-            "request_est_mib": cost_of(books, trace) / MIB,
-            "model_mib": books.model / MIB,
+            "request_est_mib": cost_of(accounting, trace) / MIB,
+            "model_mib": accounting.model / MIB,
             "context_reused": size.pooled,
             "context_pool_slot": slot_of(trace),
-            "context_pool_mib": books.pool / MIB,
+            "context_pool_mib": accounting.pool / MIB,
         },
         "queue": {
             "ticket": trace.choices[0].ticket.number,
             "active_after_admit": then.running,
             "queued_after_admit": then.waiting,
-            "active_mib_after_admit": then.booked / MIB,
-            "active_mib_after_release": books.booked / MIB,
+            "active_mib_after_admit": then.reserved / MIB,
+            "active_mib_after_release": accounting.reserved / MIB,
         },
-        "memory": books.now().brief() | _limits(books),
+        "memory": accounting.now().brief() | _limits(accounting),
     }
 
 
@@ -124,5 +124,8 @@ def request_error(readings: Readings) -> Json:
     return {"memory": readings.brief()}
 
 
-def _limits(books: Books) -> Json:
-    return {"memory_limit_mib": books.limit / MIB, "safety_margin_mib": books.budget.margin / MIB}
+def _limits(accounting: MemoryAccounting) -> Json:
+    return {
+        "memory_limit_mib": accounting.limit / MIB,
+        "safety_margin_mib": accounting.budget.margin / MIB,
+    }

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import structlog
 from pydantic import BeforeValidator, Field
 
+from denoised.api.dialects.constraints import Format
 from denoised.api.dialects.fields import GenerationBody, TokenCount, TopCount, named
 from denoised.api.dialects.messages import (
     Arguments,
@@ -20,11 +21,10 @@ from denoised.api.dialects.messages import (
     Function,
     Message,
 )
-from denoised.api.dialects.structure import Format
-from denoised.api.http.bodies import Allowance, Wire, validated, within
+from denoised.api.http.bodies import JsonBudget, RequestModel, validated, within
 from denoised.chat.calls import NAME_CHARACTER
 from denoised.errors import InvalidRequest
-from denoised.grammar.structure import Shape
+from denoised.grammar.constraints import Constraint
 from denoised.serving.request import Request
 from denoised.settings import Settings
 
@@ -39,42 +39,42 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class _Said(Wire):
+class _Said(RequestModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
-class _FunctionCall(Wire):
+class _FunctionCall(RequestModel):
     call_id: str = ""
     name: str
     namespace: str | None = None
     arguments: Arguments = Field(default_factory=dict)
 
 
-class _FunctionOutput(Wire):
+class _FunctionOutput(RequestModel):
     call_id: str = ""
     output: Content
 
 
-class _ThoughtPart(Wire):
+class _ThoughtPart(RequestModel):
     text: str
 
 
-class _Thought(Wire):
+class _Thought(RequestModel):
     content: list[_ThoughtPart] = Field(default_factory=list)
     summary: list[_ThoughtPart] = Field(default_factory=list)
 
 
-class _Namespace(Wire):
+class _Namespace(RequestModel):
     name: Annotated[str, Field(pattern="^" + NAME_CHARACTER + "{1,128}$")]
     tools: list[dict[str, Any]]
 
 
-class Reasoning(Wire):
+class Reasoning(RequestModel):
     effort: Effort | None = None
 
 
-class TextOptions(Wire):
+class TextOptions(RequestModel):
     format: Format | None = None
 
 
@@ -103,11 +103,11 @@ class ResponsesBody(Conversation, GenerationBody):
     include: list[str] = Field(default_factory=list)
     metadata: dict[str, Any] | None = None
     truncation: Literal["disabled"] = "disabled"
-    _allowance: Allowance | None = None
+    _json_budget: JsonBudget | None = None
 
-    def model_post_init(self, allowance: Allowance | None) -> None:
+    def model_post_init(self, json_budget: JsonBudget | None) -> None:
         """Items are read later, and the JSON in their arguments counts with the body's."""
-        self._allowance = allowance
+        self._json_budget = json_budget
 
     @cached_property
     def functions(self) -> dict[str, tuple[str | None, Function]]:
@@ -129,8 +129,10 @@ class ResponsesBody(Conversation, GenerationBody):
         top = (self.top_logprobs or 0) if wants_logprobs else None
         return self.request_for([chat], settings, tools=self.calls(functions), top_logprobs=top)
 
-    def format_shapes(self) -> list[Shape]:
-        return self.text.format.shapes("text.format") if self.text and self.text.format else []
+    def format_constraints(self) -> list[Constraint]:
+        return (
+            self.text.format.as_constraints("text.format") if self.text and self.text.format else []
+        )
 
     def _functions(self) -> Iterator[tuple[str | None, Function]]:
         left_out = set()
@@ -172,7 +174,9 @@ class ResponsesBody(Conversation, GenerationBody):
                         p.text for p in thought.content or thought.summary
                     )
                 case "function_call":
-                    call = validated(_FunctionCall, item, "input", index, allowance=self._allowance)
+                    call = validated(
+                        _FunctionCall, item, "input", index, json_budget=self._json_budget
+                    )
                     turn = own_turn()
                     called = Called(
                         name=shown_as.get((call.namespace, call.name), call.name),

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from denoised.api.http.bodies import Wire, read_json
+from denoised.api.http.bodies import RequestModel, read_json
 from denoised.errors import InvalidRequest
-from denoised.grammar.structure import Shape
+from denoised.grammar.constraints import Constraint
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -26,7 +26,7 @@ def _either(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
-class JsonSchema(Wire):
+class JsonSchema(RequestModel):
     definition: Schema | None = _either("schema")
     strict: bool = False
 
@@ -37,17 +37,17 @@ class Format(JsonSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
-    def shapes(self, param: str) -> list[Shape]:
+    def as_constraints(self, param: str) -> list[Constraint]:
         given = self.json_schema or self
         if self.type == "text":
             return []
         if given.definition is None and self.type == "json_schema":
             raise InvalidRequest(f"{param}: the type json_schema needs a `schema`", param=param)
         schema = _ANY_OBJECT if given.definition is None else given.definition
-        return [Shape("json", schema, param, given.strict)]
+        return [Constraint("json", schema, param, given.strict)]
 
 
-class Constraints(Wire):
+class Constraints(RequestModel):
     regex: str | None = _either("regex", "guided_regex")
     """The whole answer matches this."""
     choice: Choices | None = _either("choice", "guided_choice")
@@ -57,7 +57,7 @@ class Constraints(Wire):
     json_schema: Schema | None = _either("json_schema", "guided_json")
     """The answer is JSON that is valid under this."""
 
-    def shapes(self, prefix: str = "") -> list[Shape]:
+    def as_constraints(self, prefix: str = "") -> list[Constraint]:
         given: list[tuple[Any, str, Any]] = [
             ("regex", "regex", self.regex),
             ("choice", "choice", self.choice),
@@ -65,7 +65,9 @@ class Constraints(Wire):
             ("json", "json" if prefix else "json_schema", self.json_schema),
         ]
         return [
-            Shape(kind, value, prefix + name) for kind, name, value in given if value is not None
+            Constraint(kind, value, prefix + name)
+            for kind, name, value in given
+            if value is not None
         ]
 
 
@@ -90,16 +92,16 @@ class Constrained(Constraints):
             if name.removeprefix("guided_") not in ours or value not in (False, "", [])
         }
 
-    def format_shapes(self) -> list[Shape]:
+    def format_constraints(self) -> list[Constraint]:
         """Those of the dialect's own field."""
         return []
 
-    def answer_shape(self) -> Shape | None:
-        shapes = self.format_shapes() + self.shapes()
+    def answer_constraint(self) -> Constraint | None:
+        given = self.format_constraints() + self.as_constraints()
         if nested := self.structured_outputs:
-            shapes += nested.shapes("structured_outputs.")
-            shapes += [Shape("json", _ANY_OBJECT, "structured_outputs")] * nested.json_object
-        if len(shapes) > 1:
-            first, second = shapes[0].param, shapes[1].param
+            given += nested.as_constraints("structured_outputs.")
+            given += [Constraint("json", _ANY_OBJECT, "structured_outputs")] * nested.json_object
+        if len(given) > 1:
+            first, second = given[0].param, given[1].param
             raise InvalidRequest(f"{second}: it cannot be used together with {first}", param=second)
-        return shapes[0] if shapes else None
+        return given[0] if given else None

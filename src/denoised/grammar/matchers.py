@@ -16,8 +16,8 @@ from denoised.grammar.checks import LIMITS, SPECIAL, Tokens, marker_name
 _KEPT_MATCHERS = 8
 
 
-class Matcher:
-    """A `Guide`."""
+class GrammarMatcher:
+    """A `Matcher`."""
 
     def __init__(self, matcher: LLMatcher, size: int) -> None:
         self._matcher = matcher
@@ -43,8 +43,8 @@ class Matcher:
         self._check()
         return np.unpackbits(bits, count=self._size, bitorder="little").astype(np.bool_)
 
-    def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._size)
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._matcher.deep_copy(), self._size)
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -54,7 +54,7 @@ class Matcher:
             )
 
 
-class Guides:
+class Matchers:
     """It loads nothing until a request brings a grammar."""
 
     def __init__(self, load: Callable[[], Tokenizer], syntax: Syntax, traits: Traits) -> None:
@@ -62,8 +62,8 @@ class Guides:
         self._syntax = syntax
         self._traits = traits
 
-    def guide(self, grammar: str) -> Matcher:
-        return Matcher(self._compiled(grammar).deep_copy(), self._traits.vocabulary_size)
+    def matcher(self, grammar: str) -> GrammarMatcher:
+        return GrammarMatcher(self._compiled(grammar).deep_copy(), self._traits.vocabulary_size)
 
     @cached_property
     def _compiled(self) -> Callable[[str], LLMatcher]:
@@ -91,7 +91,7 @@ def _encoder(tokenizer: Tokenizer, pieces: list[bytes]) -> Callable[[bytes], lis
     of_byte = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
 
     def encode(data: bytes) -> list[int]:
-        tokens = tokenizer.encode(tokenizer.markers.disguise(data.decode()), add_bos=False)
+        tokens = tokenizer.encode(tokenizer.markers.escape(data.decode()), add_bos=False)
         if b"".join(pieces[token] for token in tokens) == data:
             return tokens
         return [of_byte[byte] for byte in data]  # the tokeniser added or changed a character

@@ -1,23 +1,23 @@
-"""The gate's books as flat keys, for /memory and for audit records."""
+"""The memory accounting as flat keys, for /memory and for audit records."""
 
 import time
 
 from denoised.admission.monitor import Monitor
 from denoised.footprint import HOST, Bytes
 from denoised.serving.reports.readings import Json, Readings, sized
-from denoised.serving.station import Station
+from denoised.serving.state import ServerState
 from denoised.serving.trace import Moment
 
 
-class Books:
-    def __init__(self, station: Station, monitor: Monitor) -> None:
-        self.station = station
-        self.budget = budget = station.budget
+class MemoryAccounting:
+    def __init__(self, state: ServerState, monitor: Monitor) -> None:
+        self.state = state
+        self.budget = budget = state.budget
         self.settings = budget.settings
-        self.gate = station.queue.gate
+        self.gate = state.queue.gate
         self.monitor = monitor
         self.at_start = Readings.of(
-            monitor, station.at_start, budget.primary, self.settings.gpu_memory_policy
+            monitor, state.at_start, budget.primary, self.settings.gpu_memory_policy
         )
         self.model, self.pool, self.limit = map(
             budget.of_primary, (budget.model, budget.pool, budget.limits)
@@ -32,8 +32,8 @@ class Books:
         )
 
     @property
-    def booked(self) -> int:
-        return self.budget.of_primary(self.gate.booked)
+    def reserved(self) -> int:
+        return self.budget.of_primary(self.gate.reserved)
 
     @property
     def cache(self) -> Bytes:
@@ -45,7 +45,7 @@ class Books:
 
     def moment(self) -> Moment:
         gate, now = self.gate, self.now()
-        counts = len(gate.running), len(gate.waiting), self.booked, self.waiting_bytes
+        counts = len(gate.running), len(gate.waiting), self.reserved, self.waiting_bytes
         return Moment(time.monotonic(), *counts, now.host.free, now.gpu.free)
 
     def costs(self) -> Json:
@@ -89,12 +89,12 @@ class Books:
         }
 
     def flat(self) -> Json:
-        gate, queue, budget, now = self.gate, self.station.queue, self.budget, self.now()
-        tracked = self.model + self.pool + self.booked + budget.of_primary(self.cache)
+        gate, queue, budget, now = self.gate, self.state.queue, self.budget, self.now()
+        tracked = self.model + self.pool + self.reserved + budget.of_primary(self.cache)
         return {
             **self.costs(),
-            **sized("active_request_memory", self.booked),
-            **sized("peak_request_memory", budget.of_primary(queue.peak_booked)),
+            **sized("active_request_memory", self.reserved),
+            **sized("peak_request_memory", budget.of_primary(queue.peak_reserved)),
             **sized("queued_request_memory", self.waiting_bytes),
             **sized("peak_queued_request_memory", budget.of_primary(queue.peak_waiting)),
             **sized("tracked_total_with_safety", tracked + budget.margin),

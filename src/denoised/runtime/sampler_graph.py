@@ -1,4 +1,4 @@
-"""From logits to a few numbers a row, on the device: the fast path of `Output.summary`."""
+"""From logits to a few numbers a row, on the device: the fast path of `Output.sample`."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -11,17 +11,17 @@ from denoised.runtime.graph import Graph, shape
 from denoised.runtime.network import Network
 from denoised.runtime.soft_embeddings import soft_embeddings
 from denoised.runtime.store import read, write
-from denoised.steps import Ints, Question, Summary
+from denoised.steps import Ints, SampleResult, SampleSpec
 
 
-def signature(question: Question) -> Hashable:
+def signature(spec: SampleSpec) -> Hashable:
     """Questions with equal signatures run the same graph, with other inputs."""
-    adjusted = len(question.adjustment.tokens) if question.adjustment else 0
-    wanted = question.confidence, question.entropy, question.keep_soft_embeddings
-    return question.temperature, question.uniforms is None, adjusted, question.candidates, *wanted
+    adjusted = len(spec.adjustment.tokens) if spec.adjustment else 0
+    wanted = spec.confidence, spec.entropy, spec.keep_soft_embeddings
+    return spec.temperature, spec.uniforms is None, adjusted, spec.candidates, *wanted
 
 
-class SummaryGraph:
+class SamplerGraph:
     def __init__(self, graph: Graph, logits: Tensor, count: int) -> None:
         self._graph = graph
         self._vocabulary_size = shape(logits)[0]
@@ -30,9 +30,9 @@ class SummaryGraph:
         self._outputs: dict[str, Tensor] = {}
         self._logits = graph.get_rows(logits, self._input("rows", I32, count))
 
-    def feed(self, rows: Ints, question: Question) -> None:
-        values: dict[str, Any] = {"rows": rows, "uniforms": question.uniforms}
-        if change := question.adjustment:
+    def feed(self, rows: Ints, spec: SampleSpec) -> None:
+        values: dict[str, Any] = {"rows": rows, "uniforms": spec.uniforms}
+        if change := spec.adjustment:
             values |= {
                 "tokens": change.tokens,
                 "in_each_row": change.tokens[None].repeat(self.count, axis=0),
@@ -43,33 +43,31 @@ class SummaryGraph:
         for name, tensor in self._inputs.items():
             write(tensor, values[name])
 
-    def read(self) -> Summary:
+    def read(self) -> SampleResult:
         found = {name: read(each).reshape(self.count, -1) for name, each in self._outputs.items()}
-        return _as_summary(found)
+        return _as_result(found)
 
-    def ask(
-        self, question: Question, network: Network, soft: Tensor | None, first_row: int
-    ) -> None:
-        g, change = self._graph, question.adjustment
+    def ask(self, spec: SampleSpec, network: Network, soft: Tensor | None, first_row: int) -> None:
+        g, change = self._graph, spec.adjustment
         logits = self._adjusted(len(change.tokens)) if change else self._logits
-        tempered = g.softmax(logits, 1 / question.temperature)
-        plain = tempered if question.temperature == 1 else g.softmax(logits)
+        tempered = g.softmax(logits, 1 / spec.temperature)
+        plain = tempered if spec.temperature == 1 else g.softmax(logits)
         best = self._token(g.cast(g.argmax(logits), F32))
-        drawn = best if question.uniforms is None else self._draw(tempered)
+        drawn = best if spec.uniforms is None else self._draw(tempered)
         found = {"best": best, "drawn": drawn, "probability": g.gather(tempered, drawn)}
-        if question.confidence:
+        if spec.confidence:
             found["confidence"] = g.gather(plain, drawn)
-        if question.entropy:
+        if spec.entropy:
             surprise = g.log(g.clamp(tempered, 1e-30, 1.0))
             found["entropy"] = g.scale(g.sum_rows(g.mul(surprise, tempered)), -1.0)
-        if question.candidates:
-            top = g.top_k_unsorted(logits, min(question.candidates, self._vocabulary_size))
+        if spec.candidates:
+            top = g.top_k_unsorted(logits, min(spec.candidates, self._vocabulary_size))
             top = self._valid(g.cast(top, F32))
             found["candidates"] = top
             found["candidate_probability"] = g.gather(tempered, top)
             found["candidate_confidence"] = g.gather(plain, top)
         self._outputs = {name: g.output(tensor) for name, tensor in found.items()}
-        if soft and question.keep_soft_embeddings:
+        if soft and spec.keep_soft_embeddings:
             expected = soft_embeddings(g, network.transposed_embeddings, tempered)
             g.run(g.copy_into(expected, g.rows(soft, first_row, self.count)))
 
@@ -108,14 +106,14 @@ class SummaryGraph:
         return self._inputs[name]
 
 
-def _as_summary(found: dict[str, NDArray[Any]]) -> Summary:
+def _as_result(found: dict[str, NDArray[Any]]) -> SampleResult:
     zeros = np.zeros((len(found["best"]), 1), np.float32)
     order = (-found.get("candidate_confidence", zeros[:, :0])).argsort(axis=1, kind="stable")
 
     def likeliest_first(name: str) -> NDArray[Any]:
         return np.take_along_axis(found[name], order, axis=1) if name in found else zeros[:, :0]
 
-    return Summary(
+    return SampleResult(
         best=found["best"][:, 0],
         drawn=found["drawn"][:, 0],
         confidence=found.get("confidence", zeros)[:, 0],

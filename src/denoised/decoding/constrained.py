@@ -7,16 +7,16 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from denoised.decoding.reply import Odds
+from denoised.decoding.reply import TokenLogprobs
 from denoised.errors import GenerationFailed
 from denoised.steps import NEVER, HostOutput, Ints, Output
 
 Flags = NDArray[np.bool_]
 # The token for a slot among those allowed, unless the step has no row for that slot.
-Choose = Callable[[int, "Guide"], tuple[int, Odds] | None]
+Choose = Callable[[int, "Matcher"], tuple[int, TokenLogprobs] | None]
 
 
-class Guide(Protocol):
+class Matcher(Protocol):
     """A place in a grammar."""
 
     @property
@@ -31,33 +31,33 @@ class Guide(Protocol):
 
     def allowed(self) -> Flags: ...
 
-    def copy(self) -> "Guide": ...
+    def copy(self) -> "Matcher": ...
 
 
 @dataclass
 class Path:
     tokens: list[int] = field(default_factory=list)
-    supplied: dict[int, Odds] = field(default_factory=dict)  # those that were not proposed
+    supplied: dict[int, TokenLogprobs] = field(default_factory=dict)  # those that were not proposed
     overruled: bool = False  # a settled token was refused, so none after it counts
 
 
-def follow(guide: Guide, proposed: Ints, settled: Flags, room: int, choose: Choose) -> Path:
+def follow(matcher: Matcher, proposed: Ints, settled: Flags, room: int, choose: Choose) -> Path:
     path = Path()
-    while (at := len(path.tokens)) < room and not guide.complete:
+    while (at := len(path.tokens)) < room and not matcher.complete:
         offered = at < len(settled) and settled[at] and not path.overruled
-        if offered and guide.accept(token := int(proposed[at])):
+        if offered and matcher.accept(token := int(proposed[at])):
             path.tokens.append(token)
             continue
         path.overruled |= bool(offered)
-        if forced := guide.take_forced(room - at):
+        if forced := matcher.take_forced(room - at):
             for slot, token in enumerate(forced, at):
                 path.overruled |= bool(
                     slot < len(settled) and settled[slot] and proposed[slot] != token
                 )
-                path.supplied[slot] = Odds(0.0, [(token, 0.0)])
+                path.supplied[slot] = TokenLogprobs(0.0, [(token, 0.0)])
             path.tokens += forced
-        elif offered and (chosen := choose(at, guide)):
-            if not guide.accept(chosen[0]):  # or the next step would try the same again
+        elif offered and (chosen := choose(at, matcher)):
+            if not matcher.accept(chosen[0]):  # or the next step would try the same again
                 raise GenerationFailed("the model has no token that the grammar allows")
             path.tokens.append(chosen[0])
             path.supplied[at] = chosen[1]
@@ -66,10 +66,10 @@ def follow(guide: Guide, proposed: Ints, settled: Flags, room: int, choose: Choo
     return path
 
 
-def forced_start(guide: Guide, room: int) -> Path:
-    return follow(guide, np.empty(0, np.int32), np.empty(0, np.bool_), room, lambda *_: None)
+def forced_start(matcher: Matcher, room: int) -> Path:
+    return follow(matcher, np.empty(0, np.int32), np.empty(0, np.bool_), room, lambda *_: None)
 
 
-def allowed_only(output: Output, row: int, guide: Guide) -> Output:
+def allowed_only(output: Output, row: int, matcher: Matcher) -> Output:
     logits = output.logits(np.array([row], np.int32))
-    return HostOutput(np.where(guide.allowed(), logits, np.float32(NEVER)))
+    return HostOutput(np.where(matcher.allowed(), logits, np.float32(NEVER)))

@@ -1,4 +1,4 @@
-"""The live canvas of one choice. A picture is drawn only when its reader is ready for one."""
+"""The live canvas of one choice. A snapshot is drawn only when its reader is ready for one."""
 
 import copy
 from collections.abc import Callable
@@ -6,22 +6,22 @@ from collections.abc import Callable
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Piece, ReplyParser, Text
 from denoised.decoding.reply import Draft
-from denoised.serving.events import Picture, Redraw, Span
+from denoised.serving.events import PreviewUpdate, Snapshot, Span
 
 
-class Sketch:
+class Preview:
     def __init__(
         self,
         choice: int,
         parser: ReplyParser,
         end_tokens: frozenset[int],
-        publish: Callable[[Redraw], None],
+        publish: Callable[[PreviewUpdate], None],
     ) -> None:
         self._choice = choice
         self._parser = parser
         self._end_tokens = end_tokens
         self._publish = publish
-        self._final = Picture([], [], 0, 0.0)
+        self._final = Snapshot([], [], 0, 0.0)
         self._draft: Draft | None = None
         self._announced = False
 
@@ -33,31 +33,33 @@ class Sketch:
         self._draft, self._final.step, self._final.progress = draft, step, progress
         if not self._announced:
             self._announced = True
-            self._publish(Redraw(self._choice, self._draw))
+            self._publish(PreviewUpdate(self._choice, self._draw))
 
     def drop_draft(self) -> None:
         """It stood behind a place that the parser has left."""
         self._draft = None
 
-    def _draw(self) -> Picture | None:
+    def _draw(self) -> Snapshot | None:
         self._announced, draft = False, self._draft
         if not draft:
             return None
-        picture, parser = copy.deepcopy(self._final), self._parser.fork()
-        for token, settled, sureness in zip(
-            draft.tokens, draft.settled, draft.sureness, strict=True
+        snapshot, parser = copy.deepcopy(self._final), self._parser.fork()
+        for token, settled, confidence in zip(
+            draft.tokens, draft.settled, draft.confidence, strict=True
         ):
             if token in self._end_tokens:
                 break
-            _paint(picture, parser.feed([token]), settled, 1.0 if settled else round(sureness, 2))
-        return picture
+            _paint(
+                snapshot, parser.feed([token]), settled, 1.0 if settled else round(confidence, 2)
+            )
+        return snapshot
 
 
-def _paint(picture: Picture, pieces: list[Piece], settled: bool, confidence: float) -> None:
+def _paint(snapshot: Snapshot, pieces: list[Piece], settled: bool, confidence: float) -> None:
     for piece in pieces:
         if isinstance(piece, ToolCall) or not piece.text:
             continue
-        spans = picture.answer if isinstance(piece, Text) else picture.thought
+        spans = snapshot.answer if isinstance(piece, Text) else snapshot.thought
         if settled and spans and spans[-1].settled:
             spans[-1].text += piece.text
         else:

@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Station:
+class ServerState:
     model: Model
     engine: Engine
     supervisor: Supervisor
@@ -59,7 +59,7 @@ class Station:
         return self.method.default_limit or 0
 
 
-async def open_station(settings: Settings, monitor: Monitor) -> Station:
+async def load_state(settings: Settings, monitor: Monitor) -> ServerState:
     if settings.require_gpu and not (settings.model and settings.model.exists()):
         await _in_background(partial(_check_devices, settings))
     description = await _in_background(lambda: describe(locate(settings)))
@@ -83,7 +83,7 @@ async def open_station(settings: Settings, monitor: Monitor) -> Station:
     gate = Gate(budget.rules(), monitor.readings if settings.gpu_memory_guard else dict)
     on_graph = planned.backend == "graph"
     same_plan = partial(plan_backend, description.file.path, _pinned(settings, planned))
-    return Station(
+    return ServerState(
         model=model,
         engine=engine,
         supervisor=Supervisor(engine, same_plan, planned, load),
@@ -133,7 +133,7 @@ def _load(settings: Settings, budget: Budget, model: Model) -> Load:
     checks = settings.gpu_memory_guard and settings.post_context_memory_check
     least_free = budget.margin // 2 if checks else 0
     clear, batching = settings.context_pool_clear, settings.cont_batching
-    return Load(budget.pool_size, budget.pool_tokens, clear, least_free, batching, model.guides())
+    return Load(budget.pool_size, budget.pool_tokens, clear, least_free, batching, model.matchers())
 
 
 async def _in_background(work: Callable[[], Result]) -> Result:

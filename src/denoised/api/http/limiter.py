@@ -19,18 +19,18 @@ Result = TypeVar("Result")
 _SMALL = 64 << 10
 
 
-class Intake:
+class BodyLimiter:
     def __init__(self, settings: Settings, workers: Executor) -> None:
         self.settings = settings
         self.workers = workers
         self.held = 0
 
 
-class Delivery:
+class BodyReader:
     """One body. It counts from its first byte until `release`."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, limiter: BodyLimiter) -> None:
+        self._limiter = limiter
         self._held = 0
 
     async def read(self, http: Request, shape: type[Body]) -> Body:
@@ -44,28 +44,28 @@ class Delivery:
                 self._hold(max(len(raw) - _SMALL, 0))
         except ClientDisconnect:
             raise ClientLeft("the client left before it had sent its request") from None
-        return await self.work(lambda: parse_body(bytes(raw), shape, self._intake.settings))
+        return await self.work(lambda: parse_body(bytes(raw), shape, self._limiter.settings))
 
     async def work(self, job: Callable[[], Result]) -> Result:
         """Off the event loop, if the body is large."""
         if not self._held:
             return job()
-        return await asyncio.get_running_loop().run_in_executor(self._intake.workers, job)
+        return await asyncio.get_running_loop().run_in_executor(self._limiter.workers, job)
 
     def release(self) -> None:
         self._hold(0)
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._intake.settings.max_body_mb * MIB):
+        if size > (limit := self._limiter.settings.max_body_mb * MIB):
             raise BodyTooLarge(
                 f"the body is above this server's limit of {limit} bytes (--max-body-mb)",
                 numbers={"amount": size, "limit": limit},
             )
 
     def _hold(self, size: int) -> None:
-        intake, settings = self._intake, self._intake.settings
+        limiter, settings = self._limiter, self._limiter.settings
         total, limit = (
-            intake.held + size - self._held,
+            limiter.held + size - self._held,
             max(settings.max_intake_mb, settings.max_body_mb) * MIB,
         )
         if total > limit:
@@ -74,4 +74,4 @@ class Delivery:
                 numbers={"amount": total, "limit": limit},
                 retry_after=2,
             )
-        intake.held, self._held = total, size
+        limiter.held, self._held = total, size

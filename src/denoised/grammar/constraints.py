@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
-class Shape:
+class Constraint:
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
     param: str  # the field that an error names
@@ -14,9 +14,9 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Structure:
-    answer: Shape | None  # None is any text
-    tools: dict[str, Shape | None]  # the arguments of each; None is any object
+class Constraints:
+    answer: Constraint | None  # None is any text
+    tools: dict[str, Constraint | None]  # the arguments of each; None is any object
     must_call: bool = False
     many_calls: bool = True
 
