@@ -13,6 +13,7 @@ from denoised.errors import NotReady
 from denoised.serving.recorder import Recorder
 from denoised.serving.trace import Caller
 from denoised.settings import Settings
+from denoised.telemetry.logs import stderr
 from scripts.support.server import COMMAND, Server, environment, refusal, wait_until
 
 
@@ -134,5 +135,6 @@ def test_no_record_is_built_unless_it_is_wanted(audit, readings):
     with mock.patch.object(monitor, "host", wraps=monitor.host) as host:
         recorder.closed(recorder.arrived("/v1/completions", Caller("a")), NotReady("loading"))
     monitor.stop()
+    stderr().flush()
     assert host.call_count == readings
     assert b'rejections_total{cause="model_loading"} 1' in recorder.metrics.render([])
