@@ -10,8 +10,7 @@ import pytest
 
 from denoised import cgroups
 from denoised.admission import monitor as monitoring
-from denoised.admission import probes
-from denoised.admission.monitor import Monitor
+from denoised.admission.monitor import Monitor, read_host
 from denoised.footprint import GpuReading
 from scripts.support.server import wait_until
 from tests.support.files import tree
@@ -40,22 +39,22 @@ V1 = {
 @pytest.mark.parametrize("files", [V1, V2])
 def test_a_cgroup_or_its_ancestor_bounds_the_host(tmp_path, files):
     root = tree(tmp_path, files)
-    reading = probes.read_host(0, root)
+    reading = read_host(0, root)
     assert (reading.total, reading.free, reading.source) == (1000, 500, "cgroup")
-    assert probes.read_host(250, root).free == 250  # mapped weights are page cache that we need
+    assert read_host(250, root).free == 250  # mapped weights are page cache that we need
     assert list(cgroups.cpu_quotas(root)) == [2]
 
 
 def test_a_model_in_the_page_cache_of_a_restarted_pod_counts_as_free(tmp_path):
     cached = {"sys/fs/cgroup/pod/memory.stat": "anon 250\ninactive_file 0\nactive_file 650\n"}
-    assert probes.read_host(0, tree(tmp_path, V2 | cached)).free == 750
+    assert read_host(0, tree(tmp_path, V2 | cached)).free == 750
 
 
 @pytest.mark.parametrize(
     "files", [{}, V1 | {"sys/fs/cgroup/memory/memory.limit_in_bytes": str(2**63 - 4096)}]
 )
 def test_without_a_limit_the_host_counts(tmp_path, files):
-    assert probes.read_host(0, tree(tmp_path, files)).total == psutil.virtual_memory().total
+    assert read_host(0, tree(tmp_path, files)).total == psutil.virtual_memory().total
 
 
 @pytest.fixture
@@ -71,7 +70,7 @@ def nvml(monkeypatch):
     fake = SimpleNamespace(
         nvmlInit=lambda: None, nvmlDeviceGetHandleByPciBusId=str, nvmlDeviceGetMemoryInfo=memory
     )
-    monkeypatch.setattr(probes, "pynvml", fake)
+    monkeypatch.setattr(monitoring, "pynvml", fake)
     return cards
 
 

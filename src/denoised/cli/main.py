@@ -8,9 +8,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from denoised import __version__
-from denoised.cli.audit.options import AuditOptions
-from denoised.cli.bench.options import BenchOptions
-from denoised.cli.plan.options import PlanOptions
+from denoised.cli.options import AuditOptions, BenchOptions, PlanOptions
 from denoised.errors import StartupError
 from denoised.settings import Settings
 from denoised.settings.flags import Group, add_flags, flags, groups, off_flags

@@ -67,7 +67,7 @@ class Compiler:
         return await asyncio.shield(self._running[key])
 
     def _run(self, job: bytes, param: str) -> bytes:
-        command = [sys.executable, "-P", "-m", "denoised.grammar.worker"]
+        command = [sys.executable, "-P", "-m", "denoised.grammar.composing"]
         try:
             return subprocess.run(
                 command, input=job, capture_output=True, check=True, timeout=self._most_seconds

@@ -1,7 +1,9 @@
 """The grammar of a whole reply: a thought that is free, then an answer or calls."""
 
 import json
+import pickle
 import re
+import sys
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -19,6 +21,7 @@ from denoised.grammar.schemas import prepared
 
 _ANY_OBJECT = Constraint("json", {"type": "object"}, "tools")
 _PASSED_OVER = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?:#|//).*|/(?:[^/\\\n]|\\.)+/')
+_LONGEST_DETAIL = 600
 
 
 def compose(constraints: Constraints, syntax: Syntax, tokens: Collection[str]) -> Grammar:
@@ -106,3 +109,14 @@ def _as_lark(constraint: Constraint) -> str:
 
 def _refusal(param: str, reason: str) -> InvalidRequest:
     return InvalidRequest(f"{param}: it cannot be compiled", param=param, detail=reason)
+
+
+if __name__ == "__main__":
+    try:
+        result: object = compose(*pickle.load(sys.stdin.buffer))
+    except InvalidRequest as error:
+        error.detail = " ".join(error.detail.replace("<non-verbose/>", "").split())[
+            :_LONGEST_DETAIL
+        ]
+        result = error
+    pickle.dump(result, sys.stdout.buffer)

@@ -5,10 +5,9 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from denoised.cli.audit import text
-from denoised.cli.audit.lines import STANDARD_INPUT
-from denoised.cli.audit.options import AuditOptions
-from denoised.cli.audit.records import Entry, Reader
+from denoised.cli.audit.records import STANDARD_INPUT, Entry, Reader
 from denoised.cli.audit.tally import Json, Tally, written
+from denoised.cli.options import AuditOptions
 from denoised.errors import StartupError
 
 

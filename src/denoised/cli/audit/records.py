@@ -1,15 +1,28 @@
 """The few keys of a record that a digest reads, wherever each form of the log keeps them."""
 
+import gzip
+import io
+import json
+import sys
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from datetime import datetime
+from functools import partial
 from itertools import chain
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from denoised.cli.audit.lines import lines_of
+from denoised.errors import StartupError
+
+STANDARD_INPUT = "-"
+_TORN = '{"event"'  # stands for the lost end of a damaged archive
+_LONGEST_LINE = 1 << 20
+_SNIFFED = 4
 
 Amount = Annotated[float, Meta(ge=0, le=1e15)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -100,7 +113,7 @@ class Reader:
 
     def read(self, names: Sequence[str]) -> Iterator[Entry]:
         """Oldest file first, as a request may begin in one rotated file and close in the next."""
-        files = [self._entries(lines_of(name)) for name in dict.fromkeys(names)]
+        files = [self._entries(_lines_of(name)) for name in dict.fromkeys(names)]
         started = [(first, rest) for rest in files if (first := next(rest, None))]
         started.sort(key=lambda each: each[0][0].timestamp)
         return chain.from_iterable(chain([first], rest) for first, rest in started)
@@ -125,3 +138,23 @@ class Reader:
             return
         is_record = last >= 0 or "[audit]" in line or '{"event"'.startswith(line.strip() or " ")
         self.skipped["damaged" if is_record else "other"] += 1
+
+
+def _lines_of(name: str) -> Iterator[str]:
+    """A line that is too long for a record comes in pieces."""
+    try:
+        with ExitStack() as stack:
+            stream: Any = sys.stdin.buffer
+            if name != STANDARD_INPUT:
+                stream = stack.enter_context(Path(name).open("rb"))
+            if stream.peek(_SNIFFED).startswith(b"\x1f\x8b"):
+                stream = gzip.GzipFile(fileobj=stream)
+            # A log that was truncated under its writer starts with zeros, and is not UTF-32.
+            start = stream.peek(_SNIFFED)[:_SNIFFED].replace(b"\0\0", b"")
+            text = io.TextIOWrapper(stream, json.detect_encoding(start), "replace")
+            stack.callback(text.detach)
+            yield from iter(partial(text.readline, _LONGEST_LINE), "")
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        yield _TORN
+    except OSError as error:
+        raise StartupError(f"cannot read {name}: {error.strerror}") from None

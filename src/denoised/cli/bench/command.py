@@ -14,10 +14,10 @@ from tqdm import tqdm
 from denoised import __version__
 from denoised.cli.bench import report
 from denoised.cli.bench.client import Client
-from denoised.cli.bench.options import BenchOptions
 from denoised.cli.bench.own_server import OwnServer, own_server
 from denoised.cli.bench.prompts import prompt
 from denoised.cli.bench.rounds import Round, run_round
+from denoised.cli.options import BenchOptions
 from denoised.errors import StartupError
 from denoised.settings import Settings
 from denoised.settings.decoding import DecodingOptions

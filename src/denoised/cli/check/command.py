@@ -1,16 +1,39 @@
-"""`denoised check`"""
+"""Runs the trials, compares them, and prints what a bug report needs."""
 
 import multiprocessing
 import os
+import platform
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
-from denoised.cli.check import report
+import numpy as np
+
+from denoised import __version__
+from denoised.admission.budget import fits_gpus
+from denoised.chat.tokenizer import Tokenizer
+from denoised.cli.check.trial import ROWS, Trial, run_trial
 from denoised.errors import RequestError, StartupError
 from denoised.fetch.locate import locate
+from denoised.footprint import HOST, MIB
+from denoised.models.description import describe
 from denoised.models.loading import gpus_in_use
+from denoised.runtime.devices import cpu, describe_devices
 from denoised.settings import Settings
+from denoised.steps import Floats
 from denoised.telemetry.logs import configure_logs, stderr
+
+_TEXT = (
+    "The river rises in the mountains and flows west to the sea. On its way it passes three towns, "
+    "and each has a stone bridge. In spring the snow melts, and the water is high and cold. "
+)
+# For the median row's error, as a share of its spread. Unrelated logits give 1.4. Rounding can
+# send a row to another expert, which changes it by far more than the rounding itself.
+_DENSE_TOLERANCE, _EXPERTS_TOLERANCE = 0.15, 0.35
+_SAMPLING_TOLERANCE = 0.02
 
 
 def check(settings: Settings) -> int:
@@ -29,6 +52,76 @@ def _run(settings: Settings) -> bool:
     configure_logs(settings.log_level)
     try:
         gpus_in_use(settings)  # a wrong choice of devices must not cost a download
-        return report.check(locate(settings), settings)
+        return check_model(locate(settings), settings)
     finally:
         stderr().flush()
+
+
+def check_model(path: Path, settings: Settings) -> bool:
+    """Returns whether all is well."""
+    model, gpus = describe(path), gpus_in_use(settings)
+    vocabulary = model.load_vocabulary()
+    traits = model.traits(vocabulary, settings.mask_token, settings.shift_logits)
+    text = np.array(Tokenizer(vocabulary).encode(_TEXT * 3)[: 2 * ROWS], np.int32)
+    # Real text, because noise makes experts flip.
+    steps = model.family.method.check_steps(text, ROWS, traits.mask_token)
+    has_experts = f"{model.file.architecture}.expert_count" in model.file.metadata
+    tolerance = _EXPERTS_TOLERANCE if has_experts else _DENSE_TOLERANCE
+
+    def trial(**changes: Any) -> Trial:
+        changed = settings.model_copy(update={"n_batch": 0, "n_ubatch": 0} | changes)
+        return run_trial(path, changed, partial(fits_gpus, changed, model.usual_context), steps)
+
+    _say(f"denoised {__version__}, llama-cpp-python {version('llama-cpp-python')}")
+    _say(f"Python {platform.python_version()} on {platform.platform()}")
+    _say(describe_devices([cpu(), *gpus]))
+    _say(f"Model: {path.name} ({model.file.architecture})")
+    ours = trial()
+    verdicts = _describe(ours, settings)
+    plain = trial(n_gpu_layers=0, flash_attn="off", repack=False).logits
+    advice = "-fa off, then --no-repack or --cpu-moe, then -ngl 0"
+    verdicts.append(_compare("the plain CPU path", ours.logits, plain, tolerance, advice))
+    if model.family.known_to_llama and ours.backend == "graph":
+        theirs = trial(backend="llama").logits
+        verdicts.append(_compare("libllama", ours.logits, theirs, tolerance, "--backend llama"))
+    _say("All checks passed." if all(verdicts) else "A check failed. Please report this output.")
+    return all(verdicts)
+
+
+def _describe(trial: Trial, settings: Settings) -> list[bool]:
+    layers = ", ".join(f"{count} on {name}" for name, count in trial.layers.items())
+    _say(f"Back end: {trial.backend}. Layers, with the head: {layers}")
+    _say(f"A step with {ROWS} rows of logits: {1000 * trial.step_seconds:.1f} ms")
+    _say(f"Operations that fall back to the CPU: {', '.join(trial.declined) or 'none'}")
+    verdicts = []
+    for name, predicted in trial.predicted.items():
+        taken, margin = trial.taken[name], settings.memory_safety_margin_mb * MIB
+        line = f"Memory on {name}: predicted {predicted / MIB:.0f} MiB, took {taken / MIB:.0f} MiB"
+        # The server measures a GPU's own libraries at warm-up, and reserves that too.
+        allowed = predicted + margin * (1 if name == HOST else 2)
+        verdicts.append(_verdict(line, taken <= allowed, "a larger --memory-safety-margin-mb"))
+    line = f"Sampling against NumPy: off by {trial.sampling_error:.1e}"
+    agrees = trial.sampling_error < _SAMPLING_TOLERANCE
+    return [
+        *verdicts,
+        _verdict(line, agrees, "--backend llama or -ngl 0, or download the file again"),
+    ]
+
+
+def _compare(name: str, ours: Floats, theirs: Floats, tolerance: float, advice: str) -> bool:
+    errors = (ours - theirs).std(axis=1) / theirs.std(axis=1)
+    same = (ours.argmax(axis=1) == theirs.argmax(axis=1)).mean()
+    line = (
+        f"Logits against {name}: median error {np.median(errors):.3f} (at most {tolerance}), "
+        f"worst {errors.max():.3f}, same best token in {same:.0%}"
+    )
+    return _verdict(line, bool(np.median(errors) <= tolerance), advice)
+
+
+def _verdict(line: str, good: bool, advice: str) -> bool:
+    _say(f"{line}: ok" if good else f"{line}: MISMATCH. Try {advice}")
+    return good
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)

@@ -1,15 +1,37 @@
-"""`denoised plan`"""
+"""`denoised plan`: prints a plan as text or as JSON."""
 
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from denoised.cli.plan import report
-from denoised.cli.plan.options import PlanOptions
-from denoised.cli.plan.planner import Planner
+from denoised.cli.options import PlanOptions
+from denoised.cli.plan.planner import Change, Plan, Planner
 from denoised.fetch.locate import locate
+from denoised.footprint import MIB
+from denoised.models.description import Description
 from denoised.settings import Settings
+from denoised.settings.flags import flag
+from denoised.tables import printable, table
 from denoised.telemetry.logs import configure_logs, stderr
+
+Json = dict[str, Any]
+
+_COLUMNS = {
+    "weights": "Weights",
+    "contexts": "Contexts",
+    "scratch": "Compute",
+    "margin": "Margin",
+    "needed": "Needed",
+    "available": "Available",
+}
+_PCIE_BYTES_A_SECOND = 25e9  # the best that PCIe 4.0 x16 gives
+_LIMITS = {
+    "concurrency": "--max-concurrent allows no more",
+    "context_pool": "one in each warm context; -np asks for more",
+    "memory_limit": "memory holds no more",
+    "free_memory": "free memory holds no more",
+}
 
 
 def plan(options: PlanOptions, settings: Settings) -> int:
@@ -20,8 +42,100 @@ def plan(options: PlanOptions, settings: Settings) -> int:
             planner = Planner(locate(settings, headers_into=Path(folder)), options)
             found = planner.plan(settings)
             advice = [] if found.at_once else planner.remedies(settings)
-            facts = report.facts(planner.model, found, advice)
+            facts = _facts(planner.model, found, advice)
     finally:
         stderr().flush()
-    print(json.dumps(facts, indent=2) if options.print_json else report.text(facts))
+    print(json.dumps(facts, indent=2) if options.print_json else _text(facts))
     return 0 if found.at_once else 1
+
+
+def _facts(model: Description, plan: Plan, remedies: list[tuple[Change, Plan]]) -> Json:
+    budget = plan.budget
+    return {
+        "model": budget.settings.alias or model.name,
+        "architecture": model.file.architecture,
+        "fits": plan.at_once > 0,
+        "concurrency": plan.at_once,
+        "concurrency_asked": max(budget.settings.max_concurrent, 0) or None,
+        "binding_limit": plan.binding_limit,
+        "context_pool_size": budget.pool_size,
+        "context_pool_n_ctx": budget.pool_tokens,
+        **_offloading(plan),
+        "devices": [_device(plan, name) for name in plan.readings],
+        "remedies": [
+            {
+                "flags": " ".join(f"{flag(name)} {value}" for name, value in change.items()),
+                "concurrency": other.at_once,
+                "layers": other.layers,
+                **_offloading(other),
+            }
+            for change, other in remedies
+        ],
+    }
+
+
+def _offloading(plan: Plan) -> Json:
+    seconds = plan.uploaded / _PCIE_BYTES_A_SECOND
+    return {"uploaded_bytes_per_step": plan.uploaded, "upload_s_per_step": round(seconds, 3)}
+
+
+def _device(plan: Plan, name: str) -> Json:
+    budget = plan.budget
+    sizes = {
+        "weights": budget.model[name],
+        "contexts": budget.contexts[name],
+        "scratch": budget.pool[name] - budget.contexts[name],
+        "margin": budget.margin,
+    }
+    sizes["needed"] = sum(sizes.values())
+    sizes["available"] = min(plan.readings[name].free, budget.limits[name])
+    return {"name": name, "layers": plan.layers.get(name, 0)} | {
+        f"{key}_bytes": size for key, size in sizes.items()
+    }
+
+
+def _text(found: Json) -> str:
+    rows = (
+        [each["name"], each["layers"], *(round(each[f"{key}_bytes"] / MIB) for key in _COLUMNS)]
+        for each in found["devices"]
+    )
+    heading = printable(f"{found['model']} ({found['architecture']}), in MiB:")
+    return "\n\n".join(
+        [heading, table(["Device", "Layers", *_COLUMNS.values()], rows), _verdict(found)]
+    )
+
+
+def _verdict(found: Json) -> str:
+    if not found["fits"]:
+        remedies = found["remedies"]
+        if not remedies:
+            return "It does not fit. It needs more memory, or a smaller quant (-hf NAME:QUANT)."
+        ways = [f"  {each['flags']}  ({_gives(each)})" for each in remedies]
+        heading = "It does not fit. It would with any one of these lines:"
+        return "\n".join([heading, *ways, *_about_uploads(remedies)])
+    count, reason = found["concurrency"], _LIMITS[found["binding_limit"]]
+    if count < (found["concurrency_asked"] or 0):
+        reason = f"not the {found['concurrency_asked']} asked for; -c makes each context smaller"
+    lines = [
+        f"It fits. Requests at once: {count} ({reason}).",
+        f"Warm contexts: {found['context_pool_size']} of {found['context_pool_n_ctx']} tokens.",
+    ]
+    if found["uploaded_bytes_per_step"]:
+        lines.append(f"Offloading is slow: {_upload(found)}.")
+    return "\n".join([*lines, *_about_uploads([found])])
+
+
+def _gives(remedy: Json) -> str:
+    cost = f"; {_upload(remedy)}" if remedy["uploaded_bytes_per_step"] else ""
+    return f"{remedy['concurrency']} at once{cost}"
+
+
+def _upload(plan: Json) -> str:
+    gigabytes, seconds = plan["uploaded_bytes_per_step"] / 1e9, plan["upload_s_per_step"]
+    return f"each step uploads {gigabytes:.1f} GB, which adds {1000 * seconds:.0f} ms or more"
+
+
+def _about_uploads(plans: list[Json]) -> list[str]:
+    if not any(each["uploaded_bytes_per_step"] for each in plans):
+        return []
+    return ["That is at the best speed of PCIe 4.0 x16."]

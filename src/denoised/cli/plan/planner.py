@@ -10,8 +10,8 @@ from typing import Any
 from denoised.admission.budget import Budget, choose_pool, fits_gpus, hopeless
 from denoised.admission.capacity import how_many_fit
 from denoised.admission.gate import Gate, Reading
-from denoised.admission.probes import read_host
-from denoised.cli.plan.options import PlanOptions
+from denoised.admission.monitor import read_host
+from denoised.cli.options import PlanOptions
 from denoised.footprint import HOST
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend

@@ -1,0 +1,84 @@
+"""The options of `bench`, `plan` and `audit`. `--help` needs them, so keep the imports light."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, Json
+
+from denoised.settings.option import LISTED, Also, Options
+
+_SHIFTS = {"m": 20, "g": 30, "t": 40}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+class BenchOptions(Options):
+    """The benchmark"""
+
+    url: Annotated[str | None, Also(metavar="URL"), Field(pattern=r"^https?://[^\s/]")] = None
+    """A running server, with or without `/v1`. `--api-key` and `--alias` then give its key and the
+    model's name. Unset starts a server with the options below."""
+    concurrency: Annotated[
+        list[Annotated[int, Field(ge=1, le=256)]],
+        Also(metavar="N,..."),
+        LISTED,
+        Field(min_length=1),
+    ] = Field(default_factory=lambda: [1, 2, 4, 8])
+    """How many clients ask at once, in each round. Unset is 1,2,4,8."""
+    requests: Annotated[int, Field(ge=1, le=1 << 20)] = 16
+    """Requests in each round, and at least one for each client."""
+    prompt_tokens: Annotated[int, Field(ge=0, le=1 << 20)] = 0
+    """Put about this many tokens of prose before each question."""
+    extra_body: Annotated[Json[dict[str, Any]] | None, Also(metavar="JSON")] = None
+    """More fields for each request."""
+    json_file: Annotated[Path | None, Also("--json")] = None
+    """Also write the results to this file, as JSON."""
+    plot: Path | None = None
+    """Also draw them, to a .png, .svg or .pdf. It needs the `plot` extra."""
+
+
+def _size(text: Any) -> int:
+    if found := re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?([mgt])(?:i?b)?", text.strip().lower()):
+        return int(float(found[1]) * (1 << _SHIFTS[found[2]]))
+    raise ValueError("Give a size like 24G or 8192M")
+
+
+Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
+
+
+class PlanOptions(Options):
+    """The plan"""
+
+    gpu_memory: Annotated[list[Size], Also(metavar="SIZE,..."), LISTED, Field(max_length=15)] = (
+        Field(default_factory=list)
+    )
+    """Plan for GPUs of these sizes, such as 24G, instead of this machine's."""
+    host_memory: Annotated[Size | None, Also(metavar="SIZE")] = None
+    """Plan for this much free memory on the host."""
+    print_json: Annotated[bool, Also("--json", only=True)] = False
+    """Print JSON."""
+
+
+def _moment(text: Any) -> datetime:
+    try:
+        if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip()):
+            return datetime.now(UTC) - timedelta(seconds=float(ago[1]) * _SECONDS[ago[2]])
+        moment = datetime.fromisoformat(text.strip())
+    except (ValueError, OverflowError):
+        raise ValueError(
+            "Give a time like 2026-12-24T18:00, or an age like 90m, 2h or 7d"
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+class AuditOptions(Options):
+    """The digest"""
+
+    since: Annotated[datetime | None, Also(metavar="TIME"), BeforeValidator(_moment)] = None
+    """Leave out earlier records: an age such as 2h, or a time such as 2026-12-24T18:00, which is
+    UTC unless it says otherwise."""
+    request: Annotated[str | None, Also(metavar="ID")] = None
+    """Show the timeline of this request, by its `request_id` or its `x-request-id`."""
+    print_json: Annotated[bool, Also("--json", only=True)] = False
+    """Print JSON."""
