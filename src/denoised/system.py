@@ -8,12 +8,20 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from multiprocessing import resource_tracker
 from pathlib import Path
 
 import psutil
+import structlog
 
 from denoised import cgroups
+
+
+@cache
+def warn_once(text: str) -> None:
+    """A model is built several times while it is planned."""
+    structlog.get_logger().warning(text)
 
 
 def release_pages(pages: mmap.mmap, offset: int, size: int) -> None:

@@ -4,13 +4,13 @@ from typing import Any
 
 from denoised.chat.syntax import Syntax
 
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 
 
-def tidy(messages: list[Message], syntax: Syntax) -> list[Message]:
+def tidy(messages: list[ChatMessage], syntax: Syntax) -> list[ChatMessage]:
     """One system message at most, and first; a name on each tool result; thoughts set apart."""
     system: list[str] = []
-    others: list[Message] = []
+    others: list[ChatMessage] = []
     called: dict[str, str] = {}
     for message in messages:
         if message["role"] in ("system", "developer"):
@@ -26,7 +26,7 @@ def tidy(messages: list[Message], syntax: Syntax) -> list[Message]:
     return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
 
 
-def without_system(messages: list[Message]) -> list[Message]:
+def without_system(messages: list[ChatMessage]) -> list[ChatMessage]:
     """For a template that refuses the role."""
     system, *others = messages
     if others and others[0]["role"] == "user":
@@ -37,7 +37,7 @@ def without_system(messages: list[Message]) -> list[Message]:
     return [system | {"role": "user"}, *others]
 
 
-def _thought_apart(message: Message, syntax: Syntax) -> Message:
+def _thought_apart(message: ChatMessage, syntax: Syntax) -> ChatMessage:
     """A reply comes back with its thought inside when the reasoning format left it there."""
     for channel in syntax.thoughts:
         thought, closed, answer = message["content"].partition(channel.close)

@@ -44,17 +44,17 @@ def _size(text: Any) -> int:
     raise ValueError("Give a size like 24G or 8192M")
 
 
-Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
+MemorySize = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 
 
 class PlanOptions(Options):
     """The plan"""
 
-    gpu_memory: Annotated[list[Size], Also(metavar="SIZE,..."), LISTED, Field(max_length=15)] = (
-        Field(default_factory=list)
-    )
+    gpu_memory: Annotated[
+        list[MemorySize], Also(metavar="SIZE,..."), LISTED, Field(max_length=15)
+    ] = Field(default_factory=list)
     """Plan for GPUs of these sizes, such as 24G, instead of this machine's."""
-    host_memory: Annotated[Size | None, Also(metavar="SIZE")] = None
+    host_memory: Annotated[MemorySize | None, Also(metavar="SIZE")] = None
     """Plan for this much free memory on the host."""
     print_json: Annotated[bool, Also("--json", only=True)] = False
     """Print JSON."""

@@ -74,8 +74,8 @@ def _merged(checkpoint: Path, changes: dict[str, Floats]) -> Iterator[tuple[str,
             for source, name in parts.items():
                 weight = base(f"layers.{layer}.{source}")
                 weight, change = weight + change[: len(weight)], change[len(weight) :]
-                turned = name in ("attn_q", "attn_k")
-                yield f"blk.{layer}.{name}", _pair_up(weight) if turned else weight
+                has_rope = name in ("attn_q", "attn_k")
+                yield f"blk.{layer}.{name}", _pair_up(weight) if has_rope else weight
 
 
 def _pair_up(weight: Floats) -> Floats:

@@ -20,7 +20,7 @@ from denoised.grammar.rules import LarkRules, literal, one_of
 from denoised.grammar.schemas import prepared
 
 _ANY_OBJECT = Constraint("json", {"type": "object"}, "tools")
-_PASSED_OVER = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?:#|//).*|/(?:[^/\\\n]|\\.)+/')
+_LITERAL_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?:#|//).*|/(?:[^/\\\n]|\\.)+/')
 _LONGEST_DETAIL = 600
 
 
@@ -102,7 +102,7 @@ def _as_lark(constraint: Constraint) -> str:
     except Exception as error:  # its parser raises nothing more exact
         raise _refusal(constraint.param, str(error)) from None
     # A marker would be dropped from the text, and a mask would keep its block open.
-    if "<" in _PASSED_OVER.sub("", lark):
+    if "<" in _LITERAL_OR_COMMENT.sub("", lark):
         raise _refusal(constraint.param, "it names a special token")
     return lark
 

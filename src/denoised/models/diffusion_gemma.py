@@ -5,7 +5,7 @@ from math import sqrt
 from denoised.chat.syntax import GEMMA
 from denoised.decoding.canvas.method import CanvasMethod
 from denoised.models.experts import Router
-from denoised.models.family import Family, warn_once
+from denoised.models.family import Family
 from denoised.models.hyperparameters import Hyperparameters
 from denoised.models.layers import FeedForward, Linear, Norm, Scope
 from denoised.runtime.batch import Batch
@@ -15,9 +15,10 @@ from denoised.runtime.kv_cache import CacheLayout, KVCache, LayerCache
 from denoised.runtime.placement import OUTPUT
 from denoised.runtime.weights import Weights
 from denoised.steps import Attention, Segment
+from denoised.system import warn_once
 
 
-class _Attention:
+class _GemmaAttention:
     def __init__(self, scope: Scope) -> None:
         hyper, width, heads = scope.hyper, scope.hyper.width, scope.count("attention.head_count")
         sliding = hyper.get("attention.sliding_window_pattern", layer=scope.layer)
@@ -71,9 +72,9 @@ class _Experts:
         return self._router.mix(g, routed_by, self._norm(g, x), experts)
 
 
-class _Layer:
+class _GemmaLayer:
     def __init__(self, scope: Scope) -> None:
-        self.attention = _Attention(scope)
+        self.attention = _GemmaAttention(scope)
         self._dense = FeedForward(scope, "gelu")
         self._experts = _Experts(scope)
         self._before_attention = Norm(scope, "attn_norm")
@@ -106,7 +107,9 @@ class DiffusionGemma:
         first, head = Scope(weights, hyper, 0), Scope(weights, hyper, OUTPUT)
         self._conditioning_norm = Norm(first, "self_cond_pre_norm")
         self._conditioning = FeedForward(first, "gelu", "self_cond")
-        self._layers = [_Layer(Scope(weights, hyper, i, f"blk.{i}.")) for i in range(hyper.layers)]
+        self._layers = [
+            _GemmaLayer(Scope(weights, hyper, i, f"blk.{i}.")) for i in range(hyper.layers)
+        ]
         self._norm = Norm(head, "output_norm")
         self._output = head.matrix("token_embd.weight", *sizes)
         self.transposed_embeddings = weights.transposed(self._embeddings, OUTPUT)

@@ -9,7 +9,7 @@ from denoised.runtime.ggml import Tensor
 from denoised.runtime.graph import Graph, shape
 
 # From rows as [width, 1, rows], and the ids of their experts, to [width, experts used, rows].
-Experts = Callable[[Tensor, Tensor], Tensor]
+RunExperts = Callable[[Tensor, Tensor], Tensor]
 
 
 class Router:
@@ -23,7 +23,7 @@ class Router:
         self._scales = scope.vector(scales, self.count) if scales else None
         self._renormalise = renormalise
 
-    def mix(self, g: Graph, routed_by: Tensor, x: Tensor, experts: Experts) -> Tensor:
+    def mix(self, g: Graph, routed_by: Tensor, x: Tensor, experts: RunExperts) -> Tensor:
         width, rows = shape(x)[:2]
         probability = g.softmax(g.matmul_f32(self._weight, routed_by))
         chosen = g.top_k_of_few(probability, self.used)

@@ -2,9 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-
-import structlog
 
 from denoised.chat.syntax import Syntax
 from denoised.decoding.method import Method
@@ -25,9 +22,3 @@ class Family:
     @property
     def known_to_llama(self) -> bool:
         return self.vocabulary_as is None
-
-
-@cache
-def warn_once(text: str) -> None:
-    """A model is built several times while it is planned."""
-    structlog.get_logger().warning(text)

@@ -8,11 +8,9 @@ from pathlib import Path
 
 import structlog
 
-from denoised import system
 from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.footprint import Footprint, GpuReading
 from denoised.models.description import Description, describe
-from denoised.models.family import warn_once
 from denoised.runtime.amx import amx_is_broken
 from denoised.runtime.backend import Backend
 from denoised.runtime.devices import Device, choose_gpus, unusable_card
@@ -20,6 +18,7 @@ from denoised.runtime.graph_backend import GraphBackend
 from denoised.runtime.llama_backend import LlamaBackend
 from denoised.runtime.placement import Placement, place
 from denoised.settings import Settings
+from denoised.system import usable_cores, warn_once
 
 log = structlog.get_logger()
 
@@ -118,7 +117,7 @@ def _repacks(model: Description, placement: Placement, settings: Settings) -> bo
 
 
 def _backend(model: Description, placement: Placement, settings: Settings) -> Backend:
-    threads = max(settings.threads, 0) or system.usable_cores()
+    threads = max(settings.threads, 0) or usable_cores()
     flash = _FLASH[settings.flash_attn]
     repack = _repacks(model, placement, settings)
     if settings.backend == "llama":

@@ -30,17 +30,17 @@ _NAMES = {
 }
 
 Own = TypeVar("Own", bound=Options)
-Layer = dict[str, tuple[Any, str]]  # each option's value, and what the user called it
+Source = dict[str, tuple[Any, str]]  # each option's value, and what the user called it
 
 
 def load_settings(from_flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
-    layers = [_from_environment(environment), {n: (v, flag(n)) for n, v in from_flags.items()}]
-    if config := (layers[0] | layers[1]).get("config"):
-        layers.insert(0, _from_file(Path(config[0])))
-    merged: Layer = {}
-    for layer in layers:
-        replaced = {name for rivals in _RIVALS if rivals & layer.keys() for name in rivals}
-        merged = {name: each for name, each in merged.items() if name not in replaced} | layer
+    sources = [_from_environment(environment), {n: (v, flag(n)) for n, v in from_flags.items()}]
+    if config := (sources[0] | sources[1]).get("config"):
+        sources.insert(0, _from_file(Path(config[0])))
+    merged: Source = {}
+    for source in sources:
+        replaced = {name for rivals in _RIVALS if rivals & source.keys() for name in rivals}
+        merged = {name: each for name, each in merged.items() if name not in replaced} | source
     try:
         settings = Settings(**{name: value for name, (value, _) in merged.items()})
     except ValidationError as error:
@@ -78,9 +78,9 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"did you mean {found[0]}?" if found else "see denoised serve --help"
 
 
-def _from_environment(environment: Mapping[str, str]) -> Layer:
+def _from_environment(environment: Mapping[str, str]) -> Source:
     given = {variable: value for variable, value in environment.items() if value}
-    layer: Layer = {
+    source: Source = {
         name: (given[variable], variable)
         for name, field in Settings.model_fields.items()
         if (variable := spellings(field).env) in given
@@ -90,11 +90,11 @@ def _from_environment(environment: Mapping[str, str]) -> Layer:
         if variable.startswith(_PREFIX) and not _INJECTED.match(f"{variable}={value}"):
             if variable not in names:
                 raise StartupError(f"unknown variable {variable}; {nearest(variable, names)}")
-            layer[names[variable]] = value, variable
-    return layer
+            source[names[variable]] = value, variable
+    return source
 
 
-def _from_file(path: Path) -> Layer:
+def _from_file(path: Path) -> Source:
     try:
         data = tomllib.loads(read_text(path, "--config"))
     except tomllib.TOMLDecodeError as error:
@@ -104,23 +104,23 @@ def _from_file(path: Path) -> Layer:
         raise StartupError(
             f"{path} has the table [{tables[0]}]; remove that line, as keys are flat"
         )
-    layer = {
+    source = {
         name: (value, f"{name} in {path}") for name, value in options_named(data, str(path)).items()
     }
-    if "config" in layer:
+    if "config" in source:
         raise StartupError(f"{path} names another file with config; put all keys in one")
     # TOML has types, so "8081" and `true` are not taken for numbers.
     try:
-        typed = json.dumps({name: value for name, (value, _) in layer.items()}, default=str)
+        typed = json.dumps({name: value for name, (value, _) in source.items()}, default=str)
         Settings.model_validate_json(typed, strict=True)
     except ValidationError as error:
-        raise _ill_typed(error, layer) from None
-    return layer
+        raise _ill_typed(error, source) from None
+    return source
 
 
-def _ill_typed(error: ValidationError, layer: Layer) -> StartupError:
+def _ill_typed(error: ValidationError, source: Source) -> StartupError:
     first = error.errors()[0]
     name = str(first["loc"][0])
     reason = first["msg"].removeprefix("Value error, ").partition(", unable")[0]
     given = "" if name == "api_key" else f", not {first['input']!r}"
-    return StartupError(f"{layer[name][1]}: {reason[0].lower()}{reason[1:]}{given}")
+    return StartupError(f"{source[name][1]}: {reason[0].lower()}{reason[1:]}{given}")

@@ -30,7 +30,7 @@ class _Protocol(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._sending = _Deadline(transport, self.seconds)
-        self._parsing = _Deadline(transport, self.seconds)
+        self._reading = _Deadline(transport, self.seconds)
         self._sending.start()
         # So that we hear of any byte that the client does not take.
         transport.set_write_buffer_limits(high=1, low=0)
@@ -46,15 +46,15 @@ class _Protocol(H11Protocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._parsing.start()
+        self._reading.start()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._parsing.stop()
+        self._reading.stop()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._sending.stop()
-        self._parsing.stop()
+        self._reading.stop()
         super().connection_lost(exc)
 
 

@@ -24,39 +24,39 @@ _TORN = '{"event"'  # stands for the lost end of a damaged archive
 _LONGEST_LINE = 1 << 20
 _SNIFFED = 4
 
-Amount = Annotated[float, Meta(ge=0, le=1e15)]
+Quantity = Annotated[float, Meta(ge=0, le=1e15)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 
 
-class _Tokens(Struct, frozen=True, gc=False):
+class _TokenCounts(Struct, frozen=True, gc=False):
     output: Count = 0
     output_tokens: Count = 0
 
 
 class _Timing(Struct, frozen=True, gc=False):
-    queue: Amount = 0
-    generation: Amount = 0
-    total: Amount = 0
-    first_text: Amount | None = None
+    queue: Quantity = 0
+    generation: Quantity = 0
+    total: Quantity = 0
+    first_text: Quantity | None = None
 
 
 class _FullTiming(_Timing, frozen=True, gc=False):
     """llama-diffusion-http's long form has only this."""
 
-    queue: Amount = msgspec.field(default=0, name="queue_wait")
-    generation: Amount = msgspec.field(default=0, name="diffusion_generate")
-    total: Amount = msgspec.field(default=0, name="total_request")
+    queue: Quantity = msgspec.field(default=0, name="queue_wait")
+    generation: Quantity = msgspec.field(default=0, name="diffusion_generate")
+    total: Quantity = msgspec.field(default=0, name="total_request")
 
 
 class _Memory(Struct, frozen=True, gc=False):
-    active_mib_after_admit: Amount = 0
-    system_consumed_mib: Amount = 0
-    gpu_consumed_mib: Amount = 0
+    active_mib_after_admit: Quantity = 0
+    system_consumed_mib: Quantity = 0
+    gpu_consumed_mib: Quantity = 0
 
 
 class _InUse(Struct, frozen=True, gc=False):
-    currently_consumed_mib: Amount = 0
-    currently_consumed_mib_now: Amount = 0
+    currently_consumed_mib: Quantity = 0
+    currently_consumed_mib_now: Quantity = 0
 
 
 class _Pressure(Struct, frozen=True, gc=False):
@@ -73,12 +73,12 @@ class Record(Struct, gc=False):
     finish_reason: str | None = None
     cause: str | None = None
     error: str = ""
-    tokens: _Tokens = _Tokens()
+    tokens: _TokenCounts = _TokenCounts()
     timing_s: _Timing | None = None
     timings_seconds: _FullTiming | None = None
     memory: _Memory = _Memory()
     memory_pressure: _Pressure = _Pressure()
-    active_request_memory_mib_after_admit: Amount = 0
+    active_request_memory_mib_after_admit: Quantity = 0
 
     @property
     def timing(self) -> _Timing | None:

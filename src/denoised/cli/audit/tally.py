@@ -23,7 +23,7 @@ def written(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-class _Spread:
+class _Histogram:
     """Values are counted by their first three digits."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class _Spread:
 
 
 @dataclass
-class _Request:
+class _ListedRequest:
     request_id: int | None
     x_request_id: str | None
     endpoint: str
@@ -51,7 +51,7 @@ class _Request:
     timestamp: str
 
     @classmethod
-    def of(cls, record: Record) -> "_Request":
+    def of(cls, record: Record) -> "_ListedRequest":
         names = record.request_id, record.x_request_id, record.endpoint
         return cls(*names, record.event, written(record.timestamp))
 
@@ -62,8 +62,8 @@ class Tally:
         self._first = self._last = datetime.min
         self._outcomes: Counter[str] = Counter()
         self._causes: dict[str, Counter[str]] = {"refused": Counter(), "failed": Counter()}
-        self._spreads = {
-            name: _Spread() for name in ("queue_s", "first_text_s", "latency_s", "tokens_per_s")
+        self._histograms = {
+            name: _Histogram() for name in ("queue_s", "first_text_s", "latency_s", "tokens_per_s")
         }
         self._reserved = self._host = self._gpu = 0.0
         self._slowest: list[tuple[float, int, Record]] = []
@@ -102,14 +102,15 @@ class Tally:
             "outcomes": dict(outcomes.most_common()),
             "refusals": dict(self._causes["refused"].most_common()),
             "failures": dict(self._causes["failed"].most_common()),
-            **{name: spread.percentiles() for name, spread in self._spreads.items()},
+            **{name: histogram.percentiles() for name, histogram in self._histograms.items()},
             "output_tokens": self._tokens,
             "peak_mib": {"requests": self._reserved, "host": self._host, "gpu": self._gpu},
             "slowest": [
-                asdict(_Request.of(record)) | {"latency_s": seconds, "output_tokens": record.output}
+                asdict(_ListedRequest.of(record))
+                | {"latency_s": seconds, "output_tokens": record.output}
                 for seconds, _, record in sorted(self._slowest, reverse=True)
             ],
-            "never_closed": [asdict(_Request.of(record)) for record in latest],
+            "never_closed": [asdict(_ListedRequest.of(record)) for record in latest],
         }
 
     def _remember(self, key: tuple[int | None, str | int], record: Record) -> None:
@@ -120,10 +121,10 @@ class Tally:
 
     def _close(self, record: Record, before: Record | None) -> None:
         self._host, self._gpu = max(self._host, record.host_mib), max(self._gpu, record.gpu_mib)
-        timing, spreads = record.timing, self._spreads
+        timing, histograms = record.timing, self._histograms
         admitted = timing.generation > 0 if timing else before and before.event != "request_begin"
         if timing and admitted:
-            spreads["queue_s"].add(timing.queue)
+            histograms["queue_s"].add(timing.queue)
         if record.event == "request_error":
             outcome = (
                 "cancelled" if record.cause == "cancelled" else "failed" if admitted else "refused"
@@ -135,11 +136,11 @@ class Tally:
         _count(self._outcomes, record.finish_reason or "completed")
         self._tokens += record.output
         if timing:
-            spreads["latency_s"].add(timing.total)
+            histograms["latency_s"].add(timing.total)
             if timing.first_text is not None:
-                spreads["first_text_s"].add(timing.first_text)
+                histograms["first_text_s"].add(timing.first_text)
             if timing.generation:
-                spreads["tokens_per_s"].add(record.output / timing.generation)
+                histograms["tokens_per_s"].add(record.output / timing.generation)
             keep = heapq.heappush if len(self._slowest) < LISTED else heapq.heappushpop
             keep(self._slowest, (timing.total, self._records, record))
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from denoised.cli.audit.tally import Json
 from denoised.tables import printable, table
 
-_SPREADS = {
+_PERCENTILES = {
     "queue_s": "Queue, s",
     "first_text_s": "First text, s",
     "latency_s": "Latency, s",
@@ -18,7 +18,7 @@ _PEAKS = {
     "gpu": "in use on the GPU",
 }
 # What a timeline shows of a record, where the record has it.
-_TOLD = (
+_TIMELINE_KEYS = (
     "endpoint", "request.max_tokens", "request.stream", "queue.wait_ms", "queue_wait_ms",
     "waited_for", "finish_reason", "cause", "error", "tokens.prompt", "tokens.prompt_tokens",
     "tokens.output", "tokens.output_tokens", "steps",
@@ -41,8 +41,8 @@ def digest(found: Json) -> Iterator[str]:
     ):
         if found[key]:
             yield table([title, "Requests"], found[key].items())
-    if spreads := [(title, *found[key].values()) for key, title in _SPREADS.items() if found[key]]:
-        yield table(["", "Median", "90%", "99%", "Most"], spreads)
+    if rows := [(title, *found[key].values()) for key, title in _PERCENTILES.items() if found[key]]:
+        yield table(["", "Median", "90%", "99%", "Most"], rows)
     if peaks := [f"{size:,.0f} {_PEAKS[name]}" for name, size in found["peak_mib"].items() if size]:
         yield f"Peak memory in MiB: {', '.join(peaks)}"
     for key, title, columns in (
@@ -56,27 +56,27 @@ def digest(found: Json) -> Iterator[str]:
 
 def timelines(records: list[Json]) -> Iterator[str]:
     """A paragraph for each request: an id comes back when the server restarts."""
-    stories: list[list[Json]] = []
+    requests: list[list[Json]] = []
     unclosed: dict[object, list[Json]] = {}
     for record in records:
         key = record.get("request_id"), record.get("x_request_id")
         if record["event"] == "request_begin" or key not in unclosed:
-            stories.append([])
-            unclosed[key] = stories[-1]
+            requests.append([])
+            unclosed[key] = requests[-1]
         unclosed[key].append(record)
         if record["event"] in ("generation_complete", "request_error"):
             del unclosed[key]
-    return map(_timeline, stories)
+    return map(_timeline, requests)
 
 
 def _timeline(records: list[Json]) -> str:
-    first, told, rows = records[0], set[str](), []
+    first, shown, rows = records[0], set[str](), []
     for record in records:
         gone = datetime.fromisoformat(record["timestamp"]) - datetime.fromisoformat(
             first["timestamp"]
         )
-        facts = [fact for fact in _facts(record) if fact not in told]
-        told.update(facts)
+        facts = [fact for fact in _facts(record) if fact not in shown]
+        shown.update(facts)
         rows.append((f"+{gone.total_seconds():.3f}", record["event"], ", ".join(facts)))
     if records[-1]["event"] not in ("generation_complete", "request_error"):
         rows.append(("", "never closed", ""))
@@ -86,7 +86,7 @@ def _timeline(records: list[Json]) -> str:
 
 
 def _facts(record: Json) -> Iterator[str]:
-    for path in _TOLD:
+    for path in _TIMELINE_KEYS:
         outer, _, name = path.rpartition(".")
         holder = record.get(outer) if outer else record
         if isinstance(holder, dict) and (value := holder.get(name)) not in (None, []):

@@ -23,7 +23,7 @@ from denoised.settings import Settings
 from denoised.settings.decoding import DecodingOptions
 
 _USUAL_LIMIT = 96
-_PATIENCE = httpx.Timeout(3600, connect=10)
+_TIMEOUT = httpx.Timeout(3600, connect=10)
 
 
 def bench(options: BenchOptions, settings: Settings, server_arguments: Sequence[str]) -> int:
@@ -72,7 +72,7 @@ async def _measure(
 ) -> list[Round]:
     async with httpx.AsyncClient(
         headers={"Authorization": f"Bearer {key}"} if key else {},
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         limits=httpx.Limits(max_connections=None),
         # Our own child is on loopback: no proxy reaches it, and no certificate names it.
         verify=not own,

@@ -76,7 +76,7 @@ class Child:
                         self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
             self._process.join()
             self._outbox.put(None)
-            lost = EngineLost(f"the engine {self._fate()}")
+            lost = EngineLost(f"the engine {self._exit_reason()}")
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, lost)
             self._loop.call_soon_threadsafe(self._ended.set)
 
@@ -93,17 +93,17 @@ class Child:
                 with suppress(OSError):
                     os.write(2, line.encode())  # a stuck reader must not hold sys.stderr's lock
 
-    def _fate(self) -> str:
+    def _exit_reason(self) -> str:
         code = self._process.exitcode or 0
         if code >= 0:
             return f"exited with {code}"
-        fate = f"was ended by {signal.Signals(-code).name}"
+        ended = f"was ended by {signal.Signals(-code).name}"
         if code != -signal.SIGABRT:
-            return fate
+            return ended
         # ggml and the C++ runtime say why they abort, and only on stderr.
         self._relay.join(timeout=1)
         lines = list(self._last_lines)
         reason = dict.fromkeys(
             line for at, line in lines if lines[-1][0] - at < _ONE_MESSAGE_SECONDS
         )
-        return f"{fate} ({' '.join(reason)})" if reason else fate
+        return f"{ended} ({' '.join(reason)})" if reason else ended

@@ -16,7 +16,7 @@ from denoised.runtime.kv_cache import Halves, KVCache
 from denoised.steps import Ints
 
 BLOCK_TOKENS = 16
-_BOOKKEEPING = 1024  # of a block: its name, and the objects that hold it
+_BLOCK_OVERHEAD = 1024  # of a block: its name, and the objects that hold it
 
 
 def block_names(owner: str, tokens: Ints, causal_block: int = 1) -> list[bytes]:
@@ -55,7 +55,7 @@ class PromptCache:
         """Call it after each chunk, before a sliding layer writes over that."""
         shape = BLOCK_TOKENS, context.row_width
         size = 2 * shape[0] * shape[1]
-        self._block_bytes = rounded_up(size, mmap.PAGESIZE) + _BOOKKEEPING
+        self._block_bytes = rounded_up(size, mmap.PAGESIZE) + _BLOCK_OVERHEAD
         names = names[: min(prefilled // BLOCK_TOKENS, self._limit // self._block_bytes)]
         kept = self._touch(names)
         if not (new := names[kept:]):
