@@ -1,6 +1,7 @@
 """The graphics cards that the system sees, whether or not this build of ggml can use them."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import pynvml
@@ -20,6 +21,13 @@ def drm_memory(pci_id: str, root: Path = ROOT) -> tuple[int, int]:
     raise FileNotFoundError(f"no DRM card at {pci_id}")
 
 
+def nvml_memory(pci_id: str) -> tuple[int, int]:
+    """A card's total and free VRAM. It takes a PCI id, as NVML ignores CUDA_VISIBLE_DEVICES."""
+    _start_nvml()
+    memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByPciBusId(pci_id))
+    return memory.total, memory.free
+
+
 def hidden_on_purpose() -> bool:
     return any(os.environ.get(name) in ("", "-1") for name in _HIDING)
 
@@ -27,7 +35,7 @@ def hidden_on_purpose() -> bool:
 def nvidia_card() -> str | None:
     """The name of the first one."""
     try:
-        pynvml.nvmlInit()
+        _start_nvml()
         return str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)))
     except pynvml.NVMLError:
         return None
@@ -40,3 +48,8 @@ def amd_card(root: Path = ROOT) -> str | None:
         if ours and (total := int(size.read_text())) >= _LEAST_USEFUL:
             return f"an AMD GPU of {total >> 20} MiB"
     return None
+
+
+@cache
+def _start_nvml() -> None:
+    pynvml.nvmlInit()

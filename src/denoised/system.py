@@ -7,15 +7,28 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
-from multiprocessing import resource_tracker
+from multiprocessing import get_context, resource_tracker
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import structlog
 
 from denoised import cgroups
+
+Result = TypeVar("Result")
+
+
+def in_child(function: Callable[..., Result], *arguments: object) -> Result:
+    """Calls a function in a spawned process. Raises `ChildProcessError` if that process dies."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as child:
+        try:
+            return child.submit(function, *arguments).result()
+        except BrokenProcessPool as error:
+            raise ChildProcessError(str(error)) from None
 
 
 @cache

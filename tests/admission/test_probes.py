@@ -70,7 +70,7 @@ def nvml(monkeypatch):
     fake = SimpleNamespace(
         nvmlInit=lambda: None, nvmlDeviceGetHandleByPciBusId=str, nvmlDeviceGetMemoryInfo=memory
     )
-    monkeypatch.setattr(monitoring, "pynvml", fake)
+    monkeypatch.setattr("denoised.cards.pynvml", fake)
     return cards
 
 

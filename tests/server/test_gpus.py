@@ -122,7 +122,7 @@ def test_check_passes_and_prints_what_a_report_needs(rpc, tmp_path, canvas):
 
 def test_check_fails_on_a_graph_that_differs_and_says_what_to_try(tiny_file, monkeypatch, capsys):
     monkeypatch.setattr(llada, "ROPE_NEIGHBOURS", ROPE_HALVES)
-    assert not check_model(tiny_file, Settings(n_gpu_layers=0))
+    assert not check_model(Settings(model=tiny_file, n_gpu_layers=0))
     assert "MISMATCH. Try --backend llama" in capsys.readouterr().out
 
 

@@ -5,11 +5,10 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import psutil
-import pynvml
 
 from denoised import cards, cgroups
 from denoised.admission.gate import Reading
@@ -29,21 +28,13 @@ def read_host(mapped: int = 0, root: Path = cgroups.ROOT) -> Reading:
     return Reading(total, max(free, 0), source="cgroup" if total < system.total else "psutil")
 
 
-def read_nvml(pci_id: str) -> Reading:
-    """By PCI id, because NVML ignores CUDA_VISIBLE_DEVICES and numbers cards its own way."""
-    _start_nvml()
-    memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByPciBusId(pci_id))
-    return Reading(memory.total, memory.free, source="nvml")
+def _read_nvml(pci_id: str) -> Reading:
+    return Reading(*cards.nvml_memory(pci_id), source="nvml")
 
 
-def read_drm(pci_id: str, root: Path = cgroups.ROOT) -> Reading:
+def _read_drm(pci_id: str, root: Path) -> Reading:
     total, used = cards.drm_memory(pci_id, root)
     return Reading(total, total - used, source="drm_sysfs")
-
-
-@cache
-def _start_nvml() -> None:
-    pynvml.nvmlInit()
 
 
 class _Probe:
@@ -84,7 +75,7 @@ class Monitor:
             self.gpus[gpu.name] = gpu
             self._from_engine[gpu.name] = Reading(gpu.total, gpu.free, time.monotonic(), "ggml")
             if gpu.name not in self._probes and gpu.pci_id:
-                reads = partial(read_nvml, gpu.pci_id), partial(read_drm, gpu.pci_id, self._root)
+                reads = partial(_read_nvml, gpu.pci_id), partial(_read_drm, gpu.pci_id, self._root)
                 self._probes[gpu.name] = [_Probe(read, self._stopped) for read in reads]
 
     async def settle(self) -> None:

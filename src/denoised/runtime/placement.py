@@ -44,9 +44,10 @@ class Placement:
     def uploads(self, file: GgufFile) -> Counter[int]:
         """By layer, the bytes of weights that a wide step copies from the host to a GPU."""
         sizes = Counter[int]()
-        for name, tensor in file.tensors.items():
-            if self.uploads_host_layers and name.startswith("blk."):
-                sizes[_layer(name)] += 0 if self.of_tensor(name).is_gpu else tensor.size
+        if self.uploads_host_layers:
+            for name, tensor in file.tensors.items():
+                if name.startswith("blk.") and not self.of_tensor(name).is_gpu:
+                    sizes[_layer(name)] += tensor.size
         return sizes
 
     def charged(self, footprint: Footprint, file: GgufFile) -> Footprint:

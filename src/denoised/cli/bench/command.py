@@ -20,7 +20,6 @@ from denoised.cli.bench.rounds import Round, run_round
 from denoised.cli.options import BenchOptions
 from denoised.errors import StartupError
 from denoised.settings import Settings
-from denoised.settings.decoding import DecodingOptions
 
 _USUAL_LIMIT = 96
 _TIMEOUT = httpx.Timeout(3600, connect=10)
@@ -31,7 +30,7 @@ def bench(options: BenchOptions, settings: Settings, server_arguments: Sequence[
     fields: dict[str, Any] = {"max_tokens": settings.max_tokens or _USUAL_LIMIT}
     key = next(iter(settings.api_key), "")
     if options.url:
-        fields |= settings.model_dump(include=set(DecodingOptions.model_fields), exclude_none=True)
+        fields |= settings.decoding_options()
         fields |= {"model": settings.alias} if settings.alias else {}
     fields |= options.extra_body or {}
     if options.url:

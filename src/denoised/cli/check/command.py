@@ -1,18 +1,14 @@
 """Runs the trials, compares them, and prints what a bug report needs."""
 
-import multiprocessing
 import os
 import platform
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from denoised import __version__
+from denoised import __version__, system
 from denoised.admission.budget import fits_gpus
 from denoised.chat.tokenizer import Tokenizer
 from denoised.cli.check.trial import ROWS, Trial, run_trial
@@ -38,28 +34,28 @@ _SAMPLING_TOLERANCE = 0.02
 
 def check(settings: Settings) -> int:
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")
-    # In a process of its own, so that we can still give advice if ggml aborts.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        try:
-            return 0 if child.submit(_run, settings).result() else 1
-        except BrokenProcessPool:
-            raise StartupError("the check crashed; try -fa off, then -ngl 0") from None
-        except RequestError as error:
-            raise StartupError(f"{error}; try a lower -ngl, or --cpu-moe") from None
+    try:
+        # In a child process, so that we can still give advice if ggml aborts.
+        return 0 if system.in_child(_check_with_logs, settings) else 1
+    except ChildProcessError:
+        raise StartupError("the check crashed; try -fa off, then -ngl 0") from None
+    except RequestError as error:
+        raise StartupError(f"{error}; try a lower -ngl, or --cpu-moe") from None
 
 
-def _run(settings: Settings) -> bool:
+def _check_with_logs(settings: Settings) -> bool:
     configure_logs(settings.log_level)
     try:
-        gpus_in_use(settings)  # a wrong choice of devices must not cost a download
-        return check_model(locate(settings), settings)
+        return check_model(settings)
     finally:
         stderr().flush()
 
 
-def check_model(path: Path, settings: Settings) -> bool:
-    """Returns whether all is well."""
-    model, gpus = describe(path), gpus_in_use(settings)
+def check_model(settings: Settings) -> bool:
+    """Runs every check, and returns whether all passed."""
+    gpus = gpus_in_use(settings)  # first, so that a wrong choice of devices costs no download
+    path = locate(settings)
+    model = describe(path)
     vocabulary = model.load_vocabulary()
     traits = model.traits(vocabulary, settings.mask_token, settings.shift_logits)
     text = np.array(Tokenizer(vocabulary).encode(_TEXT * 3)[: 2 * ROWS], np.int32)
@@ -101,11 +97,8 @@ def _describe(trial: Trial, settings: Settings) -> list[bool]:
         allowed = predicted + margin * (1 if name == HOST else 2)
         verdicts.append(_verdict(line, taken <= allowed, "a larger --memory-safety-margin-mb"))
     line = f"Sampling against NumPy: off by {trial.sampling_error:.1e}"
-    agrees = trial.sampling_error < _SAMPLING_TOLERANCE
-    return [
-        *verdicts,
-        _verdict(line, agrees, "--backend llama or -ngl 0, or download the file again"),
-    ]
+    advice = "--backend llama or -ngl 0, or download the file again"
+    return [*verdicts, _verdict(line, trial.sampling_error < _SAMPLING_TOLERANCE, advice)]
 
 
 def _compare(name: str, ours: Floats, theirs: Floats, tolerance: float, advice: str) -> bool:

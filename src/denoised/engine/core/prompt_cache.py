@@ -7,6 +7,7 @@ the blocks of a common start, and one whose end was rewritten loses only the blo
 import hashlib
 import math
 import mmap
+from itertools import takewhile
 
 import numpy as np
 from cachetools import LRUCache
@@ -46,10 +47,9 @@ class PromptCache:
 
     def restore(self, names: list[bytes], context: KVCache) -> int:
         """Gives the context the longest start of the prompt that is kept, and says how long."""
-        if kept := self._touch(names):
-            context.restore([self._blocks[name] for name in names[:kept]])
-            self._touch(names)  # reading them made the last one the youngest
-        return kept * BLOCK_TOKENS
+        if blocks := self._touch(names):
+            context.restore(blocks)
+        return len(blocks) * BLOCK_TOKENS
 
     def keep(self, names: list[bytes], context: KVCache, prefilled: int) -> None:
         """Call it after each chunk, before a sliding layer writes over that."""
@@ -57,26 +57,24 @@ class PromptCache:
         size = 2 * shape[0] * shape[1]
         self._block_bytes = rounded_up(size, mmap.PAGESIZE) + _BLOCK_OVERHEAD
         names = names[: min(prefilled // BLOCK_TOKENS, self._limit // self._block_bytes)]
-        kept = self._touch(names)
+        kept = len(self._touch(names))
         if not (new := names[kept:]):
             return
         self._shrink(self._limit - len(new) * self._block_bytes)
         # Pages of their own, so that a block that is dropped goes back to the system at once.
         pages = (mmap.mmap(-1, size, access=mmap.ACCESS_COPY) for _ in new)
         blocks = [np.frombuffer(each, np.float16).reshape(shape) for each in pages]
-        # A NaN would outlive the request that made it.
-        if context.export(kept * BLOCK_TOKENS, prefilled, blocks) and all(
-            np.isfinite(block[-1]).all() for block in blocks
-        ):
+        exported = context.export(kept * BLOCK_TOKENS, prefilled, blocks)
+        # A cached NaN would spoil later requests too.
+        if exported and all(np.isfinite(block[-1]).all() for block in blocks):
             self._blocks.update(zip(new, blocks, strict=True))
             self._touch(names)
 
-    def _touch(self, names: list[bytes]) -> int:
-        """Counts the leading blocks that are kept. Each is made younger than those after it."""
-        kept = next((i for i, name in enumerate(names) if name not in self._blocks), len(names))
-        for name in reversed(names[:kept]):
-            self._blocks.get(name)
-        return kept
+    def _touch(self, names: list[bytes]) -> list[Halves]:
+        """Returns the blocks of the longest cached prefix, and marks them as recently used."""
+        cached = list(takewhile(lambda name: name in self._blocks, names))
+        # Read them last to first, so that a prompt is evicted from its end.
+        return [self._blocks[name] for name in reversed(cached)][::-1]
 
     def _shrink(self, size: int) -> None:
         while self.size > size:
