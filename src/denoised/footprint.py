@@ -50,12 +50,8 @@ class Curve:
         index = min(max(bisect_left(sizes, tokens), 1), len(sizes) - 1)
         low, high = sizes[index - 1], sizes[index]
         below, above = self.samples.get(low, Bytes()), self.samples[high]
-        return Bytes(
-            {
-                name: below[name] + (above[name] - below[name]) * (tokens - low) // (high - low)
-                for name in above
-            }
-        )
+        rise = {name: (above[name] - below[name]) * (tokens - low) for name in above}
+        return Bytes({name: below[name] + rise[name] // (high - low) for name in above})
 
 
 @dataclass(frozen=True)
@@ -78,10 +74,8 @@ class Footprint:
         def charged(sizes: Bytes, spared: int = 0) -> Bytes:
             return sizes + Bytes({HOST: max(sizes[gpu] - spared, 0)})
 
-        weights = charged(self.weights, carve_out)
-        return Footprint(
-            weights, self.mapped, self.context.map(charged), self.compute_buffer.map(charged)
-        )
+        context, compute_buffer = self.context.map(charged), self.compute_buffer.map(charged)
+        return Footprint(charged(self.weights, carve_out), self.mapped, context, compute_buffer)
 
     def on_any_card(self, gpu: str, largest_upload: int) -> "Footprint":
         """Turns a compute buffer that was sized with the CPU's graphs into a bound for a GPU's.

@@ -59,9 +59,8 @@ class _Replica:
         configure_logs(settings.log_level)
         name = serve.get_replica_context().replica_id.unique_id
         if path := settings.audit_log:
-            settings = settings.model_copy(
-                update={"audit_log": path.with_stem(f"{path.stem}.{name}")}
-            )
+            own_log = path.with_stem(f"{path.stem}.{name}")
+            settings = settings.model_copy(update={"audit_log": own_log})
         self._service = Service(settings)
         self._app = create_app(self._service)
         self._serving = asyncio.create_task(self._service.serve(f"replica {name}", 0))

@@ -103,9 +103,8 @@ class Gate:
 
     def rooms(self) -> dict[Obstacle, Bytes]:
         """What one more request may take of each device: by our accounting, and by the readings."""
-        by_accounting = Bytes(
-            {name: size - self.reserved[name] for name, size in self.rules.budget.items()}
-        )
+        budget = self.rules.budget
+        by_accounting = Bytes({name: size - self.reserved[name] for name, size in budget.items()})
         by_readings = Bytes(by_accounting)
         for name, reading in self._readings().items():
             unseen = sum(
@@ -113,9 +112,8 @@ class Gate:
                 for ticket in self.running
                 if ticket.allocated_at is None or ticket.allocated_at >= reading.taken_at
             )
-            by_readings[name] = max(
-                reading.free + reading.reclaimable - unseen - self.rules.margin, 0
-            )
+            available = reading.free + reading.reclaimable - unseen
+            by_readings[name] = max(available - self.rules.margin, 0)
         return {"memory_limit": by_accounting, "free_memory": by_readings}
 
     def room(self) -> Bytes:
@@ -164,11 +162,8 @@ class Gate:
                 f"the queue is full: {len(self.waiting)} requests wait, and the limit is {limit}",
                 numbers={"queued_requests": len(self.waiting), "max_queue_requests": limit},
             )
-        if (
-            0
-            < (limit := self.rules.max_waiting_bytes)
-            < (size := (self.waiting_costs + ticket.cost).total())
-        ):
+        size = (self.waiting_costs + ticket.cost).total()
+        if 0 < (limit := self.rules.max_waiting_bytes) < size:
             raise QueueFull(
                 f"the queue is full: it would hold requests for {size / MIB:.1f} MiB, "
                 f"and the limit is {limit / MIB:.1f} MiB",

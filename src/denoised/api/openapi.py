@@ -28,6 +28,10 @@ RESPONSE = shape(
 )
 
 
+def _content(schema: Json) -> Json:
+    return {"application/json": {"schema": schema}}
+
+
 class Document:
     def __init__(self, app: FastAPI) -> None:
         self._app = app
@@ -37,21 +41,16 @@ class Document:
         self, summary: str, reply: Json, body: type[BaseModel] | None = None
     ) -> dict[str, Any]:
         """Arguments for FastAPI's `get` or `post`."""
-        content: Json = {"application/json": {"schema": reply}}
+        content = _content(reply)
         if body and "stream" in body.model_fields:
             content["text/event-stream"] = {"schema": {}}
-        error = {"description": "An error", "content": {"application/json": {"schema": _ERROR}}}
+        error = {"description": "An error", "content": _content(_ERROR)}
         responses = {200: {"description": summary, "content": content}, "4XX": error, "5XX": error}
         extra = None
         if body:
             self._bodies.append(body)
             schema = {"$ref": _REFERENCE.format(model=body.__name__)}
-            extra = {
-                "requestBody": {
-                    "required": True,
-                    "content": {"application/json": {"schema": schema}},
-                }
-            }
+            extra = {"requestBody": {"required": True, "content": _content(schema)}}
         return {
             "summary": summary,
             "responses": responses,
@@ -65,8 +64,6 @@ class Document:
             _, found = models_json_schema(
                 [(b, "validation") for b in self._bodies], ref_template=_REFERENCE
             )
-            app.openapi_schema = get_openapi(
-                title=app.title, version=app.version, routes=app.routes
-            )
-            app.openapi_schema["components"] = {"schemas": found["$defs"]}
+            document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+            app.openapi_schema = document | {"components": {"schemas": found["$defs"]}}
         return app.openapi_schema

@@ -20,9 +20,9 @@ def tidy(messages: list[ChatMessage], syntax: Syntax) -> list[ChatMessage]:
             called[call["id"]] = call["function"]["name"]
         if message["role"] == "tool" and "name" not in message:
             message = message | {"name": called.get(message.get("tool_call_id", ""), "unknown")}
-        others.append(
-            _thought_apart(message, syntax) if message["role"] == "assistant" else message
-        )
+        elif message["role"] == "assistant":
+            message = _thought_apart(message, syntax)
+        others.append(message)
     return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
 
 
@@ -30,10 +30,8 @@ def without_system(messages: list[ChatMessage]) -> list[ChatMessage]:
     """For a template that refuses the role."""
     system, *others = messages
     if others and others[0]["role"] == "user":
-        return [
-            others[0] | {"content": f"{system['content']}\n\n{others[0]['content']}"},
-            *others[1:],
-        ]
+        first, *rest = others
+        return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
     return [system | {"role": "user"}, *others]
 
 

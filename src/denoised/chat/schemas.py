@@ -42,9 +42,8 @@ class Simplifier:
         if isinstance(reference := plain.pop("$ref", None), str):
             if reference in inside or depth > _DEEPEST:  # a recursive type is shown once
                 return {"type": "object", "properties": {}}
-            return self._plain(
-                resolve(self._root, reference) | plain, (*inside, reference), depth + 1
-            )
+            resolved = resolve(self._root, reference) | plain
+            return self._plain(resolved, (*inside, reference), depth + 1)
         for key in ("allOf", "anyOf", "oneOf"):
             if isinstance(options := plain.pop(key, None), list):
                 parts = [self._plain(option, inside, depth + 1) for option in options]
@@ -64,9 +63,8 @@ class Simplifier:
         nested = ("properties", "items", "$defs", "definitions", "allOf", "anyOf", "oneOf")
         self._nodes += 1
         self._characters += sum(len(str(v)) for k, v in schema.items() if k not in nested)
-        self._characters += (
-            sum(map(len, names)) if isinstance(names := schema.get("properties"), dict) else 0
-        )
+        if isinstance(properties := schema.get("properties"), dict):
+            self._characters += sum(map(len, properties))
         if self._nodes > MOST_NODES or self._characters > MOST_CHARACTERS:
             raise LimitExceeded(
                 f"tools: with references written out, the schemas have over {MOST_NODES} parts "

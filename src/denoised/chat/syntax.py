@@ -47,13 +47,7 @@ JSON_IN_TAGS = CallForm("<tool_call>", "</tool_call>", '"', read_json_call, insi
 
 GEMMA = Syntax(
     thoughts=(Channel("<|channel>", "<channel|>", label="thought\n"), THINK_TAGS),
-    calls=CallForm(
-        "<|tool_call>",
-        "<tool_call|>",
-        '<|"|>',
-        read_gemma_call,
-        inside_gemma_string,
-    ),
+    calls=CallForm("<|tool_call>", "<tool_call|>", '<|"|>', read_gemma_call, inside_gemma_string),
     plain_schemas=True,
 )
 

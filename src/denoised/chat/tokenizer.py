@@ -44,10 +44,9 @@ class Tokenizer:
             if isinstance(part, int):
                 yield part
                 continue
-            # llama.cpp matches user-defined tokens even where it is told to parse none.
-            for plain in self.markers.broken_up(
-                self.markers.unescape(part), self._user_defined_markers
-            ):
+            unescaped = self.markers.unescape(part)
+            # llama.cpp matches user-defined tokens even with `parse_special` off.
+            for plain in self.markers.broken_up(unescaped, self._user_defined_markers):
                 for piece in _pieces(plain):
                     yield from self.vocabulary.tokenize(piece)
 

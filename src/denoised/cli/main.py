@@ -15,6 +15,7 @@ from denoised.settings.flags import Group, add_flags, flags, groups, off_flags
 from denoised.settings.option import Options
 from denoised.settings.sources import Own, load_settings, nearest, own_options
 
+_USAGE = "%(prog)s [options]"
 _COMMANDS = {
     "serve": "serve a model",
     "check": "test a model on this machine's devices, with the options of serve",
@@ -118,11 +119,8 @@ def _with_own(
 
 def parse(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, Settings]:
     """The command, and its settings."""
-    if (
-        arguments
-        and arguments[0].startswith("-")
-        and arguments[0] not in ("-h", "--help", "--version")
-    ):
+    first = arguments[0] if arguments else ""
+    if first.startswith("-") and first not in ("-h", "--help", "--version"):
         arguments = ["serve", *arguments]  # as llama-diffusion-http was called
     known = [
         each
@@ -147,9 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"denoised {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose in _COMMANDS.items():
-        own = commands.add_parser(
-            name, help=purpose, usage="%(prog)s [options]", allow_abbrev=False
-        )
+        own = commands.add_parser(name, help=purpose, usage=_USAGE, allow_abbrev=False)
         add_flags(own, _groups_of(name))
     return parser
 

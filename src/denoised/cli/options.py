@@ -66,9 +66,8 @@ def _moment(text: Any) -> datetime:
             return datetime.now(UTC) - timedelta(seconds=float(ago[1]) * _SECONDS[ago[2]])
         moment = datetime.fromisoformat(text.strip())
     except (ValueError, OverflowError):
-        raise ValueError(
-            "Give a time like 2026-12-24T18:00, or an age like 90m, 2h or 7d"
-        ) from None
+        advice = "Give a time like 2026-12-24T18:00, or an age like 90m, 2h or 7d"
+        raise ValueError(advice) from None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 

@@ -54,9 +54,8 @@ def _listen(host: str, port: int) -> socket.socket:
         if number == errno.EADDRINUSE:
             raise StartupError(f"port {port} is in use; choose another with --port") from None
         reason = os.strerror(number) if number > 0 else "no such host"
-        raise StartupError(
-            f"cannot listen on {host}:{port}: {reason}; check --host and --port"
-        ) from None
+        advice = "check --host and --port"
+        raise StartupError(f"cannot listen on {host}:{port}: {reason}; {advice}") from None
     # asyncio sets this only on sockets that it made. Without it, small chunks wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     system.keep_little_unsent(listener)
@@ -96,9 +95,8 @@ async def _serve(settings: Settings, listener: socket.socket) -> int:
     serving = asyncio.create_task(service.serve(url, port))
     draining = asyncio.create_task(_drain_on_signal(server, service))
     try:
-        ended, _ = await asyncio.wait(
-            [listening, serving, draining], return_when=asyncio.FIRST_COMPLETED
-        )
+        tasks = [listening, serving, draining]
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return ended.pop().result() or 0
     finally:
         draining.cancel()

@@ -58,9 +58,8 @@ class Compiler:
         """Requests that bring the same schema at once wait for one process."""
         if key not in self._running:
             if len(self._running) >= _MOST_WAITING:
-                raise QueueFull(
-                    "too many new schemas wait to be compiled; try again soon", retry_after=2
-                )
+                message = "too many new schemas wait to be compiled; try again soon"
+                raise QueueFull(message, retry_after=2)
             loop = asyncio.get_running_loop()
             self._running[key] = loop.run_in_executor(self._workers, self._run, job, param)
             self._running[key].add_done_callback(lambda _: self._running.pop(key).exception())
@@ -73,12 +72,8 @@ class Compiler:
                 command, input=job, capture_output=True, check=True, timeout=self._most_seconds
             ).stdout
         except subprocess.TimeoutExpired:
-            raise LimitExceeded(
-                f"{param}: compiling it took over {self._most_seconds:g} s (--schema-timeout)",
-                param=param,
-            ) from None
+            message = f"{param}: compiling it took over {self._most_seconds:g} s (--schema-timeout)"
+            raise LimitExceeded(message, param=param) from None
         except subprocess.CalledProcessError:
-            raise InvalidRequest(
-                f"{param}: it cannot be compiled; make it smaller or less deeply nested",
-                param=param,
-            ) from None
+            message = f"{param}: it cannot be compiled; make it smaller or less deeply nested"
+            raise InvalidRequest(message, param=param) from None

@@ -48,13 +48,11 @@ def _compose(
     if not (constraints.tools and (form := syntax.calls)):
         rules.define(answer, "body")
         return rules.grammar()
-    call = rules.define(
-        one_of(
-            _call(rules, form, name, constraint or _ANY_OBJECT, own_values)
-            for name, constraint in constraints.tools.items()
-        )
-        + f" {rules.marker(form.close)}"
+    each_tool = (
+        _call(rules, form, name, constraint or _ANY_OBJECT, own_values)
+        for name, constraint in constraints.tools.items()
     )
+    call = rules.define(f"{one_of(each_tool)} {rules.marker(form.close)}")
     opening, between = rules.marker(form.open), literal("\n" * (form == JSON_IN_TAGS))
     calls = f"{opening} {call}" + f" ({between} {opening} {call})*" * constraints.many_calls
     if constraints.must_call:
@@ -115,8 +113,7 @@ if __name__ == "__main__":
     try:
         result: object = compose(*pickle.load(sys.stdin.buffer))
     except InvalidRequest as error:
-        error.detail = " ".join(error.detail.replace("<non-verbose/>", "").split())[
-            :_LONGEST_DETAIL
-        ]
+        words = error.detail.replace("<non-verbose/>", "").split()
+        error.detail = " ".join(words)[:_LONGEST_DETAIL]
         result = error
     pickle.dump(result, sys.stdout.buffer)

@@ -15,15 +15,9 @@ Schema = dict[str, Any]
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_NESTED = (
-    "items",
-    "prefixItems",
-    "additionalItems",
-    "additionalProperties",
-    "anyOf",
-    "oneOf",
-    "allOf",
-)
+_OF_ITEMS = ("items", "prefixItems", "additionalItems")
+_NESTED = (*_OF_ITEMS, "additionalProperties", "anyOf", "oneOf", "allOf")
+_BOUNDS = ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _VACUOUS: dict[str, list[Any]] = {
     "uniqueItems": [False],
     "propertyNames": [True, {}, {"type": "string"}],
@@ -36,13 +30,7 @@ _DATE = (
 )
 _REAL_MOMENTS = {"date": f"^{_DATE}$", "date-time": f"^{_DATE}T..:..:[0-5]", "time": "^..:..:[0-5]"}
 # llguidance has these, but fails on some values, such as a pattern that looks ahead.
-_FRAGILE = {
-    "pattern": "string",
-    "patternProperties": "object",
-    **dict.fromkeys(
-        ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), "number"
-    ),
-}
+_FRAGILE = {"pattern": "string", "patternProperties": "object", **dict.fromkeys(_BOUNDS, "number")}
 
 
 def nodes(schema: Any) -> Iterator[Schema]:
@@ -52,18 +40,17 @@ def nodes(schema: Any) -> Iterator[Schema]:
     elif isinstance(schema, dict):
         yield schema
         for key in _MAPS:
-            yield from nodes(
-                list(found.values()) if isinstance(found := schema.get(key), dict) else []
-            )
+            if isinstance(found := schema.get(key), dict):
+                yield from nodes(list(found.values()))
         for key in _NESTED:
             yield from nodes(schema.get(key))
 
 
 def prepared(constraint: Constraint) -> Schema:
     """A schema that compiles. Unless it is strict, what cannot be enforced is left out."""
-    schema: Schema = copy.deepcopy(constraint.value) | {
-        "x-guidance": LAYOUT | {"lenient": not constraint.strict}
-    }
+    param = constraint.param
+    schema: Schema = copy.deepcopy(constraint.value)
+    schema["x-guidance"] = LAYOUT | {"lenient": not constraint.strict}
     for node in nodes(schema):
         for key, values in _VACUOUS.items():
             if key in node and node[key] in values:
@@ -76,22 +63,14 @@ def prepared(constraint: Constraint) -> Schema:
     if fault := fault_of_part({"json_schema": schema}):
         for node, key, reason in list(_unenforceable(schema)):
             if constraint.strict:
-                raise InvalidRequest(
-                    f"{constraint.param}: its `{key}` cannot be enforced; "
-                    "change it, or turn strict off",
-                    param=constraint.param,
-                    detail=reason,
-                )
+                message = f"{param}: its `{key}` cannot be enforced; change it, or turn strict off"
+                raise InvalidRequest(message, param=param, detail=reason)
             del node[key]
             if key == "patternProperties":  # or the keys that it allowed would be forbidden
                 node.pop("additionalProperties", None)
         fault = fault_of_part({"json_schema": schema})
     if fault:
-        raise InvalidRequest(
-            f"{constraint.param}: the schema cannot be enforced",
-            param=constraint.param,
-            detail=fault,
-        )
+        raise InvalidRequest(f"{param}: the schema cannot be enforced", param=param, detail=fault)
     return schema
 
 
@@ -110,10 +89,8 @@ def lists_its_keys(node: Schema) -> bool:
 
 def _close_objects(schema: Schema) -> None:
     """Keeps a model from inventing keys, unless several schemas describe one object together."""
-    found, structural = (
-        list(nodes(schema)),
-        {"properties", "required", "anyOf", "$ref", "enum", "const"},
-    )
+    found = list(nodes(schema))
+    structural = {"properties", "required", "anyOf", "$ref", "enum", "const"}
     for node in found:
         own = node.keys() & structural
         if node.keys() & {"allOf", "oneOf"} or (own - {"properties", "required"} and len(own) > 1):

@@ -61,10 +61,8 @@ class Description:
         return usual.with_options(settings.decoding_options())
 
     def step_rows(self, settings: Settings) -> int:
-        chunk = min(
-            settings.n_ubatch or _USUAL_CHUNK, settings.n_batch or _LARGEST_CHUNK, _LARGEST_CHUNK
-        )
-        return self.method(settings).step_rows(chunk)
+        chunk = min(settings.n_ubatch or _USUAL_CHUNK, settings.n_batch or _LARGEST_CHUNK)
+        return self.method(settings).step_rows(min(chunk, _LARGEST_CHUNK))
 
     def largest_steps(self, settings: Settings) -> int:
         """How many of those a batch must have room for, to take a block of each running request."""
@@ -107,11 +105,9 @@ def describe(path: Path) -> Description:
     if file.architecture in FAMILIES:
         return Description(file, FAMILIES[file.architecture])
     causal = file.metadata.get(f"{file.architecture}.attention.causal", True)
-    diffusion = not causal or any(
-        word in file.architecture for word in ("diffus", "llada", "dream")
-    )
+    named_diffusion = any(word in file.architecture for word in ("diffus", "llada", "dream"))
     known = ", ".join(FAMILIES)
-    if diffusion or not file.architecture:
+    if named_diffusion or not causal or not file.architecture:
         raise StartupError(
             f"{path} has the unknown architecture {file.architecture!r}; use a file of: {known}"
         )

@@ -30,9 +30,9 @@ class _GemmaAttention:
             scope.count("attention.sliding_window") if sliding else 0,
         )
         # Global layers turn only their first pairs: the divisors of the others are huge.
-        divisors = (
-            None if sliding else scope.weights.vector("rope_freqs.weight", scope.layer, size // 2)
-        )
+        divisors = None
+        if not sliding:
+            divisors = scope.weights.vector("rope_freqs.weight", scope.layer, size // 2)
         self._rope = Rope(ROPE_HALVES, hyper.get(f"rope.freq_base{suffix}"), divisors=divisors)
         self._q = Linear(scope, "attn_q", width, size * heads)
         self._k = Linear(scope, "attn_k", width, self.cache.width)
@@ -53,7 +53,8 @@ class _GemmaAttention:
 
 class _Experts:
     def __init__(self, scope: Scope) -> None:
-        self._width, self._epsilon = width, _ = scope.hyper.width, scope.hyper.epsilon
+        self._width = width = scope.hyper.width
+        self._epsilon = scope.hyper.epsilon
         self._router = Router(scope, renormalise=True, scales="ffn_down_exps.scale")
         self._router_scale = scope.vector("ffn_gate_inp.scale", width)
         self._norm = Norm(scope, "pre_ffw_norm_2")

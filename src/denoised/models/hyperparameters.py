@@ -29,15 +29,13 @@ class Hyperparameters:
 
     def get(self, key: str, default: Any = None, layer: int = 0) -> Any:
         """A key may hold one value, or one for each layer."""
-        name = self._prefix + key
+        file, name = self._file, self._prefix + key
         self._read.add(name)
-        value = (
-            self._file.required(name) if default is None else self._file.metadata.get(name, default)
-        )
+        value = file.required(name) if default is None else file.metadata.get(name, default)
         if not isinstance(value, list):
             return value
         if layer >= len(value):
-            raise StartupError(f"{self._file.path}: {name} lacks layer {layer}; convert it again")
+            raise StartupError(f"{file.path}: {name} lacks layer {layer}; convert it again")
         return value[layer]
 
     def count(self, key: str, default: int | None = None, layer: int = 0) -> int:

@@ -87,9 +87,7 @@ class SelfAttention:
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         g = batch.graph
-        q, k, v = (
-            g.split_heads(project(g, x), self._size) for project in (self._q, self._k, self._v)
-        )
+        q, k, v = (g.split_heads(each(g, x), self._size) for each in (self._q, self._k, self._v))
         if self._norms:
             q, k = self._norms[0](g, q), self._norms[1](g, k)
         q, k = (g.rope(each, batch.positions, self._rope) for each in (q, k))

@@ -84,12 +84,10 @@ def _shares(settings: Settings, gpus: list[Device]) -> dict[Device, float]:
 
 
 def _backend_name(model: Description, settings: Settings) -> str:
-    known_to_llama = model.family.known_to_llama
+    architecture, known_to_llama = model.file.architecture, model.family.known_to_llama
     if settings.backend == "llama":
         if not known_to_llama:
-            raise StartupError(
-                f"llama.cpp cannot run {model.file.architecture}; use --backend graph"
-            )
+            raise StartupError(f"llama.cpp cannot run {architecture}; use --backend graph")
         return "llama"
     try:
         unpacked = settings.model_copy(update={"repack": False})

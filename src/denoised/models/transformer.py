@@ -41,10 +41,8 @@ class Transformer:
         hyper = Hyperparameters(weights.file)
         self.width, self.vocabulary_size = sizes = hyper.width, hyper.vocabulary_size
         self._embeddings = weights.table("token_embd.weight", *sizes)
-        self._layers = [
-            make_layer(Scope(weights, hyper, index, f"blk.{index}."))
-            for index in range(hyper.layers)
-        ]
+        scopes = (Scope(weights, hyper, i, f"blk.{i}.") for i in range(hyper.layers))
+        self._layers = [make_layer(scope) for scope in scopes]
         caches = [LayerCache(layer.attention.kv_width) for layer in self._layers]
         self.layout = CacheLayout(caches, step_rows)
         head = Scope(weights, hyper, OUTPUT)
@@ -52,9 +50,8 @@ class Transformer:
         tied = not head.has("output.weight")
         self._output = head.matrix("token_embd.weight" if tied else "output.weight", *sizes)
         if unknown := hyper.unknown_keys():
-            raise UnsupportedByGraph(
-                f"{weights.file.path} has the key {unknown[0]}, which we do not know"
-            )
+            path = weights.file.path
+            raise UnsupportedByGraph(f"{path} has the key {unknown[0]}, which we do not know")
 
     def hidden(self, batch: Batch) -> Tensor:
         x = batch.graph.get_rows(self._embeddings, batch.tokens)

@@ -160,10 +160,8 @@ def describe_devices(devices: Sequence[Device]) -> str:
     lines = ["Available devices:"]
     for device in devices:
         found = device.reading()
-        sizes = (
-            f" ({found.total // MIB} MiB, {found.free // MIB} MiB free)" if device.is_gpu else ""
-        )
-        lines.append(f"  {device.name}: {found.description}{sizes}")
+        sizes = f" ({found.total // MIB} MiB, {found.free // MIB} MiB free)"
+        lines.append(f"  {device.name}: {found.description}{sizes if device.is_gpu else ''}")
     return "\n".join(lines)
 
 

@@ -63,13 +63,11 @@ def add_flags(parser: argparse.ArgumentParser, these: Iterable[Group]) -> None:
         group = parser.add_argument_group(title)
         for name, field in fields.items():
             shared: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
-            text = help_text(field).replace("%", "%%")
+            names, text = flags(name, field), help_text(field).replace("%", "%%")
             if is_switch(field):
-                group.add_argument(*flags(name, field), action="store_true", help=text, **shared)
+                group.add_argument(*names, action="store_true", help=text, **shared)
                 if off := off_flags(name, field):
                     group.add_argument(*off, action="store_false", **shared)
             else:
                 shared["action"] = "append" if get_origin(field.annotation) is list else "store"
-                group.add_argument(
-                    *flags(name, field), metavar=value_name(field), help=text, **shared
-                )
+                group.add_argument(*names, metavar=value_name(field), help=text, **shared)

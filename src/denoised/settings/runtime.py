@@ -8,14 +8,8 @@ from denoised.settings.option import LISTED, Also, Options
 
 
 def _on_or_off(value: Any) -> Any:
-    words = {
-        "true": "on",
-        "1": "on",
-        "enabled": "on",
-        "false": "off",
-        "0": "off",
-        "disabled": "off",
-    }
+    words = dict.fromkeys(("true", "1", "enabled"), "on")
+    words |= dict.fromkeys(("false", "0", "disabled"), "off")
     return words.get(str(value).lower(), value)
 
 

@@ -101,18 +101,15 @@ def _from_file(path: Path) -> Source:
         advice = "put texts in 'single quotes', and write one `key = value` a line"
         raise StartupError(f"{path} is not TOML: {error}; {advice}") from None
     if tables := [key for key, value in data.items() if isinstance(value, dict)]:
-        raise StartupError(
-            f"{path} has the table [{tables[0]}]; remove that line, as keys are flat"
-        )
-    source = {
-        name: (value, f"{name} in {path}") for name, value in options_named(data, str(path)).items()
-    }
+        advice = "remove that line, as keys are flat"
+        raise StartupError(f"{path} has the table [{tables[0]}]; {advice}")
+    options = options_named(data, str(path))
+    source = {name: (value, f"{name} in {path}") for name, value in options.items()}
     if "config" in source:
         raise StartupError(f"{path} names another file with config; put all keys in one")
     # TOML has types, so "8081" and `true` are not taken for numbers.
     try:
-        typed = json.dumps({name: value for name, (value, _) in source.items()}, default=str)
-        Settings.model_validate_json(typed, strict=True)
+        Settings.model_validate_json(json.dumps(options, default=str), strict=True)
     except ValidationError as error:
         raise _ill_typed(error, source) from None
     return source

@@ -64,10 +64,8 @@ class BodyReader:
 
     def _hold(self, size: int) -> None:
         limiter, settings = self._limiter, self._limiter.settings
-        total, limit = (
-            limiter.held + size - self._held,
-            max(settings.max_intake_mb, settings.max_body_mb) * MIB,
-        )
+        total = limiter.held + size - self._held
+        limit = max(settings.max_intake_mb, settings.max_body_mb) * MIB
         if total > limit:
             raise IntakeFull(
                 "the server holds too many large requests (--max-intake-mb); try again soon",

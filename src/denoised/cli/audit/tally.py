@@ -14,6 +14,7 @@ from denoised.cli.audit.records import Record
 
 Json = dict[str, Any]
 
+CLOSING_EVENTS = ("generation_complete", "request_error")
 LISTED = 10  # of the slowest requests, and of those that never closed
 _MOST_OPEN, _MOST_KINDS = 100_000, 100
 _NUMBER = re.compile(r"\d+(\.\d+)?")
@@ -33,13 +34,13 @@ class _Histogram:
         self._counts[f"{value:.3g}"] += 1
 
     def percentiles(self) -> dict[str, float] | None:
-        values = sorted(self._counts, key=float)
+        if not (values := sorted(self._counts, key=float)):
+            return None
         below = list(accumulate(self._counts[each] for each in values))
-        shares = {"p50": 50, "p90": 90, "p99": 99, "max": 100} if values else {}
         return {
             name: float(values[bisect_left(below, math.ceil(share * below[-1] / 100))])
-            for name, share in shares.items()
-        } or None
+            for name, share in {"p50": 50, "p90": 90, "p99": 99, "max": 100}.items()
+        }
 
 
 @dataclass
@@ -84,7 +85,7 @@ class Tally:
         elif event == "request_memory_admitted":
             self._reserved = max(self._reserved, record.reserved_mib)
             self._remember(key, record)
-        elif event in ("generation_complete", "request_error"):
+        elif event in CLOSING_EVENTS:
             self._close(record, self._open.pop(key, None))
         elif event == "server_start":
             self._starts += 1
@@ -126,9 +127,9 @@ class Tally:
         if timing and admitted:
             histograms["queue_s"].add(timing.queue)
         if record.event == "request_error":
-            outcome = (
-                "cancelled" if record.cause == "cancelled" else "failed" if admitted else "refused"
-            )
+            outcome = "failed" if admitted else "refused"
+            if record.cause == "cancelled":
+                outcome = "cancelled"
             self._outcomes[outcome] += 1
             if outcome in self._causes:
                 _count(self._causes[outcome], record.cause or _gist(record.error))

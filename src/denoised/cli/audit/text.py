@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from denoised.cli.audit.tally import Json
+from denoised.cli.audit.tally import CLOSING_EVENTS, Json
 from denoised.tables import printable, table
 
+_COUNTS = {"outcomes": "Outcome", "refusals": "Refused for", "failures": "Failed for"}
 _PERCENTILES = {
     "queue_s": "Queue, s",
     "first_text_s": "First text, s",
@@ -34,11 +35,7 @@ def digest(found: Json) -> Iterator[str]:
         f"Requests: {found['requests']:,}. Tokens written: {found['output_tokens']:,}. "
         f"Starts of the server: {found['server_starts']:,}.\nFrom {found['from']} to {found['to']}"
     )
-    for key, title in (
-        ("outcomes", "Outcome"),
-        ("refusals", "Refused for"),
-        ("failures", "Failed for"),
-    ):
+    for key, title in _COUNTS.items():
         if found[key]:
             yield table([title, "Requests"], found[key].items())
     if rows := [(title, *found[key].values()) for key, title in _PERCENTILES.items() if found[key]]:
@@ -64,21 +61,20 @@ def timelines(records: list[Json]) -> Iterator[str]:
             requests.append([])
             unclosed[key] = requests[-1]
         unclosed[key].append(record)
-        if record["event"] in ("generation_complete", "request_error"):
+        if record["event"] in CLOSING_EVENTS:
             del unclosed[key]
     return map(_timeline, requests)
 
 
 def _timeline(records: list[Json]) -> str:
     first, shown, rows = records[0], set[str](), []
+    began = datetime.fromisoformat(first["timestamp"])
     for record in records:
-        gone = datetime.fromisoformat(record["timestamp"]) - datetime.fromisoformat(
-            first["timestamp"]
-        )
+        elapsed = datetime.fromisoformat(record["timestamp"]) - began
         facts = [fact for fact in _facts(record) if fact not in shown]
         shown.update(facts)
-        rows.append((f"+{gone.total_seconds():.3f}", record["event"], ", ".join(facts)))
-    if records[-1]["event"] not in ("generation_complete", "request_error"):
+        rows.append((f"+{elapsed.total_seconds():.3f}", record["event"], ", ".join(facts)))
+    if records[-1]["event"] not in CLOSING_EVENTS:
         rows.append(("", "never closed", ""))
     name = f" ({first['x_request_id']})" if first.get("x_request_id") else ""
     heading = printable(f"Request {first.get('request_id')}{name}, at {first['timestamp']}")

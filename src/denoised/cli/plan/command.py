@@ -89,9 +89,8 @@ def _device(plan: Plan, name: str) -> Json:
     }
     sizes["needed"] = sum(sizes.values())
     sizes["available"] = min(plan.readings[name].free, budget.limits[name])
-    return {"name": name, "layers": plan.layers.get(name, 0)} | {
-        f"{key}_bytes": size for key, size in sizes.items()
-    }
+    in_bytes = {f"{key}_bytes": size for key, size in sizes.items()}
+    return {"name": name, "layers": plan.layers.get(name, 0), **in_bytes}
 
 
 def _text(found: Json) -> str:
@@ -100,9 +99,8 @@ def _text(found: Json) -> str:
         for each in found["devices"]
     )
     heading = printable(f"{found['model']} ({found['architecture']}), in MiB:")
-    return "\n\n".join(
-        [heading, table(["Device", "Layers", *_COLUMNS.values()], rows), _verdict(found)]
-    )
+    devices = table(["Device", "Layers", *_COLUMNS.values()], rows)
+    return f"{heading}\n\n{devices}\n\n{_verdict(found)}"
 
 
 def _verdict(found: Json) -> str:

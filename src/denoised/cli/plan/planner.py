@@ -50,9 +50,8 @@ class Planner:
         budget = choose_pool(settings, footprint, readings, model.usual_context)
         taken = budget.model + budget.pool
         loaded = {name: replace(r, free=r.free - taken[name]) for name, r in readings.items()}
-        counts = how_many_fit(
-            budget, Gate(budget.rules(), (lambda: loaded) if settings.gpu_memory_guard else dict)
-        )
+        gate = Gate(budget.rules(), lambda: loaded if settings.gpu_memory_guard else {})
+        counts = how_many_fit(budget, gate)
         if hopeless(budget):
             counts = {"memory_limit": 0}
         elif any(each.free < 0 for each in loaded.values()):
@@ -66,8 +65,9 @@ class Planner:
         found = []
         for alternatives in (self._smaller_pools(settings), *self._less_on_gpus(settings)):
             plans = ((c, self.plan(settings.model_copy(update=c))) for c in alternatives)
-            found += [next(((change, plan) for change, plan in plans if plan.at_once), None)]
-        return [each for each in found if each]
+            if first := next(((change, plan) for change, plan in plans if plan.at_once), None):
+                found.append(first)
+        return found
 
     def _smaller_pools(self, settings: Settings) -> Iterator[Change]:
         yield {"context_pool_size": 1}

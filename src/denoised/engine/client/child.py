@@ -103,7 +103,5 @@ class Child:
         # ggml and the C++ runtime say why they abort, and only on stderr.
         self._relay.join(timeout=1)
         lines = list(self._last_lines)
-        reason = dict.fromkeys(
-            line for at, line in lines if lines[-1][0] - at < _ONE_MESSAGE_SECONDS
-        )
-        return f"{ended} ({' '.join(reason)})" if reason else ended
+        recent = [line for at, line in lines if lines[-1][0] - at < _ONE_MESSAGE_SECONDS]
+        return f"{ended} ({' '.join(dict.fromkeys(recent))})" if recent else ended
