@@ -8,12 +8,12 @@ import pynvml
 
 from denoised.cgroups import ROOT
 
-_LEAST_USEFUL = 4 << 30  # below this it is a processor's display unit
+_LEAST_USEFUL = 4 << 30  # anything smaller is a CPU's integrated graphics
 _HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
 
 
 def drm_memory(pci_id: str, root: Path = ROOT) -> tuple[int, int]:
-    """A card's own memory: all, and used. Only AMD's driver tells; otherwise it is an OSError."""
+    """Returns total and used VRAM. Only AMD's driver reports it; others raise OSError."""
     for device in root.glob("sys/class/drm/card*/device"):
         if device.resolve().name == pci_id:
             total, used = ((device / f"mem_info_vram_{n}").read_text() for n in ("total", "used"))
@@ -22,7 +22,7 @@ def drm_memory(pci_id: str, root: Path = ROOT) -> tuple[int, int]:
 
 
 def nvml_memory(pci_id: str) -> tuple[int, int]:
-    """A card's total and free VRAM. It takes a PCI id, as NVML ignores CUDA_VISIBLE_DEVICES."""
+    """Returns total and free VRAM, by PCI id: NVML's indices ignore CUDA_VISIBLE_DEVICES."""
     _start_nvml()
     memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByPciBusId(pci_id))
     return memory.total, memory.free
@@ -33,7 +33,7 @@ def hidden_on_purpose() -> bool:
 
 
 def nvidia_card() -> str | None:
-    """The name of the first one."""
+    """Returns the name of the first NVIDIA card, if there is one."""
     try:
         _start_nvml()
         return str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)))
@@ -42,7 +42,7 @@ def nvidia_card() -> str | None:
 
 
 def amd_card(root: Path = ROOT) -> str | None:
-    """A container sees all cards in sysfs, so only those with a device file count."""
+    """Describes the first AMD card with a device file: in a container, sysfs lists others too."""
     for size in root.glob("sys/class/drm/renderD*/device/mem_info_vram_total"):
         ours = (root / "dev/dri" / size.parents[1].name).exists()
         if ours and (total := int(size.read_text())) >= _LEAST_USEFUL:

@@ -1,4 +1,4 @@
-"""The limits of our control group and its ancestors, in versions 1 and 2. psutil sees neither."""
+"""Reads the limits of our cgroup and its ancestors, v1 and v2, which psutil does not see."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _NO_LIMIT = 1 << 62
 @dataclass(frozen=True)
 class MemoryLimit:
     limit: int
-    used: int  # without the page cache, which the kernel drops before it kills
+    used: int  # without the page cache, which the kernel drops before an OOM kill
 
 
 def memory_limits(root: Path = ROOT) -> Iterator[MemoryLimit]:
@@ -35,7 +35,7 @@ def memory_limits(root: Path = ROOT) -> Iterator[MemoryLimit]:
 
 
 def cpu_quotas(root: Path = ROOT) -> Iterator[int]:
-    """In whole cores."""
+    """Yields each CPU quota, in whole cores."""
     for folder in _folders(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):
@@ -52,7 +52,10 @@ def _statistics(folder: Path) -> dict[str, int]:
 
 
 def _folders(root: Path, controller: str) -> Iterator[Path]:
-    """Some may not exist: a container sees its own group at the top of the tree."""
+    """Yields the folders of our cgroup and its ancestors.
+
+    Some may not exist: a container sees its own cgroup at the top of the tree.
+    """
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

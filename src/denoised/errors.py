@@ -35,7 +35,7 @@ class StartupError(DenoisedError):
 
 
 class UnsupportedByGraph(StartupError):
-    """The file holds something that our graph would not read as llama.cpp does."""
+    """The file uses a feature that the graph back end would not compute as llama.cpp does."""
 
 
 class RequestError(DenoisedError):

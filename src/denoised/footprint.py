@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 MIB = 1 << 20
 HOST = "CPU"
 
-# Contexts and key counts come in multiples of this: CUDA's flash attention needs it.
+# Context sizes and KV lengths are multiples of this, as CUDA's flash attention requires.
 ROW_MULTIPLE = 256
 
 # By device name. Counters add, and their subtraction stops at zero.
@@ -37,7 +37,7 @@ def doublings(longest: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Curve:
-    """Bytes against tokens, straight between samples, so never below a convex truth."""
+    """Bytes by token count. Linear interpolation never underestimates a convex function."""
 
     samples: dict[int, Bytes]
 
@@ -62,14 +62,14 @@ class Footprint:
     compute_buffer: Curve  # for the largest step of a sequence; all requests share it
 
     def pool(self, size: int, tokens: int) -> Bytes:
-        """That many contexts, and the compute buffer that stands ready for them."""
+        """Returns the bytes of `size` contexts, plus the compute buffer reserved for them."""
         return times(self.context.at(tokens), size) + self.standing_compute_buffer(size, tokens)
 
     def standing_compute_buffer(self, pool_size: int, pool_tokens: int) -> Bytes:
         return self.compute_buffer.at(pool_tokens if pool_size else 1)
 
     def also_on_host(self, gpu: str, carve_out: int) -> "Footprint":
-        """For a GPU whose buffers are host memory, once its weights have filled its carve-out."""
+        """Counts a unified-memory GPU's buffers on the host too, less weights in its carve-out."""
 
         def charged(sizes: Bytes, spared: int = 0) -> Bytes:
             return sizes + Bytes({HOST: max(sizes[gpu] - spared, 0)})

@@ -22,7 +22,7 @@ from denoised.telemetry.logs import configure_logs
 
 __all__ = ["build"]
 
-# Ray queues in front of a replica that has this many, where no gate would see or refuse them.
+# Above this, Ray queues requests itself, where our admission cannot see or refuse them.
 _MOST_ONGOING = 10_000
 _SHUTDOWN_SLACK_SECONDS = 10
 
@@ -49,7 +49,7 @@ def build(arguments: dict[str, Any]) -> Any:
 
 
 def _gpus_in_cluster() -> float:
-    # `serve run` calls us before it connects. We leave again, or it would skip its own options.
+    # `serve run` calls us before it connects. Disconnect, or it would skip its own options.
     with nullcontext() if ray.is_initialized() else ray.init():
         return float(ray.cluster_resources().get("GPU", 0))
 
@@ -72,7 +72,7 @@ class _Replica:
         return _Handover(self._app)
 
     async def check_health(self) -> None:
-        """An engine that restarts is the replica's own business. One that cannot is Ray's."""
+        """Fails only once the replica has given up restarting its engine, so Ray replaces it."""
         if self._serving.done():
             self._serving.result()
 
@@ -84,7 +84,7 @@ class _Replica:
 
 
 class _Handover(Response):
-    """Ray calls a response with the request's own channels, so the app can take them over."""
+    """Hands a request to our app: Ray calls a response with the request's own ASGI channels."""
 
     def __init__(self, app: ASGIApp) -> None:
         super().__init__()

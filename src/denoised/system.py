@@ -1,4 +1,4 @@
-"""Calls that not every operating system has."""
+"""Helpers for processes, and system calls that not every operating system has."""
 
 import asyncio
 import mmap
@@ -33,12 +33,12 @@ def in_child(function: Callable[..., Result], *arguments: object) -> Result:
 
 @cache
 def warn_once(text: str) -> None:
-    """A model is built several times while it is planned."""
+    """Logs a warning once per process, as planning builds a model's graph several times."""
     structlog.get_logger().warning(text)
 
 
 def release_pages(pages: mmap.mmap, offset: int, size: int) -> None:
-    """Stops counting a stretch of a mapped file as ours, once it has been copied."""
+    """Drops a range of a mapped file from our resident memory, once it has been copied."""
     if hasattr(mmap, "MADV_DONTNEED"):
         start = offset - offset % mmap.PAGESIZE
         pages.madvise(mmap.MADV_DONTNEED, start, size + offset - start)
@@ -52,7 +52,7 @@ def usable_cores() -> int:
 
 
 def leave_signals_to_parent() -> None:
-    """A terminal or a service manager signals the whole group, and the parent must drain first."""
+    """Ignores stop signals: they reach the whole process group, and the parent must drain first."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
@@ -60,11 +60,11 @@ def leave_signals_to_parent() -> None:
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """A child started now inherits the hold, which covers it until it can ignore them itself."""
+    """Blocks SIGINT and SIGTERM. A child inherits that, so it is safe until it ignores them."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    resource_tracker.ensure_running()  # starting it would lift the hold
+    resource_tracker.ensure_running()  # starting it later would unblock the signals
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:
         yield
@@ -80,7 +80,7 @@ def no_core_dumps() -> None:
 
 
 def redirect_stderr(to: socket.socket) -> None:
-    """Also for C libraries. On Windows a socket is no file, so there stderr stays as it is."""
+    """Redirects stderr, for C libraries too. Not on Windows, where a socket is not a file."""
     if os.name == "posix":
         os.dup2(to.fileno(), 2)
 
@@ -91,7 +91,7 @@ def on_hangup(action: Callable[[], None]) -> None:
 
 
 def keep_little_unsent(listener: socket.socket) -> None:
-    """Or the kernel would queue megabytes of stale frames for a slow reader."""
+    """Keeps the kernel from queueing megabytes of stale previews for a slow client."""
     if hasattr(socket, "TCP_NOTSENT_LOWAT"):
         with suppress(OSError):
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 16 << 10)

@@ -1,17 +1,17 @@
-"""Columns for a terminal."""
+"""Formats tables for a terminal."""
 
 from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
-    """Text from a file must not steer the terminal."""
+    """Escapes control characters, so that text from a file cannot control the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def table(
     titles: Iterable[str], rows: Iterable[Iterable[object]], *, markdown: bool = False
 ) -> str:
-    """Columns of numbers are aligned to the right, and in Markdown all are."""
+    """Formats a table. Numeric columns are right-aligned, and in Markdown all columns are."""
     columns = []
     for title, *values in zip(titles, *rows, strict=True):
         cells = [str(title), *["-" * len(str(title))] * markdown, *map(_cell, values)]

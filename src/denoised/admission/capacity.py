@@ -1,4 +1,4 @@
-"""How many more requests of the default size would be admitted."""
+"""Counts how many more requests of the default size would be admitted."""
 
 from denoised.admission.budget import Budget
 from denoised.admission.gate import Gate, Obstacle

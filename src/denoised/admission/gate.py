@@ -1,4 +1,4 @@
-"""Who may run now. Plain numbers in and out: no clock, no event loop, no model."""
+"""Decides which requests may run now. It uses no clock, no event loop and no model."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Literal
 from denoised.errors import NeverFits, QueueFull
 from denoised.footprint import MIB, Bytes
 
-# Without FIFO, a waiter that this many have passed holds back all behind it.
+# Without FIFO, a request that has been overtaken this many times blocks all behind it.
 MOST_PASSES = 8
 
 Obstacle = Literal[
@@ -32,7 +32,7 @@ class Reading:
     free: int
     taken_at: float = 0.0
     source: str = ""
-    reclaimable: int = 0  # the prompt cache, which gives way to any request
+    reclaimable: int = 0  # the prompt cache, which is evicted for any request that needs the room
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class Ticket:
     request_id: int = 0
     arrived_at: float = 0.0
     number: int = 0
-    place: int = 0  # how many were waiting when it came
+    place: int = 0  # the length of the queue when it arrived
     slot: int | None = None
     waits_for: Obstacle | None = None
     waited_for: set[Obstacle] = field(default_factory=set)
@@ -73,7 +73,7 @@ class Gate:
             self.waiting.append(ticket)
 
     def admit(self) -> list[Ticket]:
-        """Lets in all who may run now, and tells the others what they wait for."""
+        """Admits every ticket that may run now, and records what the others wait for."""
         admitted: list[Ticket] = []
         passed: list[Ticket] = []
         blocked = False
@@ -102,7 +102,7 @@ class Gate:
                 self.free_slots.append(ticket.slot)
 
     def rooms(self) -> dict[Obstacle, Bytes]:
-        """What one more request may take of each device: by our accounting, and by the readings."""
+        """Returns each device's room for a new request, by our accounting and by measurement."""
         budget = self.rules.budget
         by_accounting = Bytes({name: size - self.reserved[name] for name, size in budget.items()})
         by_readings = Bytes(by_accounting)
@@ -131,7 +131,7 @@ class Gate:
 
     @property
     def is_held_back(self) -> bool:
-        """Whether a newcomer must wait for someone ahead of it."""
+        """Whether a new request must wait behind one that is already queued."""
         return any(map(self._holds_back, self.waiting))
 
     @property

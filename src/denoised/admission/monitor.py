@@ -1,4 +1,4 @@
-"""The latest reading of each device. Probes run in threads, so one that hangs stalls nothing."""
+"""Tracks each device's free memory. Probes can fail or hang, so each runs in its own thread."""
 
 import asyncio
 import threading
@@ -20,7 +20,7 @@ _FIRST_READING_SECONDS = 2.0
 
 
 def read_host(mapped: int = 0, root: Path = cgroups.ROOT) -> Reading:
-    """`mapped` weights look reclaimable to the system, but we cannot do without them."""
+    """Reads host memory. `mapped` weights count as used, though the OS calls them reclaimable."""
     system = psutil.virtual_memory()
     total, free = system.total, system.available - mapped
     for group in cgroups.memory_limits(root):
@@ -69,7 +69,7 @@ class Monitor:
         self._probes = {HOST: [_Probe(self._read_host, self._stopped)]}
 
     def update(self, gpus: list[GpuReading], cache_bytes: int = 0) -> None:
-        """Takes ggml's own readings of the GPUs in use, which serve where no probe does."""
+        """Records ggml's readings of the GPUs in use, the fallback for a GPU with no probe."""
         self.cache_bytes = cache_bytes
         for gpu in gpus:
             self.gpus[gpu.name] = gpu
@@ -86,7 +86,7 @@ class Monitor:
                 await asyncio.sleep(0.01)
 
     def readings(self) -> dict[str, Reading]:
-        """A device with no fresh reading is left out, and so is gated by our accounting alone."""
+        """Returns the latest readings. A device with none is limited by our accounting alone."""
         found = dict(self._from_engine)
         for name, probes in self._probes.items():
             fresh = (reading for probe in probes if (reading := probe.fresh()))

@@ -1,4 +1,4 @@
-"""The gate on the event loop: waiting, waking and timing out."""
+"""Runs the gate on the event loop: requests wait here until they are admitted or time out."""
 
 import asyncio
 import math
@@ -27,7 +27,7 @@ class Queue:
         self.pool_hits = self.pool_misses = 0
 
     def join(self, tickets: list[Ticket]) -> None:
-        """Every ticket that joins must `leave`."""
+        """Queues the tickets of one request. The caller must `leave` with each of them."""
         self.wake()
         try:
             self.gate.arrive(tickets)
@@ -60,7 +60,7 @@ class Queue:
         self.wake()
 
     def set_open(self, is_open: bool) -> None:
-        """While it is closed, waiters keep their places."""
+        """Resumes or pauses admission. Queued requests keep their places meanwhile."""
         self.gate.open = is_open
         self.wake()
 
@@ -74,7 +74,7 @@ class Queue:
         self.peak_waiting |= self.gate.waiting_costs
 
     def room_alone(self) -> Bytes:
-        """The most memory that a request has been seen able to have, if it ran alone."""
+        """Returns the most memory that a request running alone could have had so far."""
         self._most_room |= self.gate.rooms()["free_memory"] + self.gate.reserved
         return self._most_room & self.gate.rules.budget
 
@@ -85,7 +85,7 @@ class Queue:
             self.wake()
 
     def retry_after(self) -> int:
-        """About how long the present queue takes to clear."""
+        """Estimates how many seconds the queue will take to clear."""
         usual = sum(self._service_times) / len(self._service_times)
         seconds = usual * (len(self.gate.waiting) + 1) / max(len(self.gate.running), 1)
         return min(max(math.ceil(seconds), 1), _LONGEST_RETRY_AFTER)

@@ -13,7 +13,7 @@ _REFERENCE = "#/components/schemas/{model}"
 
 
 def shape(**kinds: str | list[str]) -> Json:
-    """An object that has at least these keys."""
+    """Returns the schema of an object that has at least these keys."""
     properties = {name: {"type": kind} for name, kind in kinds.items()}
     return {"type": "object", "properties": properties, "required": list(kinds)}
 
@@ -40,7 +40,7 @@ class Document:
     def route(
         self, summary: str, reply: Json, body: type[BaseModel] | None = None
     ) -> dict[str, Any]:
-        """Arguments for FastAPI's `get` or `post`."""
+        """Returns the arguments for FastAPI's `get` or `post`."""
         content = _content(reply)
         if body and "stream" in body.model_fields:
             content["text/event-stream"] = {"schema": {}}

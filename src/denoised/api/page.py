@@ -1,4 +1,4 @@
-"""The playground's static files. They hold nothing of the server, so they need no key."""
+"""The playground's static files. They hold no server data, so they need no API key."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from fastapi.responses import Response
 
 _FOLDER = Path(__file__).parents[1] / "page"
-# Not the system's table of types, which on Windows can call a script plain text.
+# Not `mimetypes`, which on Windows can report a script as plain text.
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -27,7 +27,7 @@ _HEADERS = {
 
 
 def add_page(app: FastAPI) -> set[str]:
-    """Returns the paths that it serves."""
+    """Adds the playground's routes, and returns their paths."""
     files = {
         "/" if file.name == "index.html" else f"/page/{file.name}": file
         for file in _FOLDER.iterdir()

@@ -1,4 +1,4 @@
-"""Reads the text of one tool call. Whatever is not well formed is no call."""
+"""Parses the text of one tool call. Malformed text gives None."""
 
 import json
 import re
@@ -21,7 +21,7 @@ class ToolCall:
 
 
 def read_json_call(text: str, quote: str) -> ToolCall | None:
-    """Qwen's form: {"name": "f", "arguments": {"city": "Oslo"}}"""
+    """Parses Qwen's form: {"name": "f", "arguments": {"city": "Oslo"}}"""
     try:
         call = json.loads(text, strict=False)
         arguments = call.get("arguments", call.get("parameters", {}))
@@ -41,7 +41,7 @@ def inside_gemma_string(text: str, quote: str) -> bool:
 
 
 def read_gemma_call(text: str, quote: str) -> ToolCall | None:
-    """Gemma's form: call:f{city:<|"|>Oslo<|"|>,days:2}. Keys are bare, and nothing is escaped."""
+    """Parses Gemma's form, with bare keys and no escapes: call:f{city:<|"|>Oslo<|"|>,days:2}"""
     match = re.fullmatch(rf"\s*call:({_NAME})\s*(\{{.*\}})\s*", text, re.DOTALL)
     if not match:
         return None

@@ -8,7 +8,7 @@ ChatMessage = dict[str, Any]
 
 
 def tidy(messages: list[ChatMessage], syntax: Syntax) -> list[ChatMessage]:
-    """One system message at most, and first; a name on each tool result; thoughts set apart."""
+    """Merges system messages at the start, names each tool result, and splits off reasoning."""
     system: list[str] = []
     others: list[ChatMessage] = []
     called: dict[str, str] = {}
@@ -27,7 +27,7 @@ def tidy(messages: list[ChatMessage], syntax: Syntax) -> list[ChatMessage]:
 
 
 def without_system(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """For a template that refuses the role."""
+    """Turns the system message into user text, for a template that refuses the system role."""
     system, *others = messages
     if others and others[0]["role"] == "user":
         first, *rest = others
@@ -36,7 +36,7 @@ def without_system(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def _thought_apart(message: ChatMessage, syntax: Syntax) -> ChatMessage:
-    """A reply comes back with its thought inside when the reasoning format left it there."""
+    """Moves reasoning out of the content, where some reasoning formats leave it."""
     for channel in syntax.thoughts:
         thought, closed, answer = message["content"].partition(channel.close)
         if closed and thought.startswith(channel.open):

@@ -1,4 +1,4 @@
-"""Tells the markers that a template writes from the same characters in a user's text.
+"""Tells a template's markers (special tokens) apart from the same characters in a user's text.
 
 Before rendering, the first character of each marker in the user's text is escaped as a lone
 surrogate, which no validated text can hold. What still looks like a marker afterwards is one.
@@ -24,7 +24,7 @@ class Markers:
         self._unescape = {ord(escape): first for first, escape in self._escape.items()}
 
     def escape(self, value: Any) -> Any:
-        """Any JSON value, in which no string can be or begin a marker."""
+        """Escapes a JSON value, so that no string in it holds a marker or ends in part of one."""
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -43,7 +43,7 @@ class Markers:
         return text.translate(self._unescape)
 
     def split(self, text: str) -> Iterator[str | int]:
-        """The stretches of text, still escaped, and the markers' tokens between them."""
+        """Yields the pieces of text, still escaped, and the markers' token ids between them."""
         start = 0
         for match in self._pattern.finditer(text):
             yield text[start : match.start()]
@@ -52,7 +52,7 @@ class Markers:
         yield text[start:]
 
     def broken_up(self, text: str, among: set[str]) -> Iterator[str]:
-        """Revealed text, cut inside each of these markers so that no piece holds one."""
+        """Cuts unescaped text inside each of these markers, so that no piece holds a whole one."""
         start = 0
         for match in self._pattern.finditer(text):
             if match[0] in among:
@@ -62,7 +62,7 @@ class Markers:
 
 
 def _alternatives(words: Iterable[str]) -> str:
-    """A pattern for the longest of these words. It is a tree, as a vocabulary has thousands."""
+    """Builds a regex for the longest matching word. It is a trie, as there can be thousands."""
     branches: dict[str, list[str]] = {}
     may_end = False
     for word in words:

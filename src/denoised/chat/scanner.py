@@ -1,4 +1,4 @@
-"""Finds given strings in text that arrives in pieces."""
+"""Finds stop strings and markers in streamed text."""
 
 from collections.abc import Collection
 

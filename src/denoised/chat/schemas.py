@@ -17,7 +17,7 @@ _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number"}
 
 
 def resolve(root: Schema, reference: str) -> Schema:
-    """What a `$ref` points to within the root. Anything else counts as the empty schema."""
+    """Returns what a `$ref` points to within the root, or else the empty schema."""
     try:
         found = Registry().resolver_with_root(Resource.opaque(root)).lookup(reference).contents
     except (Unresolvable, TypeError, ValueError):
@@ -85,7 +85,7 @@ def _merged(parts: list[Schema]) -> Schema:
 
 
 def _one_of(options: list[Schema]) -> Schema:
-    """The first that is not null. The template cannot show the others, so we describe them."""
+    """Picks the first non-null option, and notes the others, which the template cannot show."""
     real = [option for option in options if option.get("type") != "null"]
     chosen = dict(real[0]) if real else {}
     if len(real) < len(options):
@@ -101,9 +101,9 @@ def _completed(plain: Schema) -> Schema:
         plain["enum"] = [plain.pop("const")]
     if isinstance(values := plain.get("enum"), list) and values:
         plain.setdefault("type", _TYPE_OF.get(type(values[0]), "string"))
-        if plain["type"] != "string":  # the template shows only those of strings
+        if plain["type"] != "string":  # the template shows only enums of strings
             notes.append(f"One of: {json.dumps(plain.pop('enum'))}")
-    if plain.get("type") == "object":  # or it takes `title` and its like for properties
+    if plain.get("type") == "object":  # or the template shows keys like `title` as properties
         plain.setdefault("properties", {})
     if notes:
         plain["description"] = " ".join([str(plain.get("description", "")), *notes]).strip()

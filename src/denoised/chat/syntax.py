@@ -53,7 +53,7 @@ GEMMA = Syntax(
 
 
 def syntax_of(template: str) -> Syntax:
-    """For a family with no syntax of its own."""
+    """Infers the syntax from a chat template, for a family that declares none."""
     return Syntax(
         thoughts=(THINK_TAGS,) if THINK_TAGS.open in template else (),
         calls=JSON_IN_TAGS if JSON_IN_TAGS.open in template else None,

@@ -1,4 +1,4 @@
-"""A model's chat template. It is a stranger's code, so it runs in Jinja's immutable sandbox."""
+"""A model's chat template. It is untrusted code, so it runs in Jinja's immutable sandbox."""
 
 import json
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""Text to tokens and back, within what llama.cpp's tokeniser survives."""
+"""Tokenises and detokenises. Long text is split, as it can crash llama.cpp's tokeniser."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ class Tokenizer:
         self.silent = frozenset(self.markers.tokens.values())  # never part of a reply's text
 
     def encode(self, text: str, *, add_bos: bool = True, at_most: int | None = None) -> list[int]:
-        """Markers count unless they are escaped. Work ends after `at_most` tokens."""
+        """Tokenises text, with unescaped markers as special tokens. Stops after `at_most`."""
         tokens = list(islice(self._tokens(text), at_most))
         bos = self.vocabulary.bos
         if add_bos and bos is not None and self.vocabulary.adds_bos and tokens[:1] != [bos]:
@@ -36,7 +36,7 @@ class Tokenizer:
         return tokens
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """Markers included."""
+        """Returns the text of the tokens, markers included."""
         return b"".join(map(self.vocabulary.piece, tokens)).decode(errors="replace")
 
     def _tokens(self, text: str) -> Iterator[int]:

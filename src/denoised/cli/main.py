@@ -59,7 +59,7 @@ def main() -> int:
 
 
 def _run(command: str, settings: Settings) -> int:
-    # Each of these is slow to import, and of no use to --help or to the others.
+    # These imports are slow, so each command makes its own, and --help makes none.
     if settings.list_devices:
         from denoised.runtime.devices import all_devices, describe_devices
         from denoised.telemetry.logs import configure_logs
@@ -109,7 +109,7 @@ def _audit(arguments: list[str]) -> int:
 def _with_own(
     kind: type[Own], command: str, arguments: list[str]
 ) -> tuple[Own, Settings, list[str]]:
-    """A command's own options, the server's settings, and the arguments that gave those."""
+    """Returns a command's own options, the server's settings, and the server's arguments."""
     parser = _Parser(prog=f"denoised {command}", add_help=False, allow_abbrev=False)
     add_flags(parser, groups(kind))
     own, for_server = parser.parse_known_args(arguments)
@@ -118,17 +118,17 @@ def _with_own(
 
 
 def parse(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, Settings]:
-    """The command, and its settings."""
+    """Returns the command's name and its settings."""
     first = arguments[0] if arguments else ""
     if first.startswith("-") and first not in ("-h", "--help", "--version"):
-        arguments = ["serve", *arguments]  # as llama-diffusion-http was called
+        arguments = ["serve", *arguments]  # llama-diffusion-http had no subcommands
     known = [
         each
         for _, fields in _groups_of(arguments[0] if arguments else "")
         for name, field in fields.items()
         for each in flags(name, field) + off_flags(name, field)
     ]
-    # Before argparse, which would read llama-server's -md as "-m d".
+    # Check before argparse, which would read llama-server's -md as "-m d".
     for word in arguments[1:]:
         _refuse_if_unknown(word.partition("=")[0], known)
     given, extra = _parser().parse_known_args(arguments)

@@ -1,4 +1,4 @@
-"""`denoised serve`: the socket, the signals, and the order in which things end."""
+"""`denoised serve`: opens the socket, handles signals, and shuts down in order."""
 
 import asyncio
 import errno
@@ -24,7 +24,7 @@ _LAST_BYTES_SECONDS = 5  # for clients to read what is already written
 
 
 class _Server(uvicorn.Server):
-    """It keeps listening after a signal, so that it can answer 503 while it drains."""
+    """A uvicorn server that keeps listening after a signal, to answer 503 while it drains."""
 
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
@@ -108,7 +108,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> int:
 
 
 async def _drain_on_signal(server: _Server, service: Service) -> int:
-    """Returns the exit status."""
+    """Drains after a first signal, stops at a second, and returns the exit status."""
     await server.signals.get()
     log.info("finishing the running requests; a second signal ends them at once")
     drained = asyncio.create_task(service.drain(service.settings.drain_timeout))

@@ -15,7 +15,7 @@ _GIB = 1024 * MIB
 
 
 def resolve(name: str) -> tuple[str, str | None]:
-    """The repository and quantisation that `REPO[:QUANT]` or `SHORT[:QUANT]` stands for."""
+    """Returns the repository and quantisation for `REPO[:QUANT]` or `SHORT[:QUANT]`."""
     repository, _, quant = name.partition(":")
     repository, _, usual = SHORT_NAMES.get(repository.lower(), repository).partition(":")
     return repository, quant or usual or None

@@ -15,7 +15,7 @@ log = structlog.get_logger()
 
 _DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 _TIMEOUT_SECONDS = 15
-_HEADER_BYTES = 32 << 20  # twice that of a model with 262,144 tokens
+_HEADER_BYTES = 32 << 20  # twice the header of a model with a vocabulary of 262,144
 _PART = re.compile(r"-\d{5}-of-\d{5}$")
 _HELPER = re.compile(r"mmproj|imat(rix)?$|(^|/)imatrix[^/]*$", re.IGNORECASE)
 _IMATRIX_NOTE = re.compile(r"(Q\d\w*?)[._-]imat(rix)?$", re.IGNORECASE)
@@ -53,7 +53,7 @@ def download(repository: str, name: str) -> Path:
 
 
 def _header(repository: str, name: str, folder: Path) -> Path:
-    """A sparse file of the true size, with only its start filled in."""
+    """Downloads only a GGUF's header, into a sparse file of the full size."""
     path, url = folder / Path(name).name, hub.hf_hub_url(repository, name)
     options: dict[str, Any] = {
         "headers": build_hf_headers() | {"Accept-Encoding": "identity"},
@@ -72,7 +72,7 @@ def _header(repository: str, name: str, folder: Path) -> Path:
 
 
 def _weights(names: list[str]) -> list[str]:
-    """Not a vision projector, and not an importance matrix."""
+    """Returns the GGUF files, except vision projectors and importance matrices."""
     files = (name for name in names if name.lower().endswith(".gguf"))
     return sorted(name for name in files if not _HELPER.search(_label(_stem(name))))
 
@@ -82,7 +82,7 @@ def _stem(name: str) -> str:
 
 
 def _label(stem: str) -> str:
-    """Without a note after the quant that it was made with an importance matrix."""
+    """Strips an `-imat` or `-imatrix` suffix that follows the quant's name."""
     return _IMATRIX_NOTE.sub(r"\1", stem)
 
 

@@ -1,4 +1,4 @@
-"""From the model options to a path."""
+"""Finds the file that the model options name, and downloads or builds it if needed."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from denoised.settings.model import ModelOptions
 
 
 def locate(options: ModelOptions, headers_into: Path | None = None) -> Path:
-    """With `headers_into`, a file that is not here yet is fetched without its weights."""
+    """Returns the model's path. With `headers_into`, only headers are downloaded, to there."""
     # Importing the hub's client takes longer than loading a small model, so it is done late.
     if options.hf_repo:
         return _from_hub(options.hf_repo, headers_into)

@@ -25,7 +25,7 @@ CHAT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# Each of the adapter's matrices changes these of the base model, stacked in this order.
+# Each LoRA matrix of the adapter applies to these base weights, stacked in this order.
 FUSED = {
     "qkv": {
         "self_attn.q_proj": "attn_q",
@@ -79,7 +79,7 @@ def _merged(checkpoint: Path, changes: dict[str, Floats]) -> Iterator[tuple[str,
 
 
 def _pair_up(weight: Floats) -> Floats:
-    """The checkpoint turns element i of a head with i + 32; `llada` turns neighbours."""
+    """Permutes Q or K for RoPE: the checkpoint pairs i with i + 32, `llada` pairs neighbours."""
     within_head = np.arange(HEAD_SIZE).reshape(2, -1).T.ravel()
     order = np.arange(0, len(weight), HEAD_SIZE)[:, None] + within_head
     return np.take(weight, order.ravel(), axis=0)

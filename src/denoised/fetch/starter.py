@@ -14,7 +14,7 @@ from denoised.fetch.hub import download
 log = structlog.get_logger()
 
 ADAPTER = Path(__file__).with_name("smol-adapter.safetensors")
-_RECIPE = b"1"  # change it when the same adapter would give another file
+_RECIPE = b"1"  # bump it when the same adapter would build a different GGUF
 
 
 def starter_path() -> Path:

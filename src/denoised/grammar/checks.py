@@ -1,4 +1,4 @@
-"""Whether llguidance takes a grammar. A tokeniser of single bytes stands in for the model's."""
+"""Checks that llguidance accepts a grammar. A byte-level tokeniser stands in for the model's."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ _MARKERS = 16
 
 
 def marker_name(index: int) -> str:
-    """A grammar names a marker by its place in `Syntax.markers`, so it suits any vocabulary."""
+    """Names a marker by its index in `Syntax.markers`, so that a grammar suits any vocabulary."""
     return f"<marker{index}>"
 
 
@@ -39,7 +39,7 @@ def _stand_in() -> LLTokenizer:
 
 
 def fault_of(grammar: str) -> str:
-    """Empty if it compiles, and a reply can start under it."""
+    """Returns the grammar's error, or "" if it compiles and allows a first token."""
     matcher = LLMatcher(_stand_in(), grammar, log_level=0, limits=LIMITS)
     if forced := matcher.compute_ff_tokens():
         matcher.consume_tokens(forced)

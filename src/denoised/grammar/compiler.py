@@ -1,4 +1,4 @@
-"""Compiles in a process that can be killed: a thread could hang, or crash the server."""
+"""Compiles grammars in a process that can be killed: a thread could hang, or crash the server."""
 
 import asyncio
 import hashlib
@@ -55,7 +55,7 @@ class Compiler:
         return pickle.dumps((constraints, *self._model)), hashlib.sha256(written).digest()
 
     async def _shared(self, job: bytes, key: bytes, param: str) -> bytes:
-        """Requests that bring the same schema at once wait for one process."""
+        """Compiles a job. Concurrent requests with the same schema share one process."""
         if key not in self._running:
             if len(self._running) >= _MOST_WAITING:
                 message = "too many new schemas wait to be compiled; try again soon"

@@ -1,4 +1,7 @@
-"""The grammar of a whole reply: a thought that is free, then an answer or calls."""
+"""Builds the grammar of a whole reply: unconstrained reasoning, then an answer or tool calls.
+
+`Compiler` runs this module as a child process, with pickles on standard input and output.
+"""
 
 import json
 import pickle
@@ -27,7 +30,7 @@ _LONGEST_DETAIL = 600
 def compose(constraints: Constraints, syntax: Syntax, tokens: Collection[str]) -> Grammar:
     grammar = _compose(constraints, syntax, tokens, own_values=True)
     if fault := fault_of(grammar.starting(may_think=True)):
-        # Our rules for Gemma do not leave out a branch that nothing can match, as llguidance does.
+        # Fall back to plain JSON: llguidance drops unsatisfiable branches; our Gemma rules do not.
         grammar = _compose(constraints, syntax, tokens, own_values=False)
         fault = fault_of(grammar.starting(may_think=True))
     if fault:
@@ -67,7 +70,7 @@ def _compose(
 def _call(
     rules: LarkRules, form: CallForm, name: str, constraint: Constraint, own_values: bool
 ) -> str:
-    """What stands between the markers."""
+    """Matches one tool call, without its opening and closing markers."""
     schema = prepared(replace(constraint, value=constraint.value | {"type": "object"}))
     if schema.get("properties") == {} and not schema.get("required"):
         schema.setdefault("additionalProperties", False)  # a function without parameters
@@ -99,7 +102,7 @@ def _as_lark(constraint: Constraint) -> str:
         lark = any_to_lark(constraint.value)
     except Exception as error:  # its parser raises nothing more exact
         raise _refusal(constraint.param, str(error)) from None
-    # A marker would be dropped from the text, and a mask would keep its block open.
+    # Refuse special tokens: a marker is dropped from the text, and a mask never finishes its block.
     if "<" in _LITERAL_OR_COMMENT.sub("", lark):
         raise _refusal(constraint.param, "it names a special token")
     return lark

@@ -1,4 +1,4 @@
-"""A schema as rules for Gemma's arguments: {city:<|"|>Oslo<|"|>,days:2}.
+"""Turns a schema into rules for Gemma's tool arguments: {city:<|"|>Oslo<|"|>,days:2}.
 
 What these rules cannot enforce is written as plain JSON, which the parser reads there too.
 """
@@ -11,7 +11,7 @@ from denoised.grammar.schemas import Schema, lists_its_keys, nodes
 
 _REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
 _BARE_KEY = re.compile(r"[\w.-]+")
-_NUMBER = r"/-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][+-]?[0-9]{1,2})?/"  # a float holds these
+_NUMBER = r"/-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][+-]?[0-9]{1,2})?/"  # fits a float
 _OF_TYPE = {
     "string": {"minLength", "maxLength"},
     "array": {"items", "minItems", "maxItems"},
@@ -64,7 +64,7 @@ class Arguments:
         return self._as_json(node)
 
     def _once(self, key: str, node: Any) -> str:
-        """A rule that may refer to itself."""
+        """Defines the rule for `key` only once, so that it can be recursive."""
         if key not in self._named:
             self._named[key] = self._rules.new_name()
             self._rules.define(self._value(node), self._named[key])
@@ -104,7 +104,7 @@ class Arguments:
         return f'"{{" ({pair} ("," {pair})*)? "}}"'
 
     def _members(self, properties: Schema, required: list[str]) -> str:
-        """In the order of Gemma's template. `first` has no comma before it, and `later` has."""
+        """Matches the keys in the order of Gemma's template. `later` is `first` after a comma."""
         first = later = '""'
         for name in sorted(properties, key=str.lower, reverse=True):
             if properties[name] is False:

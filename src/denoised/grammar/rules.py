@@ -18,7 +18,7 @@ def one_of(options: Iterable[str]) -> str:
 
 
 class LarkRules:
-    """Its methods take and return Lark expressions."""
+    """Collects the rules of a grammar. Its methods take and return Lark expressions."""
 
     def __init__(self, syntax: Syntax, tokens: Collection[str]) -> None:
         """`tokens` are the markers that have a token. The others are written as text."""
@@ -49,7 +49,7 @@ class LarkRules:
         return marker in self._markers
 
     def text_then(self, marker: str) -> str:
-        """Any text, and the first such marker."""
+        """Matches any text, up to and including the first occurrence of the marker."""
         if self.is_token(marker):
             return f"TEXT? {self.marker(marker)}"
         self.define(f"/(?s:.*)/ {literal(marker)}", f"{(name := self.new_name())}[lazy]")

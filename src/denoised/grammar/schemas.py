@@ -29,7 +29,7 @@ _DATE = (
     f"|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 )
 _REAL_MOMENTS = {"date": f"^{_DATE}$", "date-time": f"^{_DATE}T..:..:[0-5]", "time": "^..:..:[0-5]"}
-# llguidance has these, but fails on some values, such as a pattern that looks ahead.
+# llguidance supports these keywords, but fails on some values, such as a pattern that looks ahead.
 _FRAGILE = {"pattern": "string", "patternProperties": "object", **dict.fromkeys(_BOUNDS, "number")}
 
 
@@ -47,7 +47,7 @@ def nodes(schema: Any) -> Iterator[Schema]:
 
 
 def prepared(constraint: Constraint) -> Schema:
-    """A schema that compiles. Unless it is strict, what cannot be enforced is left out."""
+    """Returns a schema that compiles. Unless strict, it drops what cannot be enforced."""
     param = constraint.param
     schema: Schema = copy.deepcopy(constraint.value)
     schema["x-guidance"] = LAYOUT | {"lenient": not constraint.strict}
@@ -75,7 +75,7 @@ def prepared(constraint: Constraint) -> Schema:
 
 
 def lists_its_keys(node: Schema) -> bool:
-    """Whether an object needs no key beyond its `properties`, and asks for none."""
+    """Whether an object's schema neither requires nor invites keys beyond its `properties`."""
     properties, required = node.get("properties"), node.get("required", [])
     return (
         isinstance(properties, dict)
@@ -88,7 +88,7 @@ def lists_its_keys(node: Schema) -> bool:
 
 
 def _close_objects(schema: Schema) -> None:
-    """Keeps a model from inventing keys, unless several schemas describe one object together."""
+    """Forbids unlisted keys, unless several schemas describe one object together."""
     found = list(nodes(schema))
     structural = {"properties", "required", "anyOf", "$ref", "enum", "const"}
     for node in found:

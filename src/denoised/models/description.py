@@ -56,7 +56,7 @@ class Description:
         return Vocabulary(self.file.path, self.family.vocabulary_as or self.file.architecture)
 
     def method(self, settings: Settings, *, on_gpu: bool = False) -> Method:
-        """The family's, with the file's defaults and then the server's options."""
+        """Returns the family's decoding method, with the file's defaults, then the options."""
         usual = self.family.method.for_model(self.file.metadata, on_gpu=on_gpu)
         return usual.with_options(settings.decoding_options())
 
@@ -65,14 +65,14 @@ class Description:
         return self.method(settings).step_rows(min(chunk, _LARGEST_CHUNK))
 
     def largest_steps(self, settings: Settings) -> int:
-        """How many of those a batch must have room for, to take a block of each running request."""
+        """How many times `step_rows` a batch needs, to hold a block of each running request."""
         if not (step_rows := self.step_rows(settings)) or not settings.cont_batching:
             return 1
         running = max(settings.max_concurrent, 0) or settings.context_pool_size or USUAL_POOL_SIZE
         return -(-running * self.method(settings).growth_unit // step_rows)
 
     def longest(self, settings: Settings) -> int:
-        """No sequence can be longer than this."""
+        """Returns an upper bound on the length of any sequence."""
         given = settings.n_ctx, settings.processing_tokens, settings.context_pool_n_ctx
         return max(self.context_length, *given)
 
@@ -83,7 +83,7 @@ class Description:
     def traits(
         self, vocabulary: Vocabulary, mask_token: int | None = None, shifted: bool | None = None
     ) -> Traits:
-        """The last two arguments correct a mislabelled conversion."""
+        """Returns what decoding needs to know. The last two arguments override wrong metadata."""
         metadata, special = self.file.metadata, vocabulary.control | vocabulary.user_defined
         ends = {special[marker] for marker in self.family.end_markers if marker in special}
         if not self.family.method.uses_mask_token:

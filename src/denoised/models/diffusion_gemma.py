@@ -29,7 +29,7 @@ class _GemmaAttention:
             size * scope.count("attention.head_count_kv"),
             scope.count("attention.sliding_window") if sliding else 0,
         )
-        # Global layers turn only their first pairs: the divisors of the others are huge.
+        # Global layers use partial RoPE: the frequency divisors of the other pairs are huge.
         divisors = None
         if not sliding:
             divisors = scope.weights.vector("rope_freqs.weight", scope.layer, size // 2)

@@ -8,7 +8,7 @@ from denoised.models.layers import Scope
 from denoised.runtime.ggml import Tensor
 from denoised.runtime.graph import Graph, shape
 
-# From rows as [width, 1, rows], and the ids of their experts, to [width, experts used, rows].
+# Maps an input of [width, 1, rows] and its expert ids to [width, experts used, rows].
 RunExperts = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -32,7 +32,7 @@ class Router:
             flat = g.reshape(shares, self.used, rows)
             shares = g.reshape(g.div(flat, g.sum_rows(flat)), 1, self.used, rows)
         if self._scales:
-            # Each row needs the scales in a row of its own, to pick its experts' from.
+            # `gather` works row by row, so repeat the scales for each row.
             shares = g.mul(shares, g.gather(g.repeat_rows(self._scales, rows), chosen))
         weighted = g.mul(experts(g.reshape(x, width, 1, rows), chosen), shares)
         side_by_side = g.reshape(weighted, width * self.used, rows)
@@ -40,7 +40,7 @@ class Router:
 
 
 class GatedExperts:
-    """The feed-forward part of a masked family's layer."""
+    """The SwiGLU mixture of experts that the masked families use."""
 
     def __init__(self, scope: Scope, *, renormalise: bool) -> None:
         self._router = router = Router(scope, renormalise=renormalise)

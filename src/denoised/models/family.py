@@ -13,11 +13,11 @@ from denoised.runtime.weights import Weights
 class Family:
     architecture: str
     network: Callable[[Weights, int], Network]  # also takes `Method.step_rows`
-    method: Method  # with its authors' own parameters
+    method: Method  # with the parameters that the model's authors use
     mask_token: int | None = None  # for a file that names none
     end_markers: tuple[str, ...] = ()  # beyond those that llama.cpp knows
-    syntax: Syntax | None = None  # else the chat template tells
-    vocabulary_as: str | None = None  # where llama.cpp does not know the architecture itself
+    syntax: Syntax | None = None  # None infers it from the chat template
+    vocabulary_as: str | None = None  # a stand-in, if llama.cpp does not know the architecture
 
     @property
     def known_to_llama(self) -> bool:

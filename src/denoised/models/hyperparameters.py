@@ -1,4 +1,4 @@
-"""The keys of a file under its architecture's name."""
+"""Reads a model's hyperparameters: the GGUF keys that start with its architecture's name."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import Rope
 
-# Keys that say nothing about the arithmetic, or that the shapes of the tensors say too.
+# Keys that do not affect the graph, or that only repeat the shapes of the tensors.
 _HARMLESS = {
     "attention.causal",
     "context_length",
@@ -28,7 +28,7 @@ class Hyperparameters:
         self.epsilon = float(self.get("attention.layer_norm_rms_epsilon"))
 
     def get(self, key: str, default: Any = None, layer: int = 0) -> Any:
-        """A key may hold one value, or one for each layer."""
+        """Returns a key's value for a layer. A key holds one value, or one for each layer."""
         file, name = self._file, self._prefix + key
         self._read.add(name)
         value = file.required(name) if default is None else file.metadata.get(name, default)
@@ -47,7 +47,7 @@ class Hyperparameters:
         return value
 
     def unknown_keys(self) -> list[str]:
-        """Those that are switched on, and that no layer has asked for."""
+        """Returns the keys with a non-zero value that no layer has read."""
         return [
             key
             for key, value in self._file.metadata.items()

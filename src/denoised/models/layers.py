@@ -1,4 +1,4 @@
-"""The parts that families are made of. Each takes its weights when made, and builds when called."""
+"""Layers that families share. Each takes its weights in `__init__`; a call adds to the graph."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +13,7 @@ from denoised.runtime.weights import Weights
 
 @dataclass(frozen=True)
 class Scope:
-    """One layer's view of the file."""
+    """Looks up the weights and hyperparameters of one layer."""
 
     weights: Weights
     hyper: Hyperparameters

@@ -1,4 +1,4 @@
-"""LLaDA-MoE: experts whose shares are not rescaled, and norms on queries and keys."""
+"""LLaDA-MoE: a mixture of experts whose routing weights are not renormalised, with QK norm."""
 
 from functools import partial
 

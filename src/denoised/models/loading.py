@@ -30,7 +30,7 @@ _FLASH = {"on": True, "off": False, "auto": None}
 def plan_backend(
     path: Path, settings: Settings, fits: Fits = lambda *_: True, gpus: list[Device] | None = None
 ) -> Backend:
-    """The back end knows its sizes, and has allocated nothing yet. `fits` decides `-ngl auto`."""
+    """Returns a back end that is sized but not yet allocated. `fits` decides `-ngl auto`."""
     model = describe(path)
     shares = _shares(settings, gpus_in_use(settings, gpus))
     host_experts = model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
@@ -52,7 +52,7 @@ def plan_backend(
 
 
 def gpus_in_use(settings: Settings, offered: list[Device] | None = None) -> list[Device]:
-    """Those that the options choose. It opens none of them, and needs no model."""
+    """Returns the GPUs that the options choose. It opens none of them, and needs no model."""
     gpus = offered or choose_gpus(settings.device, settings.rpc)
     if not gpus:
         if settings.require_gpu:
@@ -103,7 +103,7 @@ def _backend_name(model: Description, settings: Settings) -> str:
 
 
 def _repacks(model: Description, placement: Placement, settings: Settings) -> bool:
-    # ggml cannot upload repacked weights, so their wide steps would stay on the CPU.
+    # ggml cannot upload repacked weights, so large batches would stay on the CPU.
     useful = model.family.method.has_narrow_steps and not placement.uploads_host_layers
     if not (useful if settings.repack is None else settings.repack):
         return False

@@ -1,7 +1,7 @@
 """Whether ggml's AMX kernels work in this build.
 
 Some releases of GCC drop the stores that configure AMX's tiles (GCC bug 114098). Then the first
-product of repacked, quantised weights kills the process. So a child process tries one.
+matmul with repacked, quantised weights kills the process. So a child process tries one.
 """
 
 import subprocess

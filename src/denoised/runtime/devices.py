@@ -16,7 +16,7 @@ from denoised.runtime.ggml import LIBRARY_FOLDER, DeviceProperties, ggml, take_e
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
 _IMAGINED = "imagined"
-# What the driver, a CUDA context and its libraries take of a card that we cannot read.
+# An estimate of what the driver, a CUDA context and its libraries take of an imagined GPU.
 _DRIVER_BYTES, _DRIVER_SHARE = 1024 * MIB, 0.005
 
 
@@ -41,12 +41,12 @@ class Device:
 
     @property
     def takes_host_layers(self) -> bool:
-        """Whether ggml uploads weights from the host to it, for a step of 32 rows or more."""
+        """Whether ggml uploads host weights to this device, for a batch of 32 tokens or more."""
         return self.is_gpu and self.library != "RPC"
 
     @property
     def may_run_cuda_code(self) -> bool:
-        """ggml builds its CUDA back end for AMD's and Moore Threads' cards too."""
+        """Whether it may use ggml's CUDA kernels, which AMD and Moore Threads builds share."""
         return self.library in ("CUDA", "ROCm", "MUSA", _IMAGINED)
 
     def carve_out(self) -> int:
@@ -61,7 +61,7 @@ class Device:
         return int(ggml.backend_dev_buffer_type(self.handle))
 
     def reading(self) -> GpuReading:
-        """On CUDA this opens a context of some 500 MB, so ask only about a card in use."""
+        """Reads the device's memory. CUDA opens a 500 MB context for it, so spare unused cards."""
         found = DeviceProperties()
         ggml.backend_dev_get_props(self.handle, ctypes.byref(found))
         pci_id = found.device_id.decode() if found.device_id else None
@@ -136,7 +136,7 @@ def cpu() -> Device:
 
 
 def choose_gpus(names: Sequence[str], rpc_servers: Sequence[str]) -> list[Device]:
-    """Those named, else all, in llama.cpp's order and by its rules."""
+    """Returns the named GPUs, or else those that llama.cpp would choose, in its order."""
     gpus = {device.name: device for device in all_devices(rpc_servers) if device.is_gpu}
     if list(names) == ["none"]:
         return []
@@ -166,7 +166,7 @@ def describe_devices(devices: Sequence[Device]) -> str:
 
 
 def unusable_card() -> str | None:
-    """For a host where ggml has no GPU: which card is there all the same, and what to do."""
+    """If the host has a card but ggml finds no GPU, names the card and says what to do."""
     if any(device.is_gpu for device in all_devices()) or cards.hidden_on_purpose():
         return None
     if card := cards.nvidia_card():

@@ -33,7 +33,7 @@ class StoredTensor:
 @dataclass(frozen=True)
 class GgufFile:
     paths: list[Path]
-    metadata: dict[str, Any]  # an array of strings, or a long one, stands as a range of its length
+    metadata: dict[str, Any]  # a string array or a long array is stored as range(its length)
     tensors: dict[str, StoredTensor]
 
     @property
@@ -55,7 +55,7 @@ class GgufFile:
 
 
 def split_paths(path: Path) -> list[Path]:
-    """All the parts of a split file, given any of them."""
+    """Returns the paths of all parts of a split file, given any one of them."""
     match = _SPLIT_NAME.fullmatch(path.name)
     if not match or not int(match[2]):
         return [path]

@@ -9,7 +9,7 @@ from denoised.footprint import Footprint, GpuReading
 from denoised.runtime.devices import Device, ImaginedGpu, cpu
 from denoised.runtime.gguf_file import GgufFile
 
-OUTPUT = -1  # the head counts as one more layer, after the last
+OUTPUT = -1  # the output head counts as one more layer, after the last
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Placement:
         return self.of_experts(_layer(name)) if "_exps." in name else self.layers[_layer(name)]
 
     def uploads(self, file: GgufFile) -> Counter[int]:
-        """By layer, the bytes of weights that a wide step copies from the host to a GPU."""
+        """Returns, by layer, the bytes of host weights that a large batch uploads to a GPU."""
         sizes = Counter[int]()
         if self.uploads_host_layers:
             for name, tensor in file.tensors.items():

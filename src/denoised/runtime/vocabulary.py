@@ -55,7 +55,7 @@ class Vocabulary:
         )
 
     def tokenize(self, text: str, *, parse_control: bool = False) -> list[int]:
-        """User-defined tokens always match. A long run of one letter can overflow the stack."""
+        """Tokenises, always matching user-defined tokens. A long run can overflow the stack."""
         data = text.encode()
         tokens = (llama_cpp.llama_token * (3 * len(data) + 4))()
         count = llama_cpp.llama_tokenize(

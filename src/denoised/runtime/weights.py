@@ -48,7 +48,7 @@ class Weights:
         return name in self.file.tensors
 
     def table(self, name: str, *shape: int) -> Tensor:
-        """A table whose rows are looked up. It stays mapped: a step reads little of it."""
+        """Returns an embedding table. It stays memory-mapped, as a step reads little of it."""
         return self._map(name, self._stored(name, shape))
 
     def vector(self, name: str, layer: int, length: int) -> Tensor:
@@ -60,7 +60,7 @@ class Weights:
         return self._copy(stored, device) if device.is_gpu else self._map(name, stored)
 
     def matrix(self, name: str, layer: int, *shape: int) -> Tensor:
-        """A matrix, or a stack of one for each expert, in the first buffer that can multiply it."""
+        """Places a matrix, or a stack of experts, in the first buffer that supports its matmul."""
         stored = self._stored(name, shape)
         kind = ggml.type_name(stored.kind).decode()
         if kind in ("i8", "i16", "i32", "i64", "f64", "q8_1", "q8_K"):

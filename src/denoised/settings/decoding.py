@@ -72,6 +72,6 @@ class DecodingOptions(Options):
     """Canvas models: and once its mean entropy is below this. Unset is 0.005."""
 
     def decoding_options(self) -> dict[str, Any]:
-        """Those that are set."""
+        """Returns the decoding options that are set."""
         values = ((name, getattr(self, name)) for name in DecodingOptions.model_fields)
         return {name: value for name, value in values if value is not None}

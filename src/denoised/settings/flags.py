@@ -14,7 +14,7 @@ Group = tuple[str, dict[str, FieldInfo]]
 
 
 def groups(*kinds: type[Options]) -> Iterator[Group]:
-    """By default, those of the settings."""
+    """Yields the title and fields of each group of options, by default those of `Settings`."""
     for group in kinds or Settings.__bases__:
         assert issubclass(group, Options)
         yield group.__doc__ or "", group.model_fields
@@ -58,7 +58,7 @@ def help_text(field: FieldInfo) -> str:
 
 
 def add_flags(parser: argparse.ArgumentParser, these: Iterable[Group]) -> None:
-    """Values stay strings: the settings check them, wherever they came from."""
+    """Adds the options to a parser. Values stay strings, as `Settings` validates every source."""
     for title, fields in these:
         group = parser.add_argument_group(title)
         for name, field in fields.items():

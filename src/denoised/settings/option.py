@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 @dataclass(frozen=True)
 class Also:
-    """Spellings beyond the option's own name."""
+    """An option's other flags, and its llama-server variable."""
 
     flags: str = ""
     off: str = ""  # flags that turn a switch off
@@ -30,7 +30,7 @@ LISTED = BeforeValidator(_split)  # a list, which may also be written with comma
 
 
 class Options(BaseModel):
-    """A field's docstring is its help."""
+    """A group of options. A field's docstring is its help text."""
 
     model_config = ConfigDict(
         frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, protected_namespaces=()

@@ -1,4 +1,4 @@
-"""Where the server listens, and what it writes down."""
+"""Where the server listens, who may call it, and what it logs."""
 
 import ipaddress
 from pathlib import Path

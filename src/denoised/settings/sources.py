@@ -1,4 +1,4 @@
-"""From what the user typed to checked settings: a flag, else the environment, else a file."""
+"""Builds validated settings. Flags override the environment, which overrides the config file."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from denoised.settings.text_files import read_text
 _PREFIX = "DENOISED_"
 # What Kubernetes injects for any Service whose name starts with "denoised".
 _INJECTED = re.compile(r".*(_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)|_PORT=(tcp|udp|sctp)://)")
-# Each pair sets one thing, so a stronger source of either replaces both.
+# The options of a pair set the same thing, so overriding either one drops both.
 _RIVALS = ({"model", "hf_repo"}, {"bytes_per_token", "token_memory_kb"})
 
 _NAMES = {
@@ -53,7 +53,7 @@ def load_settings(from_flags: Mapping[str, Any], environment: Mapping[str, str])
 
 
 def own_options(kind: type[Own], from_flags: Mapping[str, Any]) -> Own:
-    """Those of one command, which come from flags alone."""
+    """Validates a command's own options, which come only from flags."""
     try:
         return kind(**from_flags)
     except ValidationError as error:
@@ -61,7 +61,7 @@ def own_options(kind: type[Own], from_flags: Mapping[str, Any]) -> Own:
 
 
 def options_named(values: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """The same values under the options' own names."""
+    """Returns the values keyed by field name, whichever spelling of each option was used."""
     options: dict[str, Any] = {}
     for key, value in values.items():
         name = _NAMES.get(key.replace("-", "_"))

@@ -1,4 +1,4 @@
-"""Reads a file that a user wrote, in whichever way their editor saved it."""
+"""Reads a file that a user wrote, in any UTF encoding and with any line ends."""
 
 import json
 from pathlib import Path

@@ -14,7 +14,7 @@ class _Deadline:
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
-        """One that is running is not extended."""
+        """Starts the timer, unless it is already running."""
         loop = asyncio.get_running_loop()
         self._timer = self._timer or loop.call_later(self._seconds, self._transport.abort)
 
@@ -32,7 +32,7 @@ class _Protocol(H11Protocol):
         self._sending = _Deadline(transport, self.seconds)
         self._reading = _Deadline(transport, self.seconds)
         self._sending.start()
-        # So that we hear of any byte that the client does not take.
+        # With these limits, `pause_writing` is called as soon as the client stops reading.
         transport.set_write_buffer_limits(high=1, low=0)
 
     def handle_events(self) -> None:

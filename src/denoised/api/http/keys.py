@@ -1,4 +1,4 @@
-"""API keys, and the names by which audit records know them."""
+"""API keys, and their labels in audit records."""
 
 import hashlib
 import hmac
@@ -28,7 +28,7 @@ class Keys:
         return bool(self._keys)
 
     def find(self, offered: bytes) -> Key | None:
-        """It takes the same time whichever key matches, and however much of one."""
+        """Returns the matching key, if any. The comparison takes constant time."""
         digest = _digest(offered)
         matches = [key for key in self._keys if hmac.compare_digest(key.digest, digest)]
         return matches[-1] if matches else None

@@ -1,4 +1,4 @@
-"""Reads bodies, and bounds the memory that they take before admission, one by one and together."""
+"""Reads request bodies, and limits their memory before admission, both each and in total."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from denoised.settings import Settings
 
 Result = TypeVar("Result")
 
-# This much of each body is free, so that large ones cannot shut out ordinary ones.
+# This much of each body is not counted, so that large bodies cannot shut out ordinary ones.
 _SMALL = 64 << 10
 
 
@@ -27,7 +27,7 @@ class BodyLimiter:
 
 
 class BodyReader:
-    """One body. It counts from its first byte until `release`."""
+    """Reads one body, which counts against the limit from its first byte until `release`."""
 
     def __init__(self, limiter: BodyLimiter) -> None:
         self._limiter = limiter
@@ -47,7 +47,7 @@ class BodyReader:
         return await self.work(lambda: parse_body(bytes(raw), shape, self._limiter.settings))
 
     async def work(self, job: Callable[[], Result]) -> Result:
-        """Off the event loop, if the body is large."""
+        """Runs a job, in a worker thread if the body is large."""
         if not self._held:
             return job()
         return await asyncio.get_running_loop().run_in_executor(self._limiter.workers, job)

@@ -12,7 +12,7 @@ from denoised.errors import StartupError
 
 
 def audit(names: Sequence[str], options: AuditOptions) -> int:
-    """Returns 1 if it found nothing."""
+    """Prints a summary, or one request's timeline. Returns 1 if no record matches."""
     if not names and sys.stdin.isatty():
         raise StartupError("name the files of an audit log, or pipe one in")
     reader, since = Reader(), options.since

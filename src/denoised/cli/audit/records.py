@@ -1,4 +1,4 @@
-"""The few keys of a record that a digest reads, wherever each form of the log keeps them."""
+"""Reads audit records from any format of the log, decoding only the keys that a summary needs."""
 
 import gzip
 import io
@@ -20,7 +20,7 @@ from msgspec import Meta, Struct
 from denoised.errors import StartupError
 
 STANDARD_INPUT = "-"
-_TORN = '{"event"'  # stands for the lost end of a damaged archive
+_TORN = '{"event"'  # stands in for the lost end of a damaged gzip file, to count as damaged
 _LONGEST_LINE = 1 << 20
 _SNIFFED = 4
 
@@ -41,7 +41,7 @@ class _Timing(Struct, frozen=True, gc=False):
 
 
 class _FullTiming(_Timing, frozen=True, gc=False):
-    """llama-diffusion-http's long form has only this."""
+    """The timings under the names of llama-diffusion-http's long form, which has no others."""
 
     queue: Quantity = msgspec.field(default=0, name="queue_wait")
     generation: Quantity = msgspec.field(default=0, name="diffusion_generate")
@@ -112,7 +112,7 @@ class Reader:
         self._decode = msgspec.json.Decoder(Record, strict=False).decode
 
     def read(self, names: Sequence[str]) -> Iterator[Entry]:
-        """Oldest file first, as a request may begin in one rotated file and close in the next."""
+        """Reads the oldest file first, as a request may span two rotated files."""
         files = [self._entries(_lines_of(name)) for name in dict.fromkeys(names)]
         started = [(first, rest) for rest in files if (first := next(rest, None))]
         started.sort(key=lambda each: each[0][0].timestamp)
@@ -126,7 +126,7 @@ class Reader:
                 yield from self._within(line)
 
     def _within(self, line: str) -> Iterator[Entry]:
-        """A record behind a prefix, or behind the start of one that a crash tore."""
+        """Finds a record after a log prefix, or after a record that a crash cut short."""
         first, last = line.find("{"), line.rfind('{"event"')
         for start in dict.fromkeys((first, last)):
             try:
@@ -141,7 +141,7 @@ class Reader:
 
 
 def _lines_of(name: str) -> Iterator[str]:
-    """A line that is too long for a record comes in pieces."""
+    """Yields a log's lines, gzipped or not, in any UTF. An overlong line comes in pieces."""
     try:
         with ExitStack() as stack:
             stream: Any = sys.stdin.buffer

@@ -15,7 +15,7 @@ from denoised.cli.audit.records import Record
 Json = dict[str, Any]
 
 CLOSING_EVENTS = ("generation_complete", "request_error")
-LISTED = 10  # of the slowest requests, and of those that never closed
+LISTED = 10  # how many of the slowest requests are shown, and of those that never closed
 _MOST_OPEN, _MOST_KINDS = 100_000, 100
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 
@@ -25,7 +25,7 @@ def written(moment: datetime) -> str:
 
 
 class _Histogram:
-    """Values are counted by their first three digits."""
+    """Counts values, rounded to three significant digits to bound its size."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -77,7 +77,7 @@ class Tally:
         if not self._records or moment > self._last:
             self._last = moment
         self._records += 1
-        # Ids restart with the server. Only our own records have a second name.
+        # Request ids restart with the server, and only our own records have an x-request-id.
         key = record.request_id, record.x_request_id or self._starts
         if event == "request_begin":
             self._given_up += key in self._open
@@ -151,5 +151,5 @@ def _count(counts: Counter[str], kind: str) -> None:
 
 
 def _gist(error: str) -> str:
-    """llama-diffusion-http has no causes, only messages with numbers in them."""
+    """Makes a cause from a message by masking its numbers: llama-diffusion-http logs no cause."""
     return _NUMBER.sub("N", error.partition(":")[0])[:80] or "unknown"

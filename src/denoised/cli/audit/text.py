@@ -1,4 +1,4 @@
-"""A digest and a timeline, for a terminal."""
+"""Formats a log's summary and a request's timeline for a terminal."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -27,7 +27,7 @@ _TIMELINE_KEYS = (
 
 
 def digest(found: Json) -> Iterator[str]:
-    """In paragraphs."""
+    """Yields the paragraphs of the summary."""
     if not found["records"]:
         yield "There are no records."
         return
@@ -52,7 +52,7 @@ def digest(found: Json) -> Iterator[str]:
 
 
 def timelines(records: list[Json]) -> Iterator[str]:
-    """A paragraph for each request: an id comes back when the server restarts."""
+    """Returns a paragraph for each request. Several can share an id, after a restart."""
     requests: list[list[Json]] = []
     unclosed: dict[object, list[Json]] = {}
     for record in records:

@@ -45,8 +45,8 @@ class Client:
             raise StartupError(f"{url} failed: {str(error) or type(error).__name__}") from None
 
     async def count_tokens(self, reply: TimedReply) -> int | None:
-        """Some servers count padding in `usage`, so the text is counted where that is possible."""
-        if reply.usage and "steps" in reply.usage:  # ours, which never does
+        """Counts a reply's tokens, from its text if possible: some servers count padding too."""
+        if reply.usage and "steps" in reply.usage:  # our server, which counts no padding
             return int(reply.usage["completion_tokens"])
         body = {"content": reply.text, "prompt": reply.text, "add_special_tokens": False}
         found = await self._optional("/tokenize", body)

@@ -54,7 +54,7 @@ def bench(options: BenchOptions, settings: Settings, server_arguments: Sequence[
 
 
 def _check(options: BenchOptions, settings: Settings) -> None:
-    """Before minutes are spent."""
+    """Rejects bad options now, not after minutes of benchmarking."""
     if options.url and (settings.model or settings.hf_repo):
         raise StartupError("--url and a model both say what to benchmark; give one of them")
     for flag, path in (("--json", options.json_file), ("--plot", options.plot)):
@@ -73,7 +73,7 @@ async def _measure(
         headers={"Authorization": f"Bearer {key}"} if key else {},
         timeout=_TIMEOUT,
         limits=httpx.Limits(max_connections=None),
-        # Our own child is on loopback: no proxy reaches it, and no certificate names it.
+        # A server that we started is on loopback: no proxy reaches it, and no certificate names it.
         verify=not own,
         trust_env=not own,
     ) as http:

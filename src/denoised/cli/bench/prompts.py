@@ -1,4 +1,4 @@
-"""What the benchmark asks."""
+"""The benchmark's prompts."""
 
 from itertools import cycle, islice
 
@@ -21,7 +21,7 @@ _WORDS_A_TOKEN = 0.95
 
 
 def prompt(number: int, tokens: int = 0, label: str = "") -> str:
-    """A long one starts with its own label, so that no prompt cache has seen it."""
+    """Returns a question after `tokens` of prose. A unique start defeats prompt caches."""
     question = QUESTIONS[number % len(QUESTIONS)]
     if not tokens:
         return question

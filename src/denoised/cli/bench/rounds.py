@@ -1,4 +1,4 @@
-"""One round: so many clients work through a list of prompts."""
+"""Runs one round of the benchmark: concurrent clients work through a list of prompts."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ _SAMPLE_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Round:
-    """What the server does not tell is None."""
+    """A round's results. A figure that the server does not report is None."""
 
     clients: int
     requests: int

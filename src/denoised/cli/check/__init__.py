@@ -1,1 +1,1 @@
-"""`denoised check`: the same steps on several paths, which must agree."""
+"""`denoised check`: runs the same steps on several back ends and devices, which must agree."""

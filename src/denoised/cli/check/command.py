@@ -26,8 +26,8 @@ _TEXT = (
     "The river rises in the mountains and flows west to the sea. On its way it passes three towns, "
     "and each has a stone bridge. In spring the snow melts, and the water is high and cold. "
 )
-# For the median row's error, as a share of its spread. Unrelated logits give 1.4. Rounding can
-# send a row to another expert, which changes it by far more than the rounding itself.
+# The median row's error, relative to the logits' standard deviation; unrelated logits give 1.4.
+# Rounding can route a token to another expert, which adds far more error than the rounding.
 _DENSE_TOLERANCE, _EXPERTS_TOLERANCE = 0.15, 0.35
 _SAMPLING_TOLERANCE = 0.02
 
@@ -59,7 +59,7 @@ def check_model(settings: Settings) -> bool:
     vocabulary = model.load_vocabulary()
     traits = model.traits(vocabulary, settings.mask_token, settings.shift_logits)
     text = np.array(Tokenizer(vocabulary).encode(_TEXT * 3)[: 2 * ROWS], np.int32)
-    # Real text, because noise makes experts flip.
+    # Use real text: with random tokens, rounding often changes the choice of experts.
     steps = model.family.method.check_steps(text, ROWS, traits.mask_token)
     has_experts = f"{model.file.architecture}.expert_count" in model.file.metadata
     tolerance = _EXPERTS_TOLERANCE if has_experts else _DENSE_TOLERANCE

@@ -1,1 +1,1 @@
-"""Whether a model fits, and for how many, from its header alone."""
+"""Works out from a GGUF's header whether the model fits, and for how many requests."""

@@ -35,7 +35,7 @@ _LIMITS = {
 
 
 def plan(options: PlanOptions, settings: Settings) -> int:
-    """Returns 1 if the model does not fit."""
+    """Prints the plan. Returns 1 if the model does not fit."""
     configure_logs(settings.log_level)
     try:
         with tempfile.TemporaryDirectory() as folder:

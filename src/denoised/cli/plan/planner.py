@@ -1,4 +1,4 @@
-"""Goes through the arithmetic of a start, and allocates nothing."""
+"""Does the server's start-up memory accounting, without allocating anything."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from denoised.models.loading import plan_backend
 from denoised.runtime.devices import imagined_gpus
 from denoised.settings import Settings
 
-Change = dict[str, Any]  # of options
+Change = dict[str, Any]  # new values of options
 
 _SHORT_CONTEXTS = (1024, 512)
 
@@ -61,7 +61,7 @@ class Planner:
         return Plan(budget, readings, layers, counts[binding], binding, suffice, uploaded)
 
     def remedies(self, settings: Settings) -> list[tuple[Change, Plan]]:
-        """Each has been planned, and fits."""
+        """Returns changes of options that make the model fit, each with its plan."""
         found = []
         for alternatives in (self._smaller_pools(settings), *self._less_on_gpus(settings)):
             plans = ((c, self.plan(settings.model_copy(update=c))) for c in alternatives)

@@ -1,4 +1,4 @@
-"""One engine process, as asyncio sees it."""
+"""Starts one engine process, and exchanges messages with it from asyncio."""
 
 import asyncio
 import multiprocessing
@@ -26,10 +26,10 @@ _ONE_MESSAGE_SECONDS = 0.5
 
 
 class Child:
-    """Threads do the reading and writing: a pipe blocks while the engine is in a step."""
+    """The engine's process. Threads read and write its pipe, which blocks during a step."""
 
     def __init__(self, plan: Callable[[], Backend], longest: int) -> None:
-        # Or glibc would keep freed contexts of up to 32 MiB, which we count as released.
+        # Without this, glibc would keep freed contexts of up to 32 MiB, which we count as released.
         os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
         spawning = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawning.Pipe()

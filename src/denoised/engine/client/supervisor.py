@@ -1,4 +1,4 @@
-"""Starts the engine again when it is lost, until that stops helping."""
+"""Restarts the engine when it dies, and gives up after several failures in a row."""
 
 import asyncio
 import time

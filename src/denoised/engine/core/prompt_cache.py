@@ -1,7 +1,7 @@
-"""Keys and values of earlier prompts, in host memory. It needs a causal prefill.
+"""A prefix cache: the KV cache of earlier prompts, in host memory. It needs a causal prefill.
 
-A prompt is kept in blocks, each named by its owner and all tokens up to its end. So prompts share
-the blocks of a common start, and one whose end was rewritten loses only the blocks after that.
+A block's name is a hash of its owner and all tokens up to its end. So prompts share the blocks of
+a common prefix, and an edited prompt loses only the blocks from the edit on.
 """
 
 import hashlib
@@ -17,11 +17,11 @@ from denoised.runtime.kv_cache import Halves, KVCache
 from denoised.steps import Ints
 
 BLOCK_TOKENS = 16
-_BLOCK_OVERHEAD = 1024  # of a block: its name, and the objects that hold it
+_BLOCK_OVERHEAD = 1024  # bytes for a block's name and the Python objects that hold it
 
 
 def block_names(owner: str, tokens: Ints, causal_block: int = 1) -> list[bytes]:
-    """A name covers every token that the block's rows attend to."""
+    """Returns a hash for each full block, which covers every token that the block attends to."""
     running, names, hashed = hashlib.sha256(repr((owner, causal_block)).encode()), [], 0
     for end in range(BLOCK_TOKENS, len(tokens) // causal_block * causal_block + 1, BLOCK_TOKENS):
         seen = rounded_up(end, causal_block)
@@ -46,13 +46,13 @@ class PromptCache:
         self._shrink(size)
 
     def restore(self, names: list[bytes], context: KVCache) -> int:
-        """Gives the context the longest start of the prompt that is kept, and says how long."""
+        """Copies the longest cached prefix into the context, and returns its length in tokens."""
         if blocks := self._touch(names):
             context.restore(blocks)
         return len(blocks) * BLOCK_TOKENS
 
     def keep(self, names: list[bytes], context: KVCache, prefilled: int) -> None:
-        """Call it after each chunk, before a sliding layer writes over that."""
+        """Caches new blocks. Call it after each chunk, before a sliding window overwrites them."""
         shape = BLOCK_TOKENS, context.row_width
         size = 2 * shape[0] * shape[1]
         self._block_bytes = rounded_up(size, mmap.PAGESIZE) + _BLOCK_OVERHEAD
@@ -61,7 +61,7 @@ class PromptCache:
         if not (new := names[kept:]):
             return
         self._shrink(self._limit - len(new) * self._block_bytes)
-        # Pages of their own, so that a block that is dropped goes back to the system at once.
+        # Each block has its own mapping, so that eviction returns it to the system at once.
         pages = (mmap.mmap(-1, size, access=mmap.ACCESS_COPY) for _ in new)
         blocks = [np.frombuffer(each, np.float16).reshape(shape) for each in pages]
         exported = context.export(kept * BLOCK_TOKENS, prefilled, blocks)
