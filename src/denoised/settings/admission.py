@@ -10,22 +10,22 @@ from denoised.settings.option import Also, Options
 LONGEST_CONTEXT = 1 << 24
 USUAL_POOL_SIZE, LARGEST_POOL = 4, 256
 
-Tokens = Annotated[int, Field(ge=0, le=LONGEST_CONTEXT)]
+Length = Annotated[int, Field(ge=0, le=LONGEST_CONTEXT)]
 Amount = Annotated[int, Field(ge=0, le=1 << 40)]
 
 
 class ContextOptions(Options):
     """Contexts"""
 
-    n_ctx: Annotated[Tokens, Also("-c --ctx-size", env="LLAMA_ARG_CTX_SIZE")] = 0
+    n_ctx: Annotated[Length, Also("-c --ctx-size", env="LLAMA_ARG_CTX_SIZE")] = 0
     """The context of each request, and so its longest length. 0 sizes each to its need."""
-    processing_tokens: Annotated[Tokens, Also("--allocated-tokens --alloc-tokens")] = 0
+    processing_tokens: Annotated[Length, Also("--allocated-tokens --alloc-tokens")] = 0
     """The same, unless `--n-ctx` is given."""
     ctx_headroom_tokens: Annotated[int, Also("--ctx-headroom"), Field(le=MOST_TOKENS)] = 2048
     """Canvas models: a fresh context holds at least this many tokens beyond its canvases."""
-    n_batch: Annotated[Tokens, Also("-b --batch-size", env="LLAMA_ARG_BATCH")] = 0
+    n_batch: Annotated[Length, Also("-b --batch-size", env="LLAMA_ARG_BATCH")] = 0
     """An upper bound on the next option."""
-    n_ubatch: Annotated[Tokens, Also("-ub --ubatch-size", env="LLAMA_ARG_UBATCH")] = 0
+    n_ubatch: Annotated[Length, Also("-ub --ubatch-size", env="LLAMA_ARG_UBATCH")] = 0
     """Canvas models prefill a prompt this many tokens at a time, up to 4096; 0 is 512. The `llama`
     back end refuses a request that is longer than this."""
 
@@ -37,11 +37,11 @@ class PoolOptions(Options):
         int | None, Also("--ctx-pool-size"), Field(ge=0, le=LARGEST_POOL)
     ] = None
     """Warm contexts. Unset is `--max-concurrent`, else 4, or as many as the budget allows."""
-    context_pool_n_ctx: Annotated[Tokens, Also("--ctx-pool-n-ctx")] = 0
+    context_pool_n_ctx: Annotated[Length, Also("--ctx-pool-n-ctx")] = 0
     """Their length. 0 is `--n-ctx`, else 2048 for a masked model and 8192 for a canvas model."""
-    context_pool_n_batch: Annotated[Tokens, Also("--ctx-pool-n-batch")] = 0
+    context_pool_n_batch: Annotated[Length, Also("--ctx-pool-n-batch")] = 0
     """Counts only towards `--bytes-per-token`: a warm context has no batch size of its own."""
-    context_pool_n_ubatch: Annotated[Tokens, Also("--ctx-pool-n-ubatch")] = 0
+    context_pool_n_ubatch: Annotated[Length, Also("--ctx-pool-n-ubatch")] = 0
     """As `--context-pool-n-batch`."""
     context_pool_strict: bool = False
     """Refuse a request that no warm context can hold, rather than make it a fresh one."""

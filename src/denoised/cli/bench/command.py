@@ -1,4 +1,4 @@
-"""`denoised bench`"""
+"""`denoised bench`: runs the rounds, and reports them as a table, as JSON and as a plot."""
 
 import asyncio
 import json
@@ -6,13 +6,13 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import httpx
 from tqdm import tqdm
 
 from denoised import __version__
-from denoised.cli.bench import report
 from denoised.cli.bench.client import Client
 from denoised.cli.bench.own_server import OwnServer, own_server
 from denoised.cli.bench.prompts import prompt
@@ -20,9 +20,19 @@ from denoised.cli.bench.rounds import Round, run_round
 from denoised.cli.options import BenchOptions
 from denoised.errors import StartupError
 from denoised.settings import Settings
+from denoised.tables import table
 
 _USUAL_LIMIT = 96
 _TIMEOUT = httpx.Timeout(3600, connect=10)
+_COLUMNS = {
+    "clients": ("Clients", "d"),
+    "first_text_s": ("First text, s", ".2f"),
+    "reply_s": ("Reply, s", ".2f"),
+    "tokens_per_s": ("Tokens a second", ".1f"),
+    "reply_tokens": ("Tokens a reply", ".1f"),
+    "steps": ("Steps a reply", ".1f"),
+    "peak_memory_mib": ("Peak MiB", ".0f"),
+}
 
 
 def bench(options: BenchOptions, settings: Settings, server_arguments: Sequence[str]) -> int:
@@ -39,7 +49,7 @@ def bench(options: BenchOptions, settings: Settings, server_arguments: Sequence[
         pool = [] if settings.max_concurrent else ["-np", str(max(options.concurrency))]
         with own_server([*server_arguments, *pool], key := key or secrets.token_hex()) as server:
             rounds = asyncio.run(_measure(options, server.url, key, fields, server))
-    print(report.table(rounds))
+    print(_table(rounds))
     memory = "booked" if options.url else "resident"
     found: dict[str, Any] = {"version": __version__, "request": fields, "memory": memory}
     try:
@@ -47,7 +57,7 @@ def bench(options: BenchOptions, settings: Settings, server_arguments: Sequence[
             found["rounds"] = list(map(asdict, rounds))
             options.json_file.write_text(json.dumps(found, indent=2) + "\n")
         if options.plot:
-            report.plot(rounds, str(fields["model"]), options.plot)
+            _plot(rounds, str(fields["model"]), options.plot)
     except OSError as error:
         raise StartupError(f"cannot write {error.filename}: {error.strerror}") from None
     return 0
@@ -89,3 +99,27 @@ async def _measure(
                 prompts = [prompt(i, options.prompt_tokens, label) for i in range(count)]
                 rounds.append(await run_round(client, clients, prompts, memory, bar.update))
     return rounds
+
+
+def _table(rounds: Sequence[Round]) -> str:
+    def cells(each: Round) -> list[str | None]:
+        values = ((getattr(each, name), form) for name, (_, form) in _COLUMNS.items())
+        return [None if value is None else format(value, form) for value, form in values]
+
+    titles = [title for title, _ in _COLUMNS.values()]
+    return table(titles, map(cells, rounds), markdown=True)
+
+
+def _plot(rounds: Sequence[Round], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    for index, name in enumerate(("tokens_per_s", "reply_s", "first_text_s"), 1):
+        (heading, form), axes = _COLUMNS[name], figure.add_subplot(1, 3, index)
+        known = [each for each in rounds if getattr(each, name) is not None]
+        bars = axes.bar([str(r.clients) for r in known], [getattr(r, name) for r in known])
+        axes.bar_label(bars, fmt=f"%{form}")
+        axes.set(title=heading, xlabel="Clients", yticks=[], ymargin=0.15)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+    figure.savefig(path)

@@ -1,1 +1,1 @@
-"""`denoised check`: runs the same steps on several back ends and devices, which must agree."""
+"""Runs the same steps on several back ends and devices, which must agree."""

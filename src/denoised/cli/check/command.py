@@ -1,4 +1,4 @@
-"""Runs the trials, compares them, and prints what a bug report needs."""
+"""`denoised check`: runs the trials, compares them, and prints what a bug report needs."""
 
 import os
 import platform
