@@ -6,7 +6,7 @@ import numpy as np
 
 from denoised.models.loading import plan_backend
 from denoised.settings import Settings
-from denoised.steps import Attention, Segment
+from denoised.steps import Attention, Segment, host_output
 
 
 @contextmanager
@@ -48,11 +48,13 @@ def decoder_for(task, **options):
 
 
 def decode(decoder, run):
-    """Runs a decoder to its end, and returns the rows that it offered."""
+    """Runs a decoder to its end, and returns its segments. `run` gives an output, or logits."""
     steps, offered = decoder.steps(), []
     try:
         offered.append(next(steps))
         while True:
-            offered.append(steps.send(run(offered[-1])))
+            if isinstance(output := run(segment := offered[-1]), np.ndarray):
+                output = host_output(output, segment.sampling)
+            offered.append(steps.send(output))
     except StopIteration:
         return offered

@@ -1,9 +1,8 @@
-"""What a decoder offers to a step, and what it may read afterwards."""
+"""What a decoder asks of a step, and what it gets back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import Enum, auto
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,23 +22,6 @@ class Attention(Enum):
 
 
 @dataclass(frozen=True)
-class Segment:
-    """Tokens at consecutive positions. Their K/V replaces what the context held there."""
-
-    tokens: Ints
-    start: int
-    kv_length: int
-    attention: Attention
-    outputs: Ints  # indices into `tokens` of the rows that need logits
-    conditioned: bool = False  # add the soft embeddings that the last step kept
-    causal_block: int = 1  # with causal attention, rows see each other in blocks of this many
-
-    @property
-    def positions(self) -> Ints:
-        return np.arange(self.start, self.start + len(self.tokens), dtype=np.int32)
-
-
-@dataclass(frozen=True)
 class Adjustment:
     """Changes to a few tokens' logits: the repetition penalty first, then the bias."""
 
@@ -50,7 +32,7 @@ class Adjustment:
 
 @dataclass(frozen=True)
 class SampleSpec:
-    """Which numbers to compute for each row. Nothing that is not asked for is computed."""
+    """Which numbers to compute from each row of logits."""
 
     temperature: float = 1.0
     uniforms: Floats | None = None  # one in (0, 1) a row to draw a token; None takes the best
@@ -60,10 +42,35 @@ class SampleSpec:
     candidates: int = 0
     keep_soft_embeddings: bool = False
 
+    def __getitem__(self, rows: slice) -> "SampleSpec":
+        return self if self.uniforms is None else replace(self, uniforms=self.uniforms[rows])
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence's work in a step. Its K/V replaces what the context held at these positions."""
+
+    tokens: Ints
+    start: int
+    kv_length: int
+    attention: Attention
+    outputs: Ints  # indices into `tokens` of the rows that need logits
+    sampling: SampleSpec | None = None  # of those rows; None leaves only their logits to read
+    conditioned: bool = False  # add the soft embeddings that the last step kept
+    causal_block: int = 1  # with causal attention, rows see each other in blocks of this many
+
+    @property
+    def positions(self) -> Ints:
+        return np.arange(self.start, self.start + len(self.tokens), dtype=np.int32)
+
+    @property
+    def is_prefill(self) -> bool:
+        return not len(self.outputs)
+
 
 @dataclass(frozen=True)
 class SampleResult:
-    """A few numbers a row. What was not asked for has no columns, or is zero."""
+    """A few numbers a row. Only those that the spec asked for have a meaning."""
 
     best: Ints
     drawn: Ints
@@ -75,68 +82,51 @@ class SampleResult:
     candidate_confidence: Floats  # untempered
 
 
-class Output(Protocol):
-    """The output rows of one request, readable until the next step."""
-
-    def sample(self, spec: SampleSpec) -> SampleResult: ...
-
-    def logits(self, rows: Ints) -> Floats:
-        """Whole rows, which are large: ask for few."""
-
-
 @dataclass(frozen=True)
-class HostOutput:
-    """Logits that are already in host memory. This is the plain path of `Output`."""
+class Output:
+    """What a step gives back for one segment."""
 
-    values: Floats
-
-    def logits(self, rows: Ints) -> Floats:
-        return self.values[rows]
-
-    def sample(self, spec: SampleSpec) -> SampleResult:
-        return sample_in_chunks(self._sample, spec, len(self.values), _HOST_CHUNK)
-
-    def _sample(self, part: slice, spec: SampleSpec) -> SampleResult:
-        logits = self.values[part].copy()
-        if change := spec.adjustment:
-            chosen = logits[:, change.tokens]
-            scale = np.where(chosen > 0, 1 / change.repetition, change.repetition)
-            logits[:, change.tokens] = chosen * scale + change.bias
-        plain = _softmax(logits, 1.0)
-        tempered = plain if spec.temperature == 1 else _softmax(logits, spec.temperature)
-        drawn = best = logits.argmax(axis=1).astype(np.int32)
-        if spec.uniforms is not None:
-            drawn = draw(tempered, spec.uniforms)
-        entropy = entropy_of(tempered) if spec.entropy else np.zeros(len(best), np.float32)
-        candidates = _likeliest(logits, spec.candidates)
-        return SampleResult(
-            best=best,
-            drawn=drawn,
-            confidence=plain[np.arange(len(drawn)), drawn],
-            probability=tempered[np.arange(len(drawn)), drawn],
-            entropy=entropy,
-            candidates=candidates,
-            candidate_probability=np.take_along_axis(tempered, candidates, axis=1),
-            candidate_confidence=np.take_along_axis(plain, candidates, axis=1),
-        )
+    samples: SampleResult  # it has no rows where the segment has no `sampling`
+    logits: Callable[[Ints], Floats]  # whole rows, by index into `outputs`, until the next step
 
 
-def sample_in_chunks(
-    sample_part: Callable[[slice, SampleSpec], SampleResult],
-    spec: SampleSpec,
-    rows: int,
-    chunk: int,
-) -> SampleResult:
-    """A few rows at a time, so that no memory grows with vocabulary times rows."""
-    if rows <= chunk:
-        return sample_part(slice(0, rows), spec)
-    parts = []
-    for start in range(0, rows, chunk):
-        part = slice(start, start + chunk)
-        uniforms = None if spec.uniforms is None else spec.uniforms[part]
-        parts.append(sample_part(part, replace(spec, uniforms=uniforms)))
+def host_output(logits: Floats, spec: SampleSpec | None) -> Output:
+    return Output(sample(logits, spec) if spec else joined([]), logits.__getitem__)
+
+
+def sample(logits: Floats, spec: SampleSpec) -> SampleResult:
+    """Samples in NumPy, a few rows at a time. It is the plain path of the sampler graph."""
+    chunks = (slice(at, at + _HOST_CHUNK) for at in range(0, len(logits), _HOST_CHUNK))
+    return joined([_sample(logits[rows].copy(), spec[rows]) for rows in chunks])
+
+
+def joined(parts: Sequence[SampleResult]) -> SampleResult:
+    if len(parts) == 1:
+        return parts[0]
     columns = ([getattr(part, field.name) for part in parts] for field in fields(SampleResult))
-    return SampleResult(*(np.concatenate(column) for column in columns))
+    return SampleResult(*(np.concatenate(column or [[]]) for column in columns))
+
+
+def _sample(logits: Floats, spec: SampleSpec) -> SampleResult:
+    if change := spec.adjustment:
+        chosen = logits[:, change.tokens]
+        scale = np.where(chosen > 0, 1 / change.repetition, change.repetition)
+        logits[:, change.tokens] = chosen * scale + change.bias
+    plain = _softmax(logits, 1.0)
+    tempered = plain if spec.temperature == 1 else _softmax(logits, spec.temperature)
+    best = logits.argmax(axis=1).astype(np.int32)
+    drawn = best if spec.uniforms is None else draw(tempered, spec.uniforms)
+    candidates = _likeliest(logits, spec.candidates)
+    return SampleResult(
+        best=best,
+        drawn=drawn,
+        confidence=plain[np.arange(len(drawn)), drawn],
+        probability=tempered[np.arange(len(drawn)), drawn],
+        entropy=entropy_of(tempered) if spec.entropy else np.zeros(len(best), np.float32),
+        candidates=candidates,
+        candidate_probability=np.take_along_axis(tempered, candidates, axis=1),
+        candidate_confidence=np.take_along_axis(plain, candidates, axis=1),
+    )
 
 
 def draw(weights: Floats, uniforms: Floats) -> Ints:

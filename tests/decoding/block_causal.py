@@ -30,8 +30,9 @@ class BlockDecoder:
             tokens = np.full(block, task.traits.mask_token, np.int32)
             tokens[: len(given)] = given
             masks = every_row(block)[len(given) :]
-            output = yield Segment(tokens, start, start + block, Attention.CANVAS, masks)
-            self.reply.extend(output.sample(SampleSpec()).best)
+            segment = Segment(tokens, start, start + block, Attention.CANVAS, masks, SampleSpec())
+            output = yield segment
+            self.reply.extend(output.samples.best)
 
     def draft(self):
         return Draft([], [], [])

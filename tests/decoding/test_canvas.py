@@ -5,7 +5,7 @@ import pytest
 
 from denoised.decoding.canvas.method import CanvasMethod
 from denoised.decoding.task import Task, Traits
-from denoised.steps import Attention, HostOutput
+from denoised.steps import Attention
 from scripts.support.backends import decode, decoder_for
 
 
@@ -19,7 +19,7 @@ def run(script, max_tokens=3, seed=0, blank=None, **settings):
     def model(segment):
         if len(segment.outputs):
             tokens, strength = script.pop(0) if len(script) > 1 else script[0]
-            return HostOutput(strength * np.eye(50, dtype=np.float32)[tokens])
+            return strength * np.eye(50, dtype=np.float32)[tokens]
         return None
 
     offered = decode(decoder, model)

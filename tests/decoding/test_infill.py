@@ -8,7 +8,7 @@ from denoised.decoding.masked.method import MaskedMethod
 from denoised.decoding.task import Task, Traits
 from denoised.models.description import describe
 from denoised.settings import Settings
-from denoised.steps import Attention, HostOutput
+from denoised.steps import Attention
 from scripts.support.backends import decode, decoder_for, loaded, some_tokens
 
 SIZE, FIRST = 200, 10
@@ -24,7 +24,7 @@ def fill(sampler, missing, limit):
 
     def model(segment):
         distance = np.abs(np.arange(SIZE) - (FIRST + segment.positions[segment.outputs])[:, None])
-        return HostOutput((-distance - 20 * (distance > 0)).astype(np.float32))
+        return (-distance - 20 * (distance > 0)).astype(np.float32)
 
     decode(decoder, model)
     return decoder.reply
@@ -65,9 +65,7 @@ def test_its_steps_narrow_under_load_as_a_plain_replys_do():
         decoder = decoder_for(task)
         decoder.batch_size = batch_size
         logits = np.arange(SIZE, dtype=np.float32)
-        offered = decode(
-            decoder, lambda segment: HostOutput(np.tile(logits, (len(segment.outputs), 1)))
-        )
+        offered = decode(decoder, lambda segment: np.tile(logits, (len(segment.outputs), 1)))
         return max(len(segment.tokens) for segment in offered[1:16])
 
     assert (widest_cached_step(1), widest_cached_step(8)) == (16, 2)

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from denoised.decoding.masked.method import MaskedMethod
 from denoised.decoding.task import Penalties, Task, Traits
 from denoised.errors import GenerationFailed
-from denoised.steps import HostOutput
 from scripts.support.backends import decode, decoder_for, full_pass, loaded, some_tokens
 
 SIZE, END, MASK = 12, 0, 1
@@ -27,7 +26,7 @@ def run(sampler, table, *, shifted=False, seed=0):
     decoder = decoder_for(Task(PROMPT, len(table), seed, sampler, traits))
 
     def model(segment):
-        return HostOutput(table[segment.positions[segment.outputs] + shifted - len(PROMPT)])
+        return table[segment.positions[segment.outputs] + shifted - len(PROMPT)]
 
     return decoder.reply, decode(decoder, model)
 
@@ -149,7 +148,7 @@ def test_guidance_pushes_away_from_the_reply_without_a_prompt():
 
     def model(segment):
         without_prompt = (segment.tokens[:3] == MASK).all()
-        return HostOutput(np.array([[0, 0, 5, 1] if without_prompt else [0, 0, 5, 4]], np.float32))
+        return np.array([[0, 0, 5, 1] if without_prompt else [0, 0, 5, 4]], np.float32)
 
     for scale, expected in ((0, [2]), (1, [3])):
         decoder = decoder_for(Task(PROMPT, 1, 0, MaskedMethod(guidance_scale=scale), traits))
@@ -220,5 +219,5 @@ def test_penalties_count_what_is_committed(penalties, expected):
         penalties,
     )
     decoder = decoder_for(task)
-    decode(decoder, lambda segment: HostOutput(table[segment.outputs - len(PROMPT)]))
+    decode(decoder, lambda segment: table[segment.outputs - len(PROMPT)])
     assert decoder.reply.tokens == expected

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from denoised.decoding.canvas.method import CanvasMethod
 from denoised.decoding.masked.method import MaskedMethod
 from denoised.decoding.task import Task, Traits
-from denoised.steps import HostOutput
 from scripts.support.backends import decode, decoder_for
 from tests.decoding.test_masked import END, MASK, PROMPT, REFERENCE, SIZE, commits, run, sure_of
 
@@ -41,7 +40,7 @@ def test_the_window_widens_with_success_and_narrows_with_load(strength, batch_si
 
     def model(segment):
         slots = segment.positions[segment.outputs] - len(PROMPT)
-        return HostOutput(table[slots if segment.start else slots * 0] * (1 - slots[:, None] / 999))
+        return table[slots if segment.start else slots * 0] * (1 - slots[:, None] / 999)
 
     assert max(len(segment.tokens) for segment in decode(decoder, model)[1:]) == widest
 

@@ -7,7 +7,6 @@ import pytest
 
 from denoised.decoding.task import Task, Traits
 from denoised.models import dream
-from denoised.steps import HostOutput
 from scripts.support.backends import decode, decoder_for
 
 SIZE, END, MASK, WORD = 8, 0, 1, 4
@@ -40,7 +39,7 @@ def run(sampler, matcher=None):
             logits[np.arange(len(slots)), np.where(slots < LENGTH, WORD, END)] = 3 - slots / 100
         else:
             logits[:, END], logits[:, 5] = 20, 30 * bool(matcher)
-        return HostOutput(logits)
+        return logits
 
     traits = Traits(SIZE, frozenset({END}), MASK, shifted=True)
     decoder = decoder_for(Task(PROMPT, LIMIT, 0, sampler, traits), matcher=matcher)

@@ -11,7 +11,7 @@ from denoised.decoding.task import Penalties, Task, Traits
 from denoised.models import llada
 from denoised.models.description import describe
 from denoised.runtime.graph import ROPE_HALVES
-from denoised.steps import HostOutput
+from denoised.steps import sample
 from scripts.ggufs import gemma, published
 from scripts.ggufs.gemma_layout import Sizes
 from scripts.ggufs.tiny import MASK, write_masked
@@ -49,23 +49,6 @@ def assert_close(record_property):
     return check
 
 
-class Both:
-    """The CPU's output of a step. Whatever is asked of it is also asked of the GPU's."""
-
-    def __init__(self, segment, cpu, gpu, errors, agreements):
-        self._cpu, self._gpu, self._agreements = cpu, gpu, agreements
-        self.logits = cpu.logits
-        if len(segment.outputs):
-            every = np.arange(len(segment.outputs), dtype=np.int32)
-            self._found = gpu.logits(every)
-            errors.append(row_errors(self._found, cpu.logits(every)))
-
-    def sample(self, spec):
-        found, plain = self._gpu.sample(spec), HostOutput(self._found).sample(spec)
-        self._agreements.extend((found.drawn == plain.drawn) & (found.best == plain.best))
-        return self._cpu.sample(spec)
-
-
 def tasks(model):
     family, size = model.file.architecture, len(model.file.metadata["tokenizer.ggml.tokens"])
     canvas = family == CANVAS
@@ -95,12 +78,17 @@ def errors_of_each_step(path, placement):
         offered = {each: next(each) for each in decoders}
         while offered:
             outputs = [
-                backend.run([(contexts[each][side], rows) for each, rows in offered.items()])
+                backend.run([(contexts[each][side], offered[each]) for each in offered])
                 for side, backend in enumerate((cpu, gpu))
             ]
-            for (each, rows), *pair in zip(list(offered.items()), *outputs, strict=True):
+            for (each, segment), plain, found in zip(list(offered.items()), *outputs, strict=True):
+                if segment.sampling:
+                    logits = found.logits(every := np.arange(len(segment.outputs)))
+                    errors.append(row_errors(logits, plain.logits(every)))
+                    own, numpys = found.samples, sample(logits, segment.sampling)
+                    agreements.extend((own.drawn == numpys.drawn) & (own.best == numpys.best))
                 try:
-                    offered[each] = each.send(Both(rows, *pair, errors, agreements))
+                    offered[each] = each.send(plain)
                 except StopIteration:
                     del offered[each]
         for pair in contexts.values():

@@ -4,27 +4,26 @@ import numpy as np
 import pytest
 
 from denoised.runtime.ggml import F32
-from denoised.runtime.sampler_graph import SamplerGraph
+from denoised.runtime.sampler_graph import SamplerGraph, SamplerShape
 from denoised.runtime.scheduler import own_scheduler
 from denoised.runtime.store import TensorStore, write
-from denoised.steps import Adjustment, HostOutput, SampleSpec
+from denoised.steps import Adjustment, SampleSpec, sample
 
 SHAPES = [(1, 320), (33, 321), (3, 49152), (1, 126464), (2, 157184)]
 SHAPES += [pytest.param(5, 262144, marks=pytest.mark.quick)]
 
 
-def sample(gpu, logits, spec):
-    store, rows = TensorStore(), len(logits)
+def on_gpu(gpu, logits, spec):
+    store, shares = TensorStore(), [(spec, slice(0, len(logits)))]
     held = store.new(gpu, F32, logits.shape[::-1])
     store.allocate()
     write(held, logits)
     with own_scheduler([gpu], 1, 512) as scheduler:
-        graph = SamplerGraph(scheduler.new_graph(), held, rows)
-        graph.ask(spec, None, None, 0)
+        graph = SamplerGraph(held, [], SamplerShape.of(shares), scheduler.new_graph())
         scheduler.allocate()
-        graph.feed(np.arange(rows, dtype=np.int32), spec)
+        graph.feed(shares)
         scheduler.compute()
-        found = graph.read()
+        (found,) = graph.read(shares)
     store.free()
     return found
 
@@ -46,7 +45,7 @@ def logits_and_specs(rows, vocabulary):
 def test_sampling_equals_numpys(gpu, rows, vocabulary):
     logits, specs = logits_and_specs(rows, vocabulary)
     for spec in specs:
-        found, plain = sample(gpu, logits, spec), HostOutput(logits).sample(spec)
+        found, plain = on_gpu(gpu, logits, spec), sample(logits, spec)
         assert (found.best.tolist(), found.drawn.tolist()) == (
             plain.best.tolist(),
             plain.drawn.tolist(),
@@ -61,5 +60,5 @@ def test_a_row_of_nan_is_seen_and_spoils_no_other(gpu, rows, vocabulary):
     logits, specs = logits_and_specs(rows, vocabulary)
     logits[0] = np.nan
     for spec in specs:
-        finite = np.isfinite(sample(gpu, logits, spec).probability)
+        finite = np.isfinite(on_gpu(gpu, logits, spec).probability)
         assert finite.tolist() == [False] + [True] * (rows - 1)

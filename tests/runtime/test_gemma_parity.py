@@ -12,7 +12,7 @@ from denoised.models import diffusion_gemma
 from denoised.models.experts import Router
 from denoised.runtime import soft_embeddings, weights
 from denoised.runtime.kv_cache import KVCache
-from denoised.steps import Attention, HostOutput
+from denoised.steps import Attention
 from scripts.support.backends import decode, loaded
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
 
@@ -105,9 +105,7 @@ def decoder_with_the_recorded_draws():
 
 def test_the_sampler_makes_the_same_choices_from_the_same_draws():
     decoder, logits = decoder_with_the_recorded_draws(), iter(EXPECTED.logits)
-    offered = decode(
-        decoder, lambda segment: HostOutput(next(logits)) if len(segment.outputs) else None
-    )
+    offered = decode(decoder, lambda segment: (next(logits)) if len(segment.outputs) else None)
     canvases = np.array(
         [segment.tokens for segment in offered if segment.attention is Attention.CANVAS]
     )

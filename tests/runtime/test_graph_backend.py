@@ -1,6 +1,6 @@
 """Each optimisation of the graph back end against its plain path."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import pytest
 from denoised.models import loading
 from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import ggml
-from denoised.steps import Adjustment, Attention, HostOutput, SampleResult, SampleSpec, Segment
+from denoised.steps import Attention, Segment
 from scripts.ggufs import gemma
 from scripts.ggufs.gemma_layout import Sizes
 from scripts.ggufs.tiny import masked_shapes, write_masked
@@ -87,27 +87,6 @@ def test_weights_that_are_not_repacked_stay_mapped(tiny_file):
     with loaded(tiny_file, repack=False) as (backend, _):
         footprint = backend.footprint(256)
     assert footprint.mapped == footprint.weights.total() > 0.95 * tiny_file.stat().st_size
-
-
-@pytest.mark.parametrize("temperature", [0.3, 1.0, 2.0])
-def test_sampling_on_the_device_equals_numpy(tiny_file, temperature):
-    count, rng = 150, np.random.default_rng(3)
-    change = Adjustment(
-        np.arange(0, 300, 3, dtype=np.int32),
-        rng.standard_normal(100, np.float32),
-        1 + rng.random(100, np.float32),
-    )
-    uniforms = rng.random(count, np.float32)
-    spec = SampleSpec(temperature, uniforms, change, confidence=True, entropy=True, candidates=7)
-    with loaded(tiny_file) as (backend, context):
-        (output,) = backend.run([(context, bidirectional(some_tokens(count)))])
-        found = output.sample(spec)
-        plain = HostOutput(output.logits(np.arange(count, dtype=np.int32))).sample(spec)
-    assert (found.drawn != found.best).any()
-    for field in fields(SampleResult):
-        np.testing.assert_allclose(
-            getattr(found, field.name), getattr(plain, field.name), atol=1e-4
-        )
 
 
 def canvas_step(tokens, start):

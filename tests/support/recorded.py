@@ -24,8 +24,8 @@ def replay(step_rows=32, path=RANDOM_CANVAS, **options):
                 backend.run([(context, segment)])
                 known = segment.kv_length
             for step, canvas in enumerate(EXPECTED.canvases[index * steps :][:steps]):
-                segment = Segment(canvas, known, known + length, Attention.CANVAS, every, step > 0)
-                (output,) = backend.run([(context, segment)])
+                spec = SampleSpec(0.8 - 0.4 * step / steps, keep_soft_embeddings=True)
+                place = known, known + length, Attention.CANVAS
+                (output,) = backend.run([(context, Segment(canvas, *place, every, spec, step > 0))])
                 found.append(output.logits(every))
-                output.sample(SampleSpec(0.8 - 0.4 * step / steps, keep_soft_embeddings=True))
     return np.array(found)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from denoised.decoding.reply import TokenLogprobs
 from denoised.errors import GenerationFailed
-from denoised.steps import NEVER, HostOutput, Ints, Output
+from denoised.steps import NEVER, Floats, Ints, Output
 
 Flags = NDArray[np.bool_]
 # The token for a slot among those allowed, unless the step has no row for that slot.
@@ -70,6 +70,6 @@ def forced_start(matcher: Matcher, room: int) -> Path:
     return follow(matcher, np.empty(0, np.int32), np.empty(0, np.bool_), room, lambda *_: None)
 
 
-def allowed_only(output: Output, row: int, matcher: Matcher) -> Output:
-    logits = output.logits(np.array([row], np.int32))
-    return HostOutput(np.where(matcher.allowed(), logits, np.float32(NEVER)))
+def allowed_only(output: Output, row: int, matcher: Matcher) -> Floats:
+    """One row of logits, without the tokens that the grammar forbids."""
+    return np.where(matcher.allowed(), output.logits(np.array([row], np.int32)), np.float32(NEVER))

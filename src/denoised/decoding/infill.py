@@ -10,7 +10,7 @@ import numpy as np
 from denoised.decoding.reply import Draft, Reply
 from denoised.decoding.sampling import finite
 from denoised.decoding.task import Task
-from denoised.steps import HostOutput, Ints, Output, SampleSpec, Segment
+from denoised.steps import Ints, Output, SampleSpec, Segment, sample
 
 _FIRST_HOLE = 16
 _HIDDEN = 3  # the suffix's first tokens, which the model is asked to predict at each cut
@@ -88,7 +88,7 @@ class InfillDecoder:
             segment = self._filler.junction(middle[:length], _HIDDEN)
             every = np.arange(len(segment.outputs), dtype=np.int32)
             logits = (yield segment).logits(every)
-            likeliest = finite(HostOutput(logits).sample(SampleSpec())).probability
+            likeliest = finite(sample(logits, SampleSpec())).probability
             behind = logits[every, self._task.suffix[every]] - logits.max(axis=1)
             cuts.append(_Cut(float((behind + np.log(likeliest)).sum()), length, written))
             if cuts[-1].fit > -_CLEAR_GAIN:

@@ -41,6 +41,6 @@ class Backend(Protocol):
         """Whether one step can take that many, with that many rows in all."""
 
     def run(self, work: Sequence[tuple[Any, Segment]]) -> list[Output]:
-        """One step for each pair of a context from `new_context` and its rows."""
+        """Runs and samples the segments as one step, each in a context from `new_context`."""
 
     def free(self) -> None: ...

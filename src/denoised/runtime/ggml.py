@@ -144,6 +144,7 @@ _GGML = {
     "backend_buffer_clear": "-:pi",
     "backend_buffer_free": "-:p",
     "backend_buffer_set_usage": "-:pi",
+    "backend_view_init": "i:p",
     "backend_tensor_alloc": "i:ppp",
     "backend_tensor_copy": "-:pp",
     "backend_tensor_get": "-:ppzz",

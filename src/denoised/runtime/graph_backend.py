@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -14,10 +13,11 @@ from denoised.runtime.batch import Batch, Work, needs_logits, signature
 from denoised.runtime.ggml import F32
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import Graph, describe_node, shape
-from denoised.runtime.head import DeviceOutput, Head
+from denoised.runtime.head import Head
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.network import Network
 from denoised.runtime.placement import OUTPUT, Placement
+from denoised.runtime.sampler_graph import SamplerShape
 from denoised.runtime.scheduler import Backends, Scheduler
 from denoised.runtime.store import TensorStore
 from denoised.runtime.weights import Weights
@@ -146,8 +146,7 @@ class GraphBackend:
         # A GPU's libraries take memory of their own at the first large step. The CPU's do not,
         # and such a step can take it minutes.
         segment = self._largest_step(tokens if self.placement.gpus else min(tokens, _SMALL_STEP))
-        (output,) = self.run([(context, segment)])
-        output.sample(self._hardest_spec(len(segment.outputs)))
+        self.run([(context, replace(segment, sampling=_hardest_spec(len(segment.outputs))))])
         context.clear()
 
     def new_context(self, tokens: int) -> KVCache:
@@ -163,12 +162,7 @@ class GraphBackend:
         batch = buffers.layers.prepare(signature(work), partial(self._build, buffers, work))
         batch.feed(work)
         buffers.layers.compute()
-        buffers.head.begin(batch.outputs(work))
-        bounds = pairwise(accumulate((len(segment.outputs) for _, segment in work), initial=0))
-        return [
-            DeviceOutput(buffers.head, range(*own), cache)
-            for own, (cache, _) in zip(bounds, work, strict=True)
-        ]
+        return buffers.head.run(work, batch.outputs(work))
 
     def free(self) -> None:
         self._buffers.free()
@@ -214,21 +208,23 @@ class GraphBackend:
         self._build(buffers, work, buffers.layers.new_graph())
         head.product(head.chunk, head.products.new_graph())
         count = min(head.chunk, len(segment.outputs))
-        head.sampler(self._hardest_spec(count), count, cache.soft, 0, head.samplers.new_graph())
+        hardest = SamplerShape.of([(_hardest_spec(count), slice(0, count))])
+        head.sampler(hardest, head.samplers.new_graph())
 
     def _step_rows(self, tokens: int) -> int:
         """Of all requests together."""
         own = min(tokens, self._network.layout.step_rows or tokens)
         return own * min(self._largest_steps, MOST_REQUESTS)
 
-    def _hardest_spec(self, rows: int) -> SampleSpec:
-        twos = np.full(1, 2, np.float32)
-        return SampleSpec(
-            temperature=0.5,
-            uniforms=np.full(rows, 0.5, np.float32),
-            adjustment=Adjustment(np.zeros(1, np.int32), twos, twos),
-            confidence=True,
-            entropy=True,
-            candidates=256,
-            keep_soft_embeddings=True,
-        )
+
+def _hardest_spec(rows: int) -> SampleSpec:
+    twos = np.full(1, 2, np.float32)
+    return SampleSpec(
+        temperature=0.5,
+        uniforms=np.full(rows, 0.5, np.float32),
+        adjustment=Adjustment(np.zeros(1, np.int32), twos, twos),
+        confidence=True,
+        entropy=True,
+        candidates=256,
+        keep_soft_embeddings=True,
+    )

@@ -1,21 +1,23 @@
-"""Logits for the rows that need them, a chunk at a time, in one product for all requests.
+"""The output head: logits and samples for the rows of a step that need them, a chunk at a time.
 
-The head has graphs of its own, so that which rows need logits never changes the layers' graph.
+It has graphs of its own, so that which rows need logits never changes the layers' graph.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
+from denoised.runtime.batch import Work
 from denoised.runtime.ggml import I32, Tensor
 from denoised.runtime.graph import Graph, shape
-from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.network import Network
-from denoised.runtime.sampler_graph import SamplerGraph, signature
+from denoised.runtime.sampler_graph import SamplerGraph, SamplerShape, Share
 from denoised.runtime.scheduler import Scheduler
-from denoised.runtime.store import read_into, write
-from denoised.steps import Floats, Ints, SampleResult, SampleSpec, sample_in_chunks
+from denoised.runtime.store import copy_rows, read_into, write
+from denoised.steps import Floats, Ints, Output, SampleResult, joined
 
 
 @dataclass
@@ -28,20 +30,26 @@ class Head:
 
     def __post_init__(self) -> None:
         self.chunk = shape(self.logits)[1]
-        self.begin(np.empty(0, np.int32))
+        self._projected: list[int] = []  # the rows of `hidden` whose logits are in `logits`
 
-    def begin(self, wanted: Ints) -> None:
-        """A step has run, and these rows of `hidden` will be asked about, mostly in order."""
-        self._wanted, self._ready = wanted, range(0)
-
-    def rows_of(self, part: range) -> Ints:
-        """Where the logits of these wanted rows are. Later ones are computed along with them."""
-        if part.start not in self._ready or part[-1] not in self._ready:
-            rows = self._wanted[part.start : part.start + self.chunk]
-            write(self.products.prepare(len(rows), partial(self.product, len(rows))), rows)
-            self.products.compute()
-            self._ready = range(part.start, part.start + len(rows))
-        return np.array(part, np.int32) - self._ready.start
+    def run(self, work: Work, outputs: Ints) -> list[Output]:
+        """`outputs` are the rows of `hidden` that need logits, for one segment after another."""
+        ends = list(accumulate(len(segment.outputs) for _, segment in work))
+        rows, self._projected = np.split(outputs, ends[:-1]), []
+        samples: list[list[SampleResult]] = [[] for _ in work]
+        for chunk in self._chunks(work):
+            self._project(np.concatenate([rows[index][own] for index, own, _ in chunk]))
+            shares = [share for *_, share in chunk]
+            key = SamplerShape.of(shares)
+            graph = self.samplers.prepare(key, partial(self.sampler, key))
+            graph.feed(shares)
+            self.samplers.compute()
+            for (index, own, (spec, part)), result in zip(chunk, graph.read(shares), strict=True):
+                samples[index].append(result)
+                if graph.soft and spec.keep_soft_embeddings and (soft := work[index][0].soft):
+                    copy_rows(graph.soft, part, soft, own.start)
+        pairs = zip(samples, rows, strict=True)
+        return [Output(joined(parts), partial(self._logits, own)) for parts, own in pairs]
 
     def product(self, count: int, g: Graph) -> Tensor:
         rows = g.input(I32, count)
@@ -49,36 +57,35 @@ class Head:
         g.run(g.copy_into(logits, g.rows(self.logits, 0, count)))
         return rows
 
-    def sampler(
-        self, spec: SampleSpec, count: int, soft: Tensor | None, first_row: int, g: Graph
-    ) -> SamplerGraph:
-        graph = SamplerGraph(g, self.logits, count)
-        graph.ask(spec, self.network, soft, first_row)
-        return graph
+    def sampler(self, of: SamplerShape, g: Graph) -> SamplerGraph:
+        return SamplerGraph(self.logits, self.network.transposed_embeddings, of, g)
 
+    def _chunks(self, work: Work) -> Iterator[list[tuple[int, slice, Share]]]:
+        """Each entry is a segment's index, some of its outputs, and their place in the chunk."""
+        chunk, filled = [], 0
+        for index, (_, segment) in enumerate(work):
+            done = 0
+            while segment.sampling and (left := len(segment.outputs) - done):
+                count = min(left, self.chunk - filled)
+                own = slice(done, done + count)
+                chunk.append((index, own, (segment.sampling[own], slice(filled, filled + count))))
+                done, filled = own.stop, filled + count
+                if filled == self.chunk:
+                    yield chunk
+                    chunk, filled = [], 0
+        if chunk:
+            yield chunk
 
-@dataclass(frozen=True)
-class DeviceOutput:
-    head: Head
-    own: range  # of the head's wanted rows
-    context: KVCache
+    def _project(self, rows: Ints) -> None:
+        write(self.products.prepare(len(rows), partial(self.product, len(rows))), rows)
+        self.products.compute()
+        self._projected = rows.tolist()
 
-    def sample(self, spec: SampleSpec) -> SampleResult:
-        return sample_in_chunks(self._sample, spec, len(self.own), self.head.chunk)
-
-    def logits(self, rows: Ints) -> Floats:
-        found = np.empty((len(rows), self.head.network.vocabulary_size), np.float32)
-        for row, values in zip(rows.tolist(), found, strict=True):
-            (held,) = self.head.rows_of(self.own[row : row + 1]).tolist()
-            read_into(values, self.head.logits, held)
+    def _logits(self, own: Ints, wanted: Ints) -> Floats:
+        rows = own[wanted]
+        found = np.empty((len(rows), self.network.vocabulary_size), np.float32)
+        for index, row in enumerate(rows.tolist()):
+            if row not in self._projected:
+                self._project(rows[index : index + self.chunk])
+            read_into(found[index], self.logits, self._projected.index(row))
         return found
-
-    def _sample(self, part: slice, spec: SampleSpec) -> SampleResult:
-        head, soft = self.head, self.context.soft
-        rows = head.rows_of(self.own[part])
-        key = len(rows), signature(spec), soft and (self.context.serial, part.start)
-        build = partial(head.sampler, spec, len(rows), soft, part.start)
-        graph = head.samplers.prepare(key, build)
-        graph.feed(rows, spec)
-        head.samplers.compute()
-        return graph.read()

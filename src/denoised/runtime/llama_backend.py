@@ -13,7 +13,7 @@ from denoised.runtime.devices import cpu
 from denoised.runtime.ggml import take_error
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.placement import OUTPUT, Placement
-from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Segment
+from denoised.steps import Attention, Floats, Ints, Output, Segment, host_output
 
 _FLASH = {
     None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
@@ -130,17 +130,17 @@ class LlamaBackend:
         return requests == 1
 
     def run(self, work: Sequence[tuple[LlamaContext, Segment]]) -> list[Output]:
-        return [self._output(context, rows) for context, rows in work]
+        return [host_output(self._logits(context, each), each.sampling) for context, each in work]
 
     def free(self) -> None:
         if self._model:
             llama_cpp.llama_model_free(self._model)
 
-    def _output(self, context: LlamaContext, segment: Segment) -> HostOutput:
+    def _logits(self, context: LlamaContext, segment: Segment) -> Floats:
         parts = np.array_split(segment.outputs, -(-len(segment.outputs) // _MOST_OUTPUTS))
         if len(parts) == 1:
-            return HostOutput(self._pass(context, segment, segment.outputs))
-        return HostOutput(np.concatenate([self._pass(context, segment, p).copy() for p in parts]))
+            return self._pass(context, segment, segment.outputs)
+        return np.concatenate([self._pass(context, segment, part).copy() for part in parts])
 
     def _pass(self, context: LlamaContext, segment: Segment, outputs: Ints) -> Floats:
         """The result is the context's own buffer, good until its next pass."""

@@ -18,6 +18,7 @@ from denoised.runtime.ggml import (
     new_tensor,
     take_error,
 )
+from denoised.runtime.graph import Graph
 
 _MOST_TENSORS = 4096
 
@@ -93,6 +94,16 @@ class TensorStore:
 def write(tensor: Tensor, values: NDArray[np.generic], first_row: int = 0) -> None:
     values, offset = np.ascontiguousarray(values), first_row and first_row * head(tensor).nb[1]
     ggml.backend_tensor_set(tensor, values.ctypes.data, offset, values.nbytes)
+
+
+def copy_rows(source: Tensor, rows: slice, target: Tensor, first_row: int) -> None:
+    """Copies between two matrices without a graph, and on a GPU without the host."""
+    g, count = Graph(2), rows.stop - rows.start
+    views = g.rows(source, rows.start, count), g.rows(target, first_row, count)
+    for view in views:
+        if not head(view).buffer:
+            ggml.backend_view_init(view)
+    ggml.backend_tensor_copy(*views)
 
 
 def read_into(values: NDArray[np.generic], tensor: Tensor, first_row: int = 0) -> None:

@@ -66,9 +66,9 @@ class JsonBudget:
         self._values = 0
 
     def take(self, raw: bytes) -> None:
-        constraints = _STRING.sub(b"", raw)
-        brackets = np.frombuffer(constraints.translate(None, _NOT_BRACKETS), np.uint8)
-        self._values += constraints.count(b",") + len(brackets) // 2
+        structure = _STRING.sub(b"", raw)
+        brackets = np.frombuffer(structure.translate(None, _NOT_BRACKETS), np.uint8)
+        self._values += structure.count(b",") + len(brackets) // 2
         within(self._settings, "max_json_values", self._values)
         opening = (brackets == ord("[")) | (brackets == ord("{"))
         depth = np.where(opening, 1, -1).cumsum().max(initial=0)

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from denoised.footprint import HOST, Bytes
 from denoised.models.loading import Fits, plan_backend
 from denoised.runtime.backend import Backend
 from denoised.settings import Settings
-from denoised.steps import Adjustment, Floats, HostOutput, SampleSpec, Segment
+from denoised.steps import Adjustment, Floats, SampleSpec, Segment, sample
 
 ROWS = 32
 _CONTEXT = 512
@@ -41,15 +41,13 @@ def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Segment]) 
         context = backend.new_context(_CONTEXT)
         cleanup.callback(context.free)
         for segment in preparation:
-            (output,) = backend.run([(context, segment)])
-            if len(segment.outputs):
-                output.sample(SampleSpec(keep_soft_embeddings=True))
-        began = time.perf_counter()
-        (output,) = backend.run([(context, last)])
-        found = output.sample(spec := _spec())
+            spec = SampleSpec(keep_soft_embeddings=True)
+            backend.run([(context, replace(segment, sampling=spec))])
+        spec, began = _spec(), time.perf_counter()
+        (output,) = backend.run([(context, replace(last, sampling=spec))])
         seconds, taken = time.perf_counter() - began, _in_use(backend) - before
         logits = output.logits(np.arange(ROWS, dtype=np.int32))
-        plain = HostOutput(logits).sample(spec)
+        found, plain = output.samples, sample(logits, spec)
         differences = (
             found.candidate_probability - plain.candidate_probability,
             found.entropy - plain.entropy,

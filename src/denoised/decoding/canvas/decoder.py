@@ -1,6 +1,7 @@
 """Canvas diffusion: a block of random tokens is denoised as a whole, then joins the prefix."""
 
 from collections.abc import Generator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,16 @@ from denoised.decoding.penalties import adjustment
 from denoised.decoding.reply import MOST_RETRIES, Draft, Reply, TokenLogprobs
 from denoised.decoding.sampling import finite, uniforms
 from denoised.decoding.task import Task
-from denoised.steps import Attention, Floats, Ints, Output, SampleResult, SampleSpec, Segment
+from denoised.steps import (
+    Attention,
+    Floats,
+    Ints,
+    Output,
+    SampleResult,
+    SampleSpec,
+    Segment,
+    sample,
+)
 
 
 class CanvasDecoder:
@@ -61,7 +71,7 @@ class CanvasDecoder:
     def junction(self, middle: Ints, hidden: int) -> Segment:
         canvas, cut, hidden = self._noise(), len(middle), min(hidden, len(self._suffix))
         canvas[:cut], canvas[cut + hidden : cut + len(self._suffix)] = middle, self._suffix[hidden:]
-        return self._rows(canvas, np.arange(cut, cut + hidden, dtype=np.int32))
+        return self._segment(canvas, np.arange(cut, cut + hidden, dtype=np.int32))
 
     def _prefill(self) -> Generator[Segment, Output, None]:
         known = np.concatenate([self._task.prompt, np.array(self.reply.tokens, np.int32)])
@@ -69,9 +79,9 @@ class CanvasDecoder:
             self._prefilled = segment.kv_length
             yield segment
 
-    def _rows(self, canvas: Ints, outputs: Ints, conditioned: bool = False) -> Segment:
+    def _segment(self, canvas: Ints, outputs: Ints) -> Segment:
         start = self._prefilled
-        return Segment(canvas, start, start + len(canvas), Attention.CANVAS, outputs, conditioned)
+        return Segment(canvas, start, start + len(canvas), Attention.CANVAS, outputs)
 
     def _denoise(self, pinned: list[int]) -> Generator[Segment, Output, None]:
         params, count = self._params, self._task.top_logprobs
@@ -82,7 +92,6 @@ class CanvasDecoder:
         for left in range(steps, 0, -1):
             canvas[: len(pinned)], canvas[self._suffix_slots] = pinned[:length], self._suffix
             first = left == steps
-            output = yield self._rows(canvas, every, not first)
             span = params.canvas_t_max - params.canvas_t_min
             spec = SampleSpec(
                 temperature=params.canvas_t_min + span * left / steps,
@@ -92,7 +101,9 @@ class CanvasDecoder:
                 candidates=max(count or 0, count is not None, self._task.drafts),
                 keep_soft_embeddings=left > 1,
             )
-            result = self._latest = finite(output.sample(spec))
+            segment = replace(self._segment(canvas, every), sampling=spec, conditioned=not first)
+            output = yield segment
+            result = self._latest = finite(output.samples)
             result.best[self._suffix_slots], result.entropy[self._suffix_slots] = self._suffix, 0
             accepted = _within_bound(result.entropy, params.canvas_entropy_bound)
             canvas = np.where(accepted, result.drawn, self._noise())
@@ -135,7 +146,7 @@ class CanvasDecoder:
         self, output: Output, spec: SampleSpec, row: int, matcher: Matcher
     ) -> tuple[int, TokenLogprobs]:
         greedy = SampleSpec(adjustment=spec.adjustment, candidates=spec.candidates)
-        result = allowed_only(output, row, matcher).sample(greedy)
+        result = sample(allowed_only(output, row, matcher), greedy)
         return int(result.best[0]), TokenLogprobs.of(
             result, 0, result.confidence[0], spec.candidates
         )

@@ -8,14 +8,15 @@ import numpy as np
 
 from denoised.decoding.constrained import Matcher, allowed_only
 from denoised.decoding.masked.params import MaskedParams
-from denoised.decoding.masked.picking import Picks, pick
+from denoised.decoding.masked.picking import Picker, Picks
 from denoised.decoding.masked.schedule import Block, blocks, quota
 from denoised.decoding.masked.slots import Slots
 from denoised.decoding.masked.window import for_batch_size, window
+from denoised.decoding.method import every_row
 from denoised.decoding.penalties import adjustment
 from denoised.decoding.reply import Draft, TokenLogprobs
 from denoised.decoding.task import Task
-from denoised.steps import Attention, Floats, HostOutput, Ints, Output, Segment
+from denoised.steps import Attention, Floats, Ints, Output, Segment, host_output, sample
 
 _VICINITY = 16
 
@@ -49,9 +50,8 @@ class MaskedDecoder:
         for block in blocks(usual, self._task.max_tokens):
             if self._may_stop():
                 return
-            self._params = for_batch_size(
-                usual, self.batch_size
-            )  # a tail must not grow in mid-block
+            # Only between blocks, because the tail must not grow inside one.
+            self._params = for_batch_size(usual, self.batch_size)
             yield from self._fill(block)
             self.reply.blocks += 1
 
@@ -82,17 +82,23 @@ class MaskedDecoder:
                 least = max(least, 1)
             elif not least:
                 continue  # the pass would change nothing
-            segment = self._rows(block, masked, stale, least, refresh)
-            output = yield from self._predict(segment)
+            segment = self._segment(block, masked, stale, least, refresh)
+            if self._task.penalties.follow_the_reply:
+                self._change = adjustment(self._task, slots.tokens)
+            picker = self._picker(len(segment.outputs))
+            output = yield from self._predict(replace(segment, sampling=picker.spec))
+            picks = picker.pick(output.samples)
             may_end = not params.end_needs_full_pass or len(segment.tokens) == segment.kv_length
-            changed, withheld = self._commit(masked[: len(segment.outputs)], output, least, may_end)
+            changed, withheld = self._commit(
+                masked[: len(segment.outputs)], picks, self._chosen(picks, least), output, may_end
+            )
             # End tokens that were withheld get a full pass, once nothing else moves the block on.
             stalled = len(masked) <= len(slots.open_in(block.start, block.end))
             refresh = withheld and (stalled or step >= block.steps - 1)
             stale = changed if self._caching else None
             self._first_stale = int(changed.min(initial=block.end))
 
-    def _rows(
+    def _segment(
         self, block: Block, masked: Ints, stale: Ints | None, least: int, refresh: bool
     ) -> Segment:
         """`stale` are the slots that changed since the cache was written, if this block did so."""
@@ -114,23 +120,20 @@ class MaskedDecoder:
         return Segment(tokens, fed.start, kv_length, Attention.BIDIRECTIONAL, outputs)
 
     def _predict(self, segment: Segment) -> Generator[Segment, Output, Output]:
-        output = yield segment
-        if not self._params.guidance_scale:
-            return output
-        every = np.arange(len(segment.outputs), dtype=np.int32)
-        guided = output.logits(every)
+        if not (scale := np.float32(self._params.guidance_scale)):
+            return (yield segment)
+        every, unsampled = every_row(len(segment.outputs)), replace(segment, sampling=None)
+        guided = (yield unsampled).logits(every)
         without_prompt = segment.tokens.copy()
         without_prompt[: len(self._task.prompt)] = self._mask
-        unguided = (yield replace(segment, tokens=without_prompt)).logits(every)
-        return HostOutput(guided + np.float32(self._params.guidance_scale) * (guided - unguided))
+        unguided = (yield replace(unsampled, tokens=without_prompt)).logits(every)
+        return host_output(guided + scale * (guided - unguided), segment.sampling)
 
-    def _commit(self, masked: Ints, output: Output, least: int, may_end: bool) -> tuple[Ints, bool]:
+    def _commit(
+        self, masked: Ints, picks: Picks, chosen: np.ndarray, output: Output, may_end: bool
+    ) -> tuple[Ints, bool]:
         """Returns the slots that changed, and whether an end token was withheld."""
         slots, before = self._slots, self._slots.tokens.copy()
-        if self._task.penalties.follow_the_reply:
-            self._change = adjustment(self._task, before)
-        picks = self._pick(output, len(masked))
-        chosen = self._chosen(picks, least)
         barred = frozenset() if may_end else self._task.traits.end_tokens
         ends = np.array([token in barred for token in picks.result.drawn.tolist()])
         withheld = bool((chosen & ends).any())
@@ -139,7 +142,8 @@ class MaskedDecoder:
         def choose(ahead: int, matcher: Matcher) -> tuple[int, TokenLogprobs] | None:
             nonlocal withheld
             for row in np.flatnonzero(masked == len(self.reply.tokens) + ahead).tolist():
-                own = self._pick(allowed_only(output, row, matcher), 1).result
+                picker = self._picker(1)
+                own = picker.pick(sample(allowed_only(output, row, matcher), picker.spec)).result
                 if own.drawn[0] in barred:
                     withheld = True
                     break
@@ -150,9 +154,8 @@ class MaskedDecoder:
         slots.advance(choose)
         return np.flatnonzero(slots.tokens != before).astype(np.int32), withheld
 
-    def _pick(self, output: Output, rows: int) -> Picks:
-        alternatives = self._task.top_logprobs or 0
-        return pick(output, rows, self._params, self._change, alternatives, self._rng)
+    def _picker(self, rows: int) -> Picker:
+        return Picker(rows, self._params, self._change, self._task.top_logprobs or 0, self._rng)
 
     def _chosen(self, picks: Picks, least: int) -> np.ndarray:
         confidence, rank = picks.result.confidence, picks.rank

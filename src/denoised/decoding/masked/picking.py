@@ -6,7 +6,7 @@ import numpy as np
 
 from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.sampling import finite, uniforms
-from denoised.steps import Adjustment, Floats, Output, SampleResult, SampleSpec, draw, entropy_of
+from denoised.steps import Adjustment, Floats, SampleResult, SampleSpec, draw, entropy_of
 
 # Filters choose among the likeliest tokens, so that whole rows never leave the device.
 CANDIDATES, MOST_CANDIDATES = 256, 1024
@@ -19,36 +19,42 @@ class Picks:
     rank: Floats  # the highest is committed first
 
 
-def pick(
-    output: Output,
-    rows: int,
-    params: MaskedParams,
-    adjustment: Adjustment | None,
-    alternatives: int,
-    rng: np.random.Generator,
-) -> Picks:
-    greedy = params.temperature < _COLDEST
-    draws = None if greedy else uniforms(rng, rows)
-    filters = params.top_p < 1 or params.top_k > 0 or params.min_p > 0
-    # A filter changes neither the best token nor its untempered confidence.
-    filtered = filters and not (greedy and params.ranking in ("confidence", "origin"))
-    wanted = min(params.top_k or CANDIDATES, MOST_CANDIDATES) if filtered else 0
-    spec = SampleSpec(
-        temperature=1.0 if greedy else params.temperature,
-        uniforms=None if filtered else draws,
-        adjustment=adjustment,
-        confidence=True,
-        entropy=params.ranking == "entropy" and not filtered,
-        candidates=max(wanted, alternatives, 2 if params.ranking == "topk_margin" else 0),
-    )
-    result = finite(output.sample(spec))
-    if filtered:
-        result = _filter(result, params, draws)
-    return Picks(result, _rank(result, params, rng))
+class Picker:
+    """Says how a step is to sample its rows, and then filters and ranks what it gives."""
+
+    def __init__(
+        self,
+        rows: int,
+        params: MaskedParams,
+        adjustment: Adjustment | None,
+        alternatives: int,
+        rng: np.random.Generator,
+    ) -> None:
+        greedy = params.temperature < _COLDEST
+        filters = params.top_p < 1 or params.top_k > 0 or params.min_p > 0
+        self._params, self._rng = params, rng
+        self._draws = None if greedy else uniforms(rng, rows)
+        # A filter changes neither the best token nor its untempered confidence.
+        self._filtered = filters and not (greedy and params.ranking in ("confidence", "origin"))
+        wanted = min(params.top_k or CANDIDATES, MOST_CANDIDATES) if self._filtered else 0
+        self.spec = SampleSpec(
+            temperature=1.0 if greedy else params.temperature,
+            uniforms=None if self._filtered else self._draws,
+            adjustment=adjustment,
+            confidence=True,
+            entropy=params.ranking == "entropy" and not self._filtered,
+            candidates=max(wanted, alternatives, 2 if params.ranking == "topk_margin" else 0),
+        )
+
+    def pick(self, samples: SampleResult) -> Picks:
+        result = finite(samples)
+        if self._filtered:
+            result = _filter(result, self._params, self._draws)
+        return Picks(result, _rank(result, self._params, self._rng))
 
 
 def _filter(result: SampleResult, params: MaskedParams, draws: Floats | None) -> SampleResult:
-    """The same summary for the distribution that top-p, top-k and min-p leave."""
+    """The same numbers for the distribution that top-p, top-k and min-p leave."""
     probability = result.candidate_probability
     keep = probability.cumsum(axis=1) - probability <= params.top_p
     keep[:, params.top_k or MOST_CANDIDATES :] = False

@@ -9,7 +9,7 @@ from denoised.errors import RequestError
 from denoised.grammar.matchers import Matchers
 from denoised.runtime.backend import Context
 from denoised.runtime.kv_cache import KVCache
-from denoised.steps import Attention, Output, Segment
+from denoised.steps import Output, Segment
 
 
 class Job:
@@ -46,7 +46,7 @@ class Job:
     def record(
         self, output: Output, began: float, batch_size: int, running: int
     ) -> Progress | Failed:
-        task, is_prefill = self.start.task, self.segment.attention is Attention.CAUSAL
+        task, is_prefill = self.start.task, self.segment.is_prefill
         if is_prefill and self._cached and self.segment.start < len(task.prompt):
             self._cache.keep(*self._cached, self.segment.kv_length)
         try:

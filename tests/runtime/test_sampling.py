@@ -1,0 +1,99 @@
+"""A step samples all its segments together, and gives each what NumPy would give it alone."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from denoised.decoding.method import every_row
+from denoised.runtime.scheduler import Scheduler
+from denoised.steps import Adjustment, Attention, SampleSpec, Segment, sample
+from scripts.support.backends import bidirectional, loaded, some_tokens
+from tests.support.recorded import RANDOM_CANVAS
+
+
+def some_spec(rng, rows):
+    count = rng.choice([0, 1, 3, 100])
+    tokens = rng.choice(320, count, replace=False).astype(np.int32)
+    change = Adjustment(
+        tokens, 3 * rng.standard_normal(count, np.float32), 1 + rng.random(count, np.float32)
+    )
+    return SampleSpec(
+        temperature=rng.choice([0.3, 1.0, 2.0]),
+        uniforms=rng.random(rows, np.float32) if rng.random() < 0.6 else None,
+        adjustment=change if count else None,
+        confidence=rng.random() < 0.5,
+        entropy=rng.random() < 0.5,
+        candidates=rng.choice([0, 2, 7]),
+    )
+
+
+def test_each_segment_of_a_step_is_sampled_as_numpy_would_by_its_own_spec(tiny_file):
+    rng, drew_another = np.random.default_rng(3), False
+    with loaded(tiny_file, 512) as (backend, _):
+        contexts = [backend.new_context(256) for _ in range(4)]
+        for seed in range(40):
+            segments = [
+                replace(bidirectional(some_tokens(rows, seed=seed)), sampling=some_spec(rng, rows))
+                for rows in rng.choice([1, 3, 20, 75], rng.integers(1, 5))
+            ]
+            if seed % 4 == 0:  # one that reads only logits stands before the others
+                segments[0] = replace(segments[0], sampling=None)
+            outputs = backend.run(list(zip(contexts, segments, strict=False)))
+            for segment, output in zip(segments, outputs, strict=True):
+                if not (spec := segment.sampling):
+                    assert not len(output.samples.best)
+                    continue
+                found, plain = output.samples, sample(output.logits(segment.outputs), spec)
+                drew_another |= (found.drawn != found.best).any()
+                unasked = {"confidence": not spec.confidence, "entropy": not spec.entropy}
+                for name in (name for name in vars(plain) if not unasked.get(name)):
+                    np.testing.assert_allclose(vars(found)[name], vars(plain)[name], atol=1e-4)
+        for context in contexts:
+            context.free()
+    assert drew_another
+
+
+def canvas(seed, step, rows):
+    uniforms = np.random.default_rng([seed, step]).random(rows, np.float32)
+    spec = SampleSpec(0.9 - step / 20 - seed / 50, uniforms, keep_soft_embeddings=True)
+    tokens = some_tokens(rows, 288, seed)
+    return Segment(tokens, 0, rows, Attention.CANVAS, every_row(rows), spec, conditioned=step > 0)
+
+
+def test_soft_embeddings_reach_their_own_context_across_chunks():
+    def second_step(seeds):
+        with loaded(RANDOM_CANVAS, step_rows=64) as (backend, _):
+            contexts = {seed: backend.new_context(256) for seed in seeds}
+            for step in range(2):  # 20 rows each, so the second straddles two chunks of 32
+                outputs = backend.run([(contexts[seed], canvas(seed, step, 20)) for seed in seeds])
+            found = [output.logits(every_row(20)) for output in outputs]
+            for context in contexts.values():
+                context.free()
+        return found
+
+    for seed, together in enumerate(second_step([0, 1, 2])):
+        assert np.abs(together - second_step([seed])[0]).max() < 0.02
+
+
+@pytest.mark.parametrize(("requests", "rows", "chunks"), [(1, 8, 1), (4, 8, 1), (8, 16, 4)])
+def test_a_steady_step_builds_no_graph_and_launches_two_for_each_chunk(
+    monkeypatch, requests, rows, chunks
+):
+    counts = Counter()
+
+    def counted(name):
+        real = getattr(Scheduler, name)
+        monkeypatch.setattr(Scheduler, name, lambda self: counts.update([name]) or real(self))
+
+    with loaded(RANDOM_CANVAS, step_rows=128) as (backend, _):
+        contexts = [backend.new_context(256) for _ in range(requests)]
+        for step in range(6):  # each request has another temperature at each step
+            if step == 2:
+                for name in ("new_graph", "allocate", "compute"):
+                    counted(name)
+            backend.run([(each, canvas(seed, step, rows)) for seed, each in enumerate(contexts)])
+        for context in contexts:
+            context.free()
+    assert counts == {"compute": 4 * (1 + 2 * chunks)}
