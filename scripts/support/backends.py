@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from denoised.decoding.method import Setup
 from denoised.models.loading import plan_backend
 from denoised.settings import Settings
 from denoised.steps import Attention, Segment, host_output
@@ -44,7 +45,7 @@ def full_pass(path, tokens, **options):
 
 
 def decoder_for(task, **options):
-    return task.method.decoder(task, **options)
+    return task.method.decoder(task, Setup(**options))
 
 
 def decode(decoder, run):

@@ -1,7 +1,7 @@
 """What a decoder asks of a step, and what it gets back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import astuple, dataclass, fields, replace
 from enum import Enum, auto
 
 import numpy as np
@@ -88,6 +88,26 @@ class Output:
 
     samples: SampleResult  # it has no rows where the segment has no `sampling`
     logits: Callable[[Ints], Floats]  # whole rows, by index into `outputs`, until the next step
+
+
+@dataclass
+class StepStats:
+    """The steps of one reply, and where their time went."""
+
+    steps: int = 0
+    blocks: int = 0
+    retries: int = 0
+    batch_sizes: int = 0  # summed over the steps
+    context_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    denoising_seconds: float = 0.0
+
+    @property
+    def batch_size(self) -> float:
+        return self.batch_sizes / max(self.steps, 1)
+
+    def __add__(self, other: "StepStats") -> "StepStats":
+        return StepStats(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
 def host_output(logits: Floats, spec: SampleSpec | None) -> Output:

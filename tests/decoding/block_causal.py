@@ -17,7 +17,7 @@ from denoised.steps import Attention, SampleSpec, Segment
 
 class BlockDecoder:
     def __init__(self, task, block, prefilled):
-        self.reply, self.batch_size = Reply(task), 1
+        self.reply = Reply(task)
         self._task, self._block, self._prefilled = task, block, prefilled
 
     def steps(self):
@@ -56,8 +56,8 @@ class BlockCausal(Method):
     def check_steps(self, text, outputs, mask_token):
         return [Segment(text, 0, len(text), Attention.CANVAS, every_row(outputs))] * 2
 
-    def decoder(self, task, prefilled=0, matcher=None):
-        return BlockDecoder(task, self.block_length, prefilled)
+    def decoder(self, task, setup):
+        return BlockDecoder(task, self.block_length, setup.prefilled)
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the second is the engine's process

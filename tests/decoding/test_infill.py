@@ -62,8 +62,7 @@ def test_its_steps_narrow_under_load_as_a_plain_replys_do():
     def widest_cached_step(batch_size):
         sampler = MaskedMethod(confidence_threshold=0, cheap_rows=16)
         task = Task(PROMPT, 16, 0, sampler, Traits(SIZE, frozenset({0}), 1), suffix=PROMPT)
-        decoder = decoder_for(task)
-        decoder.batch_size = batch_size
+        decoder = decoder_for(task, batch_size=lambda: batch_size)
         logits = np.arange(SIZE, dtype=np.float32)
         offered = decode(decoder, lambda segment: np.tile(logits, (len(segment.outputs), 1)))
         return max(len(segment.tokens) for segment in offered[1:16])

@@ -35,8 +35,8 @@ def test_the_factor_asks_more_of_each_further_slot():
 @pytest.mark.parametrize(("strength", "batch_size", "widest"), [(2, 1, 4), (9, 1, 16), (9, 4, 4)])
 def test_the_window_widens_with_success_and_narrows_with_load(strength, batch_size, widest):
     table = sure_of([4] * 32, [2] + [strength] * 31).astype(np.float32)
-    decoder = decoder_for(Task(PROMPT, 32, 0, NARROW, Traits(SIZE, frozenset({END}), MASK)))
-    decoder.batch_size = batch_size
+    task = Task(PROMPT, 32, 0, NARROW, Traits(SIZE, frozenset({END}), MASK))
+    decoder = decoder_for(task, batch_size=lambda: batch_size)
 
     def model(segment):
         slots = segment.positions[segment.outputs] - len(PROMPT)

@@ -35,7 +35,7 @@ OPTIONS = st.builds(
 @contextmanager
 def writer(path):
     model = Model(describe(path), Settings())
-    matchers, words = model.matchers(), model.tokenizer
+    matchers, words = model.decoders().matchers, model.tokenizer
     # Without a nudge, a random model would seldom close a string.
     closing = words.encode('" ] }', add_bos=False)[::2] + words.encode('<|"|>', add_bos=False)[:1]
     nudge = Penalties(bias=dict.fromkeys([*closing, *model.traits.end_tokens], 9.0))

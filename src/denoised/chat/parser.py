@@ -2,7 +2,7 @@
 
 import codecs
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,10 +10,11 @@ from denoised.chat.calls import ToolCall
 from denoised.chat.scanner import scan
 from denoised.chat.syntax import THINK_TAGS, CallForm, Channel, Syntax
 from denoised.chat.tokenizer import Tokenizer
+from denoised.steps import Ints
 
 # Inside the parser a marker's token is one of these characters, which decoded text cannot hold.
 _FIRST_SIGN = 0xDC00
-PROMPT_TAIL = 16
+_PROMPT_TAIL = 16  # enough to see whether the template has opened a thought
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class ReplyParser:
         tokenizer: Tokenizer,
         syntax: Syntax | None,
         parsing: ParseOptions,
-        prompt: Sequence[int] = (),
+        prompt: Sequence[int] | Ints = (),
     ) -> None:
         """Without a syntax the reply is raw: its markers are text."""
         self._vocabulary = tokenizer.vocabulary
@@ -64,9 +65,8 @@ class ReplyParser:
         self._signs = {marker: chr(_FIRST_SIGN + index) for index, marker in enumerate(own)}
         self._sign_of_token = {tokens[marker]: sign for marker, sign in self._signs.items()}
         self._without_signs = dict.fromkeys(map(ord, self._signs.values()))
-        thoughts = (
-            syntax.thoughts[:1] if parsing.verbatim else syntax.thoughts
-        )  # as the grammar has
+        # A grammar allows only the first kind of thought.
+        thoughts = syntax.thoughts[:1] if parsing.verbatim else syntax.thoughts
         self._channels = {self._sign(channel.open): channel for channel in thoughts}
         self._form = syntax.calls if parsing.calls != "none" else None
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -83,7 +83,7 @@ class ReplyParser:
         self.malformed_calls = 0
         self.has_thought = False  # and closed the thought, here or at the prompt's end
         self.stopped = False
-        self._resume(prompt[-PROMPT_TAIL:])
+        self._resume(map(int, prompt[-_PROMPT_TAIL:]))
 
     @property
     def in_answer(self) -> bool:
@@ -139,7 +139,7 @@ class ReplyParser:
             return ""
         return self._utf8.decode(self._vocabulary.piece(token))
 
-    def _resume(self, tail: Sequence[int]) -> None:
+    def _resume(self, tail: Iterable[int]) -> None:
         """A template may have opened the thought itself."""
         text = "".join(map(self._decode, tail))
         self._utf8.reset()

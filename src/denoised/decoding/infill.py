@@ -1,12 +1,12 @@
 """Fills a hole of unknown length: writes into a roomy one, and cuts where the suffix joins best."""
 
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
+from denoised.decoding.method import Decoder, every_row
 from denoised.decoding.reply import Draft, Reply
 from denoised.decoding.sampling import finite
 from denoised.decoding.task import Task
@@ -17,18 +17,11 @@ _HIDDEN = 3  # the suffix's first tokens, which the model is asked to predict at
 _CLEAR_GAIN = 1.0  # in nats
 
 
-class Filler(Protocol):
+class Filler(Decoder, Protocol):
     """A decoder that shows the model the suffix, behind as many slots as its task's limit."""
 
-    reply: Reply
-    batch_size: int
-
-    def steps(self) -> Generator[Segment, Output, None]: ...
-
-    def draft(self) -> Draft: ...
-
     def junction(self, middle: Ints, hidden: int) -> Segment:
-        """Rows that predict the first tokens of the suffix, up to `hidden`, after this middle."""
+        """Predicts up to `hidden` of the suffix's first tokens, after this middle."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,6 @@ class _Cut:
 class InfillDecoder:
     def __init__(self, task: Task, filler: Callable[[Task], Filler], largest_hole: int) -> None:
         self.reply = Reply(task)
-        self.batch_size = 1
         self._task = task
         self._new_filler = filler
         self._largest = min(task.max_tokens, largest_hole)
@@ -50,7 +42,7 @@ class InfillDecoder:
         best, tried, hole = _Cut(-np.inf, 0, self.reply), -1, min(_FIRST_HOLE, self._largest)
         while tried < hole:
             self._filler = self._new_filler(replace(self._task, max_tokens=hole))
-            yield from self._fill()
+            yield from self._filler.steps()
             written = self._filler.reply
             self.reply.blocks += written.blocks
             cut = yield from self._best_cut(written, min(tried + 1, len(written.tokens)))
@@ -72,21 +64,11 @@ class InfillDecoder:
         tokens = written.tokens + ahead.tokens
         return Draft(tokens, [1.0] * len(written.tokens) + ahead.confidence, [False] * len(tokens))
 
-    def _fill(self) -> Generator[Segment, Output, None]:
-        """The filler's steps. Before each, it learns the size of the batch."""
-        self._filler.batch_size, steps = self.batch_size, self._filler.steps()
-        with suppress(StopIteration):
-            rows = next(steps)
-            while True:
-                output = yield rows
-                self._filler.batch_size = self.batch_size
-                rows = steps.send(output)
-
     def _best_cut(self, written: Reply, shortest: int) -> Generator[Segment, Output, _Cut]:
         middle, cuts = np.array(written.tokens, np.int32), []
         for length in range(shortest, len(middle) + 1):
             segment = self._filler.junction(middle[:length], _HIDDEN)
-            every = np.arange(len(segment.outputs), dtype=np.int32)
+            every = every_row(len(segment.outputs))
             logits = (yield segment).logits(every)
             likeliest = finite(sample(logits, SampleSpec())).probability
             behind = logits[every, self._task.suffix[every]] - logits.max(axis=1)

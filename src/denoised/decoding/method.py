@@ -4,7 +4,7 @@ Each family names one. The rest of the server asks it for single facts, never fo
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -23,12 +23,20 @@ class Decoder(Protocol):
     """Writes one reply."""
 
     reply: Reply
-    batch_size: int  # requests that share its steps, itself included; the engine may raise it
 
     def steps(self) -> Generator[Segment, Output, None]:
-        """Yields the rows of each step and is sent their output, until the reply is finished."""
+        """Yields each step's segment and is sent its output, until the reply is finished."""
 
     def draft(self) -> Draft: ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the engine gives a decoder besides its task."""
+
+    prefilled: int = 0  # tokens of the prompt that the context holds already
+    matcher: Matcher | None = None
+    batch_size: Callable[[], int] = lambda: 1  # requests that share its steps, itself included
 
 
 @dataclass(frozen=True)
@@ -75,8 +83,7 @@ class Method(ABC):
         """Steps over real text for `denoised check`. The last has a graph that has run before."""
 
     @abstractmethod
-    def decoder(self, task: "Task", prefilled: int = 0, matcher: Matcher | None = None) -> Decoder:
-        """The context already holds the first `prefilled` tokens of the prompt."""
+    def decoder(self, task: "Task", setup: Setup) -> Decoder: ...
 
     def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
         """With the defaults that suit this file and device."""
@@ -101,6 +108,14 @@ class Method(ABC):
     def audit_facts(self) -> AuditFacts:
         own = vars(self)
         return AuditFacts(**{f.name: own[f.name] for f in fields(AuditFacts) if f.name in own})
+
+
+def advance(steps: Generator[Segment, Output, None], output: Output) -> Segment | None:
+    """A decoder's next segment, or None once its reply is finished."""
+    try:
+        return steps.send(output)
+    except StopIteration:
+        return None
 
 
 def prefill(tokens: Ints, start: int, step_rows: int, causal_block: int = 1) -> Iterator[Segment]:

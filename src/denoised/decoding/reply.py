@@ -79,8 +79,6 @@ class Reply:
         if complete:
             self.finish = "stop"
 
-    def take_new(self) -> tuple[list[int], list[TokenLogprobs]]:
+    def take_new(self) -> list[tuple[int, TokenLogprobs | None]]:
         slots, self._taken = range(self._taken, len(self.tokens)), len(self.tokens)
-        return self.tokens[slots.start :], [
-            self.logprobs.pop(i) for i in slots if i in self.logprobs
-        ]
+        return [(self.tokens[slot], self.logprobs.pop(slot, None)) for slot in slots]

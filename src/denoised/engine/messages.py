@@ -1,12 +1,13 @@
 """All that passes between the HTTP process and the engine's."""
 
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass
 
 from denoised.decoding.reply import Draft, FinishReason, TokenLogprobs
 from denoised.decoding.task import Task
+from denoised.engine.decoders import Decoders, ThinkingBudget
 from denoised.errors import DenoisedError, RequestError
 from denoised.footprint import Bytes, Footprint, GpuReading
-from denoised.grammar.matchers import Matchers
+from denoised.steps import StepStats
 
 
 @dataclass(frozen=True)
@@ -16,17 +17,19 @@ class Load:
     clear: bool = True
     least_free: int = 0  # on each GPU, after a fresh context is made
     batching: bool = True
-    matchers: Matchers | None = None
+    decoders: Decoders | None = None  # without it, no grammars and no thinking budgets
+    reads_thoughts: bool = False  # the server has a thinking budget
 
 
 @dataclass(frozen=True)
 class Start:
     job: int
     task: Task
-    slot: int | None  # of the pool; None is a fresh context
+    warm_context: int | None  # an index into the pool; None is a fresh context
     context_tokens: int
     needed_tokens: int
     cache_room: int = 0  # what the prompt cache may hold from now on, in bytes
+    thinking: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True)
@@ -59,32 +62,13 @@ class Refused:
     error: DenoisedError
 
 
-@dataclass
-class StepStats:
-    steps: int = 0
-    blocks: int = 0
-    retries: int = 0
-    batch_sizes: int = 0  # summed over the steps
-    context_seconds: float = 0.0
-    prefill_seconds: float = 0.0
-    denoising_seconds: float = 0.0
-
-    @property
-    def batch_size(self) -> float:
-        return self.batch_sizes / max(self.steps, 1)
-
-    def __add__(self, other: "StepStats") -> "StepStats":
-        return StepStats(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
-
-
 @dataclass(frozen=True)
 class Progress:
     """Sent when a job has its context, and after each of its steps."""
 
     job: int
     stats: StepStats
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    tokens: list[tuple[int, TokenLogprobs | None]]
     finish: FinishReason | None = None
     cached_tokens: int = 0  # in the first message only
     draft: Draft | None = None

@@ -1,7 +1,7 @@
 """llguidance's matchers over the model's own vocabulary. They live in the engine."""
 
 from collections.abc import Callable, Collection
-from functools import cached_property, lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -55,26 +55,19 @@ class GrammarMatcher:
 
 
 class Matchers:
-    """It loads nothing until a request brings a grammar."""
+    """Indexes the vocabulary once, and keeps the last few grammars compiled."""
 
-    def __init__(self, load: Callable[[], Tokenizer], syntax: Syntax, traits: Traits) -> None:
-        self._load = load
-        self._syntax = syntax
-        self._traits = traits
-
-    def matcher(self, grammar: str) -> GrammarMatcher:
-        return GrammarMatcher(self._compiled(grammar).deep_copy(), self._traits.vocabulary_size)
-
-    @cached_property
-    def _compiled(self) -> Callable[[str], LLMatcher]:
-        traits, tokenizer = self._traits, self._load()
-        pieces = _pieces(tokenizer, self._syntax, {*traits.end_tokens, traits.mask_token} - {-1})
+    def __init__(self, tokenizer: Tokenizer, syntax: Syntax, traits: Traits) -> None:
+        pieces = _pieces(tokenizer, syntax, {*traits.end_tokens, traits.mask_token} - {-1})
         ends = sorted(traits.end_tokens)
         tokens = TokenizerWrapper(Tokens(pieces, ends[0], _encoder(tokenizer, pieces)))
-        trie = LLTokenizer(tokens, eos_token=ends)
-        return lru_cache(_KEPT_MATCHERS)(
-            lambda grammar: LLMatcher(trie, grammar, log_level=0, limits=LIMITS)
+        compile_ = partial(
+            LLMatcher, LLTokenizer(tokens, eos_token=ends), log_level=0, limits=LIMITS
         )
+        self._compiled, self._size = lru_cache(_KEPT_MATCHERS)(compile_), traits.vocabulary_size
+
+    def matcher(self, grammar: str) -> GrammarMatcher:
+        return GrammarMatcher(self._compiled(grammar).deep_copy(), self._size)
 
 
 def _pieces(tokenizer: Tokenizer, syntax: Syntax, never_text: Collection[int]) -> list[bytes]:

@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
-from itertools import zip_longest
 
-import numpy as np
 import structlog
 
-from denoised.chat.parser import PROMPT_TAIL, Piece, ReplyParser, Text
+from denoised.chat.parser import Piece, ReplyParser, Text
 from denoised.decoding.reply import MOST_RETRIES, FinishReason, TokenLogprobs
 from denoised.decoding.task import Task
+from denoised.engine.decoders import ThinkingBudget
+from denoised.engine.messages import Start
 from denoised.errors import GenerationFailed
 from denoised.grammar.constraints import Grammar
 from denoised.serving.events import Logprob, Part, PreviewUpdate
@@ -43,9 +43,7 @@ class Choice:
         self._settings = state.budget.settings
         self._tokenizer = state.model.tokenizer
         syntax = None if self._settings.raw else state.model.syntax
-        self._parser = ReplyParser(
-            self._tokenizer, syntax, request.parsing, task.prompt[-PROMPT_TAIL:].tolist()
-        )
+        self._parser = ReplyParser(self._tokenizer, syntax, request.parsing, task.prompt)
         self._outbox = Outbox(index, request.chunk_chars, publish)
         ends = task.traits.end_tokens
         self._preview = Preview(index, self._parser, ends, publish) if request.diffusing else None
@@ -58,7 +56,13 @@ class Choice:
             bool(syntax) and isinstance(prompt, Chat) and state.model.may_think(prompt)
         )
         self._tokens: list[int] = []
-        self._thinking_spent = 0
+        self._thinking = None
+        if syntax and (tokens := self._settings.reasoning_budget) >= 0:
+            message, answer = (
+                self._settings.reasoning_budget_message,
+                grammar.starting() if grammar else None,
+            )
+            self._thinking = ThinkingBudget(tokens, message, request.parsing, answer)
 
     async def generate(self) -> None:
         queue, trace, parser = self._state.queue, self.trace, self._parser
@@ -70,7 +74,7 @@ class Choice:
         )
         self._add([Text(echo)])
         try:
-            finish = await self._write()
+            finish = await self._denoise()
         finally:
             queue.leave(trace.ticket)
             if self._preview:
@@ -95,34 +99,6 @@ class Choice:
         if self._settings.log_raw:
             stderr().write(f"[raw] request {trace.ticket.request_id}: {json.dumps(raw)}")
 
-    async def _write(self) -> FinishReason:
-        """One job, or one more each time that the thinking budget ends a thought."""
-        size, method = self.trace.size, self._task.method
-        unit, extra = (
-            method.growth_unit,
-            method.extra_tokens(len(self._task.suffix), may_be_cut=False),
-        )
-        while True:
-            if self._over_budget and (channel := self._parser.thinking):
-                ending = self._tokenizer.markers.escape(self._settings.reasoning_budget_message)
-                tokens = self._tokenizer.encode(ending + channel.close, add_bos=False)
-                for token in tokens[: size.max_tokens - len(self._tokens)]:
-                    self._read(token, None)
-            prompt = np.concatenate([self._task.prompt, np.array(self._tokens, np.int32)])
-            room = size.needed - len(prompt) - extra
-            left = min(size.max_tokens - len(self._tokens), room // unit * unit)
-            if left <= 0:
-                return "length"
-            task = replace(
-                self._task,
-                prompt=prompt,
-                max_tokens=left,
-                grammar=self._grammar_from_here(),
-                blank_tokens=None if self._tokens else self._blank_tokens,
-            )
-            if finish := await self._denoise(task):
-                return finish
-
     def _grammar_from_here(self) -> str | None:
         if not self._grammar:
             return None
@@ -131,21 +107,23 @@ class Choice:
             return self._grammar.starting(inside_thought=index)
         return self._grammar.starting(may_think=self._may_think and not self._parser.has_thought)
 
-    async def _denoise(self, task: Task) -> FinishReason | None:
-        trace, size, before = self.trace, self.trace.size, self.trace.stats
-        engine, cache_room = self._state.engine, self._state.cache_room
-        job = engine.generate(task, trace.ticket.slot, size.n_ctx, size.needed, cache_room)
+    async def _denoise(self) -> FinishReason | None:
+        trace, size, ticket = self.trace, self.trace.size, self.trace.ticket
+        task = replace(
+            self._task, grammar=self._grammar_from_here(), blank_tokens=self._blank_tokens
+        )
+        place = ticket.slot, size.n_ctx, size.needed, self._state.cache_room
+        job = self._state.engine.generate(Start(ticket.number, task, *place, self._thinking))
         async with aclosing(job):
             async for progress in job:
                 began = time.monotonic()
-                trace.ticket.allocated_at = trace.ticket.allocated_at or began
-                if not self._tokens:  # a later job finds this reply's own prompt
-                    trace.cached_tokens += progress.cached_tokens
-                trace.stats = before + progress.stats
-                for token, logprobs in zip_longest(progress.tokens, progress.logprobs):
+                ticket.allocated_at = ticket.allocated_at or began
+                trace.cached_tokens += progress.cached_tokens
+                trace.stats = progress.stats
+                for token, logprobs in progress.tokens:
                     self._read(token, logprobs)
-                    if self._parser.stopped or self._over_budget:
-                        return "stop" if self._parser.stopped else None
+                    if self._parser.stopped:
+                        return "stop"
                 self._outbox.flush()
                 if self._preview and progress.draft:
                     share = len(self._tokens) / (size.max_tokens + 1)
@@ -155,7 +133,6 @@ class Choice:
 
     def _read(self, token: int, logprobs: TokenLogprobs | None) -> None:
         parser, piece = self._parser, self._tokenizer.vocabulary.piece
-        self._thinking_spent += parser.in_thought
         was_answer, pieces = parser.in_answer, parser.feed([token])
         logprob = None
         if logprobs and was_answer and parser.in_answer and token not in self._tokenizer.silent:
@@ -170,9 +147,3 @@ class Choice:
         self._outbox.add(pieces, logprob)
         if self._preview:
             self._preview.add(pieces)
-
-    @property
-    def _over_budget(self) -> bool:
-        return (
-            self._parser.in_thought and 0 <= self._settings.reasoning_budget <= self._thinking_spent
-        )

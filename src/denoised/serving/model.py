@@ -11,9 +11,9 @@ from denoised.chat.schemas import Simplifier
 from denoised.chat.syntax import syntax_of
 from denoised.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
+from denoised.engine.decoders import Decoders
 from denoised.errors import InvalidRequest
 from denoised.grammar.compiler import Compiler
-from denoised.grammar.matchers import Matchers
 from denoised.models.description import Description, describe
 from denoised.serving.request import Chat, Prompt
 from denoised.settings import Settings
@@ -48,10 +48,10 @@ class Model:
             "auto": {},
         }[settings.reasoning]
 
-    def matchers(self) -> Matchers:
+    def decoders(self) -> Decoders:
         """For the engine, whose process must read the vocabulary itself."""
         load = partial(_tokenizer, self.description.file.path, self.template.source)
-        return Matchers(load, self.syntax, self.traits)
+        return Decoders(load, self.syntax, self.traits)
 
     def may_think(self, chat: Chat) -> bool:
         return (self._usual_variables | chat.variables).get("enable_thinking") is not False

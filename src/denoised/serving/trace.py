@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from denoised.admission.gate import Ticket
 from denoised.decoding.method import AuditFacts, Method
-from denoised.engine.messages import StepStats
 from denoised.serving.events import Usage
 from denoised.serving.request import Allocation
 from denoised.serving.sizing import Size
+from denoised.steps import StepStats
 
 
 @dataclass(frozen=True)

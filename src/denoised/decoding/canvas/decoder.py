@@ -8,7 +8,7 @@ import numpy as np
 
 from denoised.decoding.canvas.params import CanvasParams
 from denoised.decoding.constrained import Flags, Matcher, Path, allowed_only, follow, forced_start
-from denoised.decoding.method import prefill
+from denoised.decoding.method import Setup, every_row, prefill
 from denoised.decoding.penalties import adjustment
 from denoised.decoding.reply import MOST_RETRIES, Draft, Reply, TokenLogprobs
 from denoised.decoding.sampling import finite, uniforms
@@ -27,20 +27,11 @@ from denoised.steps import (
 
 class CanvasDecoder:
     def __init__(
-        self,
-        task: Task,
-        params: CanvasParams,
-        rng: np.random.Generator,
-        prefilled: int = 0,
-        matcher: Matcher | None = None,
+        self, task: Task, params: CanvasParams, rng: np.random.Generator, setup: Setup
     ) -> None:
         self.reply = Reply(task)
-        self.batch_size = 1
-        self._task = task
-        self._params = params
-        self._rng = rng
-        self._prefilled = prefilled
-        self._matcher = matcher
+        self._task, self._params, self._rng = task, params, rng
+        self._prefilled, self._matcher = setup.prefilled, setup.matcher
         self._latest: SampleResult | None = None
         self._hole = task.max_tokens
         self._suffix = task.suffix[: max(params.canvas_length - self._hole, 0)]
@@ -51,9 +42,8 @@ class CanvasDecoder:
             start = Path()
             if self._matcher:
                 start = forced_start(trial := self._matcher.copy(), self.reply.room)
-                if trial.complete or len(start.tokens) >= min(
-                    self.reply.room, self._params.canvas_length
-                ):
+                room = min(self.reply.room, self._params.canvas_length)
+                if trial.complete or len(start.tokens) >= room:
                     self._commit(start, trial)
                     continue
             yield from self._prefill()
@@ -86,7 +76,6 @@ class CanvasDecoder:
     def _denoise(self, pinned: list[int]) -> Generator[Segment, Output, None]:
         params, count = self._params, self._task.top_logprobs
         length, steps = params.canvas_length, params.canvas_steps
-        every = np.arange(length, dtype=np.int32)
         canvas = best = self._noise()
         unchanged, change = 0, adjustment(self._task, np.array(self.reply.tokens, np.int32))
         for left in range(steps, 0, -1):
@@ -101,8 +90,8 @@ class CanvasDecoder:
                 candidates=max(count or 0, count is not None, self._task.drafts),
                 keep_soft_embeddings=left > 1,
             )
-            segment = replace(self._segment(canvas, every), sampling=spec, conditioned=not first)
-            output = yield segment
+            segment = self._segment(canvas, every_row(length))
+            output = yield replace(segment, sampling=spec, conditioned=not first)
             result = self._latest = finite(output.samples)
             result.best[self._suffix_slots], result.entropy[self._suffix_slots] = self._suffix, 0
             accepted = _within_bound(result.entropy, params.canvas_entropy_bound)
@@ -147,21 +136,16 @@ class CanvasDecoder:
     ) -> tuple[int, TokenLogprobs]:
         greedy = SampleSpec(adjustment=spec.adjustment, candidates=spec.candidates)
         result = sample(allowed_only(output, row, matcher), greedy)
-        return int(result.best[0]), TokenLogprobs.of(
-            result, 0, result.confidence[0], spec.candidates
-        )
+        logprobs = TokenLogprobs.of(result, 0, result.confidence[0], spec.candidates)
+        return int(result.best[0]), logprobs
 
     def _commit(self, path: Path, matcher: Matcher | None) -> None:
-        logprobs, count = dict(path.supplied), self._task.top_logprobs
-        if self._latest and count is not None:
-            for row, confidence in enumerate(
-                self._latest.candidate_confidence[: len(path.tokens), 0]
-            ):
-                logprobs.setdefault(row, TokenLogprobs.of(self._latest, row, confidence, count))
-        self._matcher = matcher
-        self.reply.extend(
-            np.array(path.tokens), logprobs, complete=bool(matcher and matcher.complete)
-        )
+        logprobs, count, latest = dict(path.supplied), self._task.top_logprobs, self._latest
+        if latest and count is not None:
+            for row, confidence in enumerate(latest.candidate_confidence[: len(path.tokens), 0]):
+                logprobs.setdefault(row, TokenLogprobs.of(latest, row, confidence, count))
+        self._matcher, complete = matcher, bool(matcher and matcher.complete)
+        self.reply.extend(np.array(path.tokens), logprobs, complete=complete)
 
     def _noise(self) -> Ints:
         size = self._task.traits.vocabulary_size

@@ -8,9 +8,8 @@ import numpy as np
 
 from denoised.decoding.canvas.decoder import CanvasDecoder
 from denoised.decoding.canvas.params import CanvasParams
-from denoised.decoding.constrained import Matcher
 from denoised.decoding.infill import InfillDecoder
-from denoised.decoding.method import Decoder, Method, every_row, prefill
+from denoised.decoding.method import Decoder, Method, Setup, every_row, prefill
 from denoised.decoding.task import Task
 from denoised.errors import InvalidRequest
 from denoised.steps import Attention, Ints, Segment
@@ -79,13 +78,13 @@ class CanvasMethod(CanvasParams, Method):
             *[replace(canvas, conditioned=True)] * 2,
         ]
 
-    def decoder(self, task: Task, prefilled: int = 0, matcher: Matcher | None = None) -> Decoder:
-        rng = np.random.default_rng(task.seed)
+    def decoder(self, task: Task, setup: Setup) -> Decoder:
+        rng, prefilled = np.random.default_rng(task.seed), setup.prefilled
 
         def plain(task: Task) -> CanvasDecoder:
             nonlocal prefilled
             known, prefilled = prefilled, len(task.prompt)  # a later hole finds the prompt there
-            return CanvasDecoder(task, self, rng, known, matcher)
+            return CanvasDecoder(task, self, rng, replace(setup, prefilled=known))
 
         if not len(task.suffix):
             return plain(task)

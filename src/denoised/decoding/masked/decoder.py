@@ -12,7 +12,7 @@ from denoised.decoding.masked.picking import Picker, Picks
 from denoised.decoding.masked.schedule import Block, blocks, quota
 from denoised.decoding.masked.slots import Slots
 from denoised.decoding.masked.window import for_batch_size, window
-from denoised.decoding.method import every_row
+from denoised.decoding.method import Setup, every_row
 from denoised.decoding.penalties import adjustment
 from denoised.decoding.reply import Draft, TokenLogprobs
 from denoised.decoding.task import Task
@@ -23,26 +23,21 @@ _VICINITY = 16
 
 class MaskedDecoder:
     def __init__(
-        self,
-        task: Task,
-        params: MaskedParams,
-        rng: np.random.Generator,
-        matcher: Matcher | None = None,
+        self, task: Task, params: MaskedParams, rng: np.random.Generator, setup: Setup
     ) -> None:
         self._task = task
         self._params = params
         self._mask = task.traits.mask_token
         self._rng = rng
-        self._constrained = matcher is not None
+        self._constrained, self._batch_size = setup.matcher is not None, setup.batch_size
         self._first_stale = -len(task.prompt)  # the slot from which the cache is out of date
         masks = np.full(task.max_tokens, self._mask, np.int32)
         self._sequence = np.concatenate([task.prompt, masks, task.suffix])
-        self._slots = Slots(task, self._sequence[len(task.prompt) :][: len(masks)], matcher)
+        self._slots = Slots(task, self._sequence[len(task.prompt) :][: len(masks)], setup.matcher)
         self._change = adjustment(task, masks)
         # Guidance runs two sequences through one context, so neither can keep its K/V.
         self._caching = params.dual_cache and task.traits.has_cache and not params.guidance_scale
         self.reply = self._slots.reply
-        self.batch_size = 1
 
     def steps(self) -> Generator[Segment, Output, None]:
         usual = self._params
@@ -51,7 +46,7 @@ class MaskedDecoder:
             if self._may_stop():
                 return
             # Only between blocks, because the tail must not grow inside one.
-            self._params = for_batch_size(usual, self.batch_size)
+            self._params = for_batch_size(usual, self._batch_size())
             yield from self._fill(block)
             self.reply.blocks += 1
 
@@ -110,7 +105,7 @@ class MaskedDecoder:
             fed = range(kv_length)
         elif stale is not None:
             whole = range(prompt + block.start - shift, prompt + block.end)
-            fed = window(params, whole, readers, stale + prompt, least, self.batch_size)
+            fed = window(params, whole, readers, stale + prompt, least, self._batch_size())
         elif self._caching and params.vicinity_refresh:
             fed = range(max(prompt + min(block.start - _VICINITY, self._first_stale), 0), kv_length)
         else:

@@ -11,11 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from denoised.decoding.constrained import Matcher
 from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.masked.decoder import MaskedDecoder
 from denoised.decoding.masked.params import MaskedParams
-from denoised.decoding.method import Decoder, Method, every_row
+from denoised.decoding.method import Decoder, Method, Setup, every_row
 from denoised.decoding.task import Task
 from denoised.steps import Attention, Ints, Segment
 
@@ -77,10 +76,10 @@ class MaskedMethod(MaskedParams, Method):
             Segment(masked, 0, len(text), Attention.BIDIRECTIONAL, start + every_row(outputs))
         ] * 2
 
-    def decoder(self, task: Task, prefilled: int = 0, matcher: Matcher | None = None) -> Decoder:
+    def decoder(self, task: Task, setup: Setup) -> Decoder:
         rng = np.random.default_rng(task.seed)
 
         def plain(task: Task) -> MaskedDecoder:
-            return MaskedDecoder(task, self, rng, matcher)
+            return MaskedDecoder(task, self, rng, setup)
 
         return InfillDecoder(task, plain, task.max_tokens) if len(task.suffix) else plain(task)

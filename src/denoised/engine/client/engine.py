@@ -2,10 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from itertools import count
 from typing import NoReturn, TypeVar
 
-from denoised.decoding.task import Task
 from denoised.engine.client.child import Child
 from denoised.engine.messages import (
     Cancel,
@@ -39,7 +37,6 @@ class Engine:
         self._longest = longest
         self._step_timeout = step_timeout
         self._measured = measured
-        self._numbers = count(1)
         self._jobs: dict[int, asyncio.Queue[Progress | RequestError]] = {}
         self._idle = True
         self.ready = False
@@ -60,15 +57,13 @@ class Engine:
         self.ready = True
         return ready
 
-    async def generate(
-        self, task: Task, slot: int | None, context_tokens: int, needed_tokens: int, cache_room: int
-    ) -> AsyncGenerator[Progress, None]:
+    async def generate(self, start: Start) -> AsyncGenerator[Progress, None]:
         """Closing this cancels the job. The engine reads in order, so its context is free then."""
         if not self.ready:
             raise EngineLost("the engine is restarting")
-        job, child = next(self._numbers), self._child
+        job, child = start.job, self._child
         inbox = self._jobs[job] = asyncio.Queue()
-        child.send(Start(job, task, slot, context_tokens, needed_tokens, cache_room))
+        child.send(start)
         self._idle = False
         try:
             while True:

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from denoised.engine.core.job import Job
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.core.prompt_cache import PromptCache
+from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Cancel, Failed, FromEngine, Progress, Start
 from denoised.errors import RequestError
-from denoised.grammar.matchers import Matchers
 from denoised.runtime.backend import Backend
+from denoised.steps import StepStats
 
 
 class Loop:
@@ -20,13 +22,13 @@ class Loop:
         send: Callable[[FromEngine], None],
         *,
         batching: bool,
-        matchers: Matchers | None = None,
+        decoders: Decoders | None = None,
     ) -> None:
         self._backend = backend
         self._pool = pool
         self._send = send
         self._batching = batching
-        self._matchers = matchers
+        self._decoders = decoders
         self._jobs: dict[int, Job] = {}  # those that have waited longest for a step are first
         self.cache = PromptCache()
 
@@ -45,10 +47,9 @@ class Loop:
         except RequestError as error:
             self._send(Failed(message.job, error))
             return
-        seconds = time.monotonic() - began
-        job = self._jobs[message.job] = Job(message, context, self.cache, self._matchers)
-        job.stats.context_seconds = seconds
-        self._report(job.begin(self._batch_size()))
+        stats = StepStats(context_seconds=time.monotonic() - began)
+        job = self._jobs[message.job] = Job(message, context, self.cache, stats)
+        self._report(_guarded(job, partial(job.begin, self._decoders, self._batch_size)))
 
     def step(self) -> None:
         # Ending a job may resize the compute buffer, so all outputs are read first.
@@ -76,14 +77,21 @@ class Loop:
         return [self._jobs[number] for number in sorted(chosen)]
 
     def _run(self, jobs: list[Job]) -> list[Progress | Failed]:
-        began, running = time.monotonic(), self._batch_size()
+        began = time.monotonic()
         try:
             outputs = self._backend.run([(job.context, job.segment) for job in jobs])
         except RequestError as error:
             return [Failed(job.start.job, error) for job in jobs]
         pairs = zip(jobs, outputs, strict=True)
-        return [job.record(output, began, len(jobs), running) for job, output in pairs]
+        return [_guarded(job, partial(job.record, each, began, len(jobs))) for job, each in pairs]
 
     def _end(self, number: int, *, finished: bool) -> None:
         if job := self._jobs.pop(number, None):
             self._pool.release(job.start, job.context, finished=finished)
+
+
+def _guarded(job: Job, work: Callable[[], Progress]) -> Progress | Failed:
+    try:
+        return work()
+    except RequestError as error:
+        return Failed(job.start.job, error)

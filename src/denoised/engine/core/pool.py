@@ -24,8 +24,8 @@ class ContextPool:
                 context.free()
 
     def lease(self, start: Start) -> Context:
-        if start.slot is not None:
-            return self._warm[start.slot]
+        if start.warm_context is not None:
+            return self._warm[start.warm_context]
         self._fresh[start.job] = start.needed_tokens
         with ExitStack() as undo:
             undo.callback(self._forget, start.job)
@@ -37,7 +37,7 @@ class ContextPool:
         return context
 
     def release(self, start: Start, context: Context, *, finished: bool) -> None:
-        if start.slot is None:
+        if start.warm_context is None:
             context.free()
             self._forget(start.job)
         elif self._load.clear or not finished:  # a mask hides any number, but not NaN

@@ -54,11 +54,13 @@ def _start(pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, lon
     send(Planned(backend.name, footprint, before, backend.placement.gpu_layers, backend.threads))
     load = pipe.recv()
     backend.load()
+    if load.reads_thoughts:
+        _ = load.decoders.tokenizer  # now, so that no running request waits for it
     pool = ContextPool(backend, load)
     for operation in backend.declined_operations():
         log.warning(f"no GPU in use can do {operation}, so it falls back to the CPU")
     send(Ready(_unreported(footprint, load, before, backend.placement.readings())))
-    return Loop(backend, pool, send, batching=load.batching, matchers=load.matchers)
+    return Loop(backend, pool, send, batching=load.batching, decoders=load.decoders)
 
 
 def _serve(pipe: Pipe, loop: Loop, measure: Callable[[], None]) -> None:
