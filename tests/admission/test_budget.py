@@ -8,8 +8,7 @@ from denoised.decoding.canvas.method import CanvasMethod
 from denoised.decoding.masked.method import MaskedMethod
 from denoised.errors import ContextLengthExceeded, StartupError
 from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint
-from denoised.serving.request import Allocation
-from denoised.serving.sizing import Sizer
+from denoised.serving.sizing import Allocation, Sizer
 from denoised.settings import Settings
 
 
@@ -76,7 +75,7 @@ def test_given_costs_follow_the_predecessors_formula():
 def size(prompt, limit, canvas=0, host=9000, one_batch=False, options=None, **asked):
     budget = budget_on({HOST: host}, **(options or {}))
     method = CanvasMethod(canvas) if canvas else MaskedMethod()
-    return Sizer(budget, 8192, one_batch).size(
+    return Sizer(budget, 8192, one_batch, budget.settings.context_pool_strict).size(
         prompt, limit, method, Allocation(**asked), budget.for_requests
     )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from denoised.errors import NeverFits, QueueFull
-from denoised.footprint import MIB, Bytes
+from denoised.footprint import HOST, MIB, Bytes
 
 # Without FIFO, a request that has been overtaken this many times blocks all behind it.
 MOST_PASSES = 8
@@ -24,6 +24,7 @@ class Rules:
     max_waiting: int = 0
     max_waiting_bytes: int = 0
     fifo: bool = True
+    cache_limit: int = 0  # of the prompt cache, in bytes; below 0 is no limit
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Ticket:
     arrived_at: float = 0.0
     number: int = 0
     place: int = 0  # the length of the queue when it arrived
-    slot: int | None = None
+    warm_context: int | None = None  # its index in the pool
     waits_for: Obstacle | None = None
     waited_for: set[Obstacle] = field(default_factory=set)
     passes: int = 0
@@ -58,7 +59,7 @@ class Gate:
         self.open = True
         self.waiting: list[Ticket] = []
         self.running: list[Ticket] = []
-        self.free_slots = list(range(rules.pool_size))
+        self.free_contexts = list(range(rules.pool_size))
         self.reserved = Bytes()
 
     def arrive(self, tickets: list[Ticket]) -> None:
@@ -98,8 +99,8 @@ class Gate:
         elif ticket in self.running:
             self.running.remove(ticket)
             self.reserved -= ticket.cost
-            if ticket.slot is not None:
-                self.free_slots.append(ticket.slot)
+            if ticket.warm_context is not None:
+                self.free_contexts.append(ticket.warm_context)
 
     def rooms(self) -> dict[Obstacle, Bytes]:
         """Returns each device's room for a new request, by our accounting and by measurement."""
@@ -119,6 +120,11 @@ class Gate:
     def room(self) -> Bytes:
         rooms = self.rooms()
         return rooms["memory_limit"] & rooms["free_memory"]
+
+    def cache_room(self) -> int:
+        """The prompt cache may have only what the running requests leave."""
+        room, limit = self.room()[HOST], self.rules.cache_limit
+        return room if limit < 0 else min(room, limit)
 
     def _refuse_if_impossible(self, cost: Bytes) -> None:
         for name, size in cost.items():
@@ -143,7 +149,7 @@ class Gate:
             return "engine"
         if 0 < self.rules.max_running <= len(self.running):
             return "concurrency"
-        if ticket.pooled and not self.free_slots:
+        if ticket.pooled and not self.free_contexts:
             return "context_pool"
         return next((name for name, room in self.rooms().items() if ticket.cost - room), None)
 
@@ -154,7 +160,7 @@ class Gate:
         self.running.append(ticket)
         self.reserved += ticket.cost
         if ticket.pooled:
-            ticket.slot = self.free_slots.pop(0)
+            ticket.warm_context = self.free_contexts.pop(0)
 
     def _refuse_if_full(self, ticket: Ticket) -> None:
         if 0 < (limit := self.rules.max_waiting) <= len(self.waiting):

@@ -52,6 +52,9 @@ class Queue:
                 retry_after=self.retry_after(),
             )
 
+    def allocated(self, ticket: Ticket) -> None:
+        ticket.allocated_at = ticket.allocated_at or time.monotonic()
+
     def leave(self, ticket: Ticket) -> None:
         self.gate.leave(ticket)
         self._admitted.pop(ticket, None)

@@ -10,10 +10,17 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Scope
 
 from denoised import __version__
-from denoised.api.dialects import chat, completions, tokens
+from denoised.api.dialects import tokens
+from denoised.api.dialects.chat import ChatBody, ChatWriter
+from denoised.api.dialects.completions import (
+    CompletionBody,
+    CompletionWriter,
+    PlainCompletionBody,
+    PlainCompletionWriter,
+)
 from denoised.api.dialects.responses.body import ResponsesBody
 from denoised.api.dialects.responses.writer import ResponsesWriter
-from denoised.api.dialects.writer import Json, Writer
+from denoised.api.dialects.writer import Dialect, Json
 from denoised.api.errors import add_error_handlers
 from denoised.api.exchange import exchange
 from denoised.api.http.access import Access
@@ -27,31 +34,16 @@ from denoised.serving.service import Service
 from denoised.serving.state import ServerState
 from denoised.telemetry.metrics import CONTENT_TYPE
 
-_GENERATING: list[tuple[str, str, Any, Callable[..., Writer], Json]] = [
-    ("/v1/chat/completions", "A chat completion", chat.ChatBody, chat.ChatWriter, CHOICES),
-    (
-        "/v1/completions",
-        "A text completion",
-        completions.CompletionBody,
-        completions.CompletionWriter,
-        CHOICES,
-    ),
-    (
-        "/v1/fim/completions",
-        "The same, by the name that clients of infill use",
-        completions.CompletionBody,
-        completions.CompletionWriter,
-        CHOICES,
-    ),
-    (
-        "/completion",
-        "The same, as llama-diffusion-http has it",
-        completions.PlainCompletionBody,
-        completions.PlainCompletionWriter,
-        CHOICES,
-    ),
-    ("/v1/responses", "A response", ResponsesBody, ResponsesWriter, RESPONSE),
-]
+_CHAT = Dialect(ChatBody, ChatWriter, CHOICES)
+_COMPLETION = Dialect(CompletionBody, CompletionWriter, CHOICES)
+_PLAIN_COMPLETION = Dialect(PlainCompletionBody, PlainCompletionWriter, CHOICES)
+DIALECTS = {
+    "/v1/chat/completions": ("A chat completion", _CHAT),
+    "/v1/completions": ("A text completion", _COMPLETION),
+    "/v1/fim/completions": ("The same, by the name that clients of infill use", _COMPLETION),
+    "/completion": ("The same, as llama-diffusion-http has it", _PLAIN_COMPLETION),
+    "/v1/responses": ("A response", Dialect(ResponsesBody, ResponsesWriter, RESPONSE)),
+}
 _TOKENISING: list[tuple[str, str, Any, Json]] = [
     ("/tokenize", "The tokens of a text", tokens.TokenizeBody, shape(tokens="array")),
     ("/detokenize", "The text of some tokens", tokens.DetokenizeBody, shape(content="string")),
@@ -62,13 +54,12 @@ _TOKENISING: list[tuple[str, str, Any, Json]] = [
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="denoised", version=__version__, docs_url=None, redoc_url=None)
     app.openapi = document = Document(app)  # type: ignore[method-assign]
-    add_error_handlers(app)
+    add_error_handlers(app, {path: each.error_body for path, (_, each) in DIALECTS.items()})
     _add_middleware(app, service, add_page(app) if service.settings.playground else set())
     limiter = BodyLimiter(service.settings, service.workers)
-    for path, summary, body, writer, reply in _GENERATING:
-        app.post(path, **document.route(summary, reply, body))(
-            _generating(service, limiter, body, writer)
-        )
+    for path, (summary, dialect) in DIALECTS.items():
+        described = document.route(summary, dialect.reply, dialect.body)
+        app.post(path, **described)(_generating(service, limiter, dialect))
     for path, summary, body, reply in _TOKENISING:
         app.post(path, **document.route(summary, reply, body))(_tokenising(service, limiter, body))
     _add_readings(app, document, service)
@@ -78,10 +69,9 @@ def create_app(service: Service) -> FastAPI:
 def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
     """The last one added is the outermost. A browser's preflight comes without a key."""
     settings, recorder = service.settings, service.recorder
-    audited = {path for path, *_ in _GENERATING}
 
     def refused(scope: Scope, error: RequestError) -> None:
-        if scope["path"] in audited:
+        if scope["path"] in DIALECTS:
             recorder.closed(recorder.arrived(scope["path"], caller_of(scope)), error)
 
     app.add_middleware(Access, settings, Keys(settings), page, refused)
@@ -96,11 +86,9 @@ def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
     app.add_middleware(RequestIds)
 
 
-def _generating(
-    service: Service, limiter: BodyLimiter, body: Any, writer: Callable[..., Writer]
-) -> Callable[..., Any]:
+def _generating(service: Service, limiter: BodyLimiter, dialect: Dialect) -> Callable[..., Any]:
     async def generate(http: Request) -> Response:
-        return await exchange(http, service, BodyReader(limiter), body, writer)
+        return await exchange(http, service, BodyReader(limiter), dialect)
 
     return generate
 
@@ -156,15 +144,15 @@ def _add_readings(app: FastAPI, document: Document, service: Service) -> None:
 
 
 def _model_entry(state: ServerState) -> Json:
-    file, longest = state.model.description.file, state.sizer.longest
+    server = state.accounting.server
     return {
-        "id": state.model.name,
+        "id": server.name,
         "object": "model",
         "created": state.model.created,
         "owned_by": "local",
-        "architecture": file.architecture,
-        "path": str(file.path),
+        "architecture": server.architecture,
+        "path": server.path,
         # OpenRouter's name for it, and vLLM's.
-        "context_length": longest,
-        "max_model_len": longest,
+        "context_length": server.longest,
+        "max_model_len": server.longest,
     }

@@ -1,10 +1,12 @@
 """The one place where an error gets its status and its shape on the wire."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from denoised import errors
 from denoised.errors import RequestError
@@ -32,25 +34,30 @@ def error_body(error: RequestError) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 
-def error_response(error: RequestError, status: int | None = None) -> JSONResponse:
+def error_response(scope: Scope, error: RequestError, status: int | None = None) -> JSONResponse:
+    """In the shape of the route's dialect, if it has one."""
+    shape = scope["app"].state.error_shapes.get(scope["path"], error_body)
     headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
     if isinstance(error, errors.Unauthorized):
         headers["WWW-Authenticate"] = "Bearer"
-    return JSONResponse(error_body(error), status or status_and_type(error)[0], headers)
+    return JSONResponse(shape(error), status or status_and_type(error)[0], headers)
 
 
-def add_error_handlers(app: FastAPI) -> None:
+def add_error_handlers(app: FastAPI, shapes: dict[str, Callable[[RequestError], Any]]) -> None:
+    app.state.error_shapes = shapes
+
     @app.exception_handler(RequestError)
-    async def refused(_: Request, error: RequestError) -> JSONResponse:
-        return error_response(error)
+    async def refused(http: Request, error: RequestError) -> JSONResponse:
+        return error_response(http.scope, error)
 
     @app.exception_handler(HTTPException)
-    async def no_such_route(_: Request, error: HTTPException) -> JSONResponse:
+    async def no_such_route(http: Request, error: HTTPException) -> JSONResponse:
         refusal = errors.InvalidRequest(f"{error.detail}; /openapi.json lists the routes")
-        response = error_response(refusal, error.status_code)
+        response = error_response(http.scope, refusal, error.status_code)
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(Exception)
-    async def failed(_: Request, error: Exception) -> JSONResponse:
-        return error_response(RequestError("the server failed unexpectedly; its log has the cause"))
+    async def failed(http: Request, _: Exception) -> JSONResponse:
+        error = RequestError("the server failed unexpectedly; its log has the cause")
+        return error_response(http.scope, error)

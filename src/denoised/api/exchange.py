@@ -1,23 +1,27 @@
 """One generating request over HTTP, from its body to its last byte."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse, Response
 from sse_starlette import EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
+from denoised.api.dialects.choices import ChoicesWriter
 from denoised.api.dialects.live import LiveWriter
-from denoised.api.dialects.writer import Frame, Writer
+from denoised.api.dialects.writer import Dialect, Frame, Writer
+from denoised.api.http.bodies import within
 from denoised.api.http.identity import caller_of
 from denoised.api.http.limiter import BodyReader
-from denoised.errors import ClientLeft, RequestError
+from denoised.errors import ClientLeft, InvalidRequest, RequestError
 from denoised.serving.events import Event, Usage
+from denoised.serving.request import Chat, Request
 from denoised.serving.run import Run, as_request_error
 from denoised.serving.service import Service
+from denoised.settings import Settings
 
 Result = TypeVar("Result")
 
@@ -27,19 +31,19 @@ _PINGS_BEFORE_A_CHUNK = 3
 
 
 async def exchange(
-    http: HttpRequest,
-    service: Service,
-    reader: BodyReader,
-    shape: Any,
-    make_writer: Callable[..., Any],
+    http: HttpRequest, service: Service, reader: BodyReader, dialect: Dialect
 ) -> Response:
-    trace = service.recorder.arrived(http.scope["path"], caller_of(http.scope))
+    caller = caller_of(http.scope)
+    trace = service.recorder.arrived(http.scope["path"], caller)
     try:
-        body = await reader.read(http, shape)
-        request = await reader.work(lambda: body.to_request(service.settings))
-        writer = make_writer(body, request, service.state.model.name)
-        writer = LiveWriter(writer) if request.diffusing else writer
-        run = service.start(request, trace)
+        body = await reader.read(http, dialect.body)
+        request = await reader.work(body.to_request)
+        _check_limits(request, service.settings)
+        request = service.state.preparer.with_defaults(request)
+        writer = dialect.writer(body, request, service.state.model.name)
+        if request.diffusing and isinstance(writer, ChoicesWriter):
+            writer = LiveWriter(writer)
+        run = service.start(request, caller, trace)
     except BaseException as error:
         reader.release()
         if isinstance(error, asyncio.CancelledError):
@@ -53,6 +57,14 @@ async def exchange(
         return JSONResponse(writer.whole(await _while_connected(http, run, _collect(run))))
     await _while_connected(http, run, _admission(run))
     return _Stream(run, writer, service.settings.sse_ping_interval)
+
+
+def _check_limits(request: Request, settings: Settings) -> None:
+    if isinstance(chat := request.prompts[0], Chat):
+        within(settings, "max_tools", len(chat.tools), "tools")
+    within(settings, "max_choices", request.choices * len(request.prompts), "n")
+    if request.stream and not settings.streaming:
+        raise InvalidRequest("stream: this server has streaming turned off", param="stream")
 
 
 async def _collect(run: Run) -> list[Event]:

@@ -1,6 +1,7 @@
 """Turns the moments of a request into audit records and metrics."""
 
 import asyncio
+import json
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,10 +13,10 @@ from denoised.errors import ClientLeft, Draining, RequestError
 from denoised.serving.reports import full, summary
 from denoised.serving.reports.accounting import MemoryAccounting
 from denoised.serving.reports.readings import Json, Readings
-from denoised.serving.request import Request
-from denoised.serving.trace import Asked, Caller, Moment, Trace
+from denoised.serving.trace import Asked, Caller, ChoiceTrace, Moment, Trace
 from denoised.settings import Settings
 from denoised.telemetry.audit import AuditLog
+from denoised.telemetry.logs import stderr
 from denoised.telemetry.metrics import Metrics
 
 
@@ -28,16 +29,18 @@ class Recorder:
         self._open: dict[int, Trace] = {}
         self._settings = settings
         self._form = full if settings.audit_full else summary
-        self._readings: Callable[[], Readings] = lambda: Readings.of(
-            monitor, {}, [], settings.gpu_memory_policy
-        )
+        self._readings = partial(Readings.of, monitor, {}, [], settings.gpu_memory_policy)
         self._ids = count(1)
         self._model: Json = {"model": "", "model_arch": ""}
 
     def server_started(self, accounting: MemoryAccounting, port: int) -> None:
-        self.accounting, self._readings, model = accounting, accounting.now, accounting.state.model
-        self._model = {"model": model.name, "model_arch": model.description.file.architecture}
-        ours = {"version": __version__, "backend": accounting.state.planned.backend}
+        self.accounting, self._readings, server = (
+            accounting,
+            partial(accounting.now),
+            accounting.server,
+        )
+        self._model = {"model": server.name, "model_arch": server.architecture}
+        ours = {"version": __version__, "backend": server.backend}
         self._write("server_start", None, lambda: ours | self._form.server_start(accounting, port))
 
     def arrived(self, endpoint: str, caller: Caller) -> Trace:
@@ -45,24 +48,21 @@ class Recorder:
         self._open[trace.id] = trace
         return trace
 
-    def began(self, trace: Trace, request: Request) -> None:
-        state, temperature = self.accounting.state, request.options.temperature
-        trace.asked = Asked(
-            max_tokens=request.max_tokens or state.usual_limit,
-            temperature=state.method.audit_facts().temperature
-            if temperature is None
-            else temperature,
-            stream=request.stream,
-            allocation=request.allocation,
-        )
+    def began(self, trace: Trace, asked: Asked) -> None:
+        trace.asked = asked
         self._write(
-            "request_begin", trace, partial(self._form.request_begin, self.accounting, trace.asked)
+            "request_begin", trace, lambda: self._form.request_begin(self.accounting, asked)
         )
 
     def admitted(self, trace: Trace) -> None:
         trace.admission = moment = self.accounting.moment()
         fields = partial(self._form.request_memory_admitted, self.accounting, trace, moment)
         self._write("request_memory_admitted", trace, lambda: _waiting(trace) | fields())
+
+    def wrote(self, trace: Trace, choice: ChoiceTrace, raw: str) -> None:
+        choice.raw_chars = len(raw)
+        if self._settings.log_raw:
+            stderr().write(f"[raw] request {trace.id}: {json.dumps(raw)}")
 
     def closed(self, trace: Trace, error: RequestError | None = None) -> None:
         """Only the first call for a request writes."""

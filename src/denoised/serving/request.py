@@ -1,12 +1,13 @@
 """A request after validation. Every dialect of the API becomes one of these."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from denoised.chat.parser import ParseOptions
 from denoised.decoding.task import Penalties
 from denoised.grammar.constraints import Constraints
-from denoised.settings.decoding import DecodingOptions
+from denoised.serving.sizing import Allocation
 
 
 @dataclass(frozen=True)
@@ -20,23 +21,13 @@ Prompt = Chat | str | list[int]
 
 
 @dataclass(frozen=True)
-class Allocation:
-    """Sizes from the request, else from the server's flags. 0 is unset."""
-
-    context: int = 0  # only where the request itself names one
-    n_ctx: int = 0
-    processing_tokens: int = 0
-    n_batch: int = 0
-    n_ubatch: int = 0
-    headroom: int = 0
-
-
-@dataclass(frozen=True)
 class Request:
+    """A size of 0 is unset, until `Preparer.with_defaults` has put the server's in its place."""
+
     prompts: list[Prompt]
-    options: DecodingOptions
+    options: Mapping[str, Any]  # the decoding options that it sets
     allocation: Allocation
-    max_tokens: int | None
+    max_tokens: int
     choices: int  # for each prompt
     penalties: Penalties
     top_logprobs: int | None

@@ -11,13 +11,12 @@ from denoised.errors import Draining, NotReady, RequestError, Restarting
 from denoised.fetch.catalogue import suggestion
 from denoised.footprint import HOST
 from denoised.serving.recorder import Recorder
-from denoised.serving.reports.accounting import MemoryAccounting
 from denoised.serving.reports.gauges import gauges
 from denoised.serving.reports.memory import memory_report
 from denoised.serving.request import Request
 from denoised.serving.run import Run
 from denoised.serving.state import ServerState, load_state
-from denoised.serving.trace import Trace
+from denoised.serving.trace import Asked, Caller, Trace
 from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL
 
@@ -60,12 +59,12 @@ class Service:
         notice = f"listening at {url} while the model loads"
         waiting = asyncio.get_running_loop().call_later(_QUIET_SECONDS, log.info, notice)
         try:
-            state = self._state = await load_state(self.settings, self._monitor)
+            state = self._state = await load_state(self.settings, self._monitor, self.workers)
         finally:
             waiting.cancel()
         waking = asyncio.create_task(state.queue.keep_waking())
         try:
-            self.recorder.server_started(MemoryAccounting(state, self._monitor), port)
+            self.recorder.server_started(state.accounting, port)
             self.loaded.set()
             _greet(self.settings, state, url)
             await state.supervisor.run(state.queue.set_open)
@@ -78,7 +77,7 @@ class Service:
         """Refuses new and queued requests, and gives running ones this long to finish."""
         self._draining = True
         for run in self._runs:
-            if not run.trace.admission:
+            if not run.admitted:
                 run.cancel(_draining())
         if seconds and self._runs:
             await asyncio.wait([run.task for run in self._runs], timeout=seconds)
@@ -87,25 +86,29 @@ class Service:
         if self._runs:
             await asyncio.wait([run.task for run in self._runs])
 
-    def start(self, request: Request, trace: Trace) -> Run:
-        """While the engine restarts, requests queue."""
-        state = self.state
-        self.recorder.began(trace, request)
+    def start(self, request: Request, caller: Caller, trace: Trace) -> Run:
+        """Takes a request that has its defaults. While the engine restarts, requests queue."""
+        state, usual = self.state, self.state.accounting.server
+        limit = request.max_tokens or usual.usual_limit
+        temperature = request.options.get("temperature", usual.decoding.temperature)
+        asked = Asked(limit, temperature, request.stream, request.allocation, request.choices)
+        self.recorder.began(trace, asked)
         if self._draining:
             raise _draining()
-        run = Run(request, trace, state, self.recorder, self.workers)
+        owner = caller.key.digest if caller.key else ""
+        run = Run(request, owner, trace, state.preparer, state.queue, state.engine, self.recorder)
         self._runs.add(run)
         run.task.add_done_callback(lambda _: self._runs.discard(run))
         return run
 
     def memory(self) -> dict[str, Any]:
-        _ = self.state
-        return memory_report(self.recorder.accounting, self.recorder.audit.lost_records)
+        return memory_report(self.state.accounting, self.recorder.audit.lost_records)
 
     def metrics(self) -> bytes:
-        accounting = self.recorder.accounting if self._state else None
-        lost = self.recorder.audit.lost_records
-        return self.recorder.metrics.render(gauges(accounting, lost, healthy=not self.unhealthy()))
+        state, lost = self._state, self.recorder.audit.lost_records
+        accounting, restarts = (state.accounting, state.supervisor.restarts) if state else (None, 0)
+        current = gauges(accounting, lost, restarts, healthy=not self.unhealthy())
+        return self.recorder.metrics.render(current)
 
 
 def _loading() -> NotReady:
@@ -117,7 +120,7 @@ def _draining() -> Draining:
 
 
 def _greet(settings: Settings, state: ServerState, url: str) -> None:
-    planned, budget = state.planned, state.budget
+    planned, budget = state.planned, state.accounting.budget
     if not settings.on_loopback and not (settings.api_key or settings.api_key_file):
         log.warning(f"anyone who can reach {url} can use it; set --api-key")
     if not state.model.description.chat_template and not settings.chat_template_file:

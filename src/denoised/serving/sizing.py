@@ -6,7 +6,18 @@ from denoised.admission.budget import Budget
 from denoised.decoding.method import Method
 from denoised.errors import ContextLengthExceeded
 from denoised.footprint import Bytes, rounded_up
-from denoised.serving.request import Allocation
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """The sizes that a request asks for. 0 is unset."""
+
+    context: int = 0  # only where the request itself names one, and not a flag
+    n_ctx: int = 0
+    processing_tokens: int = 0
+    n_batch: int = 0
+    n_ubatch: int = 0
+    headroom: int = -1  # here 0 is a value
 
 
 @dataclass(frozen=True)
@@ -25,15 +36,15 @@ class Sizer:
     budget: Budget
     model_tokens: int
     one_batch: bool  # the back end needs the whole sequence in a single batch
+    pool_only: bool = False
+    given_tokens: int = 0  # the context that the flags name
 
     @property
     def longest(self) -> int:
         """The most that a prompt and its reply may take, memory aside."""
-        settings = self.budget.settings
-        if settings.context_pool_strict:
+        if self.pool_only:
             return self.budget.pool_tokens
-        given = settings.n_ctx or settings.processing_tokens
-        return given or max(self.model_tokens, self.budget.warm_tokens)
+        return self.given_tokens or max(self.model_tokens, self.budget.warm_tokens)
 
     def size(
         self, prompt: int, limit: int | None, method: Method, asked: Allocation, room: Bytes
@@ -63,13 +74,10 @@ class Sizer:
                 numbers={"needed_tokens": needed, "context_tokens": batch},
             )
         pooled = max(needed, explicit) <= self.budget.warm_tokens
-        if not pooled and self.budget.settings.context_pool_strict:
+        if not pooled and self.pool_only:
             raise _too_long(explicit, self.budget.warm_tokens, Allocation())
-        cost = (
-            self.budget.base
-            if pooled
-            else self.budget.fresh_cost(n_ctx, needed, max(n_batch, n_ubatch))
-        )
+        fresh = self.budget.fresh_cost(n_ctx, needed, max(n_batch, n_ubatch))
+        cost = self.budget.base if pooled else fresh
         return Size(max_tokens, needed, n_ctx, n_batch, n_ubatch, pooled, cost)
 
     def _ceiling(self, asked: Allocation) -> int:

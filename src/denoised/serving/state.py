@@ -1,21 +1,19 @@
 """A loaded model with its engine and its queue: all that exists only once loading has ended."""
 
 import asyncio
-import multiprocessing
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+from denoised import system
 from denoised.admission.budget import Budget, fits_gpus, plan_budget
-from denoised.admission.gate import Gate, Reading
+from denoised.admission.gate import Gate
 from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
 from denoised.decoding.method import Method
-from denoised.decoding.task import Traits
 from denoised.engine.client.engine import Engine
 from denoised.engine.client.supervisor import Supervisor
 from denoised.engine.messages import Load, Planned
@@ -25,6 +23,8 @@ from denoised.footprint import HOST, MIB
 from denoised.models.description import Description, describe
 from denoised.models.loading import gpus_in_use, plan_backend
 from denoised.serving.model import Model
+from denoised.serving.prepare import Preparer
+from denoised.serving.reports.accounting import MemoryAccounting, ServerFacts
 from denoised.serving.sizing import Sizer
 from denoised.settings import Settings
 from denoised.telemetry.logs import configure_logs
@@ -38,28 +38,12 @@ class ServerState:
     engine: Engine
     supervisor: Supervisor
     planned: Planned
-    budget: Budget
-    sizer: Sizer
     queue: Queue
-    method: Method  # the family's, with the server's flags applied
-    traits: Traits
-    at_start: dict[str, Reading]
-
-    @property
-    def cache_room(self) -> int:
-        """The prompt cache may have only what the running requests leave."""
-        if not self.method.prefix_unit:
-            return 0
-        room, most = self.queue.gate.room()[HOST], self.budget.settings.cache_ram * MIB
-        return room if most < 0 else min(room, most)
-
-    @property
-    def usual_limit(self) -> int:
-        """The output limit that records show where nobody set one. 0 is none."""
-        return self.method.default_limit or 0
+    preparer: Preparer
+    accounting: MemoryAccounting
 
 
-async def load_state(settings: Settings, monitor: Monitor) -> ServerState:
+async def load_state(settings: Settings, monitor: Monitor, workers: Executor) -> ServerState:
     if settings.require_gpu and not (settings.model and settings.model.exists()):
         await _in_background(partial(_check_devices, settings))
     description = await _in_background(lambda: describe(locate(settings)))
@@ -80,31 +64,48 @@ async def load_state(settings: Settings, monitor: Monitor) -> ServerState:
         await engine.stop()
         raise
     monitor.mapped = min(planned.footprint.mapped, budget.model[HOST])
-    gate = Gate(budget.rules(), monitor.readings if settings.gpu_memory_guard else dict)
-    on_graph = planned.backend == "graph"
-    same_plan = partial(plan_backend, description.file.path, _pinned(settings, planned))
+    cache_limit = settings.cache_ram * MIB if method.prefix_unit else 0
+    rules = replace(budget.rules(), cache_limit=cache_limit)
+    gate = Gate(rules, monitor.readings if settings.gpu_memory_guard else dict)
+    queue = Queue(gate, settings.queue_timeout_ms / 1000 or None)
+    file, on_graph = description.file, planned.backend == "graph"
+    traits = replace(model.traits, has_cache=on_graph, step_rows=description.step_rows(settings))
+    given = settings.context_pool_strict, settings.n_ctx or settings.processing_tokens
+    sizer = Sizer(budget, description.context_length, not on_graph, *given)
+    facts = ServerFacts(
+        name=model.name,
+        architecture=file.architecture,
+        path=str(file.path),
+        backend=planned.backend,
+        threads=planned.threads,
+        offloaded_layers=planned.offloaded_layers,
+        longest=sizer.longest,
+        usual_limit=method.default_limit or 0,
+        decoding=method.audit_facts(),
+    )
+    same_plan = partial(plan_backend, file.path, _pinned(settings, planned))
     return ServerState(
         model=model,
         engine=engine,
         supervisor=Supervisor(engine, same_plan, planned, load),
         planned=planned,
-        budget=budget,
-        sizer=Sizer(budget, description.context_length, one_batch=not on_graph),
-        queue=Queue(gate, settings.queue_timeout_ms / 1000 or None),
-        method=method,
-        traits=replace(model.traits, has_cache=on_graph, step_rows=description.step_rows(settings)),
-        at_start=at_start,
+        queue=queue,
+        preparer=Preparer(settings, model, method, traits, sizer, queue.room_alone, workers),
+        accounting=MemoryAccounting(settings, facts, budget, queue, monitor, at_start),
     )
 
 
 def _check_devices(settings: Settings) -> None:
     """Before a download of many gigabytes. In a child, so that this process loads no driver."""
-    spawning = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawning, configure_logs, ("error",)) as child:
-        try:
-            child.submit(gpus_in_use, settings).result()
-        except BrokenProcessPool:
-            raise StartupError("the search for GPUs crashed; check their driver") from None
+    try:
+        system.in_child(_find_gpus, settings)
+    except ChildProcessError:
+        raise StartupError("the search for GPUs crashed; check their driver") from None
+
+
+def _find_gpus(settings: Settings) -> None:
+    configure_logs("error")
+    gpus_in_use(settings)
 
 
 def _default_method(description: Description, settings: Settings, planned: Planned) -> Method:

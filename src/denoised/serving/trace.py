@@ -1,13 +1,11 @@
-"""The facts about one request, gathered along its way. None of them is the user's text."""
+"""What is recorded of one request. It steers nothing, and holds none of the user's text."""
 
 import time
 from dataclasses import dataclass, field
 
 from denoised.admission.gate import Ticket
-from denoised.decoding.method import AuditFacts, Method
-from denoised.serving.events import Usage
-from denoised.serving.request import Allocation
-from denoised.serving.sizing import Size
+from denoised.decoding.method import AuditFacts
+from denoised.serving.sizing import Allocation, Size
 from denoised.steps import StepStats
 
 
@@ -31,6 +29,7 @@ class Asked:
     temperature: float
     stream: bool
     allocation: Allocation
+    choices: int  # for each prompt
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,10 @@ class Trace:
     caller: Caller
     arrived_at: float = field(default_factory=time.monotonic)
     asked: Asked | None = None
-    method: Method | None = None
+    facts: AuditFacts = field(default_factory=AuditFacts)
     seed: int = 0
     prompt_tokens: int = 0  # each prompt counts once, however many choices it has
     tokenising_seconds: float = 0.0
-    choices_a_prompt: int = 1
     choices: list[ChoiceTrace] = field(default_factory=list)
     queued_at: float | None = None
     admission: Moment | None = None
@@ -97,7 +95,8 @@ class Trace:
 
     @property
     def cached_tokens(self) -> int:
-        return sum(choice.cached_tokens for choice in self.choices[:: self.choices_a_prompt])
+        firsts = self.choices[:: self.asked.choices] if self.asked else []
+        return sum(choice.cached_tokens for choice in firsts)
 
     @property
     def output_tokens(self) -> int:
@@ -106,15 +105,6 @@ class Trace:
     @property
     def reasoning_tokens(self) -> int:
         return sum(choice.reasoning_tokens for choice in self.choices)
-
-    @property
-    def usage(self) -> Usage:
-        tokens = self.prompt_tokens, self.cached_tokens, self.output_tokens, self.reasoning_tokens
-        return Usage(*tokens, self.stats.steps)
-
-    @property
-    def facts(self) -> AuditFacts:
-        return self.method.audit_facts() if self.method else AuditFacts()
 
     @property
     def blocks_requested(self) -> int:

@@ -15,7 +15,6 @@ from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought
 from denoised.serving.events import Part
 from denoised.serving.request import Chat, Request
-from denoised.settings import Settings
 
 
 class ChatPromptBody(Conversation):
@@ -35,11 +34,11 @@ class ChatBody(ChatPromptBody, ChoicesBody):
     logprobs: bool = False
     top_logprobs: TopCount = None
 
-    def to_request(self, settings: Settings) -> Request:
+    def to_request(self) -> Request:
         chat = self.to_chat()
         top = (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
         tools = self.calls([tool.function for tool in self.tools])
-        return self.request_for([chat], settings, tools=tools, top_logprobs=top)
+        return self.request_for([chat], tools=tools, top_logprobs=top)
 
 
 class ChatWriter(ChoicesWriter):

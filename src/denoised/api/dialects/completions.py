@@ -14,7 +14,6 @@ from denoised.chat.parser import Text
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Part
 from denoised.serving.request import Prompt, Request
-from denoised.settings import Settings
 
 
 def _as_prompts(value: Any) -> list[Any]:
@@ -47,7 +46,7 @@ class CompletionBody(ChoicesBody):
     best_of: int | None = None
     """Only the value of `n` is accepted."""
 
-    def to_request(self, settings: Settings) -> Request:
+    def to_request(self) -> Request:
         if self.echo and self.logprobs is not None:
             raise InvalidRequest(
                 "echo: a diffusion model gives no logprobs for its prompt", param="echo"
@@ -55,7 +54,7 @@ class CompletionBody(ChoicesBody):
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of: this server cannot rank choices", param="best_of")
         prompts: list[Prompt] = self.prompt
-        request = self.request_for(prompts, settings, top_logprobs=self.logprobs, echo=self.echo)
+        request = self.request_for(prompts, top_logprobs=self.logprobs, echo=self.echo)
         if self.suffix and request.constraints:
             raise InvalidRequest("suffix: the middle cannot be constrained too", param="suffix")
         return replace(request, suffix=self.suffix)

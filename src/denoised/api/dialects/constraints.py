@@ -47,7 +47,7 @@ class Format(JsonSchema):
         return [Constraint("json", schema, param, given.strict)]
 
 
-class Constraints(RequestModel):
+class ConstraintFields(RequestModel):
     regex: str | None = _either("regex", "guided_regex")
     """The whole answer matches this."""
     choice: Choices | None = _either("choice", "guided_choice")
@@ -71,13 +71,13 @@ class Constraints(RequestModel):
         ]
 
 
-class StructuredOutputs(Constraints):
+class StructuredOutputs(ConstraintFields):
     json_schema: Schema | None = _either("json")
     json_object: bool = False
     structural_tag: None = None
 
 
-class Constrained(Constraints):
+class Constrained(ConstraintFields):
     structured_outputs: StructuredOutputs | None = None
     """The same, as vLLM nests them."""
 

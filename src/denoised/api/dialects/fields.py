@@ -1,5 +1,6 @@
 """The fields that every generating route takes."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -14,15 +15,14 @@ from pydantic import (
 )
 
 from denoised.api.dialects.constraints import Constrained, Format
-from denoised.api.http.bodies import RequestModel, within
+from denoised.api.http.bodies import RequestModel
 from denoised.chat.parser import ParseOptions
 from denoised.decoding.task import Penalties
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint, Constraints
-from denoised.serving.request import Allocation, Prompt, Request
-from denoised.settings import Settings
+from denoised.serving.request import Prompt, Request
+from denoised.serving.sizing import Allocation
 from denoised.settings.decoding import MOST_TOKENS, DecodingOptions
-from denoised.settings.server import CHUNK_CHARS
 
 TokenCount = Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]
 TopCount = Annotated[int | None, Field(ge=0, le=20)]
@@ -38,7 +38,6 @@ _UNSUPPORTED = {
     "suffix": "only the routes for completions fill in the middle",
     "web_search_options": "this server cannot search",
 }
-_THOUGHTS: dict[str, Literal["inline", "both"]] = {"none": "inline", "deepseek-legacy": "both"}
 
 
 def _biases(given: Any) -> dict[int, float]:
@@ -122,59 +121,44 @@ class GenerationBody(Constrained, DecodingOptions):
             raise ValueError("Input should be a number")
         return value
 
+    @abstractmethod
+    def to_request(self) -> Request: ...
+
     def request_for(
         self,
         prompts: list[Prompt],
-        settings: Settings,
         *,
         tools: Constraints = _NO_TOOLS,
         top_logprobs: int | None = None,
         echo: bool = False,
     ) -> Request:
-        within(settings, "max_choices", self.choices * len(prompts), "n")
-        if self.stream and not settings.streaming:
-            raise InvalidRequest("stream: this server has streaming turned off", param="stream")
-        limit = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        newer, constraints = (
+            self.max_completion_tokens,
+            replace(tools, answer=self.answer_constraint()),
         )
-        constraints = replace(tools, answer=self.answer_constraint())
-        verbatim = constraints.answer is not None
+        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
+        sizes = self.n_ctx, self.processing_tokens, self.n_batch, self.n_ubatch
+        n_ctx, processing, n_batch, n_ubatch = map(_positive, sizes)
+        headroom = -1 if self.ctx_headroom_tokens is None else max(self.ctx_headroom_tokens, 0)
         return Request(
             prompts=prompts,
-            options=self,
-            allocation=self._allocation(settings),
-            max_tokens=_positive(limit, settings.max_tokens) or None,
-            choices=self.choices,
-            penalties=Penalties(
-                self.presence_penalty,
-                self.frequency_penalty,
-                self.repetition_penalty,
-                self.logit_bias,
+            options=self.decoding_options(),
+            allocation=Allocation(
+                n_ctx or processing, n_ctx, processing, n_batch, n_ubatch, headroom
             ),
+            max_tokens=_positive(self.max_tokens if newer is None else newer),
+            choices=self.choices,
+            penalties=Penalties(*penalties, self.logit_bias),
             top_logprobs=top_logprobs,
             echo=echo,
             parsing=ParseOptions(
                 [stop for stop in self.stop if stop],
                 "none" if not tools.tools else "many" if tools.many_calls else "one",
-                "apart" if verbatim else _THOUGHTS.get(settings.reasoning_format, "apart"),
-                verbatim,
+                verbatim=constraints.answer is not None,
             ),
             stream=self.stream,
-            chunk_chars=_positive(
-                self.stream_chunk_chars, settings.stream_chunk_chars, CHUNK_CHARS
-            ),
+            chunk_chars=_positive(self.stream_chunk_chars),
             constraints=constraints if constraints.binds else None,
-        )
-
-    def _allocation(self, settings: Settings) -> Allocation:
-        context, headroom = _positive(self.n_ctx, self.processing_tokens), self.ctx_headroom_tokens
-        return Allocation(
-            context=context,
-            n_ctx=_positive(self.n_ctx, 0 if context else settings.n_ctx),
-            processing_tokens=_positive(self.processing_tokens, settings.processing_tokens),
-            n_batch=_positive(self.n_batch, settings.n_batch),
-            n_ubatch=_positive(self.n_ubatch, settings.n_ubatch),
-            headroom=max(settings.ctx_headroom_tokens if headroom is None else headroom, 0),
         )
 
 
@@ -196,11 +180,11 @@ class ChoicesBody(GenerationBody):
             self.response_format.as_constraints("response_format") if self.response_format else []
         )
 
-    def request_for(self, prompts: list[Prompt], settings: Settings, **rest: Any) -> Request:
+    def request_for(self, prompts: list[Prompt], **rest: Any) -> Request:
         if self.diffusing and not self.stream:
             raise InvalidRequest("diffusing: it needs `stream` to be true", param="diffusing")
-        return replace(super().request_for(prompts, settings, **rest), diffusing=self.diffusing)
+        return replace(super().request_for(prompts, **rest), diffusing=self.diffusing)
 
 
-def _positive(*values: int | None) -> int:
-    return next((value for value in values if value and value > 0), 0)
+def _positive(value: int | None) -> int:
+    return max(value or 0, 0)

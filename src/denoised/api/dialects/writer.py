@@ -1,13 +1,17 @@
-"""How a dialect puts a stream of events on the wire."""
+"""A dialect of the API: a parser of bodies, a writer of events, and a shape for errors."""
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from denoised.api.dialects.fields import GenerationBody
+from denoised.api.errors import error_body
 from denoised.chat.parser import Text, Thought
 from denoised.errors import RequestError
 from denoised.serving.events import Event, Part
+from denoised.serving.request import Request
 
 Json = dict[str, Any]
 Frame = dict[str, str]  # the fields of one server-sent event
@@ -29,6 +33,16 @@ class Writer(ABC):
 
     @abstractmethod
     def failure(self, error: RequestError) -> Iterator[Frame]: ...
+
+
+@dataclass(frozen=True)
+class Dialect:
+    body: type[GenerationBody]
+    writer: Callable[
+        [Any, Request, str], Writer
+    ]  # takes the body, its request and the model's name
+    reply: Json  # the schema of a whole reply
+    error_body: Callable[[RequestError], Json] = error_body
 
 
 def frame(payload: Json, **fields: str) -> Frame:

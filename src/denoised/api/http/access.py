@@ -42,7 +42,7 @@ class Access:
                 scope["api_key"] = self._identify(headers)
         except RequestError as error:
             self._refused(scope, error)
-            return await error_response(error)(scope, receive, send)
+            return await error_response(scope, error)(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _check_browser(self, headers: Headers) -> None:

@@ -57,8 +57,13 @@ class Engine:
         self.ready = True
         return ready
 
-    async def generate(self, start: Start) -> AsyncGenerator[Progress, None]:
-        """Closing this cancels the job. The engine reads in order, so its context is free then."""
+    async def generate(
+        self, start: Start, allocated: Callable[[], None]
+    ) -> AsyncGenerator[Progress, None]:
+        """Calls `allocated` whenever the job is known to have its context.
+
+        Closing this cancels the job. The engine reads in order, so its context is free then.
+        """
         if not self.ready:
             raise EngineLost("the engine is restarting")
         job, child = start.job, self._child
@@ -70,6 +75,7 @@ class Engine:
                 news = await inbox.get()
                 if isinstance(news, RequestError):
                     raise news
+                allocated()
                 yield news
                 if news.finish:
                     self.has_served = True

@@ -1,35 +1,56 @@
 """The memory accounting as flat keys, for /memory and for audit records."""
 
 import time
+from dataclasses import dataclass
 
+from denoised.admission.budget import Budget
+from denoised.admission.gate import Reading
 from denoised.admission.monitor import Monitor
+from denoised.admission.queue import Queue
+from denoised.decoding.method import AuditFacts
 from denoised.footprint import HOST, Bytes
 from denoised.serving.reports.readings import Json, Readings, sized
-from denoised.serving.state import ServerState
 from denoised.serving.trace import Moment
+from denoised.settings import Settings
+
+
+@dataclass(frozen=True)
+class ServerFacts:
+    """What reports say of the loaded model."""
+
+    name: str
+    architecture: str
+    path: str
+    backend: str
+    threads: int
+    offloaded_layers: int
+    longest: int  # of a prompt with its reply
+    usual_limit: int  # on the output, where nobody set one; 0 is none
+    decoding: AuditFacts
 
 
 class MemoryAccounting:
-    def __init__(self, state: ServerState, monitor: Monitor) -> None:
-        self.state = state
-        self.budget = budget = state.budget
-        self.settings = budget.settings
-        self.gate = state.queue.gate
-        self.monitor = monitor
-        self.at_start = Readings.of(
-            monitor, state.at_start, budget.primary, self.settings.gpu_memory_policy
-        )
-        self.model, self.pool, self.limit = map(
-            budget.of_primary, (budget.model, budget.pool, budget.limits)
-        )
+    def __init__(
+        self,
+        settings: Settings,
+        server: ServerFacts,
+        budget: Budget,
+        queue: Queue,
+        monitor: Monitor,
+        at_start: dict[str, Reading],
+    ) -> None:
+        self.settings, self.server, self.budget = settings, server, budget
+        self.queue, self.gate, self.monitor = queue, queue.gate, monitor
+        self.at_start = self._readings(at_start)
+        sizes = budget.model, budget.pool, budget.limits
+        self.model, self.pool, self.limit = map(budget.of_primary, sizes)
 
     def now(self) -> Readings:
-        return Readings.of(
-            self.monitor,
-            self.monitor.readings(),
-            self.budget.primary,
-            self.settings.gpu_memory_policy,
-        )
+        return self._readings(self.monitor.readings())
+
+    def _readings(self, found: dict[str, Reading]) -> Readings:
+        policy = self.settings.gpu_memory_policy
+        return Readings.of(self.monitor, found, self.budget.primary, policy)
 
     @property
     def reserved(self) -> int:
@@ -50,9 +71,7 @@ class MemoryAccounting:
 
     def costs(self) -> Json:
         budget, tokens = self.budget, self.budget.pool_tokens
-        longer: Bytes = budget.fresh_cost(2 * tokens, 2 * tokens) - budget.fresh_cost(
-            tokens, tokens
-        )
+        longer = budget.fresh_cost(2 * tokens, 2 * tokens) - budget.fresh_cost(tokens, tokens)
         return {
             **sized("model_memory", self.model),
             **sized("memory_limit", self.limit),
@@ -89,7 +108,7 @@ class MemoryAccounting:
         }
 
     def flat(self) -> Json:
-        gate, queue, budget, now = self.gate, self.state.queue, self.budget, self.now()
+        gate, queue, budget, now = self.gate, self.queue, self.budget, self.now()
         tracked = self.model + self.pool + self.reserved + budget.of_primary(self.cache)
         return {
             **self.costs(),
@@ -104,8 +123,8 @@ class MemoryAccounting:
             "next_queue_ticket": gate.next_number,
             **self.policies(),
             **self.pool_shape(),
-            "context_pool_available": len(gate.free_slots),
-            "active_pooled_contexts": budget.pool_size - len(gate.free_slots),
+            "context_pool_available": len(gate.free_contexts),
+            "active_pooled_contexts": budget.pool_size - len(gate.free_contexts),
             "context_pool_reuses": queue.pool_hits,
             "context_pool_misses": queue.pool_misses,
             **now.os_memory(),

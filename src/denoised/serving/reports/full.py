@@ -3,7 +3,7 @@
 from denoised.decoding.method import AuditFacts
 from denoised.serving.reports.accounting import MemoryAccounting
 from denoised.serving.reports.readings import Json, Readings, sized
-from denoised.serving.reports.summary import cost_of, rate, request_facts, server_facts, slot_of
+from denoised.serving.reports.summary import cost_of, pool_number, rate, request_facts, server_facts
 from denoised.serving.trace import Asked, Moment, Trace
 
 
@@ -11,7 +11,7 @@ def server_start(accounting: MemoryAccounting, port: int) -> Json:
     settings, at_start = accounting.settings, accounting.at_start
     return {
         **server_facts(accounting, port),
-        **_engine(accounting, accounting.state.method.audit_facts()),
+        **_engine(accounting, accounting.server.decoding),
         "stream_chunk_chars": settings.stream_chunk_chars,
         "default_processing_tokens": settings.processing_tokens,
         "ctx_headroom_tokens": settings.ctx_headroom_tokens,
@@ -36,11 +36,8 @@ def request_begin(accounting: MemoryAccounting, asked: Asked) -> Json:
 
 
 def request_memory_admitted(accounting: MemoryAccounting, trace: Trace, then: Moment) -> Json:
-    wait_ms = int(1000 * trace.queue_seconds)
-    return _admission(accounting, trace, then) | {
-        "queue_wait_ms": wait_ms,
-        "memory": accounting.flat(),
-    }
+    waited = {"queue_wait_ms": int(1000 * trace.queue_seconds)}
+    return _admission(accounting, trace, then) | waited | {"memory": accounting.flat()}
 
 
 def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment) -> Json:
@@ -108,7 +105,7 @@ def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment
             **_admission(accounting, trace, then),
             **sized("active_request_memory", accounting.reserved, "_after_release"),
             "context_reused": size.pooled,
-            "context_pool_slot_id": slot_of(trace),
+            "context_pool_slot_id": pool_number(trace),
             **sized("os_total_physical", now.host.total),
             **now.adapter(),
             **sized("gpu_budget", accounting.at_start.gpu.total, "_at_start"),
@@ -123,12 +120,10 @@ def request_error(readings: Readings) -> Json:
 
 
 def _engine(accounting: MemoryAccounting, facts: AuditFacts) -> Json:
-    wanted = accounting.settings.n_gpu_layers
+    wanted, server = accounting.settings.n_gpu_layers, accounting.server
     return {
-        "n_gpu_layers": wanted
-        if isinstance(wanted, int)
-        else accounting.state.planned.offloaded_layers,
-        "n_threads": accounting.state.planned.threads,
+        "n_gpu_layers": wanted if isinstance(wanted, int) else server.offloaded_layers,
+        "n_threads": server.threads,
         "diffusion_steps": facts.diffusion_steps,
         "streaming_enabled": accounting.settings.streaming,
     }

@@ -8,31 +8,28 @@ from denoised.serving.reports.accounting import MemoryAccounting
 
 
 def gauges(
-    accounting: MemoryAccounting | None, lost_records: int, *, healthy: bool
+    accounting: MemoryAccounting | None, lost_records: int, restarts: int, *, healthy: bool
 ) -> Iterator[Metric]:
     yield GaugeMetricFamily("denoised_healthy", "1 when /health answers 200.", healthy)
     yield CounterMetricFamily("denoised_audit_records_lost", "Records not written.", lost_records)
     if not accounting:
         return
-    gate, state = accounting.gate, accounting.state
+    gate, queue = accounting.gate, accounting.queue
     yield GaugeMetricFamily("denoised_requests_running", "Admitted.", len(gate.running))
     yield GaugeMetricFamily("denoised_requests_waiting", "In the queue.", len(gate.waiting))
-    yield CounterMetricFamily("denoised_pool_hits", "Given a warm context.", state.queue.pool_hits)
-    yield CounterMetricFamily("denoised_pool_misses", "Too long for one.", state.queue.pool_misses)
-    yield CounterMetricFamily("denoised_engine_restarts", "Restarts.", state.supervisor.restarts)
+    yield CounterMetricFamily("denoised_pool_hits", "Given a warm context.", queue.pool_hits)
+    yield CounterMetricFamily("denoised_pool_misses", "Too long for one.", queue.pool_misses)
+    yield CounterMetricFamily("denoised_engine_restarts", "Restarts.", restarts)
     yield _memory(accounting)
     # Routers read these, under vLLM's names.
+    usage = _usage(accounting)
     for name, meaning, value in (
         ("num_requests_running", "Admitted.", len(gate.running)),
         ("num_requests_waiting", "In the queue.", len(gate.waiting)),
-        (
-            "kv_cache_usage_perc",
-            "The share in use of the pool or budget, from 0 to 1.",
-            _usage(accounting),
-        ),
+        ("kv_cache_usage_perc", "The share in use of the pool or budget, from 0 to 1.", usage),
     ):
         alias = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
-        alias.add_metric([state.model.name], value)
+        alias.add_metric([accounting.server.name], value)
         yield alias
 
 
@@ -60,5 +57,5 @@ def _usage(accounting: MemoryAccounting) -> float:
     gate = accounting.gate
     shares = [gate.reserved[name] / size for name, size in gate.rules.budget.items() if size]
     if gate.rules.pool_size:
-        shares.append(1 - len(gate.free_slots) / gate.rules.pool_size)
+        shares.append(1 - len(gate.free_contexts) / gate.rules.pool_size)
     return max(shares, default=0.0)

@@ -23,10 +23,10 @@ def memory_report(accounting: MemoryAccounting, lost_records: int) -> Json:
         "running": [_entry(accounting, ticket) for ticket in gate.running],
         "queued": [_entry(accounting, ticket) for ticket in gate.waiting],
         "devices": _devices(accounting, room),
-        "backend": accounting.state.planned.backend,
+        "backend": accounting.server.backend,
         "audit_records_lost": lost_records,
         **sized("prompt_cache", accounting.cache[HOST]),
-        **sized("prompt_cache_limit", accounting.state.cache_room),
+        **sized("prompt_cache_limit", gate.cache_room()),
         **accounting.flat(),
     }
 
@@ -36,10 +36,10 @@ def _largest_context(accounting: MemoryAccounting, room: Bytes, counts: dict[Obs
     if gate.is_held_back or 0 in (counts.get("engine"), counts.get("concurrency")):
         return 0
     pooled = budget.warm_tokens
-    fresh = budget.largest_fresh(room, accounting.state.sizer.longest)
+    fresh = budget.largest_fresh(room, accounting.server.longest)
     if fresh > pooled:
         return fresh
-    return pooled if gate.free_slots and not budget.base - room else 0
+    return pooled if gate.free_contexts and not budget.base - room else 0
 
 
 def _entry(accounting: MemoryAccounting, ticket: Ticket) -> Json:

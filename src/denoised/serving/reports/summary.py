@@ -7,15 +7,15 @@ from denoised.serving.trace import Asked, Moment, Trace
 
 
 def server_facts(accounting: MemoryAccounting, port: int) -> Json:
-    state, settings = accounting.state, accounting.settings
+    server, settings = accounting.server, accounting.settings
     return {
         "host": settings.host,
         "port": port,
-        "model_name": state.model.name,
-        "model_arch": state.model.description.file.architecture,
-        "model_path": str(state.model.description.file.path),
-        "canvas_length": state.method.audit_facts().canvas_length,
-        "default_max_tokens": max(settings.max_tokens or 0, 0) or state.usual_limit,
+        "model_name": server.name,
+        "model_arch": server.architecture,
+        "model_path": server.path,
+        "canvas_length": server.decoding.canvas_length,
+        "default_max_tokens": max(settings.max_tokens or 0, 0) or server.usual_limit,
         "max_concurrent_requests": max(settings.max_concurrent, 0),
         "http_worker_threads": settings.http_worker_threads,
     }
@@ -39,10 +39,10 @@ def cost_of(accounting: MemoryAccounting, trace: Trace) -> int:
     return sum(accounting.budget.of_primary(choice.size.cost) for choice in trace.choices)
 
 
-def slot_of(trace: Trace) -> int:
+def pool_number(trace: Trace) -> int:
     """Counted from 1; -1 for a fresh context."""
-    slot = trace.choices[0].ticket.slot
-    return -1 if slot is None else slot + 1
+    index = trace.choices[0].ticket.warm_context
+    return -1 if index is None else index + 1
 
 
 def rate(count: int, seconds: float) -> float:
@@ -106,7 +106,7 @@ def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment
             "request_est_mib": cost_of(accounting, trace) / MIB,
             "model_mib": accounting.model / MIB,
             "context_reused": size.pooled,
-            "context_pool_slot": slot_of(trace),
+            "context_pool_slot": pool_number(trace),
             "context_pool_mib": accounting.pool / MIB,
         },
         "queue": {

@@ -21,12 +21,11 @@ from denoised.api.dialects.messages import (
     Function,
     Message,
 )
-from denoised.api.http.bodies import JsonBudget, RequestModel, validated, within
+from denoised.api.http.bodies import JsonBudget, RequestModel, validated
 from denoised.chat.calls import NAME_CHARACTER
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
 from denoised.serving.request import Request
-from denoised.settings import Settings
 
 log = structlog.get_logger()
 
@@ -119,15 +118,14 @@ class ResponsesBody(Conversation, GenerationBody):
             for space, each in found
         }
 
-    def to_request(self, settings: Settings) -> Request:
-        within(settings, "max_tools", len(self.functions), "tools")
+    def to_request(self) -> Request:
         functions = [
             each.model_copy(update={"name": name}) for name, (_, each) in self.functions.items()
         ]
         chat = self.chat(self._messages(), functions, self.reasoning.effort)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         top = (self.top_logprobs or 0) if wants_logprobs else None
-        return self.request_for([chat], settings, tools=self.calls(functions), top_logprobs=top)
+        return self.request_for([chat], tools=self.calls(functions), top_logprobs=top)
 
     def format_constraints(self) -> list[Constraint]:
         return (

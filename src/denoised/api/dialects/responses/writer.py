@@ -34,7 +34,7 @@ class ResponsesWriter(Writer):
             "output": self._items,
             "usage": None,
             "store": False,
-            "max_output_tokens": request.max_tokens,
+            "max_output_tokens": request.max_tokens or None,
             "tools": [
                 {"type": "function", **each.model_dump()} for _, each in body.functions.values()
             ],

@@ -1,0 +1,147 @@
+"""From a request to the work that it asks for: the one place for defaults, tokens and sizes."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from denoised.chat.parser import ReplyParser
+from denoised.decoding.method import Method
+from denoised.decoding.task import Task, Traits
+from denoised.engine.decoders import ThinkingBudget
+from denoised.footprint import Bytes
+from denoised.grammar.constraints import Grammar
+from denoised.serving.model import Model
+from denoised.serving.request import Chat, Prompt, Request
+from denoised.serving.sizing import Size, Sizer
+from denoised.serving.trace import Trace
+from denoised.settings import Settings
+from denoised.settings.server import CHUNK_CHARS
+from denoised.steps import Ints
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One choice of a request, ready for the queue."""
+
+    task: Task
+    size: Size
+    thinking: ThinkingBudget | None
+    parser: ReplyParser  # it has read the prompt's end
+    echo: str
+
+
+@dataclass(frozen=True)
+class Preparer:
+    settings: Settings
+    model: Model
+    method: Method  # the family's, with the server's flags applied
+    traits: Traits
+    sizer: Sizer
+    room: Callable[[], Bytes]  # the memory that a request could have if it ran alone
+    workers: Executor
+
+    def with_defaults(self, request: Request) -> Request:
+        flags, asked, parsing = self.settings, request.allocation, request.parsing
+        if not parsing.verbatim and flags.reasoning_format in ("none", "deepseek-legacy"):
+            inline = flags.reasoning_format == "none"
+            parsing = replace(parsing, thoughts="inline" if inline else "both")
+        return replace(
+            request,
+            options={"seed": flags.seed, "cache_prompt": flags.cache_prompt, **request.options},
+            max_tokens=request.max_tokens or max(flags.max_tokens or 0, 0),
+            chunk_chars=request.chunk_chars or max(flags.stream_chunk_chars, 0) or CHUNK_CHARS,
+            parsing=parsing,
+            allocation=replace(
+                asked,
+                n_ctx=asked.n_ctx if asked.context else flags.n_ctx,
+                processing_tokens=asked.processing_tokens or flags.processing_tokens,
+                n_batch=asked.n_batch or flags.n_batch,
+                n_ubatch=asked.n_ubatch or flags.n_ubatch,
+                headroom=max(flags.ctx_headroom_tokens, 0)
+                if asked.headroom < 0
+                else asked.headroom,
+            ),
+        )
+
+    async def prepare(self, request: Request, cache_owner: str, trace: Trace) -> list[Prepared]:
+        """Takes a request that has its defaults. It only writes to the trace."""
+        model, options = self.model, request.options
+        method = self.method.with_options(options)
+        method.validate(self.traits.step_rows)
+        repeatable = options["seed"] not in (None, -1)
+        seed = options["seed"] % (1 << 64) if repeatable else secrets.randbits(32)
+        grammar = await model.compiler.compile(request.constraints) if request.constraints else None
+        began = time.monotonic()
+        prompts, suffix = await self._tokenise(request)
+        trace.tokenising_seconds = time.monotonic() - began
+        trace.facts, trace.seed = method.audit_facts(), seed
+        trace.prompt_tokens = sum(len(tokens) + len(suffix) for tokens in prompts)
+        model.known(list(request.penalties.bias), "logit_bias")
+        may_be_cut = bool(grammar) or self.settings.reasoning_budget >= 0
+        extra, room = method.extra_tokens(len(suffix), may_be_cut=may_be_cut), self.room()
+        caches = method.prefix_unit and options["cache_prompt"] is not False
+        choices = []
+        for prompt, tokens in zip(request.prompts, prompts, strict=True):
+            limit, allocation = request.max_tokens, request.allocation
+            size = self.sizer.size(len(tokens) + extra, limit, method, allocation, room)
+            task = Task(
+                tokens,
+                size.max_tokens,
+                seed,
+                method,
+                self.traits,
+                request.penalties,
+                request.top_logprobs,
+                repeatable=repeatable,
+                cache_owner=cache_owner if caches else None,
+                suffix=suffix,
+                drafts=request.diffusing,
+                blank_tokens=model.blank_tokens if isinstance(prompt, Chat) else None,
+            )
+            first = self._choice(request, prompt, task, size, grammar)
+            choices += [
+                replace(first, task=replace(first.task, seed=seed + i), parser=first.parser.fork())
+                for i in range(request.choices)
+            ]
+        return choices
+
+    async def _tokenise(self, request: Request) -> tuple[list[Ints], Ints]:
+        """Returns the prompts, and the suffix."""
+        model = self.model
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, self.workers)
+        # Enough to tell by how much a prompt is too long, without reading megabytes of it.
+        at_most = 2 * max(self.sizer.longest, self.sizer.model_tokens)
+        prompts = [await in_thread(model.encode, prompt, at_most) for prompt in request.prompts]
+        encode = partial(model.tokenizer.encode, request.suffix, add_bos=False, at_most=at_most)
+        return prompts, np.array(await in_thread(encode) if request.suffix else [], np.int32)
+
+    def _choice(
+        self, request: Request, prompt: Prompt, task: Task, size: Size, grammar: Grammar | None
+    ) -> Prepared:
+        """Adds what depends on whether the prompt ends inside a thought."""
+        model, flags, thinking, echo = self.model, self.settings, None, ""
+        syntax = None if flags.raw else model.syntax
+        parser = ReplyParser(model.tokenizer, syntax, request.parsing, task.prompt)
+        if grammar and parser.thinking:
+            inside = model.syntax.thoughts.index(parser.thinking)
+            task = replace(task, grammar=grammar.starting(inside_thought=inside))
+        elif grammar:
+            may_think = not flags.raw and isinstance(prompt, Chat) and model.may_think(prompt)
+            start = grammar.starting(may_think=may_think and not parser.has_thought)
+            task = replace(task, grammar=start)
+        if syntax and flags.reasoning_budget >= 0:
+            budget = flags.reasoning_budget, flags.reasoning_budget_message
+            thinking = ThinkingBudget(
+                *budget, request.parsing, grammar.starting() if grammar else None
+            )
+        if request.echo:
+            echo = (
+                prompt if isinstance(prompt, str) else model.tokenizer.decode(task.prompt.tolist())
+            )
+        return Prepared(task, size, thinking, parser, echo)
