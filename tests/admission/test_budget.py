@@ -4,11 +4,11 @@ import pytest
 
 from denoised.admission.budget import plan_budget
 from denoised.admission.gate import Reading
+from denoised.admission.sizing import Allocation, Sizer
 from denoised.decoding.canvas.method import CanvasMethod
 from denoised.decoding.masked.method import MaskedMethod
 from denoised.errors import ContextLengthExceeded, StartupError
 from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint
-from denoised.serving.sizing import Allocation, Sizer
 from denoised.settings import Settings
 
 

@@ -10,10 +10,10 @@ import pytest
 
 from denoised.admission.monitor import Monitor
 from denoised.errors import NotReady
-from denoised.serving.recorder import Recorder
-from denoised.serving.trace import Caller
 from denoised.settings import Settings
 from denoised.telemetry.logs import stderr
+from denoised.telemetry.recorder import Recorder
+from denoised.telemetry.trace import Caller
 from scripts.support.server import COMMAND, Server, environment, refusal, wait_until
 
 

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from denoised.api.app import DIALECTS
+from denoised.api.dialects.dialect import Dialect, Writer, frame, text_in
 from denoised.api.dialects.fields import GenerationBody
-from denoised.api.dialects.writer import Dialect, Writer, frame, text_in
 from denoised.api.openapi import shape
 from denoised.chat.parser import Text
 from denoised.cli.main import main

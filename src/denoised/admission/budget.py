@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from denoised.admission.gate import Reading, Rules
+from denoised.admission.gate import Gate, Obstacle, Reading, Rules
 from denoised.errors import StartupError
 from denoised.footprint import HOST, MIB, ROW_MULTIPLE, Bytes, Footprint, GpuReading, times
 from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL, USUAL_POOL_SIZE
+
+_DEFAULT_REQUEST_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -177,3 +179,20 @@ def _pools(settings: Settings, usual_tokens: int) -> list[tuple[int, int]]:
     most = min(max(settings.max_concurrent, 0), LARGEST_POOL) or USUAL_POOL_SIZE
     pools = [(size, lengths[0]) for size in range(most, 1, -1)] + [(1, n) for n in lengths]
     return pools if settings.context_pool_strict else [*pools, (0, lengths[0])]
+
+
+def how_many_fit(budget: Budget, gate: Gate) -> dict[Obstacle, int]:
+    """Returns a count for each limit that applies."""
+    counts: dict[Obstacle, int] = {} if gate.open else {"engine": 0}
+    if gate.is_held_back:
+        return counts | {gate.waiting[0].waits_for or "queue_order": 0}
+    if gate.rules.max_running:
+        counts["concurrency"] = gate.rules.max_running - len(gate.running)
+    if budget.pool_size:
+        counts["context_pool"] = len(gate.free_contexts)
+    tokens = budget.settings.n_ctx or budget.settings.processing_tokens or _DEFAULT_REQUEST_TOKENS
+    cost = budget.base if budget.pool_size else budget.fresh_cost(tokens, _DEFAULT_REQUEST_TOKENS)
+    for obstacle, room in gate.rooms().items():
+        if by_device := [room[name] // size for name, size in cost.items() if size]:
+            counts[obstacle] = min(by_device)
+    return counts

@@ -18,14 +18,13 @@ from denoised.api.dialects.completions import (
     PlainCompletionBody,
     PlainCompletionWriter,
 )
+from denoised.api.dialects.dialect import Dialect, Json
 from denoised.api.dialects.responses.body import ResponsesBody
 from denoised.api.dialects.responses.writer import ResponsesWriter
-from denoised.api.dialects.writer import Dialect, Json
 from denoised.api.errors import add_error_handlers
 from denoised.api.exchange import exchange
-from denoised.api.http.access import Access
+from denoised.api.http.access import Access, Keys
 from denoised.api.http.identity import RequestIds, caller_of
-from denoised.api.http.keys import Keys
 from denoised.api.http.limiter import BodyLimiter, BodyReader
 from denoised.api.openapi import CHOICES, RESPONSE, Document, shape
 from denoised.api.page import add_page

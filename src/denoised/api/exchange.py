@@ -11,8 +11,8 @@ from sse_starlette import EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
 from denoised.api.dialects.choices import ChoicesWriter
+from denoised.api.dialects.dialect import Dialect, Frame, Writer
 from denoised.api.dialects.live import LiveWriter
-from denoised.api.dialects.writer import Dialect, Frame, Writer
 from denoised.api.http.bodies import within
 from denoised.api.http.identity import caller_of
 from denoised.api.http.limiter import BodyReader

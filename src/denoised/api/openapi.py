@@ -7,7 +7,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from denoised.api.dialects.writer import Json
+from denoised.api.dialects.dialect import Json
 
 _REFERENCE = "#/components/schemas/{model}"
 

@@ -1,7 +1,8 @@
-"""The rows of one step as a family's graph sees them: joined for products, apart for attention."""
+"""A step's rows as a family's network sees them: joined for products, apart for attention."""
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from denoised.footprint import rounded_up
 from denoised.runtime.ggml import F16, I32, Tensor, head
 from denoised.runtime.graph import Graph, shape
-from denoised.runtime.kv_cache import KVCache
+from denoised.runtime.kv_cache import CacheLayout, KVCache
 from denoised.runtime.store import write
 from denoised.steps import Attention, Ints, Segment
 
@@ -155,3 +156,15 @@ class Batch:
         if key not in self._inputs:
             self._inputs[key] = self.graph.input(kind, *sizes), fill
         return self._inputs[key][0]
+
+
+class Network(Protocol):
+    width: int
+    vocabulary_size: int
+    layout: CacheLayout
+    transposed_embeddings: Sequence[Tensor]  # empty without self-conditioning
+
+    def hidden(self, batch: Batch) -> Tensor:
+        """All layers, from tokens to the residual stream after the last one."""
+
+    def logits(self, graph: Graph, hidden: Tensor) -> Tensor: ...

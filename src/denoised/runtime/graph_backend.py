@@ -9,13 +9,12 @@ import numpy as np
 
 from denoised.errors import UnsupportedByGraph
 from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
-from denoised.runtime.batch import Batch, Work, needs_logits, signature
+from denoised.runtime.batch import Batch, Network, Work, needs_logits, signature
 from denoised.runtime.ggml import F32
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import Graph, describe_node, shape
 from denoised.runtime.head import Head
 from denoised.runtime.kv_cache import KVCache
-from denoised.runtime.network import Network
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.runtime.sampler_graph import SamplerShape
 from denoised.runtime.scheduler import Backends, Scheduler

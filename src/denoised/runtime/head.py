@@ -10,10 +10,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from denoised.runtime.batch import Work
+from denoised.runtime.batch import Network, Work
 from denoised.runtime.ggml import I32, Tensor
 from denoised.runtime.graph import Graph, shape
-from denoised.runtime.network import Network
 from denoised.runtime.sampler_graph import SamplerGraph, SamplerShape, Share
 from denoised.runtime.scheduler import Scheduler
 from denoised.runtime.store import copy_rows, read_into, write

@@ -14,7 +14,7 @@ from denoised.serving.events import Finish, Logprob, Part, PreviewUpdate
 from denoised.serving.prepare import Prepared
 from denoised.serving.preview import Preview
 from denoised.serving.request import Request
-from denoised.serving.trace import ChoiceTrace
+from denoised.telemetry.trace import ChoiceTrace
 
 
 class Choice:

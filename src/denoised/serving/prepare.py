@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from denoised.admission.sizing import Size, Sizer
 from denoised.chat.parser import ReplyParser
 from denoised.decoding.method import Method
 from denoised.decoding.task import Task, Traits
@@ -18,11 +19,10 @@ from denoised.footprint import Bytes
 from denoised.grammar.constraints import Grammar
 from denoised.serving.model import Model
 from denoised.serving.request import Chat, Prompt, Request
-from denoised.serving.sizing import Size, Sizer
-from denoised.serving.trace import Trace
 from denoised.settings import Settings
 from denoised.settings.server import CHUNK_CHARS
 from denoised.steps import Ints
+from denoised.telemetry.trace import Trace
 
 
 @dataclass(frozen=True)

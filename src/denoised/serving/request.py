@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from denoised.admission.sizing import Allocation
 from denoised.chat.parser import ParseOptions
 from denoised.decoding.task import Penalties
 from denoised.grammar.constraints import Constraints
-from denoised.serving.sizing import Allocation
 
 
 @dataclass(frozen=True)

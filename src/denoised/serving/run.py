@@ -21,9 +21,9 @@ from denoised.errors import ClientLeft, GenerationFailed, RequestError
 from denoised.serving.choice import Choice
 from denoised.serving.events import Admitted, Event, Finish, Part, PreviewUpdate, Usage
 from denoised.serving.prepare import Prepared, Preparer
-from denoised.serving.recorder import Recorder
 from denoised.serving.request import Request
-from denoised.serving.trace import ChoiceTrace, Trace
+from denoised.telemetry.recorder import Recorder
+from denoised.telemetry.trace import ChoiceTrace, Trace
 
 log = structlog.get_logger()
 

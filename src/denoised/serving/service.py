@@ -10,15 +10,15 @@ from denoised.admission.monitor import Monitor
 from denoised.errors import Draining, NotReady, RequestError, Restarting
 from denoised.fetch.catalogue import suggestion
 from denoised.footprint import HOST
-from denoised.serving.recorder import Recorder
-from denoised.serving.reports.gauges import gauges
-from denoised.serving.reports.memory import memory_report
 from denoised.serving.request import Request
 from denoised.serving.run import Run
 from denoised.serving.state import ServerState, load_state
-from denoised.serving.trace import Asked, Caller, Trace
 from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL
+from denoised.telemetry.metrics import gauges
+from denoised.telemetry.recorder import Recorder
+from denoised.telemetry.reports.memory import memory_report
+from denoised.telemetry.trace import Asked, Caller, Trace
 
 log = structlog.get_logger()
 

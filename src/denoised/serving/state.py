@@ -13,6 +13,7 @@ from denoised.admission.budget import Budget, fits_gpus, plan_budget
 from denoised.admission.gate import Gate
 from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
+from denoised.admission.sizing import Sizer
 from denoised.decoding.method import Method
 from denoised.engine.client.engine import Engine
 from denoised.engine.client.supervisor import Supervisor
@@ -24,10 +25,9 @@ from denoised.models.description import Description, describe
 from denoised.models.loading import gpus_in_use, plan_backend
 from denoised.serving.model import Model
 from denoised.serving.prepare import Preparer
-from denoised.serving.reports.accounting import MemoryAccounting, ServerFacts
-from denoised.serving.sizing import Sizer
 from denoised.settings import Settings
 from denoised.telemetry.logs import configure_logs
+from denoised.telemetry.reports.memory import MemoryAccounting, ServerFacts
 
 Result = TypeVar("Result")
 

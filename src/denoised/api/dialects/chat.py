@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from denoised.api.dialects.choices import ChoicesWriter
+from denoised.api.dialects.dialect import Frame, Json, logprob_entries, text_in
 from denoised.api.dialects.fields import ChoicesBody, TopCount
 from denoised.api.dialects.messages import Conversation, Effort, Message, Tool, require_content
-from denoised.api.dialects.writer import Frame, Json, logprob_entries, text_in
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought
 from denoised.serving.events import Part

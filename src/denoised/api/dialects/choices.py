@@ -6,8 +6,8 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+from denoised.api.dialects.dialect import Frame, Json, Writer, frame
 from denoised.api.dialects.fields import ChoicesBody
-from denoised.api.dialects.writer import Frame, Json, Writer, frame
 from denoised.api.errors import error_body
 from denoised.errors import RequestError
 from denoised.serving.events import Event, Finish, Part, Usage

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import PlainValidator
 
 from denoised.api.dialects.choices import ChoicesWriter
+from denoised.api.dialects.dialect import Json, spelled, text_in
 from denoised.api.dialects.fields import ChoicesBody, TokenCount, TopCount, named
-from denoised.api.dialects.writer import Json, spelled, text_in
 from denoised.api.http.bodies import is_tokens
 from denoised.chat.parser import Text
 from denoised.errors import InvalidRequest

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from denoised.admission.sizing import Allocation
 from denoised.api.dialects.constraints import Constrained, Format
 from denoised.api.http.bodies import RequestModel
 from denoised.chat.parser import ParseOptions
@@ -21,7 +22,6 @@ from denoised.decoding.task import Penalties
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint, Constraints
 from denoised.serving.request import Prompt, Request
-from denoised.serving.sizing import Allocation
 from denoised.settings.decoding import MOST_TOKENS, DecodingOptions
 
 TokenCount = Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]

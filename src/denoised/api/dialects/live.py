@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.writer import Frame, Json, Writer, frame, text_in
+from denoised.api.dialects.dialect import Frame, Json, Writer, frame, text_in
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought
 from denoised.errors import RequestError

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, StrictInt
 
 from denoised.api.dialects.chat import ChatPromptBody
-from denoised.api.dialects.writer import Json
+from denoised.api.dialects.dialect import Json
 from denoised.api.http.bodies import RequestModel, within
 from denoised.serving.model import Model
 from denoised.settings import Settings

@@ -6,7 +6,7 @@ import uuid
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from denoised.serving.trace import Caller
+from denoised.telemetry.trace import Caller
 
 _SANE = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
 _LONGEST_USER_AGENT = 200

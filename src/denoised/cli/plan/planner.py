@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from denoised.admission.budget import Budget, choose_pool, fits_gpus, hopeless
-from denoised.admission.capacity import how_many_fit
+from denoised.admission.budget import Budget, choose_pool, fits_gpus, hopeless, how_many_fit
 from denoised.admission.gate import Gate, Reading
 from denoised.admission.monitor import read_host
 from denoised.cli.options import PlanOptions

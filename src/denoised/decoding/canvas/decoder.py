@@ -1,17 +1,15 @@
 """Canvas diffusion: a block of random tokens is denoised as a whole, then joins the prefix."""
 
 from collections.abc import Generator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from denoised.decoding.canvas.params import CanvasParams
 from denoised.decoding.constrained import Flags, Matcher, Path, allowed_only, follow, forced_start
 from denoised.decoding.method import Setup, every_row, prefill
-from denoised.decoding.penalties import adjustment
 from denoised.decoding.reply import MOST_RETRIES, Draft, Reply, TokenLogprobs
-from denoised.decoding.sampling import finite, uniforms
+from denoised.decoding.sampling import adjustment, finite, uniforms
 from denoised.decoding.task import Task
 from denoised.steps import (
     Attention,
@@ -23,6 +21,17 @@ from denoised.steps import (
     Segment,
     sample,
 )
+
+
+@dataclass(frozen=True)
+class CanvasParams:
+    canvas_length: int = 256
+    canvas_steps: int = 48
+    canvas_t_max: float = 0.8
+    canvas_t_min: float = 0.4
+    canvas_entropy_bound: float = 0.1
+    canvas_stability: int = 1
+    canvas_confidence: float = 0.005
 
 
 class CanvasDecoder:

@@ -6,8 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from denoised.decoding.canvas.decoder import CanvasDecoder
-from denoised.decoding.canvas.params import CanvasParams
+from denoised.decoding.canvas.decoder import CanvasDecoder, CanvasParams
 from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.method import Decoder, Method, Setup, every_row, prefill
 from denoised.decoding.task import Task

@@ -9,12 +9,11 @@ import numpy as np
 from denoised.decoding.constrained import Matcher, allowed_only
 from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.masked.picking import Picker, Picks
-from denoised.decoding.masked.schedule import Block, blocks, quota
+from denoised.decoding.masked.schedule import Block, blocks, for_batch_size, quota, window
 from denoised.decoding.masked.slots import Slots
-from denoised.decoding.masked.window import for_batch_size, window
 from denoised.decoding.method import Setup, every_row
-from denoised.decoding.penalties import adjustment
 from denoised.decoding.reply import Draft, TokenLogprobs
+from denoised.decoding.sampling import adjustment
 from denoised.decoding.task import Task
 from denoised.steps import Attention, Floats, Ints, Output, Segment, host_output, sample
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from denoised.api.dialects.dialect import Frame, Json, Writer, frame, logprob_entries
 from denoised.api.dialects.responses.body import ResponsesBody
-from denoised.api.dialects.writer import Frame, Json, Writer, frame, logprob_entries
 from denoised.api.errors import error_body
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought

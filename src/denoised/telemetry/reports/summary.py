@@ -1,9 +1,9 @@
 """Audit records in the default, summary form."""
 
 from denoised.footprint import MIB
-from denoised.serving.reports.accounting import MemoryAccounting
-from denoised.serving.reports.readings import Json, Readings
-from denoised.serving.trace import Asked, Moment, Trace
+from denoised.telemetry.reports.memory import MemoryAccounting
+from denoised.telemetry.reports.readings import Json, Readings
+from denoised.telemetry.trace import Asked, Moment, Trace
 
 
 def server_facts(accounting: MemoryAccounting, port: int) -> Json:

@@ -1,10 +1,16 @@
 """Audit records in the form of `--audit-full`."""
 
 from denoised.decoding.method import AuditFacts
-from denoised.serving.reports.accounting import MemoryAccounting
-from denoised.serving.reports.readings import Json, Readings, sized
-from denoised.serving.reports.summary import cost_of, pool_number, rate, request_facts, server_facts
-from denoised.serving.trace import Asked, Moment, Trace
+from denoised.telemetry.reports.memory import MemoryAccounting
+from denoised.telemetry.reports.readings import Json, Readings, sized
+from denoised.telemetry.reports.summary import (
+    cost_of,
+    pool_number,
+    rate,
+    request_facts,
+    server_facts,
+)
+from denoised.telemetry.trace import Asked, Moment, Trace
 
 
 def server_start(accounting: MemoryAccounting, port: int) -> Json:

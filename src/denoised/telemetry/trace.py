@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 
 from denoised.admission.gate import Ticket
+from denoised.admission.sizing import Allocation, Size
 from denoised.decoding.method import AuditFacts
-from denoised.serving.sizing import Allocation, Size
 from denoised.steps import StepStats
 
 

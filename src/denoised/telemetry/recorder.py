@@ -10,14 +10,14 @@ from itertools import count
 from denoised import __version__
 from denoised.admission.monitor import Monitor
 from denoised.errors import ClientLeft, Draining, RequestError
-from denoised.serving.reports import full, summary
-from denoised.serving.reports.accounting import MemoryAccounting
-from denoised.serving.reports.readings import Json, Readings
-from denoised.serving.trace import Asked, Caller, ChoiceTrace, Moment, Trace
 from denoised.settings import Settings
 from denoised.telemetry.audit import AuditLog
 from denoised.telemetry.logs import stderr
 from denoised.telemetry.metrics import Metrics
+from denoised.telemetry.reports import full, summary
+from denoised.telemetry.reports.memory import MemoryAccounting
+from denoised.telemetry.reports.readings import Json, Readings
+from denoised.telemetry.trace import Asked, Caller, ChoiceTrace, Moment, Trace
 
 
 class Recorder:

@@ -1,17 +1,17 @@
-"""The memory accounting as flat keys, for /memory and for audit records."""
+"""The memory accounting as flat keys, for GET /memory and for audit records."""
 
 import time
 from dataclasses import dataclass
 
-from denoised.admission.budget import Budget
-from denoised.admission.gate import Reading
+from denoised.admission.budget import Budget, how_many_fit
+from denoised.admission.gate import Obstacle, Reading, Ticket
 from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
 from denoised.decoding.method import AuditFacts
 from denoised.footprint import HOST, Bytes
-from denoised.serving.reports.readings import Json, Readings, sized
-from denoised.serving.trace import Moment
 from denoised.settings import Settings
+from denoised.telemetry.reports.readings import Json, Readings, sized
+from denoised.telemetry.trace import Moment
 
 
 @dataclass(frozen=True)
@@ -132,3 +132,65 @@ class MemoryAccounting:
             **self.at_start.gpu_use("_at_start"),
             **now.gpu_use("_now"),
         }
+
+
+def memory_report(accounting: MemoryAccounting, lost_records: int) -> Json:
+    gate = accounting.gate
+    room = gate.room()
+    counts = how_many_fit(accounting.budget, gate)
+    binding = min(counts, key=counts.__getitem__)
+    return {
+        "status": "ok",
+        **sized("free_budget", accounting.budget.of_primary(room)),
+        "default_requests_that_fit": counts[binding],
+        "largest_context_now": _largest_context(accounting, room, counts),
+        "binding_limit": binding,
+        "running": [_entry(accounting, ticket) for ticket in gate.running],
+        "queued": [_entry(accounting, ticket) for ticket in gate.waiting],
+        "devices": _devices(accounting, room),
+        "backend": accounting.server.backend,
+        "audit_records_lost": lost_records,
+        **sized("prompt_cache", accounting.cache[HOST]),
+        **sized("prompt_cache_limit", gate.cache_room()),
+        **accounting.flat(),
+    }
+
+
+def _largest_context(accounting: MemoryAccounting, room: Bytes, counts: dict[Obstacle, int]) -> int:
+    gate, budget = accounting.gate, accounting.budget
+    if gate.is_held_back or 0 in (counts.get("engine"), counts.get("concurrency")):
+        return 0
+    pooled = budget.warm_tokens
+    fresh = budget.largest_fresh(room, accounting.server.longest)
+    if fresh > pooled:
+        return fresh
+    return pooled if gate.free_contexts and not budget.base - room else 0
+
+
+def _entry(accounting: MemoryAccounting, ticket: Ticket) -> Json:
+    return {
+        "request_id": ticket.request_id,
+        "age_s": round(time.monotonic() - ticket.arrived_at, 3),
+        **sized("cost", accounting.budget.of_primary(ticket.cost)),
+        "pooled": ticket.pooled,
+        "waits_for": ticket.waits_for,
+    }
+
+
+def _devices(accounting: MemoryAccounting, room: Bytes) -> list[Json]:
+    budget, readings = accounting.budget, accounting.monitor.readings()
+    return [
+        {
+            "name": name,
+            "source": readings[name].source if name in readings else None,
+            "total_bytes": total,
+            "free_bytes": readings[name].free if name in readings else None,
+            "limit_bytes": budget.limits[name],
+            "model_bytes": budget.model[name],
+            "pool_bytes": budget.pool[name],
+            "cache_bytes": accounting.cache[name],
+            "active_bytes": accounting.gate.reserved[name],
+            "free_budget_bytes": room[name],
+        }
+        for name, total in budget.totals.items()
+    ]
