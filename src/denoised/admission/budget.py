@@ -82,9 +82,8 @@ class Budget:
 
     def fresh_cost(self, context: int, needed: int, widest_batch: int = 0) -> Bytes:
         standing = self.footprint.standing_compute_buffer(self.pool_size, self.pool_tokens)
-        computed = self.footprint.context.at(context) + (
-            self.footprint.compute_buffer.at(needed) - standing
-        )
+        growth = self.footprint.compute_buffer.at(needed) - standing
+        computed = self.footprint.context.at(context) + growth
         return self._per_token(computed, max(context, widest_batch)) + self.base
 
     def largest_fresh(self, room: Bytes, longest: int) -> int:
@@ -129,7 +128,7 @@ def plan_budget(
 def choose_pool(
     settings: Settings, footprint: Footprint, readings: Mapping[str, Reading], usual_tokens: int
 ) -> Budget:
-    """From readings taken before the model is loaded."""
+    """Chooses the largest pool that fits, by readings taken before the model is loaded."""
     empty = Budget(settings, footprint, Bytes({name: r.total for name, r in readings.items()}))
     free = Bytes({name: r.free for name, r in readings.items()}) & empty.limits
     pools = [replace(empty, pool_size=s, pool_tokens=t) for s, t in _pools(settings, usual_tokens)]

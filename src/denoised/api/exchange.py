@@ -25,7 +25,7 @@ from denoised.settings import Settings
 
 Result = TypeVar("Result")
 
-# A queued stream keeps its status open this long, so that a quick refusal is a real status.
+# A queued stream holds back its headers this long, so that a quick refusal gets a real status code.
 HOLD_STATUS_SECONDS = 3.0
 _PINGS_BEFORE_A_CHUNK = 3
 

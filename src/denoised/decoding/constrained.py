@@ -1,4 +1,4 @@
-"""Walks right from what is final, and keeps settled tokens for as long as a grammar allows them."""
+"""Constrained decoding: checks settled tokens against a grammar, from left to right."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from denoised.errors import GenerationFailed
 from denoised.steps import NEVER, Floats, Ints, Output
 
 Flags = NDArray[np.bool_]
-# The token for a slot among those allowed, unless the step has no row for that slot.
+# Picks an allowed token for a slot. It returns None if the step has no logits for that slot.
 Choose = Callable[[int, "Matcher"], tuple[int, TokenLogprobs] | None]
 
 
@@ -37,7 +37,7 @@ class Matcher(Protocol):
 @dataclass
 class Path:
     tokens: list[int] = field(default_factory=list)
-    supplied: dict[int, TokenLogprobs] = field(default_factory=dict)  # those that were not proposed
+    supplied: dict[int, TokenLogprobs] = field(default_factory=dict)  # where the grammar chose
     overruled: bool = False  # a settled token was refused, so none after it counts
 
 
@@ -51,9 +51,8 @@ def follow(matcher: Matcher, proposed: Ints, settled: Flags, room: int, choose: 
         path.overruled |= bool(offered)
         if forced := matcher.take_forced(room - at):
             for slot, token in enumerate(forced, at):
-                path.overruled |= bool(
-                    slot < len(settled) and settled[slot] and proposed[slot] != token
-                )
+                if slot < len(settled) and settled[slot] and proposed[slot] != token:
+                    path.overruled = True
                 path.supplied[slot] = TokenLogprobs(0.0, [(token, 0.0)])
             path.tokens += forced
         elif offered and (chosen := choose(at, matcher)):

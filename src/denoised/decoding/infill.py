@@ -1,4 +1,4 @@
-"""Fills a hole of unknown length: writes into a roomy one, and cuts where the suffix joins best."""
+"""Infill of unknown length: fills a long hole, and cuts the text where the suffix fits best."""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
@@ -52,9 +52,8 @@ class InfillDecoder:
             if written.finish == "stop" or best.fit > -_CLEAR_GAIN:
                 break
             tried, hole = hole, min(2 * hole, self._largest)
-        self.reply.extend(
-            np.array(best.written.tokens[: best.length], np.int32), best.written.logprobs
-        )
+        middle = np.array(best.written.tokens[: best.length], np.int32)
+        self.reply.extend(middle, best.written.logprobs)
         self.reply.finish = "length" if best.length == self._largest else "stop"
 
     def draft(self) -> Draft:

@@ -86,11 +86,11 @@ class Method(ABC):
     def decoder(self, task: "Task", setup: Setup) -> Decoder: ...
 
     def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
-        """With the defaults that suit this file and device."""
+        """Returns it with the defaults that suit this file and device."""
         return self
 
     def with_options(self, given: Mapping[str, Any]) -> Self:
-        """It takes the options that it has a field for."""
+        """Returns it with those of the options for which it has a field."""
         return replace(self, **{f.name: given[f.name] for f in fields(self) if f.name in given})
 
     def validate(self, step_rows: int) -> None:  # noqa: B027

@@ -1,6 +1,6 @@
 """The tokens of a reply that can no longer change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -33,7 +33,7 @@ class TokenLogprobs:
 
 @dataclass(frozen=True)
 class Draft:
-    """What stands behind the reply's end for now, slot by slot."""
+    """The current guesses for the slots after the final tokens."""
 
     tokens: list[int]
     confidence: list[float]
@@ -61,12 +61,10 @@ class Reply:
         *,
         complete: bool = False,
     ) -> None:
-        """`logprobs` go by index into `tokens`. `complete` acts as an end token would."""
+        """Adds final tokens. `logprobs` are by index into them, and `complete` ends the reply."""
         if logprobs and (count := self._task.top_logprobs) is not None:
             for index, each in logprobs.items():
-                self.logprobs[len(self.tokens) + index] = TokenLogprobs(
-                    each.logprob, each.top[:count]
-                )
+                self.logprobs[len(self.tokens) + index] = replace(each, top=each.top[:count])
         for token in tokens.tolist():
             if self.finish:
                 break

@@ -21,7 +21,7 @@ def finite(result: SampleResult) -> SampleResult:
 
 
 def adjustment(task: Task, written: Ints) -> Adjustment | None:
-    """`written` is what the reply holds for good so far, wherever it stands."""
+    """Returns the penalties and biases for a step. `written` are the committed tokens."""
     penalties, mask = task.penalties, task.traits.mask_token
     bias = dict(penalties.bias)
     # A reply is padded with end tokens, and must not be punished for wanting to end.

@@ -64,7 +64,7 @@ class Description:
         chunk = min(settings.n_ubatch or _USUAL_CHUNK, settings.n_batch or _LARGEST_CHUNK)
         return self.method(settings).step_rows(min(chunk, _LARGEST_CHUNK))
 
-    def largest_steps(self, settings: Settings) -> int:
+    def batch_width(self, settings: Settings) -> int:
         """How many times `step_rows` a batch needs, to hold a block of each running request."""
         if not (step_rows := self.step_rows(settings)) or not settings.cont_batching:
             return 1

@@ -129,5 +129,5 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
         flash=flash,
         repack=repack,
         largest_step=partial(model.method(settings).largest_step, step_rows=step_rows),
-        largest_steps=model.largest_steps(settings),
+        batch_width=model.batch_width(settings),
     )

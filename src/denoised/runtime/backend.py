@@ -27,7 +27,7 @@ class Backend(Protocol):
     def load(self) -> None: ...
 
     def declined_operations(self) -> list[str]:
-        """Those that no GPU in use can do. The scheduler gives them to the CPU, silently."""
+        """Lists the operations that no GPU in use supports, which ggml silently runs on the CPU."""
 
     def reserve(self, tokens: int) -> None:
         """Grows or shrinks the shared compute buffer to serve a sequence this long."""

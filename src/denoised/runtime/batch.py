@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from denoised.footprint import rounded_up
-from denoised.runtime.ggml import F16, I32, Tensor, head
+from denoised.runtime.ggml import F16, I32, Tensor, header
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.kv_cache import CacheLayout, KVCache
 from denoised.runtime.store import write
@@ -40,7 +40,7 @@ def needs_logits(work: Work) -> bool:
 
 
 def _narrowed_size(work: Work) -> int:
-    """Rounded up, so that it seldom changes the graph. 0 where narrowing would save little."""
+    """Returns the rows that the last layer keeps, rounded up, or 0 if that would save little."""
     size = rounded_up(sum(len(segment.outputs) for _, segment in work), _NARROWING)
     return size if 2 * size <= sum(len(segment.tokens) for _, segment in work) else 0
 
@@ -51,9 +51,7 @@ class Batch:
         self.work = work
         self._flash = flash
         self._inputs: dict[Hashable, tuple[Tensor, Fill]] = {}
-        *self.starts, self.size = accumulate(
-            (len(segment.tokens) for _, segment in work), initial=0
-        )
+        *self.starts, self.size = 0, *accumulate(len(segment.tokens) for _, segment in work)
         self._views: dict[tuple[int, int], tuple[Tensor, int, Tensor | None]] = {}
         self._narrowed = False
         self.tokens = self._joined("tokens", lambda segment: segment.tokens)
@@ -62,7 +60,7 @@ class Batch:
     def feed(self, work: Work) -> None:
         """Sets every input: the allocator may have written over any of them."""
         for tensor, fill in self._inputs.values():
-            if head(tensor).buffer:
+            if header(tensor).buffer:
                 write(tensor, fill(work))
 
     def narrow(self, x: Tensor) -> Tensor:
@@ -80,9 +78,7 @@ class Batch:
 
     def _outputs(self, work: Work) -> Ints:
         pairs = zip(self.starts, work, strict=True)
-        return np.concatenate(
-            [start + segment.outputs for start, (_, segment) in pairs], dtype=np.int32
-        )
+        return np.concatenate([start + each.outputs for start, (_, each) in pairs], dtype=np.int32)
 
     def each(self, x: Tensor, change: Callable[[KVCache, Segment, Tensor], Tensor]) -> Tensor:
         """Changes each request's rows in a way of its own."""
@@ -105,13 +101,13 @@ class Batch:
             window = cache.layout.layers[layer].window
             if (key := (index, window)) not in self._views:
                 self._views[key] = (
-                    self._slots(*key),
+                    self._cache_rows(*key),
                     cache.keys_in_view(segment, window),
                     self._mask(*key),
                 )
-            slots, in_view, mask = self._views[key]
-            keys = g.set_rows(cache.keys[layer], g.rows(k, start, count), slots)
-            values = g.set_rows(cache.values[layer], g.rows(v, start, count), slots)
+            cache_rows, in_view, mask = self._views[key]
+            keys = g.set_rows(cache.keys[layer], g.rows(k, start, count), cache_rows)
+            values = g.set_rows(cache.values[layer], g.rows(v, start, count), cache_rows)
             g.run(keys, values)
             attended = self._attention(
                 g.heads(q, head_size, start, count),
@@ -132,10 +128,10 @@ class Batch:
         weights = g.softmax(g.matmul_f32(k, q), scale, mask)
         return g.contiguous(g.swap_middle_axes(g.matmul(g.contiguous(g.transpose(v)), weights)))
 
-    def _slots(self, index: int, window: int) -> Tensor:
+    def _cache_rows(self, index: int, window: int) -> Tensor:
         cache, segment = self.work[index]
         length, sizes = cache.length(window), (len(segment.tokens),)
-        key = "slots", index, window
+        key = "cache rows", index, window
         return self._input(key, I32, sizes, lambda work: work[index][1].positions % length)
 
     def _mask(self, index: int, window: int) -> Tensor | None:

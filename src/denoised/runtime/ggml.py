@@ -28,7 +28,7 @@ LIBRARY_FOLDER = Path(
 )
 
 
-class TensorHead(ctypes.Structure):
+class TensorHeader(ctypes.Structure):
     """The first fields of `ggml_tensor`, for which ggml has no accessors."""
 
     _fields_ = (
@@ -207,7 +207,7 @@ def _bind(prefix: str, table: dict[str, str]) -> SimpleNamespace:
 ggml = _bind("ggml", _GGML)
 gguf = _bind("gguf", _GGUF)
 
-head = TensorHead.from_address
+header = TensorHeader.from_address
 
 
 def new_context(tensors: int, extra_bytes: int = 0) -> int:

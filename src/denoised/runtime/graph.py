@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from denoised.runtime.ggml import PRECISION_F32, Tensor, ggml, head, new_context, new_tensor
+from denoised.runtime.ggml import PRECISION_F32, Tensor, ggml, header, new_context, new_tensor
 
 Unary = Callable[[Tensor], Tensor]
 Binary = Callable[[Tensor, Tensor], Tensor]
@@ -26,11 +26,11 @@ class Rope:
 
 
 def shape(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(head(tensor).ne)
+    return tuple(header(tensor).ne)
 
 
 def describe_node(node: Tensor) -> str:
-    return f"{ggml.op_desc(node).decode()} ({ggml.type_name(head(node).type).decode()})"
+    return f"{ggml.op_desc(node).decode()} ({ggml.type_name(header(node).type).decode()})"
 
 
 class Graph:
@@ -109,7 +109,7 @@ class Graph:
 
     def rows(self, x: Tensor, start: int, count: int) -> Tensor:
         """A view of some rows of a matrix."""
-        found = head(x)
+        found = header(x)
         if count == found.ne[1]:
             return x
         stride = found.nb[1]
@@ -117,13 +117,13 @@ class Graph:
 
     def columns(self, x: Tensor, start: int, count: int) -> Tensor:
         """A view of the same stretch of each row of a matrix."""
-        found = head(x)
+        found = header(x)
         offset = start * found.nb[0]
         return Tensor(ggml.view_2d(self._context, x, count, found.ne[1], found.nb[1], offset))
 
     def heads(self, x: Tensor, head_size: int, start: int, count: int) -> Tensor:
         """A view of some rows of a matrix, as [head size, rows, heads]."""
-        found = head(x)
+        found = header(x)
         sizes = head_size, count, found.ne[0] // head_size
         strides = found.nb[1], head_size * found.nb[0]
         return Tensor(ggml.view_3d(self._context, x, *sizes, *strides, start * found.nb[1]))
@@ -132,7 +132,7 @@ class Graph:
         return reduce(lambda a, b: Tensor(ggml.concat(self._context, a, b, axis)), parts)
 
     def repeat_rows(self, row: Tensor, count: int) -> Tensor:
-        return Tensor(ggml.repeat_4d(self._context, row, head(row).ne[0], count, 1, 1))
+        return Tensor(ggml.repeat_4d(self._context, row, header(row).ne[0], count, 1, 1))
 
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
         """For each row of `x`, its elements at that row of `indices`, as [1, count, rows]."""
@@ -153,7 +153,7 @@ class Graph:
 
     def rope(self, x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
         yarn = float(rope.yarn_context > 0), rope.magnitude, 32.0, 1.0
-        turning = head(x).ne[0], rope.mode, rope.yarn_context, rope.base, rope.scale
+        turning = header(x).ne[0], rope.mode, rope.yarn_context, rope.base, rope.scale
         return Tensor(ggml.rope_ext(self._context, x, positions, rope.divisors, *turning, *yarn))
 
     def flash_attention(

@@ -47,13 +47,11 @@ class _ComputeBuffers:
         return self.layers, self.head.products, self.head.samplers
 
     def workspaces(self) -> Bytes:
-        """Of each GPU, for the live graphs."""
-        return Bytes(
-            {
-                gpu.name: workspace_size(gpu, [s.graph for s in self.schedulers if gpu in s.gpus])
-                for gpu in self.layers.gpus
-            }
-        )
+        """Returns the workspace that the live graphs need on each GPU."""
+        graphs = {
+            gpu: [s.graph for s in self.schedulers if gpu in s.gpus] for gpu in self.layers.gpus
+        }
+        return Bytes({gpu.name: workspace_size(gpu, own) for gpu, own in graphs.items()})
 
     def reserve(self) -> None:
         """Takes all that the live graphs need. Growing a pool needs room, so that comes first."""
@@ -84,11 +82,11 @@ class GraphBackend:
         flash: bool | None,
         repack: bool,
         largest_step: Callable[[int], Segment],
-        largest_steps: int,
+        batch_width: int,
     ) -> None:
-        """`largest_step` takes a context's length. A batch has room for `largest_steps` of them."""
+        """`largest_step` takes a context's length. A batch holds `batch_width` such segments."""
         self._largest_step = largest_step
-        self._largest_steps = largest_steps
+        self._batch_width = batch_width
         self.placement = placement
         self.threads = threads
         self._flash = flash is not False
@@ -197,7 +195,7 @@ class GraphBackend:
     def _build(self, buffers: _ComputeBuffers, work: Work, graph: Graph) -> Batch:
         batch = Batch(graph, work, flash=self._flash)
         hidden = self._network.hidden(batch)
-        if needs_logits(work):  # else the last keys and values end it
+        if needs_logits(work):  # a prefill ends once the last layer's K/V is written
             graph.run(graph.copy_into(hidden, graph.rows(buffers.head.hidden, 0, shape(hidden)[1])))
         return batch
 
@@ -211,9 +209,9 @@ class GraphBackend:
         head.sampler(hardest, head.samplers.new_graph())
 
     def _step_rows(self, tokens: int) -> int:
-        """Of all requests together."""
+        """Returns the most rows of a step, for all its requests together."""
         own = min(tokens, self._network.layout.step_rows or tokens)
-        return own * min(self._largest_steps, MOST_REQUESTS)
+        return own * min(self._batch_width, MOST_REQUESTS)
 
 
 def _hardest_spec(rows: int) -> SampleSpec:

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.footprint import Bytes
 from denoised.runtime.devices import Device, cpu
-from denoised.runtime.ggml import F32, ggml, head, take_error
+from denoised.runtime.ggml import F32, ggml, header, take_error
 from denoised.runtime.graph import Graph
 
 Built = TypeVar("Built")
@@ -71,7 +71,7 @@ class Scheduler:
 
     def allocate(self) -> None:
         if not ggml.backend_sched_alloc_graph(self._handle, self.graph.handle):
-            # It has lost its buffer but kept its plan, and would crash on the same graph again.
+            # ggml keeps the failed plan without a buffer, and would crash on the same graph again.
             ggml.backend_sched_free(self._handle)
             self._handle = self._new_handle()
             raise OutOfMemory(f"no memory for a step's compute buffer ({take_error()})")
@@ -80,12 +80,12 @@ class Scheduler:
         """Allocates the live graph's compute buffer. Its other tensors need not exist yet."""
         if not ggml.backend_sched_reserve(self._handle, self.graph.handle):
             raise OutOfMemory(f"no memory for a step's compute buffer ({take_error()})")
-        # The host lends pages only once they are written. An input shows us its buffer.
+        # The OS gives pages only once they are written, so clear the buffer. An input finds it.
         graph = self.new_graph()
         probe = graph.input(F32, 1)
         graph.output(graph.relu(probe))
         self.allocate()
-        ggml.backend_buffer_clear(head(probe).buffer, 0)
+        ggml.backend_buffer_clear(header(probe).buffer, 0)
 
     def compute(self) -> None:
         if status := ggml.backend_sched_graph_compute(self._handle, self.graph.handle):
@@ -107,7 +107,7 @@ class Scheduler:
 
 @contextmanager
 def own_scheduler(gpus: list[Device], threads: int, capacity: int) -> Iterator[Scheduler]:
-    """For work outside the steps."""
+    """Yields a scheduler with back ends of its own, for work outside the steps."""
     backends = Backends(gpus, threads)
     scheduler = Scheduler(backends, gpus, capacity)
     try:

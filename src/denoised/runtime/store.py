@@ -13,7 +13,7 @@ from denoised.runtime.ggml import (
     USAGE_WEIGHTS,
     Tensor,
     ggml,
-    head,
+    header,
     new_context,
     new_tensor,
     take_error,
@@ -56,7 +56,7 @@ class TensorStore:
         tensor = new_tensor(shelf.context, kind, shape)
         shelf.size += ggml.backend_buft_get_alloc_size(buffer_type, tensor)
         shelf.tensors.append(tensor)
-        head(tensor).buffer = placeholder(buffer_type)
+        header(tensor).buffer = placeholder(buffer_type)
         return tensor
 
     def sizes(self) -> Bytes:
@@ -68,7 +68,7 @@ class TensorStore:
     def allocate(self, *, weights: bool = False) -> None:
         for (_, buffer_type), shelf in self._shelves.items():
             for tensor in shelf.tensors:
-                head(tensor).buffer = None
+                header(tensor).buffer = None
             shelf.buffer = ggml.backend_alloc_ctx_tensors_from_buft(shelf.context, buffer_type)
             if not shelf.buffer:
                 self.free()
@@ -92,7 +92,7 @@ class TensorStore:
 
 
 def write(tensor: Tensor, values: NDArray[np.generic], first_row: int = 0) -> None:
-    values, offset = np.ascontiguousarray(values), first_row and first_row * head(tensor).nb[1]
+    values, offset = np.ascontiguousarray(values), first_row and first_row * header(tensor).nb[1]
     ggml.backend_tensor_set(tensor, values.ctypes.data, offset, values.nbytes)
 
 
@@ -101,19 +101,19 @@ def copy_rows(source: Tensor, rows: slice, target: Tensor, first_row: int) -> No
     g, count = Graph(2), rows.stop - rows.start
     views = g.rows(source, rows.start, count), g.rows(target, first_row, count)
     for view in views:
-        if not head(view).buffer:
+        if not header(view).buffer:
             ggml.backend_view_init(view)
     ggml.backend_tensor_copy(*views)
 
 
 def read_into(values: NDArray[np.generic], tensor: Tensor, first_row: int = 0) -> None:
-    offset = first_row and first_row * head(tensor).nb[1]
+    offset = first_row and first_row * header(tensor).nb[1]
     ggml.backend_tensor_get(tensor, values.ctypes.data, offset, values.nbytes)
 
 
 def read(tensor: Tensor) -> NDArray[np.generic]:
     """A flat copy of an F32 or I32 tensor."""
     size = ggml.nbytes(tensor)
-    values = np.empty(size // 4, np.float32 if head(tensor).type == F32 else np.int32)
+    values = np.empty(size // 4, np.float32 if header(tensor).type == F32 else np.int32)
     read_into(values, tensor)
     return values

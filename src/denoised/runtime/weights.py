@@ -18,7 +18,7 @@ from denoised.runtime.ggml import (
     USAGE_WEIGHTS,
     Tensor,
     ggml,
-    head,
+    header,
     new_context,
     new_tensor,
 )
@@ -124,7 +124,7 @@ class Weights:
     def _map(self, name: str, stored: StoredTensor) -> Tensor:
         if name not in self._mapped:
             self._mapped[name] = new_tensor(self._mapped_context, stored.kind, stored.shape)
-            head(self._mapped[name]).buffer = placeholder(cpu().buffer_type)
+            header(self._mapped[name]).buffer = placeholder(cpu().buffer_type)
         return self._mapped[name]
 
     def _copy(self, stored: StoredTensor, device: Device, buffer_type: int | None = None) -> Tensor:
@@ -142,7 +142,7 @@ class _Mapping:
         ggml.backend_buffer_set_usage(self.buffer, USAGE_WEIGHTS)
 
     def attach(self, stored: StoredTensor, tensor: Tensor) -> None:
-        head(tensor).buffer = None
+        header(tensor).buffer = None
         ggml.backend_tensor_alloc(self.buffer, tensor, self._bytes.ctypes.data + stored.offset)
         # Read it in now, or the first request would wait for the disk.
         self._bytes[stored.offset : stored.offset + stored.size : mmap.PAGESIZE].max()
@@ -155,7 +155,7 @@ class _Mapping:
 def _can_multiply(device: Device, buffer_type: int, stored: StoredTensor) -> bool:
     context = new_context(4)
     weight = new_tensor(context, stored.kind, stored.shape)
-    head(weight).buffer = placeholder(buffer_type)
+    header(weight).buffer = placeholder(buffer_type)
     if stored.shape[2] == 1:
         rows = new_tensor(context, F32, (stored.shape[0], _PROBE_ROWS))
         product = ggml.mul_mat(context, weight, rows)

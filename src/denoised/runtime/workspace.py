@@ -10,7 +10,7 @@ from math import prod
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.footprint import MIB
 from denoised.runtime.devices import Device
-from denoised.runtime.ggml import F16, F32, PRECISION_F32, Tensor, ggml, head, take_error
+from denoised.runtime.ggml import F16, F32, PRECISION_F32, Tensor, ggml, header, take_error
 from denoised.runtime.graph import Graph, shape
 
 _TILES = 32 * MIB  # partial sums of split products and of attention, on the largest cards
@@ -19,7 +19,7 @@ _ROW = 4096
 
 
 def workspace_size(gpu: Device, graphs: Sequence[Graph]) -> int:
-    """An operation gives its part back when it ends, so the largest one counts."""
+    """Returns what the largest operation needs, as each frees its part when it ends."""
     largest = max((_converted(node) for graph in graphs for node in graph.nodes()), default=0)
     return largest + (_TILES + _SLACK if gpu.may_run_cuda_code else 0)
 
@@ -28,15 +28,15 @@ def _converted(node: Tensor) -> int:
     operation = ggml.op_desc(node)
     if operation not in (b"MUL_MAT", b"MUL_MAT_ID"):
         return 0
-    matrix, rows = head(node).src[:2]
-    kind, (width, height, *_), results = head(matrix).type, shape(matrix), prod(shape(node))
+    matrix, rows = header(node).src[:2]
+    kind, (width, height, *_), results = header(matrix).type, shape(matrix), prod(shape(node))
     inputs = width * results // height  # a row counts once for each of its experts
     if operation == b"MUL_MAT_ID":
         # Unquantised experts work on sorted copies of their inputs and results.
         return 2 * inputs if ggml.is_quantized(kind) else 4 * inputs + 6 * results
     if kind == F32:
         return 0
-    if head(node).op_params[0] == PRECISION_F32:
+    if header(node).op_params[0] == PRECISION_F32:
         return 4 * prod(shape(matrix))
     return 2 * (prod(shape(rows)) + results)
 

@@ -37,7 +37,7 @@ class Choice:
         self._add([Text(prepared.echo)])
 
     async def read(self, job: AsyncIterator[Progress]) -> None:
-        """Returns when the job ends, or a stop text does."""
+        """Publishes the job's text, until the job ends or a stop text is found."""
         try:
             finish = await self._read_all(job)
         finally:
@@ -49,10 +49,8 @@ class Choice:
             raise GenerationFailed("the model wrote a call that is too large or too deep to read")
         # A stop text can cut a constrained answer short, which must then not pass for valid.
         whole = (parser.calls or not self._must_be_whole) if parser.stopped else finish == "stop"
-        trace.finish_reason = reason = (
-            "length" if not whole else "tool_calls" if parser.calls else "stop"
-        )
-        self._outbox.finish(reason)
+        trace.finish_reason = "length" if not whole else "tool_calls" if parser.calls else "stop"
+        self._outbox.finish(trace.finish_reason)
         trace.clean_chars = self._outbox.answer_chars
 
     async def _read_all(self, job: AsyncIterator[Progress]) -> FinishReason | None:

@@ -49,7 +49,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class PreviewUpdate:
-    """At most one waits for each choice, so a slow reader has no backlog."""
+    """Says that a choice's preview changed. At most one is queued, so there is no backlog."""
 
     choice: int
     draw: Callable[[], Snapshot | None]  # the latest, unless the choice has ended

@@ -49,7 +49,7 @@ class Model:
         }[settings.reasoning]
 
     def decoders(self) -> Decoders:
-        """For the engine, whose process must read the vocabulary itself."""
+        """Returns what the engine needs for grammars and thinking budgets."""
         load = partial(_tokenizer, self.description.file.path, self.template.source)
         return Decoders(load, self.syntax, self.traits)
 
@@ -57,7 +57,7 @@ class Model:
         return (self._usual_variables | chat.variables).get("enable_thinking") is not False
 
     def render(self, chat: Chat) -> str:
-        """Markers in the user's text are still escaped in the result."""
+        """Applies the chat template. Markers in the user's text stay escaped in the result."""
         escape = self.tokenizer.markers.escape
         messages = escape(tidy(chat.messages, self.syntax))
         variables = self._usual_variables | escape(chat.variables)

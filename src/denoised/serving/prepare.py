@@ -137,11 +137,8 @@ class Preparer:
             task = replace(task, grammar=start)
         if syntax and flags.reasoning_budget >= 0:
             budget = flags.reasoning_budget, flags.reasoning_budget_message
-            thinking = ThinkingBudget(
-                *budget, request.parsing, grammar.starting() if grammar else None
-            )
+            answer = grammar.starting() if grammar else None
+            thinking = ThinkingBudget(*budget, request.parsing, answer)
         if request.echo:
-            echo = (
-                prompt if isinstance(prompt, str) else model.tokenizer.decode(task.prompt.tolist())
-            )
+            echo = prompt if isinstance(prompt, str) else model.tokenizer.decode(task.prompt)
         return Prepared(task, size, thinking, parser, echo)

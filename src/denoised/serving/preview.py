@@ -36,7 +36,7 @@ class Preview:
             self._publish(PreviewUpdate(self._choice, self._draw))
 
     def drop_draft(self) -> None:
-        """It stood behind a place that the parser has left."""
+        """Forgets the draft, which no longer continues the final text."""
         self._draft = None
 
     def _draw(self) -> Snapshot | None:
@@ -44,14 +44,12 @@ class Preview:
         if not draft:
             return None
         snapshot, parser = copy.deepcopy(self._final), self._parser.fork()
-        for token, settled, confidence in zip(
-            draft.tokens, draft.settled, draft.confidence, strict=True
-        ):
+        slots = zip(draft.tokens, draft.settled, draft.confidence, strict=True)
+        for token, settled, confidence in slots:
             if token in self._end_tokens:
                 break
-            _paint(
-                snapshot, parser.feed([token]), settled, 1.0 if settled else round(confidence, 2)
-            )
+            shown = 1.0 if settled else round(confidence, 2)
+            _paint(snapshot, parser.feed([token]), settled, shown)
         return snapshot
 
 

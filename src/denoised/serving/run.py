@@ -59,7 +59,7 @@ class Run:
         yield event
 
     def cancel(self, reason: RequestError | None = None) -> None:
-        """The first reason stands. Without one, the client has left."""
+        """Ends the request. The first reason counts, and the default is that the client left."""
         self._cancelled_for = self._cancelled_for or reason or ClientLeft("the client left")
         self.task.cancel()
 
@@ -79,7 +79,7 @@ class Run:
                 for index, (choice, ticket) in enumerate(zip(choices, tickets, strict=True)):
                     group.create_task(self._generate(index, choice, ticket))
         finally:
-            for ticket in reversed(tickets):  # or one that leaves would admit the next
+            for ticket in reversed(tickets):  # last first, so that none is admitted on its way out
                 queue.leave(ticket)
 
     async def _generate(self, index: int, prepared: Prepared, ticket: Ticket) -> None:
@@ -96,9 +96,8 @@ class Run:
         finally:
             self._queue.leave(ticket)
         self._recorder.wrote(self._trace, trace, tokenizer.decode(choice.tokens))
-        if trace.stats.retries == MOST_RETRIES and set(choice.tokens) <= (
-            task.blank_tokens or set()
-        ):
+        is_blank = set(choice.tokens).issubset(task.blank_tokens or ())
+        if is_blank and trace.stats.retries == MOST_RETRIES:
             log.warning(
                 f"request {ticket.request_id} has an empty reply after {MOST_RETRIES} retries; "
                 "try --reasoning on"
@@ -110,7 +109,7 @@ class Run:
         self._events.put_nowait(event)
 
     def _close(self, task: asyncio.Task[None]) -> None:
-        """A callback, as it must also run for a task that is cancelled before it starts."""
+        """Sends the last event. As a callback, it runs even if the task never started."""
         failure: BaseException | None = self._cancelled_for or ClientLeft("the request was ended")
         if not task.cancelled():
             failure = task.exception()

@@ -55,7 +55,7 @@ class Service:
 
     async def serve(self, url: str, port: int) -> NoReturn:
         """Loads the model, and keeps it served until this is cancelled or the engine gives up."""
-        # Said late, so that a mistake in the command gets one line and nothing else.
+        # The notice is delayed, so that a mistake in the command prints only its error.
         notice = f"listening at {url} while the model loads"
         waiting = asyncio.get_running_loop().call_later(_QUIET_SECONDS, log.info, notice)
         try:

@@ -96,7 +96,7 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Executor) ->
 
 
 def _check_devices(settings: Settings) -> None:
-    """Before a download of many gigabytes. In a child, so that this process loads no driver."""
+    """Looks for a GPU before a large download, in a child so that we load no driver here."""
     try:
         system.in_child(_find_gpus, settings)
     except ChildProcessError:
@@ -139,7 +139,7 @@ def _load(settings: Settings, budget: Budget, model: Model) -> Load:
 
 
 async def _in_background(work: Callable[[], Result]) -> Result:
-    """Unlike `asyncio.to_thread`, it lets the process end in the middle of a long download."""
+    """Runs work in a daemon thread, so that the process can exit during a long download."""
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
 

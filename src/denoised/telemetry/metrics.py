@@ -115,7 +115,7 @@ def _memory(accounting: MemoryAccounting) -> Metric:
 
 
 def _usage(accounting: MemoryAccounting) -> float:
-    """Of whichever is fuller."""
+    """Returns the share in use of the pool or of the memory budget, whichever is fuller."""
     gate = accounting.gate
     shares = [gate.reserved[name] / size for name, size in gate.rules.budget.items() if size]
     if gate.rules.pool_size:

@@ -34,11 +34,8 @@ class Recorder:
         self._model: Json = {"model": "", "model_arch": ""}
 
     def server_started(self, accounting: MemoryAccounting, port: int) -> None:
-        self.accounting, self._readings, server = (
-            accounting,
-            partial(accounting.now),
-            accounting.server,
-        )
+        self.accounting, server = accounting, accounting.server
+        self._readings = partial(accounting.now)
         self._model = {"model": server.name, "model_arch": server.architecture}
         ours = {"version": __version__, "backend": server.backend}
         self._write("server_start", None, lambda: ours | self._form.server_start(accounting, port))
@@ -50,9 +47,8 @@ class Recorder:
 
     def began(self, trace: Trace, asked: Asked) -> None:
         trace.asked = asked
-        self._write(
-            "request_begin", trace, lambda: self._form.request_begin(self.accounting, asked)
-        )
+        fields = partial(self._form.request_begin, self.accounting, asked)
+        self._write("request_begin", trace, fields)
 
     def admitted(self, trace: Trace) -> None:
         trace.admission = moment = self.accounting.moment()
@@ -65,7 +61,7 @@ class Recorder:
             stderr().write(f"[raw] request {trace.id}: {json.dumps(raw)}")
 
     def closed(self, trace: Trace, error: RequestError | None = None) -> None:
-        """Only the first call for a request writes."""
+        """Writes a request's closing record. Later calls for it do nothing."""
         if not self._open.pop(trace.id, None):
             return
         trace.closed_at = time.monotonic()
@@ -97,7 +93,7 @@ class Recorder:
         return outcome | _account(trace) | fields
 
     def _write(self, event: str, trace: Trace | None, fields: Callable[[], Json]) -> None:
-        """The fields are gathered only if the record is wanted."""
+        """Writes a record. With `--no-audit` its fields are not even gathered."""
         if not self._settings.audit:
             return
         record = self._model | (_who(trace) if trace else {}) | fields()

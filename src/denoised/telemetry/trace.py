@@ -12,7 +12,7 @@ from denoised.steps import StepStats
 @dataclass(frozen=True)
 class Key:
     name: str  # its label or fingerprint, for audit records
-    digest: str = field(repr=False)  # owns its part of the prompt cache, as labels can be shared
+    digest: str = field(repr=False)  # keys the prompt cache, as two keys can share a label
 
 
 @dataclass(frozen=True)

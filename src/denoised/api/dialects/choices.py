@@ -21,7 +21,8 @@ class ChoicesWriter(Writer):
 
     def __init__(self, body: ChoicesBody, request: Request, model: str) -> None:
         self.request = request
-        self._options = body.stream_options
+        self._options = options = body.stream_options
+        self._includes_usage = bool(options and options.include_usage)
         self._heading = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -32,7 +33,7 @@ class ChoicesWriter(Writer):
 
     @abstractmethod
     def message(self, parts: list[Part]) -> Json:
-        """A whole choice, but for its index and its finish reason."""
+        """Returns a whole choice, without its index and its finish reason."""
 
     @abstractmethod
     def delta(self, part: Part | None) -> Json: ...
@@ -68,7 +69,7 @@ class ChoicesWriter(Writer):
         if self._unfinished:
             yield frame(chunk)
         else:
-            self._last = chunk  # it may have to carry the usage
+            self._last = chunk  # held back, because the usage may have to go in it
 
     def keep_alive(self) -> Frame:
         index = min(self._unfinished, default=0)
@@ -82,14 +83,12 @@ class ChoicesWriter(Writer):
 
     def envelope(self, choices: list[Json]) -> Json:
         payload = self._heading | {"object": self.chunk_object, "choices": choices}
-        return (
-            payload | {"usage": None} if self._options and self._options.include_usage else payload
-        )
+        return payload | {"usage": None} if self._includes_usage else payload
 
     def _closing(self, usage: Json) -> Iterator[Frame]:
         # Without stream_options the usage stands where llama-diffusion-http put it.
         yield frame(self._last if self._options else self._last | {"usage": usage})
-        if self._options and self._options.include_usage:
+        if self._includes_usage:
             yield frame(self.envelope([]) | {"usage": usage})
         yield {"data": "[DONE]"}
 

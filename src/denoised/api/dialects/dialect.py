@@ -29,7 +29,7 @@ class Writer(ABC):
 
     @abstractmethod
     def keep_alive(self) -> Frame:
-        """An event that says nothing. LangChain gives up on a stream of comments alone."""
+        """Returns an empty event: LangChain gives up on a stream that has only SSE comments."""
 
     @abstractmethod
     def failure(self, error: RequestError) -> Iterator[Frame]: ...
@@ -38,9 +38,7 @@ class Writer(ABC):
 @dataclass(frozen=True)
 class Dialect:
     body: type[GenerationBody]
-    writer: Callable[
-        [Any, Request, str], Writer
-    ]  # takes the body, its request and the model's name
+    writer: Callable[[Any, Request, str], Writer]  # from the body, request and model name
     reply: Json  # the schema of a whole reply
     error_body: Callable[[RequestError], Json] = error_body
 

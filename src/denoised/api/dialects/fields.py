@@ -132,10 +132,8 @@ class GenerationBody(Constrained, DecodingOptions):
         top_logprobs: int | None = None,
         echo: bool = False,
     ) -> Request:
-        newer, constraints = (
-            self.max_completion_tokens,
-            replace(tools, answer=self.answer_constraint()),
-        )
+        newer = self.max_completion_tokens
+        constraints = replace(tools, answer=self.answer_constraint())
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
         sizes = self.n_ctx, self.processing_tokens, self.n_batch, self.n_ubatch
         n_ctx, processing, n_batch, n_ubatch = map(_positive, sizes)
@@ -176,9 +174,8 @@ class ChoicesBody(GenerationBody):
         return self.n
 
     def format_constraints(self) -> list[Constraint]:
-        return (
-            self.response_format.as_constraints("response_format") if self.response_format else []
-        )
+        given = self.response_format
+        return given.as_constraints("response_format") if given else []
 
     def request_for(self, prompts: list[Prompt], **rest: Any) -> Request:
         if self.diffusing and not self.stream:

@@ -28,7 +28,7 @@ class LiveWriter(Writer):
         return self._plain.failure(error)
 
     def keep_alive(self) -> Frame:
-        """An empty text would wipe the reader's canvas."""
+        """Repeats the last frame, because an empty one would clear the client's canvas."""
         return self._latest or self._plain.keep_alive()
 
     def frames(self, event: Event) -> Iterator[Frame]:
@@ -52,9 +52,8 @@ class LiveWriter(Writer):
     def _chunk(
         self, choice: int, snapshot: Snapshot, parts: list[Part], reason: str | None
     ) -> Json:
-        answer, thought = (
-            "".join(s.text for s in each) for each in (snapshot.answer, snapshot.thought)
-        )
+        answer = "".join(span.text for span in snapshot.answer)
+        thought = "".join(span.text for span in snapshot.thought)
         content = self._plain.replacement(answer, thought, parts)
         meta = {
             "diffusion_content": True,

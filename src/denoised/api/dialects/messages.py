@@ -71,7 +71,7 @@ def _tool_name(name: str) -> str:
 
 
 def _tool_choice(choice: Any) -> Any:
-    """A named function becomes the flat form of responses."""
+    """Gives a named function the flat form that the Responses API uses."""
     if choice in ("auto", "none", "required"):
         return choice
     if isinstance(choice, dict) and choice.get("type", "function") == "function":
@@ -142,12 +142,10 @@ class Conversation(RequestModel):
         self, messages: Sequence[Message], functions: Sequence[Function], effort: Effort | None
     ) -> Chat:
         thinking = {} if effort is None else {"enable_thinking": effort != "none"}
-        tools = [
-            each.model_dump(exclude={"strict"}) for each in functions if self.tool_choice != "none"
-        ]
-        return Chat(
-            [each.for_template() for each in messages], tools, thinking | self.chat_template_kwargs
-        )
+        shown = [] if self.tool_choice == "none" else functions
+        tools = [each.model_dump(exclude={"strict"}) for each in shown]
+        variables = thinking | self.chat_template_kwargs
+        return Chat([each.for_template() for each in messages], tools, variables)
 
     def calls(self, functions: Sequence[Function]) -> Constraints:
         if self.tool_choice == "none":

@@ -22,15 +22,13 @@ class TokenizeBody(RequestModel):
     def answer(self, model: Model, settings: Settings) -> Json:
         tokenizer = model.tokenizer
         text = self.content if self.parse_special else tokenizer.markers.escape(self.content)
-        tokens = tokenizer.encode(
-            text, add_bos=self.add_special, at_most=settings.max_json_values + 1
-        )
+        too_many = settings.max_json_values + 1
+        tokens = tokenizer.encode(text, add_bos=self.add_special, at_most=too_many)
         within(settings, "max_json_values", len(tokens), "content")
         if not self.with_pieces:
             return {"tokens": tokens}
-        entries = {
-            t: {"id": t, "piece": _piece(tokenizer.vocabulary.piece(t))} for t in set(tokens)
-        }
+        piece = tokenizer.vocabulary.piece
+        entries = {token: {"id": token, "piece": _piece(piece(token))} for token in set(tokens)}
         return {"tokens": [entries[token] for token in tokens]}
 
 

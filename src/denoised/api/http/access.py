@@ -77,7 +77,7 @@ class Access:
         return await self._app(scope, receive, send)
 
     def _check_browser(self, headers: Headers) -> None:
-        """A web page can reach loopback: by a name of its own that it points here, or by a form."""
+        """Keeps other sites' pages off a loopback server: DNS rebinding, and cross-site posts."""
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         name = ""
         with suppress(ValueError):

@@ -134,7 +134,7 @@ class CanvasDecoder:
     def _follow(
         self, matcher: Matcher, best: Ints, settled: Flags, output: Output, spec: SampleSpec
     ) -> tuple[Path, Matcher]:
-        """On a copy of the matcher: while the canvas lasts, the model may think again."""
+        """Checks the canvas on a copy of the matcher, as a later step may still change it."""
         # A refused first token is not worth waiting for, as no work is lost by starting again.
         settled[0] |= not matcher.copy().accept(int(best[0]))
         choose = partial(self._best_allowed, output, spec)

@@ -37,9 +37,8 @@ class CanvasMethod(CanvasParams, Method):
         return self.canvas_length
 
     def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
-        return replace(
-            self, **{n: metadata[key] for n, key in _FILE_KEYS.items() if key in metadata}
-        )
+        stored = {name: metadata[key] for name, key in _FILE_KEYS.items() if key in metadata}
+        return replace(self, **stored)
 
     def validate(self, step_rows: int) -> None:
         if self.canvas_t_min > self.canvas_t_max:
@@ -58,15 +57,13 @@ class CanvasMethod(CanvasParams, Method):
     def extra_tokens(self, suffix: int, *, may_be_cut: bool) -> int:
         if suffix and self.canvas_length == 1:
             raise InvalidRequest("suffix: a canvas of one slot cannot show it", param="suffix")
-        # The suffix stands inside the canvas. One that ends early moves the later ones along.
+        # The suffix needs no room: it is inside the canvas. A cut canvas shifts all later ones.
         return self.canvas_length * may_be_cut
 
     def largest_step(self, tokens: int, step_rows: int) -> Segment:
         every = every_row(min(tokens, step_rows))
-        start = tokens - len(every)
-        return Segment(
-            np.zeros_like(every), start, tokens, Attention.CANVAS, every, conditioned=True
-        )
+        zeros, start = np.zeros_like(every), tokens - len(every)
+        return Segment(zeros, start, tokens, Attention.CANVAS, every, conditioned=True)
 
     def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
         start = len(text) - outputs

@@ -9,7 +9,7 @@ import numpy as np
 from denoised.decoding.constrained import Matcher, allowed_only
 from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.masked.picking import Picker, Picks
-from denoised.decoding.masked.schedule import Block, blocks, for_batch_size, quota, window
+from denoised.decoding.masked.schedule import Block, blocks, for_batch_size, quota, recomputed
 from denoised.decoding.masked.slots import Slots
 from denoised.decoding.method import Setup, every_row
 from denoised.decoding.reply import Draft, TokenLogprobs
@@ -58,12 +58,8 @@ class MaskedDecoder:
         suffix[:hidden] = self._mask
         sequence = np.concatenate([prompt, middle, suffix])
         start = len(prompt) - shift if self._caching else 0
-        readers = (
-            len(prompt) + len(middle) - shift + np.arange(len(suffix[:hidden]), dtype=np.int32)
-        )
-        return Segment(
-            sequence[start:], start, len(sequence), Attention.BIDIRECTIONAL, readers - start
-        )
+        outputs = len(prompt) + len(middle) - shift - start + every_row(len(suffix[:hidden]))
+        return Segment(sequence[start:], start, len(sequence), Attention.BIDIRECTIONAL, outputs)
 
     def _fill(self, block: Block) -> Generator[Segment, Output, None]:
         params, slots, stale, refresh = self._params, self._slots, None, False
@@ -81,11 +77,9 @@ class MaskedDecoder:
                 self._change = adjustment(self._task, slots.tokens)
             picker = self._picker(len(segment.outputs))
             output = yield from self._predict(replace(segment, sampling=picker.spec))
-            picks = picker.pick(output.samples)
+            picks, sampled = picker.pick(output.samples), masked[: len(segment.outputs)]
             may_end = not params.end_needs_full_pass or len(segment.tokens) == segment.kv_length
-            changed, withheld = self._commit(
-                masked[: len(segment.outputs)], picks, self._chosen(picks, least), output, may_end
-            )
+            changed, withheld = self._commit(sampled, picks, output, least, may_end)
             # End tokens that were withheld get a full pass, once nothing else moves the block on.
             stalled = len(masked) <= len(slots.open_in(block.start, block.end))
             refresh = withheld and (stalled or step >= block.steps - 1)
@@ -95,7 +89,7 @@ class MaskedDecoder:
     def _segment(
         self, block: Block, masked: Ints, stale: Ints | None, least: int, refresh: bool
     ) -> Segment:
-        """`stale` are the slots that changed since the cache was written, if this block did so."""
+        """Chooses a step's rows. `stale` are the changed slots, or None with no cached block."""
         params, prompt, shift = self._params, len(self._task.prompt), self._task.traits.shifted
         kv_length, readers = len(self._sequence), masked + (prompt - shift)
         if params.short_tail and not len(self._task.suffix):
@@ -104,7 +98,7 @@ class MaskedDecoder:
             fed = range(kv_length)
         elif stale is not None:
             whole = range(prompt + block.start - shift, prompt + block.end)
-            fed = window(params, whole, readers, stale + prompt, least, self._batch_size())
+            fed = recomputed(params, whole, readers, stale + prompt, least, self._batch_size())
         elif self._caching and params.vicinity_refresh:
             fed = range(max(prompt + min(block.start - _VICINITY, self._first_stale), 0), kv_length)
         else:
@@ -124,10 +118,11 @@ class MaskedDecoder:
         return host_output(guided + scale * (guided - unguided), segment.sampling)
 
     def _commit(
-        self, masked: Ints, picks: Picks, chosen: np.ndarray, output: Output, may_end: bool
+        self, masked: Ints, picks: Picks, output: Output, least: int, may_end: bool
     ) -> tuple[Ints, bool]:
         """Returns the slots that changed, and whether an end token was withheld."""
         slots, before = self._slots, self._slots.tokens.copy()
+        chosen = self._chosen(picks, least)
         barred = frozenset() if may_end else self._task.traits.end_tokens
         ends = np.array([token in barred for token in picks.result.drawn.tolist()])
         withheld = bool((chosen & ends).any())

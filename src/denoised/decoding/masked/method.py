@@ -65,16 +65,14 @@ class MaskedMethod(MaskedParams, Method):
         return suffix
 
     def largest_step(self, tokens: int, step_rows: int) -> Segment:
-        return Segment(
-            np.zeros(tokens, np.int32), 0, tokens, Attention.BIDIRECTIONAL, every_row(tokens)
-        )
+        every = every_row(tokens)
+        return Segment(np.zeros_like(every), 0, tokens, Attention.BIDIRECTIONAL, every)
 
     def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
         masked, start = text.copy(), len(text) - outputs
         masked[start + 1 :: 4] = mask_token
-        return [
-            Segment(masked, 0, len(text), Attention.BIDIRECTIONAL, start + every_row(outputs))
-        ] * 2
+        last = start + every_row(outputs)
+        return [Segment(masked, 0, len(text), Attention.BIDIRECTIONAL, last)] * 2
 
     def decoder(self, task: Task, setup: Setup) -> Decoder:
         rng = np.random.default_rng(task.seed)

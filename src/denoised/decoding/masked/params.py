@@ -16,7 +16,7 @@ class MaskedParams:
     schedule: Literal["even", "dream"] = "even"
     diffusion_steps: int = 0  # 0 is one for each slot
     guidance_scale: float = 0.0
-    block_length: int = 0  # 0 is one of the next two
+    block_length: int = 0  # 0 is the fast length with a cache or short tail, else the reference's
     reference_block_length: int = 0  # 0 is the whole reply
     fast_block_length: int = 32
     confidence_threshold: float = 0.9
@@ -24,9 +24,9 @@ class MaskedParams:
     dual_cache: bool = True
     vicinity_refresh: bool = False
     window_length: int = 0  # 0 is the whole block
-    cheap_rows: int = 512  # a step with more is bound by arithmetic, so requests share these out
+    cheap_rows: int = 512  # a step with more rows is compute-bound, so a batch shares these
     short_tail: bool = True
     tail_length: int = 96
     early_stop: bool = True
     end_needs_full_pass: bool = False  # stale K/V makes the model too sure that the reply ends
-    when_crowded: dict[str, Any] = field(default_factory=dict)  # other values for some of these
+    when_crowded: dict[str, Any] = field(default_factory=dict)  # overrides for a large batch

@@ -52,13 +52,13 @@ def for_batch_size(params: MaskedParams, batch_size: int) -> MaskedParams:
     return replace(params, **params.when_crowded) if batch_size >= CROWD else params
 
 
-def window(
+def recomputed(
     params: MaskedParams, block: range, readers: Ints, stale: Ints, least: int, batch_size: int
 ) -> range:
-    """All are positions. `readers` predict the block's masks, and `stale` were just committed.
+    """Returns the positions that a cached step recomputes: the window of `--window-length`.
 
-    It covers what is stale, and looks further ahead the more the last step settled. Its width is
-    a multiple of the window length, so that few graphs serve all steps.
+    `readers` predict the block's masks, and `stale` were just committed. The window covers those,
+    and grows with their number. It is a multiple of the window length, so that few graphs serve.
     """
     share = max(params.cheap_rows // batch_size, _NARROWEST)
     if not params.window_length and share >= len(block):

@@ -27,9 +27,8 @@ class Slots:
         self.tokens[slots[chosen]] = result.drawn[chosen]
         if (count := self._top_logprobs) is not None:
             for row in np.flatnonzero(chosen).tolist():
-                self.reply.logprobs[slots[row]] = TokenLogprobs.of(
-                    result, row, result.confidence[row], count
-                )
+                logprobs = TokenLogprobs.of(result, row, result.confidence[row], count)
+                self.reply.logprobs[slots[row]] = logprobs
 
     def advance(self, choose: Choose = lambda *_: None) -> None:
         """Gives the reply all that is final now. `choose` counts slots from the reply's end."""
@@ -41,7 +40,7 @@ class Slots:
         path = follow(self._matcher, ahead, ahead != self._mask, len(ahead), choose)
         count = len(path.tokens)
         expected = (guesses[:count] == path.tokens) | (guesses[:count] == self._mask)
-        if path.overruled or not expected.all():  # later slots were to continue another text
+        if path.overruled or not expected.all():  # later slots assumed another text, so reopen them
             ahead[count:] = guesses[count:] = self._mask
         ahead[:count] = path.tokens
         self.reply.extend(ahead[:count], path.supplied, complete=self._matcher.complete)
@@ -50,9 +49,8 @@ class Slots:
         start = len(self.reply.tokens)
         shown = slice(start, start + self._first_mask(self._guesses[start:]))
         settled = (self.tokens[shown] != self._mask) & (self._matcher is None)
-        return Draft(
-            self._guesses[shown].tolist(), self._confidence[shown].tolist(), settled.tolist()
-        )
+        guesses, confidence = self._guesses[shown], self._confidence[shown]
+        return Draft(guesses.tolist(), confidence.tolist(), settled.tolist())
 
     def _first_mask(self, tokens: Ints) -> int:
         found = np.flatnonzero(tokens == self._mask)

@@ -93,9 +93,8 @@ class Engine:
                     self._idle = news.idle and not self._jobs
                     self._measured(news.gpus, news.cache_bytes)
                 elif isinstance(news, Progress | Failed) and news.job in self._jobs:
-                    self._jobs[news.job].put_nowait(
-                        news.error if isinstance(news, Failed) else news
-                    )
+                    inbox = self._jobs[news.job]
+                    inbox.put_nowait(news.error if isinstance(news, Failed) else news)
         except EngineLost as lost:
             self.ready = False
             for inbox in self._jobs.values():
@@ -107,11 +106,9 @@ class Engine:
         await self._child.stop()
 
     async def _watch(self) -> FromEngine:
-        """Counts ticks rather than time, so that a pause of our own is not held against it."""
-        silence = 0.0
-        while silence < (
-            min(_IDLE_SILENCE_SECONDS, self._step_timeout) if self._idle else self._step_timeout
-        ):
+        """Waits for a message. It counts ticks, so that our own pauses never look like a hang."""
+        silence, when_idle = 0.0, min(_IDLE_SILENCE_SECONDS, self._step_timeout)
+        while silence < (when_idle if self._idle else self._step_timeout):
             try:
                 async with asyncio.timeout(_TICK_SECONDS):
                     return await self._child.receive()

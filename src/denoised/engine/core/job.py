@@ -24,7 +24,7 @@ class Job:
         self._cached: tuple[list[bytes], KVCache] | None = None
 
     def begin(self, decoders: Decoders | None, batch_size: Callable[[], int]) -> Progress:
-        """A grammar may force the whole reply, so that it ends without a step."""
+        """Makes the decoder. If a grammar forces the whole reply, this already finishes it."""
         task, cached_tokens = self.start.task, 0
         if task.cache_owner is not None and isinstance(self.context, KVCache):
             began = time.monotonic()

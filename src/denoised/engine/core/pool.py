@@ -40,7 +40,7 @@ class ContextPool:
         if start.warm_context is None:
             context.free()
             self._forget(start.job)
-        elif self._load.clear or not finished:  # a mask hides any number, but not NaN
+        elif self._load.clear or not finished:  # a failed job can leave NaN, which no mask hides
             context.clear()
 
     def _forget(self, job: int) -> None:

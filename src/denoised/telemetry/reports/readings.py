@@ -35,9 +35,8 @@ class Readings:
         return cls(found.get(HOST) or monitor.host(), gpu, description, len(monitor.gpus), policy)
 
     def os_memory(self) -> Json:
-        return sized("os_total_physical", self.host.total) | sized(
-            "os_available_physical", self.host.free
-        )
+        host = self.host
+        return sized("os_total_physical", host.total) | sized("os_available_physical", host.free)
 
     def adapter(self) -> Json:
         return {

@@ -110,7 +110,7 @@ class ResponsesBody(Conversation, GenerationBody):
 
     @cached_property
     def functions(self) -> dict[str, tuple[str | None, Function]]:
-        """By the name that the model sees: its own, unless two namespaces have it."""
+        """The tools, by the name that the model sees. It has a namespace only if it must."""
         found = list(self._functions())
         uses = Counter(function.name for _, function in found)
         return {
@@ -128,18 +128,14 @@ class ResponsesBody(Conversation, GenerationBody):
         return self.request_for([chat], tools=self.calls(functions), top_logprobs=top)
 
     def format_constraints(self) -> list[Constraint]:
-        return (
-            self.text.format.as_constraints("text.format") if self.text and self.text.format else []
-        )
+        given = self.text.format if self.text else None
+        return given.as_constraints("text.format") if given else []
 
     def _functions(self) -> Iterator[tuple[str | None, Function]]:
         left_out = set()
         for index, tool in enumerate(self.tools):
-            space = (
-                validated(_Namespace, tool, "tools", index)
-                if tool.get("type") == "namespace"
-                else None
-            )
+            is_namespace = tool.get("type") == "namespace"
+            space = validated(_Namespace, tool, "tools", index) if is_namespace else None
             for each in space.tools if space else [tool]:
                 if (kind := each.get("type", "function")) == "function":
                     yield space.name if space else None, validated(Function, each, "tools", index)
@@ -168,22 +164,17 @@ class ResponsesBody(Conversation, GenerationBody):
                         messages.append(Message(role=said.role, content=said.content))
                 case "reasoning":
                     thought = validated(_Thought, item, "input", index)
-                    own_turn().reasoning_content = "".join(
-                        p.text for p in thought.content or thought.summary
-                    )
+                    parts = thought.content or thought.summary
+                    own_turn().reasoning_content = "".join(part.text for part in parts)
                 case "function_call":
                     call = validated(
                         _FunctionCall, item, "input", index, json_budget=self._json_budget
                     )
                     turn = own_turn()
-                    called = Called(
-                        name=shown_as.get((call.namespace, call.name), call.name),
-                        arguments=call.arguments,
-                    )
-                    turn.tool_calls = [
-                        *(turn.tool_calls or []),
-                        Call(id=call.call_id, function=called),
-                    ]
+                    name = shown_as.get((call.namespace, call.name), call.name)
+                    called = Called(name=name, arguments=call.arguments)
+                    turn.tool_calls = turn.tool_calls or []
+                    turn.tool_calls.append(Call(id=call.call_id, function=called))
                 case "function_call_output":
                     result = validated(_FunctionOutput, item, "input", index)
                     messages.append(
