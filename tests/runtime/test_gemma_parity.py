@@ -7,6 +7,7 @@ import pytest
 
 from denoised.decoding.canvas.decoder import CanvasDecoder
 from denoised.decoding.canvas.method import CanvasMethod
+from denoised.decoding.method import Setup
 from denoised.decoding.task import Task, Traits
 from denoised.models import diffusion_gemma
 from denoised.models.experts import Router
@@ -99,7 +100,7 @@ def decoder_with_the_recorded_draws():
     )
     traits = Traits(288, frozenset(), step_rows=100)
     return CanvasDecoder(
-        Task(EXPECTED.prompt.astype(np.int32), 24, 0, sampler, traits), sampler, rng
+        Task(EXPECTED.prompt.astype(np.int32), 24, 0, sampler, traits), sampler, rng, Setup()
     )
 
 
