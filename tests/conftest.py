@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -52,6 +53,12 @@ def toy_file():
 def published_file(tmp_path_factory):
     """Gives a file of a published model's shapes, with a hole where its weights would be."""
     return partial(published.model_file, folder=tmp_path_factory.mktemp("published"), sparse=True)
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(200) as pool:
+        yield pool
 
 
 @pytest.fixture

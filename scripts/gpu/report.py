@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
-from denoised import __version__, system
+from denoised import __version__, cpus
 from denoised.footprint import MIB
 from denoised.runtime.devices import choose_gpus
 from denoised.telemetry.logs import configure_logs
@@ -64,7 +64,7 @@ def write_report(path: Path, parts: Sequence[str], models: Path, folder: Path) -
     card, all_passed = gpus[0].reading(), True
     path.write_text("")
     say(f"# denoised {__version__} on {card.description} ({card.total // MIB} MiB)\n")
-    say(f"{time.strftime('%Y-%m-%d')}; {gpus[0].library}; {system.usable_cores()} cores;")
+    say(f"{time.strftime('%Y-%m-%d')}; {gpus[0].library}; {cpus.usable_cores()} cores;")
     say(f"llama-cpp-python {version('llama-cpp-python')}; Python {platform.python_version()}.")
     benchmarks = Benchmarks(gpus[0], models, folder)
     with ThreadPoolExecutor() as writers:  # the models are written while the tests run

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from statistics import mean
 
-from denoised import system
+from denoised import cpus
 from denoised.cli.bench.prompts import QUESTIONS, prompt
 from denoised.fetch.starter import starter_path
 from scripts.support.server import Server
@@ -25,7 +25,7 @@ def peer_seconds(text, prompt_tokens, limit):
     """By its own clock, which starts after loading. Its sequence is its batch."""
     length = prompt_tokens + limit
     flags = {
-        "-m": starter_path(), "-p": text, "-t": system.usable_cores(), "-ngl": 99,
+        "-m": starter_path(), "-p": text, "-t": cpus.usable_cores(), "-ngl": 99,
         "-c": length, "-b": length, "-ub": length,
         "--diffusion-block-length": length, "--diffusion-steps": limit,
     }  # fmt: skip

@@ -20,10 +20,15 @@ DenoisedError
     │   ├── NotReady
     │   ├── Restarting
     │   └── Draining
+    ├── DeadlineExceeded
     ├── GenerationFailed
     │   └── EngineLost
     └── ClientLeft
 """
+
+import traceback
+
+import structlog
 
 
 class DenoisedError(Exception):
@@ -124,6 +129,10 @@ class Draining(Unavailable):
     code = "shutting_down"
 
 
+class DeadlineExceeded(RequestError):
+    code = "deadline_exceeded"
+
+
 class GenerationFailed(RequestError):
     code = "generation_failed"
 
@@ -134,3 +143,16 @@ class EngineLost(GenerationFailed):
 
 class ClientLeft(RequestError):
     code = "cancelled"
+
+
+def as_request_error(error: BaseException) -> RequestError:
+    """Returns the error that a client gets. An unexpected one is logged."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, RequestError):
+        return error
+    # Its message could quote the request, so only its type and its place are logged.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    kind = type(error).__name__
+    structlog.get_logger().error(f"a request failed with {kind}\nTraceback:\n{frames}")
+    return GenerationFailed("the server failed unexpectedly; its log has the cause")

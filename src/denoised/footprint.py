@@ -60,6 +60,8 @@ class Footprint:
     mapped: int  # the host's share of the weights that the system counts as reclaimable
     context: Curve
     compute_buffer: Curve  # for the largest step of a sequence; all requests share it
+    vocabulary_size: int = 0
+    paused_row: int = 0  # host bytes for each token of a full pass that waits between two layers
 
     def pool(self, size: int, tokens: int) -> Bytes:
         """Returns the bytes of `size` contexts, plus the compute buffer reserved for them."""
@@ -74,8 +76,9 @@ class Footprint:
         def charged(sizes: Bytes, spared: int = 0) -> Bytes:
             return sizes + Bytes({HOST: max(sizes[gpu] - spared, 0)})
 
-        context, compute_buffer = self.context.map(charged), self.compute_buffer.map(charged)
-        return Footprint(charged(self.weights, carve_out), self.mapped, context, compute_buffer)
+        context, buffer = self.context.map(charged), self.compute_buffer.map(charged)
+        weights = charged(self.weights, carve_out)
+        return replace(self, weights=weights, context=context, compute_buffer=buffer)
 
     def on_any_card(self, gpu: str, largest_upload: int) -> "Footprint":
         """Turns a compute buffer that was sized with the CPU's graphs into a bound for a GPU's.

@@ -12,7 +12,8 @@ Floats = NDArray[np.float32]
 
 # Far below any logit, yet finite, so that no arithmetic on it gives NaN.
 NEVER = -1e9
-_HOST_CHUNK = 16
+HOST_CHUNK = 16  # rows that NumPy samples at once
+MOST_HOST_OUTPUTS = 512  # rows of logits that a llama.cpp context holds; more take another pass
 
 
 class Attention(Enum):
@@ -116,7 +117,7 @@ def host_output(logits: Floats, spec: SampleSpec | None) -> Output:
 
 def sample(logits: Floats, spec: SampleSpec) -> SampleResult:
     """Samples in NumPy, a few rows at a time. It is the plain path of the sampler graph."""
-    chunks = (slice(at, at + _HOST_CHUNK) for at in range(0, len(logits), _HOST_CHUNK))
+    chunks = (slice(at, at + HOST_CHUNK) for at in range(0, len(logits), HOST_CHUNK))
     return joined([_sample(logits[rows].copy(), spec[rows]) for rows in chunks])
 
 

@@ -14,10 +14,7 @@ from multiprocessing import get_context, resource_tracker
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
 import structlog
-
-from denoised import cgroups
 
 Result = TypeVar("Result")
 
@@ -42,13 +39,6 @@ def release_pages(pages: mmap.mmap, offset: int, size: int) -> None:
     if hasattr(mmap, "MADV_DONTNEED"):
         start = offset - offset % mmap.PAGESIZE
         pages.madvise(mmap.MADV_DONTNEED, start, size + offset - start)
-
-
-def usable_cores() -> int:
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    return min([cores, *cgroups.cpu_quotas()])
 
 
 def leave_signals_to_parent() -> None:

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from denoised.admission.gate import MOST_PASSES, Gate, Reading, Rules, Ticket
 from denoised.admission.queue import Queue
-from denoised.errors import NeverFits, QueueFull
+from denoised.errors import NeverFits, OutOfMemory, QueueFull
 from denoised.footprint import Bytes
 
 BUDGET, MARGIN = Bytes(host=10, gpu=20), 2
@@ -164,3 +164,65 @@ def test_a_waiter_wakes_when_another_program_frees_memory():
         return queue.gate.running == [waiter]
 
     assert asyncio.run(scenario())
+
+
+def test_a_head_that_waits_only_for_other_programs_holds_up_nobody_and_is_refused():
+    async def scenario():
+        rules = Rules(BUDGET, pool_size=1, starved_seconds=1.5)
+        queue = Queue(Gate(rules, lambda: {"gpu": Reading(24, 3)}))
+        head, warm = ticket(10), ticket(pooled=True)
+        queue.join([head])
+        queue.join([warm])
+        waking = asyncio.create_task(queue.keep_waking())
+        await asyncio.wait_for(queue.turn(warm), 60)
+        assert (queue.gate.waiting, queue.gate.running) == ([head], [warm])
+        with pytest.raises(OutOfMemory, match="other programs"):
+            await asyncio.wait_for(queue.turn(head, patient=True), 60)
+        waking.cancel()
+
+    asyncio.run(scenario())
+
+
+def test_a_head_that_waits_for_our_own_requests_still_holds_the_queue():
+    gate = Gate(Rules(BUDGET, pool_size=1), lambda: {"gpu": Reading(24, 12)})
+    _, head, warm = (offer(gate, each) for each in (ticket(6), ticket(10), ticket(pooled=True)))
+    assert [each.waits_for for each in (head, warm)] == ["free_memory", "queue_order"]
+    assert not head.starved
+
+
+@pytest.mark.parametrize(
+    ("rules", "size"),
+    [
+        (Rules(BUDGET, pool_size=4), {"pooled": True}),
+        (Rules(BUDGET, max_running=4), {}),
+        (Rules(BUDGET), {"gpu": 5}),
+    ],
+)
+def test_the_choices_of_a_request_leave_a_place_for_others(rules, size):
+    gate, choices = Gate(rules), [ticket(**size) for _ in range(6)]
+    gate.arrive(choices)
+    assert gate.admit() == choices[:3]
+    first, second = offer(gate, ticket(**size)), offer(gate, ticket(**size))
+    assert (first in gate.running, gate.waiting) == (True, [choices[3], second])
+    gate.leave(choices[0])
+    assert gate.admit() == [second]
+    for each in (first, second, *choices[1:3]):
+        gate.leave(each)
+    assert gate.admit() == choices[3:]
+
+
+def test_choices_take_turns_with_other_requests_and_one_place_in_the_queue():
+    gate, order = Gate(Rules(BUDGET, max_running=1, max_waiting=2)), []
+    ours, theirs = ([ticket() for _ in range(128)] for _ in range(2))
+    for choices in (ours, theirs):
+        gate.arrive(choices)
+        gate.admit()
+    with pytest.raises(QueueFull):
+        offer(gate, ticket())
+    while gate.running:
+        assert len(gate.waiting) <= 2
+        order.append(gate.running[0])
+        gate.leave(order[-1])
+        gate.admit()
+    assert order[:6] == [ours[0], ours[1], theirs[0], ours[2], theirs[1], ours[3]]
+    assert len(order) == 256

@@ -1,14 +1,21 @@
 """The step loop under load, on a real back end."""
 
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
 import pytest
 
+from denoised.decoding.masked.method import MaskedMethod
 from denoised.decoding.task import Task
+from denoised.engine.core import schedule
 from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
-from denoised.engine.messages import Load, Start
+from denoised.engine.messages import Failed, Load, Start
 from denoised.models.description import describe
 from denoised.runtime.graph_backend import MOST_REQUESTS
 from denoised.settings import Settings
+from denoised.steps import SampleSpec
 from scripts.support.backends import bidirectional, loaded, some_tokens
 
 PROMPT, BLOCK = 10, 16
@@ -58,3 +65,78 @@ def test_a_full_batch_needs_no_more_compute_buffer_than_is_reserved(tiny_file, r
         needed = trial.layers.measure() + trial.store.sizes()
         trial.free()
     assert needed.total() <= reserved.total()
+
+
+def task_of(path, prompt, **options):
+    model = describe(path)
+    method, traits = model.method(Settings(**options)), model.traits(model.load_vocabulary())
+    return Task(some_tokens(prompt), 8, 0, method, traits)
+
+
+def run_all(backend, tasks, **options):
+    """The news of these jobs, in order."""
+    news, pool = [], ContextPool(backend, Load(len(tasks), 512))
+    loop = Loop(backend, pool, news.append, batching=True, **options)
+    for number, task in enumerate(tasks):
+        loop.handle(Start(number, task, number, 512, 512))
+    while loop.busy:
+        loop.step()
+    return news
+
+
+def tokens_of(news, job):
+    return [token for each in news if each.job == job for token, _ in each.tokens]
+
+
+def test_others_step_between_the_parts_of_a_long_pass_and_no_reply_changes(tiny_file, monkeypatch):
+    tasks = [task_of(tiny_file, length) for length in (400, 200, 5)]
+    with loaded(tiny_file) as (backend, _):
+        monkeypatch.setattr(schedule, "_MANY_ROWS", 9999)
+        plain = run_all(backend, tasks)
+        monkeypatch.setattr(schedule, "_MANY_ROWS", 128)
+        for name in ("_LONG_SECONDS", "_PART_SECONDS"):
+            monkeypatch.setattr(schedule, name, 0)
+        cut = run_all(backend, tasks)
+    first_steps = [each.job for each in cut if each.stats.steps == 1]
+    assert first_steps == [2, 0, 1]
+    for job in range(3):
+        assert tokens_of(cut, job) == tokens_of(plain, job) != []
+
+
+@pytest.mark.parametrize("name", ["graph", "llama"])
+def test_a_step_is_aborted_only_when_nobody_wants_it(tiny_file, name):
+    def cancelled():
+        return gone if next(calls) >= 5 else set()
+
+    tasks = [task_of(tiny_file, 60)] * (2 if name == "graph" else 1)
+    with loaded(tiny_file, backend=name) as (backend, _):
+        gone, calls = {0, 1}, count()
+        news = run_all(backend, tasks, cancelled=cancelled)
+        assert [type(each) for each in news[len(tasks) :]] == [Failed] * len(tasks)
+        assert next(calls) == 6
+        gone, calls = {1}, count()
+        assert len(tokens_of(run_all(backend, tasks, cancelled=cancelled), 0)) == 8
+
+
+@pytest.mark.parametrize("where", ["start", "step", "decoder"])
+def test_an_exception_fails_only_its_own_request(tiny_file, where):
+    good = task_of(tiny_file, 10)
+    bad = {
+        "start": replace(good, seed=-1),
+        "step": replace(good, method=Misshapen()),
+        "decoder": replace(good, method=replace(good.method, ranking="unknown")),
+    }[where]
+    with loaded(tiny_file) as (backend, _):
+        alone, news = run_all(backend, [good]), run_all(backend, [good, bad])
+    assert tokens_of(news, 0) == tokens_of(alone, 0) != []
+    (failed,) = (each for each in news if isinstance(each, Failed))
+    assert (failed.job, failed.error.code) == (1, "generation_failed")
+
+
+class Misshapen(MaskedMethod):
+    """Gives its step random numbers of the wrong shape."""
+
+    def decoder(self, task, setup):
+        decoder, spec = super().decoder(task, setup), SampleSpec(uniforms=np.ones((4, 3)))
+        decoder.steps = lambda: iter([replace(bidirectional(task.prompt), sampling=spec)])
+        return decoder

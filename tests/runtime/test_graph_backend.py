@@ -140,3 +140,24 @@ def test_a_last_layer_of_few_rows_equals_one_of_all(tiny_file):
     with loaded(tiny_file) as (backend, context):
         found = logits_of(backend, context, Segment(tokens, 0, 100, Attention.BIDIRECTIONAL, few))
     assert np.abs(found - full_pass(tiny_file, tokens)[few]).max() < 0.02
+
+
+@pytest.mark.parametrize("outputs", [3, 100])
+def test_a_pass_in_parts_equals_a_whole_one_whatever_runs_between(tiny_file, outputs):
+    tokens = some_tokens(100)
+    segment = replace(bidirectional(tokens), outputs=np.arange(outputs, dtype=np.int32))
+    with loaded(tiny_file) as (backend, context):
+        other, whole = backend.new_context(256), logits_of(backend, context, segment)
+        for between in (
+            lambda: None,
+            lambda: logits_of(backend, other, bidirectional(tokens[::-1].copy())),
+            lambda: backend.run_layers(other, bidirectional(tokens[:50]), range(1)),
+            lambda: (backend.reserve(512), backend.reserve(256)),
+        ):
+            context.clear()
+            for layer in range(backend.layers):
+                between()
+                output = backend.run_layers(context, segment, range(layer, layer + 1))
+            assert np.array_equal(output.logits(segment.outputs), whole)
+        other.free()
+    assert backend.layers == 3

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from denoised.decoding.method import every_row
+from denoised.runtime import head
+from denoised.runtime.sampler_graph import SamplerShape
 from denoised.runtime.scheduler import Scheduler
 from denoised.steps import Adjustment, Attention, SampleSpec, Segment, sample
 from scripts.support.backends import bidirectional, loaded, some_tokens
@@ -97,3 +99,17 @@ def test_a_steady_step_builds_no_graph_and_launches_two_for_each_chunk(
         for context in contexts:
             context.free()
     assert counts == {"compute": 4 * (1 + 2 * chunks)}
+
+
+def test_many_adjusted_logits_make_smaller_chunks_with_the_same_samples(tiny_file, monkeypatch):
+    rng, tokens = np.random.default_rng(1), np.arange(100, dtype=np.int32)
+    change = Adjustment(tokens, 3 * rng.standard_normal(100, np.float32), np.ones(100, np.float32))
+    segment = replace(bidirectional(some_tokens(20)), sampling=SampleSpec(adjustment=change))
+    shapes, of = [], SamplerShape.of
+    with loaded(tiny_file) as (backend, context):
+        (plain,) = backend.run([(context, segment)])
+        monkeypatch.setattr(head, "_MOST_ADJUSTED", 512)
+        monkeypatch.setattr(SamplerShape, "of", lambda each: shapes.append(of(each)) or shapes[-1])
+        (found,) = backend.run([(context, segment)])
+    assert [(each.rows, each.adjusted) for each in shapes] == [(5, 512)] * 4
+    assert found.samples.best.tolist() == plain.samples.best.tolist()

@@ -16,12 +16,6 @@ TIGHT = ["--bytes-per-token", 65536, "--model-memory-mb", 10, "--memory-safety-m
 TIGHT += ["--memory-limit-mb", 180]
 
 
-@pytest.fixture
-def threads():
-    with ThreadPoolExecutor(200) as pool:
-        yield pool
-
-
 def test_the_head_waits_nobody_passes_and_memory_says_why(serve, threads):
     server = serve(*TIGHT, "--context-pool-size", 0)
     assert server.memory()["largest_context_now"] == 2560

@@ -13,6 +13,9 @@ from denoised.settings.admission import LARGEST_POOL, USUAL_POOL_SIZE
 
 _DEFAULT_REQUEST_TOKENS = 512
 
+_INDEX_BYTES_A_TOKEN = 800  # of the vocabulary, in the engine's tokeniser and grammar index
+_SMALL_ARRAYS = 4 * MIB  # a context's own overhead covers this much of each kind
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -72,9 +75,19 @@ class Budget:
         return self.pool - self.footprint.standing_compute_buffer(self.pool_size, self.pool_tokens)
 
     @cached_property
+    def grammar_index(self) -> Bytes:
+        """A figure that the user gives for the model includes it."""
+        computed = Bytes({HOST: _INDEX_BYTES_A_TOKEN * self.footprint.vocabulary_size})
+        return self._instead(computed, 0 if self.settings.model_memory_mb else None)
+
+    @cached_property
+    def loaded(self) -> Bytes:
+        return self.model + self.pool + self.grammar_index
+
+    @cached_property
     def standing(self) -> Bytes:
         """What an idle server takes, with its margin."""
-        return self.model + self.pool + Bytes(dict.fromkeys(self.totals, self.margin))
+        return self.loaded + Bytes(dict.fromkeys(self.totals, self.margin))
 
     @cached_property
     def for_requests(self) -> Bytes:
@@ -83,8 +96,14 @@ class Budget:
     def fresh_cost(self, context: int, needed: int, widest_batch: int = 0) -> Bytes:
         standing = self.footprint.standing_compute_buffer(self.pool_size, self.pool_tokens)
         growth = self.footprint.compute_buffer.at(needed) - standing
-        computed = self.footprint.context.at(context) + growth
+        computed = self.footprint.context.at(context) + growth + self._paused_pass(needed)
         return self._per_token(computed, max(context, widest_batch)) + self.base
+
+    def warm_cost(self, needed: int) -> Bytes:
+        return self._per_token(self._paused_pass(needed), 0) + self.base
+
+    def _paused_pass(self, tokens: int) -> Bytes:
+        return host_arrays(tokens * self.footprint.paused_row)
 
     def largest_fresh(self, room: Bytes, longest: int) -> int:
         """The most tokens of a full, fresh context that fits this room."""
@@ -100,6 +119,7 @@ class Budget:
             max_running=1 if settings.serialize_generation else max(settings.max_concurrent, 0),
             max_waiting=settings.max_queue_requests,
             max_waiting_bytes=settings.max_queue_memory_mb * MIB,
+            starved_seconds=settings.free_memory_timeout,
             fifo=settings.fifo_queue,
         )
 
@@ -114,6 +134,10 @@ class Budget:
         whole = self.of_primary(self.totals)
         shares = {name: given * self.totals[name] // whole for name in self.primary}
         return Bytes({**computed, **shares})
+
+
+def host_arrays(size: int) -> Bytes:
+    return Bytes({HOST: size}) - Bytes({HOST: _SMALL_ARRAYS})
 
 
 def plan_budget(
@@ -156,7 +180,8 @@ def hopeless(budget: Budget) -> str | None:
     """Why no request could ever run, if that is so."""
     smallest = budget.base if budget.pool_size else budget.fresh_cost(1, 1)
     for name, limit in budget.limits.items():
-        model, requests = budget.model[name], budget.pool[name] + smallest[name]
+        model = budget.model[name] + budget.grammar_index[name]
+        requests = budget.pool[name] + smallest[name]
         if model + requests + budget.margin > limit:
             advice = "a smaller quant or pool" if name == HOST else "-ngl auto or --cpu-moe"
             return (

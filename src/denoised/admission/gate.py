@@ -1,11 +1,12 @@
 """Decides which requests may run now. It uses no clock, no event loop and no model."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from denoised.errors import NeverFits, QueueFull
-from denoised.footprint import HOST, MIB, Bytes
+from denoised.footprint import HOST, MIB, Bytes, times
 
 # Without FIFO, a request that has been overtaken this many times blocks all behind it.
 MOST_PASSES = 8
@@ -13,6 +14,7 @@ MOST_PASSES = 8
 Obstacle = Literal[
     "engine", "concurrency", "context_pool", "memory_limit", "free_memory", "queue_order"
 ]
+_MEMORY = ("memory_limit", "free_memory")
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,10 @@ class Rules:
     budget: Bytes  # what requests may take of each device, all together
     margin: int = 0
     pool_size: int = 0
-    max_running: int = 0  # 0 is no limit, here and in the next two
+    max_running: int = 0  # 0 is no limit, here and in the next three
     max_waiting: int = 0
     max_waiting_bytes: int = 0
+    starved_seconds: float = 0  # how long a request may wait for other programs' memory
     fifo: bool = True
     cache_limit: int = 0  # of the prompt cache, in bytes; below 0 is no limit
 
@@ -49,6 +52,10 @@ class Ticket:
     waited_for: set[Obstacle] = field(default_factory=set)
     passes: int = 0
     allocated_at: float | None = None  # readings taken later include its cost
+    starved: bool = False  # other programs leave too little memory for it, even if it ran alone
+    may_be_passed: bool = False  # it has been starved for a while
+    # The choices of a request that have not joined the queue yet. They all share this one list.
+    unqueued: list["Ticket"] = field(default_factory=list, repr=False)
 
 
 class Gate:
@@ -63,23 +70,29 @@ class Gate:
         self.reserved = Bytes()
 
     def arrive(self, tickets: list[Ticket]) -> None:
-        """Queues the choices of one request, all or none. Call `admit` before, and after."""
+        """Queues a request. Call `admit` before, and after.
+
+        Its choices take one place in the queue: each joins the end once the one before is admitted.
+        """
         for ticket in tickets:
             self._refuse_if_impossible(ticket.cost)
-        if self._obstacle(tickets[0]) or self.is_held_back:
-            self._refuse_if_full(tickets[0])
+        first, *later = tickets
+        if self._obstacle(first) or self.is_held_back or (later and self.waiting):
+            self._refuse_if_full(first)
         for ticket in tickets:
             ticket.number, ticket.place = self.next_number, len(self.waiting)
+            ticket.unqueued = later
             self.next_number += 1
-            self.waiting.append(ticket)
+        self.waiting.append(first)
 
     def admit(self) -> list[Ticket]:
         """Admits every ticket that may run now, and records what the others wait for."""
-        admitted: list[Ticket] = []
-        passed: list[Ticket] = []
+        admitted, passed, unseen = list[Ticket](), list[Ticket](), deque(self.waiting)
         blocked = False
-        for ticket in self.waiting:
+        while unseen:
+            ticket = unseen.popleft()
             ticket.waits_for = "queue_order" if blocked else self._obstacle(ticket)
+            ticket.starved = ticket.waits_for in _MEMORY and self._is_starved(ticket)
             if ticket.waits_for:
                 ticket.waited_for.add(ticket.waits_for)
                 passed.append(ticket)
@@ -87,6 +100,8 @@ class Gate:
                 continue
             self._reserve(ticket)
             admitted.append(ticket)
+            if ticket.unqueued:
+                unseen.append(ticket.unqueued.pop(0))
             for earlier in passed:
                 earlier.passes += 1
             blocked = any(map(self._holds_back, passed))
@@ -96,6 +111,8 @@ class Gate:
     def leave(self, ticket: Ticket) -> None:
         if ticket in self.waiting:
             self.waiting.remove(ticket)
+        elif ticket in ticket.unqueued:
+            ticket.unqueued.remove(ticket)
         elif ticket in self.running:
             self.running.remove(ticket)
             self.reserved -= ticket.cost
@@ -108,13 +125,7 @@ class Gate:
         by_accounting = Bytes({name: size - self.reserved[name] for name, size in budget.items()})
         by_readings = Bytes(by_accounting)
         for name, reading in self._readings().items():
-            unseen = sum(
-                ticket.cost[name]
-                for ticket in self.running
-                if ticket.allocated_at is None or ticket.allocated_at >= reading.taken_at
-            )
-            available = reading.free + reading.reclaimable - unseen
-            by_readings[name] = max(available - self.rules.margin, 0)
+            by_readings[name] = max(self._free(name, reading), 0)
         return {"memory_limit": by_accounting, "free_memory": by_readings}
 
     def room(self) -> Bytes:
@@ -125,6 +136,20 @@ class Gate:
         """The prompt cache may have only what the running requests leave."""
         room, limit = self.room()[HOST], self.rules.cache_limit
         return room if limit < 0 else min(room, limit)
+
+    def _free(self, device: str, reading: Reading) -> int:
+        unseen = sum(
+            ticket.cost[device]
+            for ticket in self.running
+            if ticket.allocated_at is None or ticket.allocated_at >= reading.taken_at
+        )
+        return reading.free + reading.reclaimable - unseen - self.rules.margin
+
+    def _is_starved(self, ticket: Ticket) -> bool:
+        return any(
+            ticket.cost[name] > max(self._free(name, reading) + self.reserved[name], 0)
+            for name, reading in self._readings().items()
+        )
 
     def _refuse_if_impossible(self, cost: Bytes) -> None:
         for name, size in cost.items():
@@ -147,13 +172,22 @@ class Gate:
     def _obstacle(self, ticket: Ticket) -> Obstacle | None:
         if not self.open:
             return "engine"
-        if 0 < self.rules.max_running <= len(self.running):
+        # A request's further choices leave room for one more like them, which is for others.
+        count = 1 + self._has_running_choice(ticket)
+        if 0 < self.rules.max_running < len(self.running) + count:
             return "concurrency"
-        if ticket.pooled and not self.free_contexts:
+        if ticket.pooled and len(self.free_contexts) < count:
             return "context_pool"
-        return next((name for name, room in self.rooms().items() if ticket.cost - room), None)
+        cost = times(ticket.cost, count)
+        return next((name for name, room in self.rooms().items() if cost - room), None)
+
+    def _has_running_choice(self, ticket: Ticket) -> bool:
+        return any(each.unqueued is ticket.unqueued for each in self.running)
 
     def _holds_back(self, ticket: Ticket) -> bool:
+        """Whether those behind it must wait. They need not if their waiting would not help it."""
+        if ticket.may_be_passed or self._has_running_choice(ticket):
+            return False
         return self.rules.fifo or ticket.passes >= MOST_PASSES
 
     def _reserve(self, ticket: Ticket) -> None:

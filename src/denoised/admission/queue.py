@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 from denoised.admission.gate import Gate, Ticket
-from denoised.errors import QueueFull, QueueTimeout
+from denoised.errors import OutOfMemory, QueueFull, QueueTimeout
 from denoised.footprint import Bytes
 
 _RECHECK_SECONDS = 0.25  # other programs free memory too, and do not say so
+_STALE_READING_SECONDS = 0.75  # until readings show what a request that has left gave back
 _LONGEST_RETRY_AFTER = 60  # the OpenAI SDK ignores a longer one
 
 
@@ -19,8 +20,9 @@ class Queue:
     def __init__(self, gate: Gate, timeout: float | None = None) -> None:
         self.gate = gate
         self._timeout = timeout
-        self._admitted: dict[Ticket, asyncio.Event] = {}
+        self._decided: dict[Ticket, asyncio.Event] = {}
         self._admitted_at: dict[Ticket, float] = {}
+        self._starved_at: dict[Ticket, float] = {}
         self._service_times: deque[float] = deque([1.0], maxlen=32)
         self._most_room = Bytes()
         self.peak_reserved, self.peak_waiting = Bytes(), Bytes()
@@ -35,16 +37,26 @@ class Queue:
             error.retry_after = self.retry_after()
             raise
         for ticket in tickets:
-            self._admitted[ticket] = asyncio.Event()
+            self._decided[ticket] = asyncio.Event()
         self.wake()
 
     async def turn(self, ticket: Ticket, *, patient: bool = False) -> None:
         """Returns when the ticket is admitted. Its timeout counts from the request's arrival."""
-        admitted, limit = self._admitted[ticket], None if patient else self._timeout
+        limit = None if patient else self._timeout
         with suppress(TimeoutError):
             async with asyncio.timeout(limit and ticket.arrived_at + limit - time.monotonic()):
-                await admitted.wait()
-        if limit and not admitted.is_set():
+                await self._decided[ticket].wait()
+        if ticket in self._admitted_at:
+            return
+        if self._decided[ticket].is_set():
+            raise OutOfMemory(
+                "other programs hold the memory that this request needs, and have not freed it "
+                f"within {self.gate.rules.starved_seconds:g} s (--free-memory-timeout); "
+                "shorten it or ask for a smaller context",
+                numbers={"needed_bytes": ticket.cost.total()},
+                retry_after=self.retry_after(),
+            )
+        if limit:
             waited, limit_ms = time.monotonic() - ticket.arrived_at, round(1000 * limit)
             raise QueueTimeout(
                 f"not admitted within {limit_ms} ms: the request waited for {ticket.waits_for}",
@@ -57,7 +69,7 @@ class Queue:
 
     def leave(self, ticket: Ticket) -> None:
         self.gate.leave(ticket)
-        self._admitted.pop(ticket, None)
+        self._decided.pop(ticket, None)
         if (admitted_at := self._admitted_at.pop(ticket, None)) is not None:
             self._service_times.append(time.monotonic() - admitted_at)
         self.wake()
@@ -70,11 +82,22 @@ class Queue:
     def wake(self) -> None:
         for ticket in self.gate.admit():
             self._admitted_at[ticket] = time.monotonic()
-            self._admitted[ticket].set()
+            self._decided[ticket].set()
             self.pool_hits += ticket.pooled
             self.pool_misses += bool(self.gate.rules.pool_size) and not ticket.pooled
+        self._watch_starved()
         self.peak_reserved |= self.gate.reserved
         self.peak_waiting |= self.gate.waiting_costs
+
+    def _watch_starved(self) -> None:
+        """Lets others pass a starved request, and in the end wakes it to be refused."""
+        now, waiting = time.monotonic(), self.gate.waiting
+        self._starved_at = {t: self._starved_at.get(t, now) for t in waiting if t.starved}
+        for ticket in waiting:
+            seconds = now - self._starved_at.get(ticket, now)
+            ticket.may_be_passed = seconds > _STALE_READING_SECONDS
+            if 0 < self.gate.rules.starved_seconds < seconds:
+                self._decided[ticket].set()
 
     def room_alone(self) -> Bytes:
         """Returns the most memory that a request running alone could have had so far."""

@@ -1,8 +1,9 @@
 """How much a request may write, and the context that it gets."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from denoised.admission.budget import Budget
+from denoised.admission.budget import Budget, host_arrays
 from denoised.decoding.method import Method
 from denoised.errors import ContextLengthExceeded
 from denoised.footprint import Bytes, rounded_up
@@ -57,6 +58,8 @@ class Sizer:
         if least > ceiling:
             raise _too_long(least, ceiling, asked)
         wanted = limit or method.default_limit or self._to_the_end(prompt, unit, asked, ceiling)
+        arrays = partial(self._arrays, method)
+        room = room - arrays(min(wanted, ceiling))
         if not explicit and prompt + rounded_up(wanted, unit) > self.budget.warm_tokens:
             affordable = max(self.budget.largest_fresh(room, ceiling), self.budget.warm_tokens)
             ceiling = min(ceiling, affordable) if affordable >= least else ceiling
@@ -77,8 +80,13 @@ class Sizer:
         if not pooled and self.pool_only:
             raise _too_long(explicit, self.budget.warm_tokens, Allocation())
         fresh = self.budget.fresh_cost(n_ctx, needed, max(n_batch, n_ubatch))
-        cost = self.budget.base if pooled else fresh
+        cost = (self.budget.warm_cost(needed) if pooled else fresh) + arrays(max_tokens)
         return Size(max_tokens, needed, n_ctx, n_batch, n_ubatch, pooled, cost)
+
+    def _arrays(self, method: Method, max_tokens: int) -> Bytes:
+        """Returns what the decoder keeps on the host."""
+        row = 4 * self.budget.footprint.vocabulary_size
+        return host_arrays(method.array_bytes(max_tokens, row, logits_on_host=self.one_batch))
 
     def _ceiling(self, asked: Allocation) -> int:
         if asked.context:

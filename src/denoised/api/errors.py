@@ -20,6 +20,7 @@ _STATUS: dict[type, tuple[int, str]] = {
     errors.QueueFull: (429, "rate_limit_error"),
     errors.ClientLeft: (499, "invalid_request_error"),
     errors.Unavailable: (503, "server_error"),
+    errors.DeadlineExceeded: (504, "server_error"),
     RequestError: (500, "server_error"),
 }
 

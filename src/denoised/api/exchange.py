@@ -16,10 +16,10 @@ from denoised.api.dialects.live import LiveWriter
 from denoised.api.http.bodies import within
 from denoised.api.http.identity import caller_of
 from denoised.api.http.limiter import BodyReader
-from denoised.errors import ClientLeft, InvalidRequest, RequestError
+from denoised.errors import ClientLeft, InvalidRequest, RequestError, as_request_error
 from denoised.serving.events import Event, Usage
 from denoised.serving.request import Chat, Request
-from denoised.serving.run import Run, as_request_error
+from denoised.serving.run import Run
 from denoised.serving.service import Service
 from denoised.settings import Settings
 

@@ -105,6 +105,10 @@ class Method(ABC):
             raise InvalidRequest("suffix: this model cannot fill a hole", param="suffix")
         return self.growth_unit * may_be_cut
 
+    def array_bytes(self, max_tokens: int, logits_row: int, *, logits_on_host: bool) -> int:
+        """The most that its decoder holds in large arrays, given the bytes of a row of logits."""
+        return 0
+
     def audit_facts(self) -> AuditFacts:
         own = vars(self)
         return AuditFacts(**{f.name: own[f.name] for f in fields(AuditFacts) if f.name in own})

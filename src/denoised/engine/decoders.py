@@ -1,6 +1,7 @@
 """Makes each job's decoder, with its grammar and its thinking budget."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -23,7 +24,7 @@ class ThinkingBudget:
 
 @dataclass
 class Decoders:
-    """It is sent to the engine, which reads the vocabulary only once it needs text."""
+    """It is sent to the engine, which reads the vocabulary itself."""
 
     load_tokenizer: Callable[[], Tokenizer]
     syntax: Syntax
@@ -36,6 +37,12 @@ class Decoders:
     @cached_property
     def matchers(self) -> Matchers:
         return Matchers(self.tokenizer, self.syntax, self.traits)
+
+    def load(self) -> None:
+        """Indexes the vocabulary, which takes seconds, so that no running request waits for it."""
+        _ = self.tokenizer
+        with suppress(Exception):  # if llguidance refuses it, only requests with a grammar fail
+            _ = self.matchers
 
     def new(self, task: Task, setup: Setup, budget: ThinkingBudget | None) -> Decoder:
         setup = replace(setup, matcher=self._matcher(task.grammar))

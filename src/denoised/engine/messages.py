@@ -18,7 +18,6 @@ class Load:
     least_free: int = 0  # on each GPU, after a fresh context is made
     batching: bool = True
     decoders: Decoders | None = None  # without it, no grammars and no thinking budgets
-    reads_thoughts: bool = False  # the server has a thinking budget
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import structlog
 
+from denoised.cpus import usable_cores
 from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.footprint import Footprint, GpuReading
 from denoised.models.description import Description, describe
@@ -18,7 +19,7 @@ from denoised.runtime.graph_backend import GraphBackend
 from denoised.runtime.llama_backend import LlamaBackend
 from denoised.runtime.placement import Placement, place
 from denoised.settings import Settings
-from denoised.system import usable_cores, warn_once
+from denoised.system import warn_once
 
 log = structlog.get_logger()
 

@@ -1,6 +1,6 @@
 """The interface that both back ends offer to the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from denoised.footprint import Footprint
@@ -18,8 +18,10 @@ class Context(Protocol):
 
 class Backend(Protocol):
     name: str
-    threads: int
+    threads: int  # on the CPU; it may be changed between steps
     placement: Placement
+    layers: int  # that `run_layers` can run apart; 1 where a pass cannot be cut
+    abort: Callable[[], bool]  # asked during a long step, which fails if it is true
 
     def footprint(self, longest: int) -> Footprint:
         """Sizes for sequences of up to `longest` tokens. It needs no `load`."""
@@ -42,5 +44,11 @@ class Backend(Protocol):
 
     def run(self, work: Sequence[tuple[Any, Segment]]) -> list[Output]:
         """Runs and samples the segments as one step, each in a context from `new_context`."""
+
+    def run_layers(self, context: Any, segment: Segment, layers: range) -> Output | None:
+        """Runs the next part of one segment's pass. Other steps may run between the parts.
+
+        The last part returns the output.
+        """
 
     def free(self) -> None: ...

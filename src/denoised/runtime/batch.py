@@ -46,7 +46,9 @@ def _narrowed_size(work: Work) -> int:
 
 
 class Batch:
-    def __init__(self, graph: Graph, work: Work, *, flash: bool) -> None:
+    def __init__(self, graph: Graph, work: Work, layers: range, *, flash: bool) -> None:
+        self.layers = layers  # all, unless the pass is cut
+        self.resumed: Tensor | None = None  # the residual stream before the first of them
         self.graph = graph
         self.work = work
         self._flash = flash
@@ -161,6 +163,9 @@ class Network(Protocol):
     transposed_embeddings: Sequence[Tensor]  # empty without self-conditioning
 
     def hidden(self, batch: Batch) -> Tensor:
-        """All layers, from tokens to the residual stream after the last one."""
+        """Returns the residual stream after the last layer.
+
+        Where `layout.step_rows` is 0, it runs only `batch.layers`, from `batch.resumed` if given.
+        """
 
     def logits(self, graph: Graph, hidden: Tensor) -> Tensor: ...

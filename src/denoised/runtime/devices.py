@@ -84,10 +84,19 @@ class Device:
         backend = ggml.backend_dev_init(self.handle, None)
         if not backend:
             raise StartupError(f"cannot open the device {self.name}; try -ngl 0 for the CPU")
-        name = b"ggml_backend_set_n_threads"
-        if set_threads := self._extension(name, None, ctypes.c_void_p, ctypes.c_int):
-            set_threads(backend, threads)
+        self.set_threads(backend, threads)
         return int(backend)
+
+    def set_threads(self, backend: int, threads: int) -> None:
+        name = b"ggml_backend_set_n_threads"
+        if function := self._extension(name, None, ctypes.c_void_p, ctypes.c_int):
+            function(backend, threads)
+
+    def set_abort_callback(self, backend: int, callback: Any) -> None:
+        """ggml calls it after each operation, and ends the graph if it is true. None removes it."""
+        name = b"ggml_backend_set_abort_callback"
+        if function := self._extension(name, None, *[ctypes.c_void_p] * 3):
+            function(backend, callback, None)
 
     def _extension(self, name: bytes, *signature: Any) -> Any:
         return _extension(ggml.backend_dev_backend_reg(self.handle), name, *signature)

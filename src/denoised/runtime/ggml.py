@@ -23,6 +23,9 @@ F32, F16, Q8_0, I32 = 0, 1, 8, 26
 PRECISION_F32 = 10
 USAGE_WEIGHTS = 1
 
+# A step with fewer rows ends soon anyway, and calling into Python would slow it.
+ROWS_WORTH_ABORTING = 64
+
 LIBRARY_FOLDER = Path(
     os.environ.get("LLAMA_CPP_LIB_PATH") or Path(llama_cpp.__file__).parent / "lib"
 )

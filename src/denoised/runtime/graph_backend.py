@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+import llama_cpp
 import numpy as np
 
 from denoised.errors import UnsupportedByGraph
 from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
 from denoised.runtime.batch import Batch, Network, Work, needs_logits, signature
-from denoised.runtime.ggml import F32
+from denoised.runtime.ggml import F32, ROWS_WORTH_ABORTING
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import Graph, describe_node, shape
 from denoised.runtime.head import Head
@@ -18,7 +19,7 @@ from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.runtime.sampler_graph import SamplerShape
 from denoised.runtime.scheduler import Backends, Scheduler
-from denoised.runtime.store import TensorStore
+from denoised.runtime.store import TensorStore, read_into, write
 from denoised.runtime.weights import Weights
 from denoised.runtime.workspace import grow_cuda_pool, workspace_size
 from denoised.steps import Adjustment, Output, SampleSpec, Segment
@@ -96,6 +97,11 @@ class GraphBackend:
             raise UnsupportedByGraph(
                 f"{file.path} has the tensor {min(self._weights.unread)}, which we do not know"
             )
+        self._every_layer = range(len(self._network.layout.layers))
+        self.layers = 1 if self._network.layout.step_rows else len(self._every_layer)
+        self.abort: Callable[[], bool] = lambda: False
+        self._abort_callback = llama_cpp.ggml_abort_callback(lambda _: self.abort())
+        self._unsaved: KVCache | None = None  # whose rows wait in the head's input
         self._buffers = self._new_buffers(_SMALL_STEP)
         if flash is None and any("FLASH_ATTN" in each for each in self.declined_operations()):
             self._flash = False
@@ -111,7 +117,9 @@ class GraphBackend:
                 head = trial.head.products.measure() + trial.head.samplers.measure()
                 buffers[tokens] = layers + unreported + workspaces + head + trial.store.sizes()
         weights = self._weights
-        found = Footprint(weights.sizes(), weights.mapped_bytes, Curve(contexts), Curve(buffers))
+        sizes = self._network.vocabulary_size, 4 * self._network.width * (self.layers > 1)
+        curves = Curve(contexts), Curve(buffers)
+        found = Footprint(weights.sizes(), weights.mapped_bytes, *curves, *sizes)
         return self.placement.charged(found, weights.file)
 
     def declined_operations(self) -> list[str]:
@@ -129,6 +137,7 @@ class GraphBackend:
     def reserve(self, tokens: int) -> None:
         if padded(tokens) == self._buffers.tokens:
             return
+        self._save_paused()
         self._buffers.free()
         self._buffers = buffers = self._new_buffers(padded(tokens))
         cache = KVCache(self._network.layout, self.placement, tokens)
@@ -155,11 +164,38 @@ class GraphBackend:
         return requests <= MOST_REQUESTS and rows <= self._step_rows(self._buffers.tokens)
 
     def run(self, work: Work) -> list[Output]:
-        buffers = self._buffers
-        batch = buffers.layers.prepare(signature(work), partial(self._build, buffers, work))
+        self._save_paused()
+        return self._buffers.head.run(work, self._compute(work, self._every_layer).outputs(work))
+
+    def run_layers(self, context: KVCache, segment: Segment, layers: range) -> Output | None:
+        work, head = [(context, segment)], self._buffers.head
+        if self._unsaved is context:
+            self._unsaved = None
+        self._save_paused()
+        if layers.start and context.paused is not None:
+            write(head.hidden, context.paused)
+        context.paused = None
+        batch = self._compute(work, layers)
+        if layers.stop == self.layers:
+            return head.run(work, batch.outputs(work))[0]
+        self._unsaved, context.paused_rows = context, len(segment.tokens)
+        return None
+
+    def _save_paused(self) -> None:
+        """Moves a paused pass to the host. One that nothing interrupts never leaves its device."""
+        context, self._unsaved = self._unsaved, None
+        if context and context.paused_rows:
+            context.paused = np.empty((context.paused_rows, self._network.width), np.float32)
+            read_into(context.paused, self._buffers.head.hidden)
+
+    def _compute(self, work: Work, layers: range) -> Batch:
+        buffers, key = self._buffers, (signature(work), layers)
+        batch = buffers.layers.prepare(key, partial(self._build, buffers, work, layers=layers))
         batch.feed(work)
+        is_long = batch.size >= ROWS_WORTH_ABORTING
+        buffers.backends.configure(self.threads, self._abort_callback if is_long else None)
         buffers.layers.compute()
-        return buffers.head.run(work, batch.outputs(work))
+        return batch
 
     def free(self) -> None:
         self._buffers.free()
@@ -192,10 +228,15 @@ class GraphBackend:
         nodes = _NODES_A_LAYER * len(self.placement.layers)
         return _ComputeBuffers(tokens, backends, Scheduler(backends, gpus, nodes), head, store)
 
-    def _build(self, buffers: _ComputeBuffers, work: Work, graph: Graph) -> Batch:
-        batch = Batch(graph, work, flash=self._flash)
+    def _build(
+        self, buffers: _ComputeBuffers, work: Work, graph: Graph, layers: range | None = None
+    ) -> Batch:
+        batch = Batch(graph, work, layers or self._every_layer, flash=self._flash)
+        if batch.layers.start:
+            batch.resumed = graph.rows(buffers.head.hidden, 0, batch.size)
         hidden = self._network.hidden(batch)
-        if needs_logits(work):  # a prefill ends once the last layer's K/V is written
+        # A prefill ends once the last layer's K/V is written.
+        if needs_logits(work) or batch.layers.stop < len(self._every_layer):
             graph.run(graph.copy_into(hidden, graph.rows(buffers.head.hidden, 0, shape(hidden)[1])))
         return batch
 

@@ -18,6 +18,9 @@ from denoised.runtime.scheduler import Scheduler
 from denoised.runtime.store import copy_rows, read_into, write
 from denoised.steps import Floats, Ints, Output, SampleResult, joined
 
+# The logits that penalties and biases may change in one chunk. Each takes some 40 bytes.
+_MOST_ADJUSTED = 1 << 18
+
 
 @dataclass
 class Head:
@@ -61,17 +64,20 @@ class Head:
 
     def _chunks(self, work: Work) -> Iterator[list[tuple[int, slice, Share]]]:
         """Each entry is a segment's index, some of its outputs, and their place in the chunk."""
-        chunk, filled = [], 0
+        chunk, filled, adjusted = list[tuple[int, slice, Share]](), 0, 0
         for index, (_, segment) in enumerate(work):
-            done = 0
-            while segment.sampling and (left := len(segment.outputs) - done):
-                count = min(left, self.chunk - filled)
-                own = slice(done, done + count)
-                chunk.append((index, own, (segment.sampling[own], slice(filled, filled + count))))
-                done, filled = own.stop, filled + count
-                if filled == self.chunk:
+            done, spec = 0, segment.sampling
+            a_row = len(spec.adjustment.tokens) if spec and spec.adjustment else 0
+            while spec and (left := len(segment.outputs) - done):
+                room = min(self.chunk - filled, (_MOST_ADJUSTED - adjusted) // max(a_row, 1))
+                if room <= 0 and chunk:
                     yield chunk
-                    chunk, filled = [], 0
+                    chunk, filled, adjusted = [], 0, 0
+                    continue
+                count = min(left, max(room, 1))
+                own = slice(done, done + count)
+                chunk.append((index, own, (spec[own], slice(filled, filled + count))))
+                done, filled, adjusted = own.stop, filled + count, adjusted + count * a_row
         if chunk:
             yield chunk
 

@@ -11,7 +11,7 @@ from denoised.footprint import padded
 from denoised.runtime.ggml import F16, F32, Tensor
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.runtime.store import TensorStore, read_into, write
-from denoised.steps import Attention, Segment
+from denoised.steps import Attention, Floats, Segment
 
 Halves = NDArray[np.float16]
 
@@ -48,6 +48,8 @@ class KVCache:
         ]
         self.keys = [self.store.new(device, F16, sizes) for device, sizes in shapes]
         self.values = [self.store.new(device, F16, sizes) for device, sizes in shapes]
+        self.paused_rows = 0  # of a pass that is partly done
+        self.paused: Floats | None = None  # their residual stream, once it had to leave the device
         self.soft: Tensor | None = None
         if layout.soft_width:
             sizes = layout.soft_width, layout.step_rows
@@ -117,6 +119,8 @@ class KVCache:
 
     def clear(self) -> None:
         self.store.clear()
+        self.paused, self.paused_rows = None, 0
 
     def free(self) -> None:
         self.store.free()
+        self.paused, self.paused_rows = None, 0

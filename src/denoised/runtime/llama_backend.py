@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import llama_cpp
 import numpy as np
@@ -10,17 +10,17 @@ import numpy as np
 from denoised.errors import GenerationFailed, OutOfMemory, StartupError
 from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
 from denoised.runtime.devices import cpu
-from denoised.runtime.ggml import take_error
+from denoised.runtime.ggml import ROWS_WORTH_ABORTING, take_error
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.placement import OUTPUT, Placement
-from denoised.steps import Attention, Floats, Ints, Output, Segment, host_output
+from denoised.steps import MOST_HOST_OUTPUTS, Attention, Floats, Ints, Output, Segment, host_output
 
 _FLASH = {
     None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
     True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
     False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
 }
-_MOST_OUTPUTS = 512  # of one pass; more rows of logits take another
+_NO_CALLBACK = llama_cpp.ggml_abort_callback()
 _CONTEXT_OVERHEAD = 64 * MIB  # its graph, and our sampling in NumPy
 
 
@@ -43,6 +43,7 @@ class LlamaContext:
 
 class LlamaBackend:
     name = "llama"
+    layers = 1
 
     def __init__(
         self,
@@ -60,13 +61,16 @@ class LlamaBackend:
         self._repack = repack
         self._vocabulary_size = len(file.required("tokenizer.ggml.tokens"))
         self._model: llama_cpp.llama_model_p | None = None
+        self.abort: Callable[[], bool] = lambda: False
+        self._abort_callback = llama_cpp.ggml_abort_callback(lambda _: self.abort())
 
     def footprint(self, longest: int) -> Footprint:
         weights = Bytes()
         for name, tensor in self._file.tensors.items():
             weights[self.placement.of_tensor(name).name] += tensor.size
         contexts = {tokens: self._context_size(tokens) for tokens in doublings(longest)}
-        found = Footprint(weights, weights[HOST], Curve(contexts), Curve({longest: Bytes()}))
+        curves = Curve(contexts), Curve({longest: Bytes()})
+        found = Footprint(weights, weights[HOST], *curves, self._vocabulary_size)
         return self.placement.charged(found, self._file)
 
     def _context_size(self, tokens: int) -> Bytes:
@@ -78,7 +82,7 @@ class LlamaBackend:
         inner = max(t.shape[1] for name, t in tensors.items() if ".ffn_up" in name)
         scores = tokens * (2 if self._flash is not False else 2 + heads)
         layer = int(4 * tokens * (experts * (4 * inner + 2 * width) + 6 * width + scores))
-        logits = 4 * min(tokens, _MOST_OUTPUTS) * self._vocabulary_size
+        logits = 4 * min(tokens, MOST_HOST_OUTPUTS) * self._vocabulary_size
         size = Bytes({device.name: layer for device in self.placement.layers})
         size[self.placement.layers[OUTPUT].name] += logits
         size[HOST] += logits + _CONTEXT_OVERHEAD
@@ -118,7 +122,7 @@ class LlamaBackend:
         params = llama_cpp.llama_context_default_params()
         # llama.cpp aborts unless one micro-batch holds the whole sequence.
         params.n_ctx = params.n_batch = params.n_ubatch = padded(tokens)
-        params.n_outputs_max = min(params.n_batch, _MOST_OUTPUTS)
+        params.n_outputs_max = min(params.n_batch, MOST_HOST_OUTPUTS)
         params.n_threads = params.n_threads_batch = self.threads
         params.flash_attn_type = _FLASH[self._flash]
         handle = llama_cpp.llama_init_from_model(self._model, params) if self._model else None
@@ -132,12 +136,15 @@ class LlamaBackend:
     def run(self, work: Sequence[tuple[LlamaContext, Segment]]) -> list[Output]:
         return [host_output(self._logits(context, each), each.sampling) for context, each in work]
 
+    def run_layers(self, context: LlamaContext, segment: Segment, layers: range) -> Output:
+        return self.run([(context, segment)])[0]
+
     def free(self) -> None:
         if self._model:
             llama_cpp.llama_model_free(self._model)
 
     def _logits(self, context: LlamaContext, segment: Segment) -> Floats:
-        parts = np.array_split(segment.outputs, -(-len(segment.outputs) // _MOST_OUTPUTS))
+        parts = np.array_split(segment.outputs, -(-len(segment.outputs) // MOST_HOST_OUTPUTS))
         if len(parts) == 1:
             return self._pass(context, segment, segment.outputs)
         return np.concatenate([self._pass(context, segment, part).copy() for part in parts])
@@ -152,6 +159,9 @@ class LlamaBackend:
         np.ctypeslib.as_array(batch.logits, (count,))[:] = np.isin(np.arange(count), outputs)
         for index in range(count):
             batch.seq_id[index][0] = 0
+        callback = self._abort_callback if count >= ROWS_WORTH_ABORTING else _NO_CALLBACK
+        llama_cpp.llama_set_abort_callback(context.handle, callback, ctypes.c_void_p())
+        llama_cpp.llama_set_n_threads(context.handle, self.threads, self.threads)
         if status := llama_cpp.llama_decode(context.handle, batch):
             raise GenerationFailed(f"llama.cpp failed a step with status {status}")
         logits = llama_cpp.llama_get_logits(context.handle)

@@ -23,6 +23,14 @@ class Backends:
 
     def __init__(self, gpus: list[Device], threads: int) -> None:
         self.handles = {device: device.open(threads) for device in [*gpus, cpu()]}
+        self._configured = threads, None
+
+    def configure(self, threads: int, abort_callback: Any) -> None:
+        """Sets how the CPU computes the next graphs."""
+        if (threads, abort_callback) != self._configured:
+            self._configured = threads, abort_callback
+            cpu().set_threads(self.handles[cpu()], threads)
+            cpu().set_abort_callback(self.handles[cpu()], abort_callback)
 
     def free(self) -> None:
         for handle in self.handles.values():

@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from denoised import system
+from denoised import cpus
 from denoised.runtime.ggml import F16, I32, Tensor, ggml
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.scheduler import own_scheduler
@@ -21,7 +21,7 @@ _HEADROOM = 16384.0
 
 
 def fill_pieces(table: Tensor, pieces: Sequence[Tensor]) -> None:
-    with own_scheduler([], system.usable_cores(), capacity=16) as scheduler:
+    with own_scheduler([], cpus.usable_cores(), capacity=16) as scheduler:
         for index, piece in enumerate(pieces):
             g, count = scheduler.new_graph(), shape(piece)[0]
             tokens = g.input(I32, count)

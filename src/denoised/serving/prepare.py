@@ -57,6 +57,7 @@ class Preparer:
             max_tokens=request.max_tokens or max(flags.max_tokens or 0, 0),
             chunk_chars=request.chunk_chars or max(flags.stream_chunk_chars, 0) or CHUNK_CHARS,
             parsing=parsing,
+            timeout=min(filter(None, (request.timeout, flags.request_timeout)), default=0),
             allocation=replace(
                 asked,
                 n_ctx=asked.n_ctx if asked.context else flags.n_ctx,

@@ -38,3 +38,4 @@ class Request:
     constraints: Constraints | None = None
     suffix: str = ""
     diffusing: bool = False
+    timeout: float = 0  # seconds from its arrival; 0 is no limit

@@ -5,7 +5,6 @@ It is a task of its own, so a client that reads slowly holds neither a context n
 
 import asyncio
 import time
-import traceback
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import partial
@@ -17,7 +16,7 @@ from denoised.admission.queue import Queue
 from denoised.decoding.reply import MOST_RETRIES
 from denoised.engine.client.engine import Engine
 from denoised.engine.messages import Start
-from denoised.errors import ClientLeft, GenerationFailed, RequestError
+from denoised.errors import ClientLeft, DeadlineExceeded, RequestError, as_request_error
 from denoised.serving.choice import Choice
 from denoised.serving.events import Admitted, Event, Finish, Part, PreviewUpdate, Usage
 from denoised.serving.prepare import Prepared, Preparer
@@ -46,6 +45,8 @@ class Run:
         self._cancelled_for: RequestError | None = None
         self.task = asyncio.create_task(self._run(cache_owner))
         self.task.add_done_callback(self._close)
+        if request.timeout:
+            self._end_after(request.timeout)
 
     async def next_event(self) -> Event:
         event = await self._events.get()
@@ -62,6 +63,15 @@ class Run:
         """Ends the request. The first reason counts, and the default is that the client left."""
         self._cancelled_for = self._cancelled_for or reason or ClientLeft("the client left")
         self.task.cancel()
+
+    def _end_after(self, seconds: float) -> None:
+        error = DeadlineExceeded(
+            f"the request did not finish within {seconds:g} s (request_timeout)",
+            numbers={"request_timeout_ms": round(1000 * seconds)},
+        )
+        left = self._trace.arrived_at + seconds - time.monotonic()
+        timer = asyncio.get_running_loop().call_later(left, self.cancel, error)
+        self.task.add_done_callback(lambda _: timer.cancel())
 
     async def _run(self, cache_owner: str) -> None:
         trace, queue = self._trace, self._queue
@@ -118,14 +128,3 @@ class Run:
         tokens = trace.prompt_tokens, trace.cached_tokens, trace.output_tokens
         self._events.put_nowait(error or Usage(*tokens, trace.reasoning_tokens, trace.stats.steps))
         self._recorder.closed(trace, error)
-
-
-def as_request_error(error: BaseException) -> RequestError:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, RequestError):
-        return error
-    # Its message could quote the request, so only its type and its place are logged.
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    log.error(f"a request failed with {type(error).__name__}\nTraceback:\n{frames}")
-    return GenerationFailed("the server failed unexpectedly; its log has the cause")

@@ -134,8 +134,7 @@ def _load(settings: Settings, budget: Budget, model: Model) -> Load:
     checks = settings.gpu_memory_guard and settings.post_context_memory_check
     least_free = budget.margin // 2 if checks else 0
     clear, batching = settings.context_pool_clear, settings.cont_batching
-    pool, thinks = (budget.pool_size, budget.pool_tokens), settings.reasoning_budget >= 0
-    return Load(*pool, clear, least_free, batching, model.decoders(), thinks)
+    return Load(budget.pool_size, budget.pool_tokens, clear, least_free, batching, model.decoders())
 
 
 async def _in_background(work: Callable[[], Result]) -> Result:

@@ -88,8 +88,15 @@ class QueueOptions(Options):
     """Requests that run at once. 0 leaves it to the pool and to memory."""
     queue_timeout_ms: Amount = 0
     """A request that is not admitted this long after it arrived gets a 503. 0 waits for ever."""
+    free_memory_timeout: Annotated[float, Field(ge=0, le=1e6)] = 30
+    """A request that other programs leave no memory for gets a 503 after this many seconds. Others
+    pass it meanwhile. 0 waits for ever."""
+    request_timeout: Annotated[float, Field(ge=0, le=1e9)] = 0
+    """A request that has not finished this many seconds after it arrived ends with a 504. 0 is no
+    limit. A request's own `request_timeout` can only be shorter."""
     max_queue_requests: Amount = 128
-    """With this many waiting, the next to wait gets a 429. 0 is no limit."""
+    """With this many waiting, the next to wait gets a 429. The choices of a request count as one.
+    0 is no limit."""
     max_queue_memory_mb: Amount = 0
     """The same, for the summed costs of those waiting."""
     fifo_queue: bool = True

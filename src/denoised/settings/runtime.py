@@ -52,7 +52,8 @@ class RuntimeOptions(Options):
     n_cpu_moe: Annotated[int, Also("-ncmoe"), Field(ge=0)] = 0
     """Keep the experts of this many first layers in host memory."""
     threads: Annotated[int, Also("-t", env="LLAMA_ARG_THREADS"), Field(ge=-1, le=1024)] = 0
-    """Threads that compute on the CPU. 0 is one for each usable core."""
+    """The most threads that compute on the CPU. Fewer run while other programs keep cores busy.
+    0 is one for each performance core, within the cgroup's quota."""
     flash_attn: Annotated[
         Literal["on", "off", "auto"],
         Also("-fa", env="LLAMA_ARG_FLASH_ATTN"),

@@ -91,6 +91,8 @@ class GenerationBody(Constrained, DecodingOptions):
     stream: bool = False
     stream_chunk_chars: TokenCount = named("stream_chunk_chars", "stream_chunk_size")
     """The most characters in one chunk."""
+    request_timeout: Annotated[float, Field(ge=0, le=1e9)] = 0
+    """Seconds after which an unfinished request ends with a 504. The server's own limit holds."""
     n_ctx: TokenCount = named("n_ctx", "ctx_size", "context_size")
     """The context to allocate. One that cannot hold the prompt and the output limit is a 400."""
     processing_tokens: TokenCount = named("processing_tokens", "allocated_tokens", "alloc_tokens")
@@ -155,6 +157,7 @@ class GenerationBody(Constrained, DecodingOptions):
                 verbatim=constraints.answer is not None,
             ),
             stream=self.stream,
+            timeout=self.request_timeout,
             chunk_chars=_positive(self.stream_chunk_chars),
             constraints=constraints if constraints.binds else None,
         )

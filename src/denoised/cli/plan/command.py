@@ -82,7 +82,7 @@ def _offloading(plan: Plan) -> Json:
 def _device(plan: Plan, name: str) -> Json:
     budget = plan.budget
     sizes = {
-        "weights": budget.model[name],
+        "weights": budget.model[name] + budget.grammar_index[name],
         "contexts": budget.contexts[name],
         "scratch": budget.pool[name] - budget.contexts[name],
         "margin": budget.margin,

@@ -47,7 +47,7 @@ class Planner:
         backend.free()
         readings = {HOST: self._host} | {gpu.name: Reading(gpu.total, gpu.free) for gpu in gpus}
         budget = choose_pool(settings, footprint, readings, model.usual_context)
-        taken = budget.model + budget.pool
+        taken = budget.loaded
         loaded = {name: replace(r, free=r.free - taken[name]) for name, r in readings.items()}
         gate = Gate(budget.rules(), lambda: loaded if settings.gpu_memory_guard else {})
         counts = how_many_fit(budget, gate)

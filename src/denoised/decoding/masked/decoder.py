@@ -15,7 +15,7 @@ from denoised.decoding.method import Setup, every_row
 from denoised.decoding.reply import Draft, TokenLogprobs
 from denoised.decoding.sampling import adjustment
 from denoised.decoding.task import Task
-from denoised.steps import Attention, Floats, Ints, Output, Segment, host_output, sample
+from denoised.steps import HOST_CHUNK, Attention, Floats, Ints, Output, Segment, host_output, sample
 
 _VICINITY = 16
 
@@ -80,6 +80,7 @@ class MaskedDecoder:
             picks, sampled = picker.pick(output.samples), masked[: len(segment.outputs)]
             may_end = not params.end_needs_full_pass or len(segment.tokens) == segment.kv_length
             changed, withheld = self._commit(sampled, picks, output, least, may_end)
+            del output  # it may hold whole rows of logits
             # End tokens that were withheld get a full pass, once nothing else moves the block on.
             stalled = len(masked) <= len(slots.open_in(block.start, block.end))
             refresh = withheld and (stalled or step >= block.steps - 1)
@@ -114,8 +115,11 @@ class MaskedDecoder:
         guided = (yield unsampled).logits(every)
         without_prompt = segment.tokens.copy()
         without_prompt[: len(self._task.prompt)] = self._mask
-        unguided = (yield replace(unsampled, tokens=without_prompt)).logits(every)
-        return host_output(guided + scale * (guided - unguided), segment.sampling)
+        unguided = (yield replace(unsampled, tokens=without_prompt)).logits
+        for start in range(0, len(every), HOST_CHUNK):  # in place, as whole rows are large
+            part = guided[start : start + HOST_CHUNK]
+            part += scale * (part - unguided(every[start : start + HOST_CHUNK]))
+        return host_output(guided, segment.sampling)
 
     def _commit(
         self, masked: Ints, picks: Picks, output: Output, least: int, may_end: bool

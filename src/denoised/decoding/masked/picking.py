@@ -19,6 +19,12 @@ class Picks:
     rank: Floats  # the highest is committed first
 
 
+def most_candidates(params: MaskedParams) -> int:
+    """Returns how many tokens the filters choose among, or 0 if there is no filter."""
+    filters = params.top_p < 1 or params.top_k > 0 or params.min_p > 0
+    return min(params.top_k or CANDIDATES, MOST_CANDIDATES) if filters else 0
+
+
 class Picker:
     """Says how a step is to sample its rows, and then filters and ranks what it gives."""
 
@@ -31,12 +37,12 @@ class Picker:
         rng: np.random.Generator,
     ) -> None:
         greedy = params.temperature < _COLDEST
-        filters = params.top_p < 1 or params.top_k > 0 or params.min_p > 0
         self._params, self._rng = params, rng
         self._draws = None if greedy else uniforms(rng, rows)
         # A filter changes neither the best token nor its untempered confidence.
-        self._filtered = filters and not (greedy and params.ranking in ("confidence", "origin"))
-        wanted = min(params.top_k or CANDIDATES, MOST_CANDIDATES) if self._filtered else 0
+        needless = greedy and params.ranking in ("confidence", "origin")
+        wanted = 0 if needless else most_candidates(params)
+        self._filtered = wanted > 0
         self.spec = SampleSpec(
             temperature=1.0 if greedy else params.temperature,
             uniforms=None if self._filtered else self._draws,

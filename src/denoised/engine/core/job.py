@@ -21,6 +21,7 @@ class Job:
     ) -> None:
         self.start, self.context = start, context
         self._cache, self._stats = cache, stats
+        self.layers_done = 0  # of a pass that is cut
         self._cached: tuple[list[bytes], KVCache] | None = None
 
     def begin(self, decoders: Decoders | None, batch_size: Callable[[], int]) -> Progress:
@@ -41,15 +42,21 @@ class Job:
         self._steps = self._decoder.steps()
         return replace(self._progress(next(self._steps, None)), cached_tokens=cached_tokens)
 
+    def spent(self, seconds: float) -> None:
+        """Counts time for the current segment."""
+        if self.segment.is_prefill:
+            self._stats.prefill_seconds += seconds
+        else:
+            self._stats.denoising_seconds += seconds
+
     def record(self, output: Output, began: float, batch_size: int) -> Progress:
         task, done, stats = self.start.task, self.segment, self._stats
+        self.layers_done = 0
         if done.is_prefill and self._cached and done.start < len(task.prompt):
             self._cache.keep(*self._cached, done.kv_length)
         following = advance(self._steps, output)
-        if done.is_prefill:
-            stats.prefill_seconds += time.monotonic() - began
-        else:
-            stats.denoising_seconds += time.monotonic() - began
+        self.spent(time.monotonic() - began)
+        if not done.is_prefill:
             stats.steps += 1
             stats.batch_sizes += batch_size
         return self._progress(following, with_draft=task.drafts and not done.is_prefill)

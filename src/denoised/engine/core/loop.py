@@ -1,17 +1,18 @@
 """The step loop: choose, run, record. Requests join and leave between steps."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 
 from denoised.engine.core.job import Job
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.core.prompt_cache import PromptCache
+from denoised.engine.core.schedule import Schedule
 from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Cancel, Failed, FromEngine, Progress, Start
-from denoised.errors import RequestError
+from denoised.errors import RequestError, as_request_error
 from denoised.runtime.backend import Backend
-from denoised.steps import StepStats
+from denoised.steps import Output, StepStats
 
 
 class Loop:
@@ -20,16 +21,23 @@ class Loop:
         backend: Backend,
         pool: ContextPool,
         send: Callable[[FromEngine], None],
+        decoders: Decoders | None = None,
+        cancelled: Callable[[], Set[int]] = frozenset,
         *,
         batching: bool,
-        decoders: Decoders | None = None,
     ) -> None:
+        """`cancelled` is called during a step, for the jobs whose `Cancel` waits to be handled."""
         self._backend = backend
         self._pool = pool
         self._send = send
         self._batching = batching
         self._decoders = decoders
-        self._jobs: dict[int, Job] = {}  # those that have waited longest for a step are first
+        self._jobs: dict[int, Job] = {}
+        self._schedule = Schedule(
+            backend.layers, backend.has_room if batching else lambda *_: False
+        )
+        self._running: list[int] = []
+        backend.abort = lambda: bool(self._running) and cancelled() >= set(self._running)
         self.cache = PromptCache()
 
     @property
@@ -44,16 +52,18 @@ class Loop:
         self.cache.limit_to(message.cache_room)
         try:
             context = self._pool.lease(message)
-        except RequestError as error:
-            self._send(Failed(message.job, error))
+        except Exception as error:
+            self._send(Failed(message.job, as_request_error(error)))
             return
         stats = StepStats(context_seconds=time.monotonic() - began)
         job = self._jobs[message.job] = Job(message, context, self.cache, stats)
         self._report(_guarded(job, partial(job.begin, self._decoders, self._batch_size)))
 
     def step(self) -> None:
+        wanted = {n: (len(job.segment.tokens), job.layers_done) for n, job in self._jobs.items()}
+        self._running, layers = self._schedule.choose(wanted)
         # Ending a job may resize the compute buffer, so all outputs are read first.
-        for news in self._run(self._choose()):
+        for news in self._run([self._jobs[number] for number in self._running], layers):
             self._report(news)
 
     def _report(self, news: Progress | Failed) -> None:
@@ -64,26 +74,29 @@ class Loop:
     def _batch_size(self) -> int:
         return len(self._jobs) if self._batching else 1
 
-    def _choose(self) -> list[Job]:
-        chosen, rows = list[int](), 0
-        for number, job in self._jobs.items():
-            more = rows + len(job.segment.tokens)
-            if not chosen or (self._batching and self._backend.has_room(len(chosen) + 1, more)):
-                chosen.append(number)
-                rows = more
-        for number in chosen:
-            self._jobs[number] = self._jobs.pop(number)
-        # A steady order keeps the graph's shape.
-        return [self._jobs[number] for number in sorted(chosen)]
-
-    def _run(self, jobs: list[Job]) -> list[Progress | Failed]:
+    def _run(self, jobs: list[Job], layers: range | None) -> list[Progress | Failed]:
         began = time.monotonic()
         try:
-            outputs = self._backend.run([(job.context, job.segment) for job in jobs])
-        except RequestError as error:
-            return [Failed(job.start.job, error) for job in jobs]
+            outputs = self._compute(jobs, layers)
+        except Exception as error:
+            if isinstance(error, RequestError) or len(jobs) == 1:
+                return [Failed(job.start.job, as_request_error(error)) for job in jobs]
+            # One request may be the cause, so each tries alone. Steps only overwrite K/V.
+            return [news for job in jobs for news in self._run([job], None)]
+        seconds = time.monotonic() - began
+        self._schedule.took(seconds, sum(len(job.segment.tokens) for job in jobs), layers)
+        if layers and not outputs:
+            jobs[0].layers_done = layers.stop
+            jobs[0].spent(seconds)
+            return []
         pairs = zip(jobs, outputs, strict=True)
         return [_guarded(job, partial(job.record, each, began, len(jobs))) for job, each in pairs]
+
+    def _compute(self, jobs: list[Job], layers: range | None) -> list[Output]:
+        work = [(job.context, job.segment) for job in jobs]
+        if not layers:
+            return self._backend.run(work)
+        return [output] if (output := self._backend.run_layers(*work[0], layers)) else []
 
     def _end(self, number: int, *, finished: bool) -> None:
         if job := self._jobs.pop(number, None):
@@ -93,5 +106,5 @@ class Loop:
 def _guarded(job: Job, work: Callable[[], Progress]) -> Progress | Failed:
     try:
         return work()
-    except RequestError as error:
-        return Failed(job.start.job, error)
+    except Exception as error:
+        return Failed(job.start.job, as_request_error(error))

@@ -5,15 +5,29 @@ import os
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Protocol
 
 import structlog
 
 from denoised import system
+from denoised.cpus import IdleCores
 from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
-from denoised.engine.messages import FromEngine, Load, Logged, Measured, Planned, Ready, Refused
+from denoised.engine.messages import (
+    Cancel,
+    FromEngine,
+    Load,
+    Logged,
+    Measured,
+    Planned,
+    Ready,
+    Refused,
+    Start,
+)
 from denoised.errors import DenoisedError
 from denoised.footprint import Bytes, Footprint, GpuReading
 from denoised.runtime.backend import Backend
@@ -21,6 +35,7 @@ from denoised.runtime.backend import Backend
 log = structlog.get_logger()
 
 _MEASURE_SECONDS = 0.5
+_PEEK_SECONDS = 0.05
 
 
 class Pipe(Protocol):
@@ -28,6 +43,27 @@ class Pipe(Protocol):
     def recv(self) -> Any: ...
     def poll(self, timeout: float | None = 0.0) -> bool: ...
     def close(self) -> None: ...
+
+
+class _Inbox:
+    """The messages for the loop. During a step it can look ahead for cancellations."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe, self._peeked_at = pipe, 0.0
+        self._early: deque[Start | Cancel] = deque()
+
+    def take(self, timeout: float) -> Start | Cancel | None:
+        if not self._early and self._pipe.poll(timeout):
+            self._early.append(self._pipe.recv())
+        return self._early.popleft() if self._early else None
+
+    def cancelled(self) -> set[int]:
+        if time.monotonic() - self._peeked_at > _PEEK_SECONDS:
+            self._peeked_at = time.monotonic()
+            with suppress(EOFError, OSError):  # ggml is calling us; `take` raises it afterwards
+                while self._pipe.poll():
+                    self._early.append(self._pipe.recv())
+        return {message.job for message in self._early if isinstance(message, Cancel)}
 
 
 def main(pipe: Pipe, stderr: socket.socket, plan: Callable[[], Backend], longest: int) -> None:
@@ -39,38 +75,43 @@ def main(pipe: Pipe, stderr: socket.socket, plan: Callable[[], Backend], longest
     send = _serialised(pipe.send)
     _send_logs_to(send)
     try:
-        backend = plan()
-        loop = _start(pipe, send, backend, longest)
-        readings = backend.placement.readings
-        _serve(pipe, loop, lambda: send(Measured(readings(), not loop.busy, loop.cache.size)))
+        backend, inbox = plan(), _Inbox(pipe)
+        load, pool = _start(pipe, send, backend, longest)
+        loop = Loop(backend, pool, send, load.decoders, inbox.cancelled, batching=load.batching)
+        _serve(inbox, loop, backend, send)
     except DenoisedError as error:
         send(Refused(error))
     except (EOFError, ConnectionError):
         pass  # the HTTP process has closed its end
 
 
-def _start(pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, longest: int) -> Loop:
+def _start(
+    pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, longest: int
+) -> tuple[Load, ContextPool]:
     footprint, before = backend.footprint(longest), backend.placement.readings()
     send(Planned(backend.name, footprint, before, backend.placement.gpu_layers, backend.threads))
-    load = pipe.recv()
-    backend.load()
-    if load.reads_thoughts:
-        _ = load.decoders.tokenizer  # now, so that no running request waits for it
+    load: Load = pipe.recv()
+    with ThreadPoolExecutor(1) as beside:  # loading the weights mostly waits for the disk
+        indexed = beside.submit(load.decoders.load) if load.decoders else None
+        backend.load()
+    if indexed:
+        indexed.result()
     pool = ContextPool(backend, load)
     for operation in backend.declined_operations():
         log.warning(f"no GPU in use can do {operation}, so it falls back to the CPU")
     send(Ready(_unreported(footprint, load, before, backend.placement.readings())))
-    return Loop(backend, pool, send, batching=load.batching, decoders=load.decoders)
+    return load, pool
 
 
-def _serve(pipe: Pipe, loop: Loop, measure: Callable[[], None]) -> None:
-    measured_at, cache_size = 0.0, 0
+def _serve(inbox: _Inbox, loop: Loop, backend: Backend, send: Callable[[FromEngine], None]) -> None:
+    measured_at, cache_size, most_threads, idle = 0.0, 0, backend.threads, IdleCores()
     while True:
         if time.monotonic() - measured_at >= _MEASURE_SECONDS or cache_size != loop.cache.size:
-            measure()
+            send(Measured(backend.placement.readings(), not loop.busy, loop.cache.size))
             measured_at, cache_size = time.monotonic(), loop.cache.size
-        if pipe.poll(0 if loop.busy else _MEASURE_SECONDS):
-            loop.handle(pipe.recv())
+        backend.threads = min(most_threads, idle.count())
+        if message := inbox.take(0 if loop.busy else _MEASURE_SECONDS):
+            loop.handle(message)
         elif loop.busy:
             loop.step()
 

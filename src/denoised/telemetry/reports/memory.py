@@ -109,7 +109,7 @@ class MemoryAccounting:
 
     def flat(self) -> Json:
         gate, queue, budget, now = self.gate, self.queue, self.budget, self.now()
-        tracked = self.model + self.pool + self.reserved + budget.of_primary(self.cache)
+        tracked = budget.of_primary(budget.loaded + self.cache) + self.reserved
         return {
             **self.costs(),
             **sized("active_request_memory", self.reserved),
@@ -150,6 +150,7 @@ def memory_report(accounting: MemoryAccounting, lost_records: int) -> Json:
         "devices": _devices(accounting, room),
         "backend": accounting.server.backend,
         "audit_records_lost": lost_records,
+        **sized("grammar_index", accounting.budget.grammar_index[HOST]),
         **sized("prompt_cache", accounting.cache[HOST]),
         **sized("prompt_cache_limit", gate.cache_room()),
         **accounting.flat(),
