@@ -2,6 +2,7 @@
 
 DenoisedError
 ├── StartupError              one line on stderr, and a non-zero exit
+│   ├── FileOverwritten
 │   └── UnsupportedByGraph
 └── RequestError              an error reply, and a closing audit record
     ├── InvalidRequest
@@ -19,6 +20,9 @@ DenoisedError
     │   ├── OutOfMemory
     │   ├── NotReady
     │   ├── Restarting
+    │   ├── ModelChanged
+    │   ├── TooManyConnections
+    │   ├── CompilerLost
     │   └── Draining
     ├── DeadlineExceeded
     ├── GenerationFailed
@@ -37,6 +41,10 @@ class DenoisedError(Exception):
 
 class StartupError(DenoisedError):
     """The message is one line that says what is wrong and what to do."""
+
+
+class FileOverwritten(StartupError):
+    """The model's file was written to in place, so the mapped weights can no longer be trusted."""
 
 
 class UnsupportedByGraph(StartupError):
@@ -123,6 +131,18 @@ class NotReady(Unavailable):
 
 class Restarting(Unavailable):
     code = "engine_restarting"
+
+
+class ModelChanged(Unavailable):
+    code = "model_changed"
+
+
+class TooManyConnections(Unavailable):
+    code = "too_many_connections"
+
+
+class CompilerLost(Unavailable):
+    code = "compiler_lost"
 
 
 class Draining(Unavailable):

@@ -34,6 +34,11 @@ def warn_once(text: str) -> None:
     structlog.get_logger().warning(text)
 
 
+def reason(error: OSError) -> str:
+    """Says why a call failed. Libraries such as NumPy raise `OSError` without a `strerror`."""
+    return error.strerror or str(error) or type(error).__name__
+
+
 def release_pages(pages: mmap.mmap, offset: int, size: int) -> None:
     """Drops a range of a mapped file from our resident memory, once it has been copied."""
     if hasattr(mmap, "MADV_DONTNEED"):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from denoised.chat.calls import ToolCall
+from denoised.chat.calls import ToolCall, read_gemma_call, read_json_call
 from denoised.chat.parser import ParseOptions, ReplyParser, Text, Thought
 from denoised.chat.syntax import GEMMA, syntax_of
 from denoised.chat.tokenizer import Tokenizer
@@ -123,6 +123,15 @@ def test_a_malformed_call_is_text_without_its_markers(words, body):
 def test_a_malformed_json_call_is_text_too(words, body):
     tokens = words.encode(f"<tool_call>{body}</tool_call>", add_bos=False)
     assert parse(words, QWEN, tokens) == ("", body, [])
+
+
+@pytest.mark.parametrize("number", ["1e999", "-2.5E+400", "9" * 400 + ".5", "7" * 5000], ids=len)
+def test_a_number_that_python_cannot_hold_is_passed_on_as_written(number):
+    expected = ToolCall("f", f'{{"a": [{number}, 1.5], "b": "{number}"}}')
+    in_json = f'{{"name": "f", "arguments": {expected.arguments}}}'
+    assert read_json_call(in_json, '"') == expected
+    assert read_gemma_call(f"call:f{{a:[{number},1.50],b:{Q}{number}{Q}}}", Q) == expected
+    assert read_json_call(f'{{"name": {number}}}', '"') is None
 
 
 def test_a_call_whose_closing_marker_the_model_left_out_still_counts(words):

@@ -1,4 +1,9 @@
+import numpy as np
+import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
+
+from denoised.errors import StartupError
+from denoised.fetch import starter
 
 
 def test_a_killed_build_leaves_nothing_broken_and_a_finished_one_is_kept(
@@ -17,3 +22,16 @@ def test_a_killed_build_leaves_nothing_broken_and_a_finished_one_is_kept(
     assert (folder / starter_file.name).read_bytes() == starter_file.read_bytes()
     assert not partial.exists()
     assert "building the starter" not in serve(model=None, env=env).log
+
+
+def test_a_full_disk_is_named_and_the_unfinished_file_is_removed(tmp_path, monkeypatch):
+    def write(path, *_):
+        path.symlink_to("/dev/full")
+        np.zeros(1 << 20).tofile(path)  # as the writer of GGUF files does
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(starter, "base_folder", lambda: tmp_path)
+    monkeypatch.setattr(starter.smol, "write_gguf", write)
+    with pytest.raises(StartupError, match="No space left on device"):
+        starter.starter_path()
+    assert not list(tmp_path.glob("*/*.partial"))

@@ -14,6 +14,7 @@ import pytest
 
 from denoised.engine.client.supervisor import MOST_FAILURES
 from scripts.support.server import CLOSING, SLOWEST, events_of, wait_until
+from tests.support.children import ENGINE, Children
 from tests.support.hub import hub_environment, stand_in_hub
 
 
@@ -88,12 +89,10 @@ def test_a_slow_step_is_not_taken_for_a_hang(serve):
     assert server.engine == engine
 
 
-def test_a_crash_loop_ends_in_a_non_zero_exit_and_no_client_waits_for_ever(
-    serve, threads, tmp_path, tiny_file
-):
-    (path := tmp_path / "m.gguf").write_bytes(tiny_file.read_bytes())
-    server = serve(model=path)
-    path.unlink()
+def test_a_crash_loop_ends_in_a_non_zero_exit_and_no_client_waits_for_ever(serve, tmp_path):
+    children = Children(tmp_path)
+    server = serve(env=children.env)
+    children.begin_with(ENGINE, "os._exit(3)")
     server.engine.kill()
     wait_until(lambda: health(server) != "ok")
     assert server.complete().json()["error"]["code"] == "shutting_down"

@@ -236,3 +236,16 @@ def test_constrained_and_ordinary_requests_share_steps(serve):
     texts = [reply.json()["choices"][0]["message"]["content"] for reply in replies]
     assert texts[0].isalpha() and texts[1].isdigit()
     assert all(server.closing_record(reply)["batch_size"] > 1 for reply in replies)
+
+
+@pytest.mark.parametrize("texts", [[str(n) for n in range(2001)], ["a"] * 2001, [""], ["", "a"]])
+def test_a_choice_may_have_any_number_of_texts(server, texts):
+    response = server.chat(choice=texts, **QUICK).json()["choices"][0]
+    assert (response["message"]["content"] or "") in texts
+    assert response["finish_reason"] == "stop"
+
+
+def test_a_grammar_that_meets_its_limit_in_mid_reply_is_a_400(server):
+    grammar = "root ::= " + " | ".join(f'"{n}"' for n in range(2001))
+    response = server.chat(grammar=grammar, **QUICK)
+    assert (response.status_code, "too complex" in response.text) == (400, True)

@@ -1,8 +1,11 @@
 """Parses the text of one tool call. Malformed text gives None."""
 
 import json
+import math
 import re
+import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +15,8 @@ _JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
 _SCALAR = re.compile(rf"{_JSON_STRING}|[\w.+-]+", re.DOTALL)
 _BARE_KEY = re.compile(r"[^:,{}\[\]]+")
 _SPACE = re.compile(r"\s*")
+# A number that Python cannot hold passes through `json` as a string that starts with this.
+_AS_WRITTEN = f"#{secrets.token_hex()}"
 
 
 @dataclass(frozen=True)
@@ -20,13 +25,26 @@ class ToolCall:
     arguments: str  # a JSON object
 
 
+def _float(text: str) -> float | str:
+    return number if math.isfinite(number := float(text)) else _AS_WRITTEN + text
+
+
+def _integer(text: str) -> int | str:
+    with suppress(ValueError):  # it has over 4,300 digits
+        return int(text)
+    return _AS_WRITTEN + text
+
+
+_JSON = json.JSONDecoder(strict=False, parse_float=_float, parse_int=_integer)
+
+
 def read_json_call(text: str, quote: str) -> ToolCall | None:
     """Parses Qwen's form: {"name": "f", "arguments": {"city": "Oslo"}}"""
     try:
-        call = json.loads(text, strict=False)
+        call = _JSON.decode(text)
         arguments = call.get("arguments", call.get("parameters", {}))
         if isinstance(arguments, str):
-            arguments = json.loads(arguments, strict=False)
+            arguments = _JSON.decode(arguments)
         return _call(call["name"], arguments)
     except (ValueError, KeyError, AttributeError, RecursionError):
         return None
@@ -57,6 +75,7 @@ def _call(name: Any, arguments: Any) -> ToolCall | None:
     if not (isinstance(name, str) and re.fullmatch(_NAME, name) and isinstance(arguments, dict)):
         return None
     written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    written = re.sub(f'"{_AS_WRITTEN}([^"]+)"', r"\1", written)
     return ToolCall(name, re.sub("[\ud800-\udfff]", "\ufffd", written))
 
 
@@ -76,7 +95,7 @@ class _GemmaValues:
             self.at = end + len(self._quote)
             return self._text[start:end]
         word = self._match(_SCALAR)
-        return None if word == "None" else json.loads(word, strict=False)
+        return None if word == "None" else _JSON.decode(word)
 
     def _pair(self) -> tuple[str, Any]:
         self._match(_SPACE)

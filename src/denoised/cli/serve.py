@@ -4,14 +4,18 @@ import asyncio
 import errno
 import os
 import socket
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import structlog
 import uvicorn
 from sse_starlette.sse import AppStatus
+from starlette.middleware import Middleware
 
 from denoised import system
-from denoised.api.app import create_app
+from denoised.api.app import DIALECTS, create_app
+from denoised.api.http.capacity import Capacity, RefuseWhenFull, most_connections
 from denoised.api.http.connections import protocol_with_deadlines
 from denoised.errors import StartupError
 from denoised.serving.service import Service
@@ -26,10 +30,23 @@ _LAST_BYTES_SECONDS = 5  # for clients to read what is already written
 class _Server(uvicorn.Server):
     """A uvicorn server that keeps listening after a signal, to answer 503 while it drains."""
 
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, config: uvicorn.Config, capacity: Capacity) -> None:
         super().__init__(config)
+        self._capacity = capacity
         self._loop = asyncio.get_running_loop()
         self.signals: asyncio.Queue[int] = asyncio.Queue()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])  # we accept the connections ourselves
+        (listener,) = sockets or ()
+        protocol: Any = self.config.http_protocol_class
+        new = partial(protocol, self.config, self.server_state, self.lifespan.state)
+        self._accepting = asyncio.create_task(self._capacity.accept(listener, new, self.config.ssl))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._loop.call_soon_threadsafe(self.signals.put_nowait, sig)
@@ -62,11 +79,14 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _configuration(settings: Settings, service: Service) -> uvicorn.Config:
+def _configuration(settings: Settings, service: Service, capacity: Capacity) -> uvicorn.Config:
     if settings.ssl_key_file and not settings.ssl_cert_file:
         raise StartupError("--ssl-key-file needs --ssl-cert-file too")
+    app = create_app(service)
+    # Innermost, so that its refusals have a request id and CORS headers.
+    app.user_middleware.append(Middleware(RefuseWhenFull, capacity, service.recorder, {*DIALECTS}))
     config = uvicorn.Config(
-        create_app(service),
+        app,
         http=protocol_with_deadlines(settings.client_timeout),
         ws="none",
         lifespan="off",
@@ -85,8 +105,8 @@ def _configuration(settings: Settings, service: Service) -> uvicorn.Config:
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> int:
-    service = Service(settings)
-    server = _Server(_configuration(settings, service))
+    capacity, service = Capacity(most_connections()), Service(settings)
+    server = _Server(_configuration(settings, service, capacity), capacity)
     system.on_hangup(service.recorder.audit.reopen)
     port = listener.getsockname()[1]
     host = f"[{settings.host}]" if ":" in settings.host else settings.host

@@ -1,6 +1,7 @@
 """The starter model: built once into the user's cache, from its base model and our adapter."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
@@ -29,7 +30,7 @@ def starter_path() -> Path:
                 _build(path)
     except OSError as error:
         raise StartupError(
-            f"cannot build the starter model in {path.parent}: {error.strerror}; "
+            f"cannot build the starter model in {path.parent}: {system.reason(error)}; "
             "set XDG_CACHE_HOME to a folder with 150 MB free"
         ) from None
     return path
@@ -43,5 +44,14 @@ def base_folder() -> Path:
 def _build(path: Path) -> None:
     log.info(f"building the starter model, once, from {smol.BASE_MODEL} (a 270 MB download)")
     unfinished = path.with_name("starter.partial")  # the next build overwrites one left behind
-    smol.write_gguf(unfinished, base_folder(), ADAPTER)
-    unfinished.replace(path)
+    try:
+        smol.write_gguf(unfinished, base_folder(), ADAPTER)
+        unfinished.replace(path)
+    except OSError as error:
+        if not error.errno:  # NumPy hides why a write fell short, so we meet the cause ourselves
+            with unfinished.open("ab") as file:
+                file.write(bytes(1 << 20))
+        raise
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()  # or it would keep the disk full

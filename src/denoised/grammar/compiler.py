@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Collection
@@ -11,14 +12,18 @@ from contextlib import suppress
 
 from cachetools import LRUCache
 
+from denoised import system
 from denoised.chat.syntax import Syntax
-from denoised.errors import InvalidRequest, LimitExceeded, QueueFull
+from denoised.errors import CompilerLost, InvalidRequest, LimitExceeded, QueueFull
 from denoised.footprint import MIB
-from denoised.grammar.constraints import Constraints, Grammar
+from denoised.grammar.constraints import BEGUN, Constraints, Grammar
 
 _AT_ONCE, _MOST_WAITING = 2, 64
 _CACHE_BYTES = 16 * MIB
 _ENTRY_BYTES = 256
+# How a schema ends a worker: an exception, or a stack overflow or an abort, on POSIX and Windows.
+_CRASHES = {1, -signal.SIGSEGV, -signal.SIGABRT, 0xC00000FD, 0xC0000409}
+_CRASHES |= {-signal.SIGBUS, -signal.SIGILL} if sys.platform == "darwin" else set()
 
 
 class Compiler:
@@ -70,10 +75,20 @@ class Compiler:
         try:
             return subprocess.run(
                 command, input=job, capture_output=True, check=True, timeout=self._most_seconds
-            ).stdout
+            ).stdout.removeprefix(BEGUN)
         except subprocess.TimeoutExpired:
             message = f"{param}: compiling it took over {self._most_seconds:g} s (--schema-timeout)"
             raise LimitExceeded(message, param=param) from None
-        except subprocess.CalledProcessError:
+        except OSError as error:
+            raise _lost(f"could not start ({system.reason(error)})") from None
+        except subprocess.CalledProcessError as error:
+            if not error.stdout:
+                raise _lost(f"could not start (status {error.returncode})") from None
+            if error.returncode not in _CRASHES:
+                raise _lost(f"was ended from outside (status {error.returncode})") from None
             message = f"{param}: it cannot be compiled; make it smaller or less deeply nested"
             raise InvalidRequest(message, param=param) from None
+
+
+def _lost(what: str) -> CompilerLost:
+    return CompilerLost(f"the process that compiles schemas {what}; try again", retry_after=1)

@@ -17,7 +17,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from denoised.chat.syntax import JSON_IN_TAGS, CallForm, Syntax
 from denoised.errors import InvalidRequest
 from denoised.grammar.checks import fault_of, fault_of_part
-from denoised.grammar.constraints import Constraint, Constraints, Grammar
+from denoised.grammar.constraints import BEGUN, Constraint, Constraints, Grammar
 from denoised.grammar.gemma import Arguments
 from denoised.grammar.rules import LarkRules, literal, one_of
 from denoised.grammar.schemas import prepared
@@ -87,7 +87,8 @@ def _part(constraint: Constraint) -> dict[str, Any]:
     if constraint.kind == "json":
         return {"json_schema": prepared(constraint)}
     if constraint.kind == "choice":
-        lark = f"start: {one_of(map(literal, constraint.value))}"
+        # One terminal, as a rule may have only 2,000 alternatives.
+        lark = f"start: CHOICE\nCHOICE: {one_of(map(literal, constraint.value))}"
     elif constraint.kind == "regex":
         lark = f"start: /{regex_to_lark(constraint.value, 'dw')}/"
     else:
@@ -113,6 +114,8 @@ def _refusal(param: str, reason: str) -> InvalidRequest:
 
 
 if __name__ == "__main__":
+    sys.stdout.buffer.write(BEGUN)
+    sys.stdout.buffer.flush()
     try:
         result: object = compose(*pickle.load(sys.stdin.buffer))
     except InvalidRequest as error:

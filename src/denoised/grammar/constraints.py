@@ -4,6 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
+# A worker writes this once it runs, so that a failure to start is not blamed on the schema.
+BEGUN = b"+"
+
 
 @dataclass(frozen=True)
 class Constraint:

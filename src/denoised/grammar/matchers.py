@@ -29,7 +29,9 @@ class GrammarMatcher:
         return self._matcher.is_stopped()
 
     def accept(self, token: int) -> bool:
-        return self._matcher.try_consume_tokens([token]) == 1
+        accepted = self._matcher.try_consume_tokens([token]) == 1
+        self._check()  # or a grammar at its limits would pass for the model's fault
+        return accepted
 
     def take_forced(self, most: int) -> list[int]:
         tokens = self._matcher.compute_ff_tokens()[:most]

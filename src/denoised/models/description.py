@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from denoised.decoding.method import Method
 from denoised.decoding.task import Traits
@@ -11,7 +10,7 @@ from denoised.errors import StartupError
 from denoised.models import diffusion_gemma, dream, llada, llada_moe, rnd1
 from denoised.models.family import Family
 from denoised.models.hyperparameters import Hyperparameters
-from denoised.runtime.gguf_file import GgufFile, read_gguf
+from denoised.runtime.gguf_file import GgufFile, Source, read_gguf
 from denoised.runtime.vocabulary import Vocabulary
 from denoised.settings import Settings
 from denoised.settings.admission import LONGEST_CONTEXT, USUAL_POOL_SIZE
@@ -53,7 +52,7 @@ class Description:
         return self.file.metadata.get("tokenizer.chat_template")
 
     def load_vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.file.path, self.family.vocabulary_as or self.file.architecture)
+        return Vocabulary(self.file.parts, self.family.vocabulary_as or self.file.architecture)
 
     def method(self, settings: Settings, *, on_gpu: bool = False) -> Method:
         """Returns the family's decoding method, with the file's defaults, then the options."""
@@ -100,8 +99,9 @@ class Description:
         return Traits(vocabulary.size, vocabulary.ends | ends, mask_token, shifted)
 
 
-def describe(path: Path) -> Description:
-    file = read_gguf(path)
+def describe(source: Source) -> Description:
+    file = read_gguf(source)
+    path = file.path
     if file.architecture in FAMILIES:
         return Description(file, FAMILIES[file.architecture])
     causal = file.metadata.get(f"{file.architecture}.attention.causal", True)

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from itertools import compress
-from pathlib import Path
 
 import structlog
 
@@ -15,6 +14,7 @@ from denoised.models.description import Description, describe
 from denoised.runtime.amx import amx_is_broken
 from denoised.runtime.backend import Backend
 from denoised.runtime.devices import Device, choose_gpus, unusable_card
+from denoised.runtime.gguf_file import Source
 from denoised.runtime.graph_backend import GraphBackend
 from denoised.runtime.llama_backend import LlamaBackend
 from denoised.runtime.placement import Placement, place
@@ -29,10 +29,13 @@ _FLASH = {"on": True, "off": False, "auto": None}
 
 
 def plan_backend(
-    path: Path, settings: Settings, fits: Fits = lambda *_: True, gpus: list[Device] | None = None
+    source: Source,
+    settings: Settings,
+    fits: Fits = lambda *_: True,
+    gpus: list[Device] | None = None,
 ) -> Backend:
     """Returns a back end that is sized but not yet allocated. `fits` decides `-ngl auto`."""
-    model = describe(path)
+    model = describe(source)
     shares = _shares(settings, gpus_in_use(settings, gpus))
     host_experts = model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
     settings = settings.model_copy(update={"backend": _backend_name(model, settings)})

@@ -9,8 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from denoised import system
 from denoised.errors import StartupError
 from denoised.runtime.ggml import GgufParams, ggml, gguf, take_error
+from denoised.runtime.held_file import HeldFile
+
+# A path to open, or the parts of a file that is open already.
+Source = Path | list[HeldFile]
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {
@@ -32,13 +37,13 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class GgufFile:
-    paths: list[Path]
+    parts: list[HeldFile]
     metadata: dict[str, Any]  # a string array or a long array is stored as range(its length)
     tensors: dict[str, StoredTensor]
 
     @property
     def path(self) -> Path:
-        return self.paths[0]
+        return self.parts[0].path
 
     @property
     def architecture(self) -> str:
@@ -47,6 +52,10 @@ class GgufFile:
     @property
     def is_quantised(self) -> bool:
         return any(ggml.is_quantized(tensor.kind) for tensor in self.tensors.values())
+
+    def require_unchanged(self) -> None:
+        for part in self.parts:
+            part.require_unchanged()
 
     def required(self, key: str) -> Any:
         if key not in self.metadata:
@@ -63,30 +72,44 @@ def split_paths(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{i + 1:05}-of-{count:05}.gguf") for i in range(count)]
 
 
-def read_gguf(path: Path) -> GgufFile:
-    paths = split_paths(path)
-    parts = [_read_part(part) for part in paths]
+def held_parts(source: Source) -> list[HeldFile]:
+    try:
+        return list(map(HeldFile, split_paths(source))) if isinstance(source, Path) else source
+    except OSError as error:
+        raise _unreadable(error.filename, error) from None
+
+
+def read_gguf(source: Source) -> GgufFile:
+    held, parts = held_parts(source), []
+    for part in held:
+        with part.reading() as name:
+            parts.append(_read_part(part, name))
     metadata = parts[0].metadata
-    if metadata.get("split.count", 1) > len(paths):
+    if metadata.get("split.count", 1) > len(held):
         raise StartupError(
-            f"{path} is one of {metadata['split.count']} parts; "
+            f"{held[0].path} is one of {metadata['split.count']} parts; "
             "keep them in one folder, with names that end like -00001-of-00002.gguf"
         )
-    return GgufFile(paths, metadata, {k: v for part in parts for k, v in part.tensors.items()})
+    return GgufFile(held, metadata, {k: v for part in parts for k, v in part.tensors.items()})
 
 
-def _read_part(path: Path) -> GgufFile:
+def _unreadable(path: Path, error: OSError) -> StartupError:
+    return StartupError(
+        f"cannot read the model {path}: {system.reason(error)}; "
+        "give a GGUF file with -m, or a repository with -hf"
+    )
+
+
+def _read_part(part: HeldFile, name: Path) -> GgufFile:
+    path = part.path
     try:
-        with path.open("rb") as file:
+        with name.open("rb") as file:
             magic = file.read(4)
     except OSError as error:
-        raise StartupError(
-            f"cannot read the model {path}: {error.strerror}; "
-            "give a GGUF file with -m, or a repository with -hf"
-        ) from None
+        raise _unreadable(path, error) from None
     if magic != b"GGUF":
         raise StartupError(f"{path} is not a GGUF file; download a .gguf conversion of the model")
-    handle = gguf.init_from_file(os.fsencode(path), GgufParams(True, None))
+    handle = gguf.init_from_file(os.fsencode(name), GgufParams(True, None))
     if not handle:
         raise StartupError(
             f"{path} is truncated, damaged or too new ({take_error()}); download it again"
@@ -100,11 +123,11 @@ def _read_part(path: Path) -> GgufFile:
     finally:
         gguf.free(handle)
     expected = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
-    if (size := path.stat().st_size) < expected:
+    if (size := part.opened.st_size) < expected:
         raise StartupError(
             f"{path} is truncated: it has {size:,} of {expected:,} bytes; download it again"
         )
-    return GgufFile([path], metadata, tensors)
+    return GgufFile([part], metadata, tensors)
 
 
 def _value(handle: int, index: int) -> Any:

@@ -1,17 +1,17 @@
 """llama.cpp's own contexts: full passes only. It is the oracle of our graphs, and the way out."""
 
 import ctypes
-import os
 from collections.abc import Callable, Sequence
 
 import llama_cpp
 import numpy as np
 
-from denoised.errors import GenerationFailed, OutOfMemory, StartupError
+from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
 from denoised.runtime.devices import cpu
 from denoised.runtime.ggml import ROWS_WORTH_ABORTING, take_error
 from denoised.runtime.gguf_file import GgufFile
+from denoised.runtime.llama_model import load_model
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.steps import MOST_HOST_OUTPUTS, Attention, Floats, Ints, Output, Segment, host_output
 
@@ -102,11 +102,8 @@ class LlamaBackend:
             params.tensor_buft_overrides = ctypes.addressof(overrides)
         params.n_gpu_layers = sum(shares)
         params.use_extra_bufts = self._repack
-        self._model = llama_cpp.llama_model_load_from_file(os.fsencode(self._file.path), params)
-        if not self._model:
-            raise StartupError(
-                f"llama.cpp cannot load {self._file.path} ({take_error()}); download it again"
-            )
+        parts = self._file.parts
+        self._model = load_model(parts, params, "llama.cpp cannot load", "download it again")
 
     def declined_operations(self) -> list[str]:
         return []  # llama.cpp does not tell

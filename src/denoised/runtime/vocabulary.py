@@ -1,20 +1,18 @@
 """llama.cpp's tokeniser, loaded without the weights and without opening a GPU."""
 
 import ctypes
-import os
 import weakref
-from pathlib import Path
 
 import llama_cpp
 
-from denoised.errors import StartupError
-from denoised.runtime.ggml import take_error
+from denoised.runtime.gguf_file import Source, held_parts
+from denoised.runtime.llama_model import load_model
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 
 
 class Vocabulary:
-    def __init__(self, path: Path, architecture: str) -> None:
+    def __init__(self, source: Source, architecture: str) -> None:
         """`architecture` is one that llama.cpp knows, and need not be the file's own."""
         overrides = (llama_cpp.llama_model_kv_override * 2)()
         overrides[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR
@@ -27,12 +25,10 @@ class Vocabulary:
         params.devices = ctypes.addressof(no_devices)
         params.split_mode = llama_cpp.LLAMA_SPLIT_MODE_NONE
         params.main_gpu = -1
-        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
-        vocab = llama_cpp.llama_model_get_vocab(model) if model else None
-        if not model or not vocab:
-            raise StartupError(
-                f"cannot read the vocabulary of {path} ({take_error()}); convert it again"
-            )
+        parts = held_parts(source)
+        model = load_model(parts, params, "cannot read the vocabulary of", "convert it again")
+        vocab = llama_cpp.llama_model_get_vocab(model)
+        assert vocab  # it is a member of the model
         weakref.finalize(self, llama_cpp.llama_model_free, model).atexit = False
         self._vocab = vocab
         self.size = llama_cpp.llama_vocab_n_tokens(vocab)

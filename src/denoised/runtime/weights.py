@@ -24,6 +24,7 @@ from denoised.runtime.ggml import (
 )
 from denoised.runtime.gguf_file import GgufFile, StoredTensor
 from denoised.runtime.graph import shape as shape_of
+from denoised.runtime.held_file import HeldFile
 from denoised.runtime.placement import Placement
 from denoised.runtime.soft_embeddings import PIECE_TOKENS, fill_pieces
 from denoised.runtime.store import TensorStore, placeholder, write
@@ -91,7 +92,7 @@ class Weights:
         return sum(self.file.tensors[name].size for name in self._mapped)
 
     def load(self) -> None:
-        self._mappings = {path: _Mapping(path) for path in self.file.paths}
+        self._mappings = {part.path: _Mapping(part) for part in self.file.parts}
         self._store.allocate(weights=True)
         for tensor, stored in self._copied.items():
             self._mappings[stored.path].copy(stored, tensor)
@@ -134,8 +135,8 @@ class Weights:
 
 
 class _Mapping:
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
+    def __init__(self, part: HeldFile) -> None:
+        with part.reading() as name, name.open("rb") as file:
             self._pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._bytes = np.frombuffer(self._pages, np.uint8)
         self.buffer = ggml.backend_cpu_buffer_from_ptr(self._bytes.ctypes.data, len(self._bytes))

@@ -1,7 +1,6 @@
 """The HTTP process's half of the model: its header, template and tokeniser."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from denoised.engine.decoders import Decoders
 from denoised.errors import InvalidRequest
 from denoised.grammar.compiler import Compiler
 from denoised.models.description import Description, describe
+from denoised.runtime.gguf_file import Source
 from denoised.serving.request import Chat, Prompt
 from denoised.settings import Settings
 from denoised.settings.text_files import read_text
@@ -25,7 +25,7 @@ class Model:
     def __init__(self, description: Description, settings: Settings) -> None:
         self.description = description
         self.name = settings.alias or description.name
-        self.created = int(description.file.path.stat().st_mtime)
+        self.created = int(description.file.parts[0].opened.st_mtime)
         vocabulary = description.load_vocabulary()
         self.traits = description.traits(vocabulary, settings.mask_token, settings.shift_logits)
         self.template = ChatTemplate(
@@ -50,7 +50,7 @@ class Model:
 
     def decoders(self) -> Decoders:
         """Returns what the engine needs for grammars and thinking budgets."""
-        load = partial(_tokenizer, self.description.file.path, self.template.source)
+        load = partial(_tokenizer, self.description.file.parts, self.template.source)
         return Decoders(load, self.syntax, self.traits)
 
     def may_think(self, chat: Chat) -> bool:
@@ -102,8 +102,8 @@ class Model:
         return [{"type": "function", "function": tool} for tool in tools]
 
 
-def _tokenizer(path: Path, template: str) -> Tokenizer:
-    return Tokenizer(describe(path).load_vocabulary(), template)
+def _tokenizer(source: Source, template: str) -> Tokenizer:
+    return Tokenizer(describe(source).load_vocabulary(), template)
 
 
 def _template_source(description: Description, settings: Settings) -> str:

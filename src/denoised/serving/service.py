@@ -1,13 +1,21 @@
 """The server behind the routes: its life cycle, and the way in for requests."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import structlog
 
 from denoised.admission.monitor import Monitor
-from denoised.errors import Draining, NotReady, RequestError, Restarting
+from denoised.errors import (
+    Draining,
+    FileOverwritten,
+    ModelChanged,
+    NotReady,
+    RequestError,
+    Restarting,
+)
 from denoised.fetch.catalogue import suggestion
 from denoised.footprint import HOST
 from denoised.serving.request import Request
@@ -25,6 +33,7 @@ log = structlog.get_logger()
 _QUIET_SECONDS = 3
 _USUAL_WORKERS = 4
 _RETRY_SECONDS = 5
+_EXPLAINING_SECONDS = 3  # before an exit, for clients and health checks to learn its reason
 
 
 class Service:
@@ -37,6 +46,7 @@ class Service:
         self._state: ServerState | None = None
         self._runs: set[Run] = set()
         self._draining = False
+        self._refusal: Callable[[], RequestError] = _draining
 
     @property
     def state(self) -> ServerState:
@@ -46,7 +56,7 @@ class Service:
 
     def unhealthy(self) -> RequestError | None:
         if self._draining:
-            return _draining()
+            return self._refusal()
         if self._state is None:
             return _loading()
         if not self._state.engine.ready:
@@ -68,6 +78,11 @@ class Service:
             self.loaded.set()
             _greet(self.settings, state, url)
             await state.supervisor.run(state.queue.set_open)
+        except FileOverwritten:
+            self._refusal = _overwritten
+            await self.drain(0)
+            await asyncio.sleep(_EXPLAINING_SECONDS)
+            raise
         finally:
             waking.cancel()
             await self.drain(0)
@@ -78,11 +93,11 @@ class Service:
         self._draining = True
         for run in self._runs:
             if not run.admitted:
-                run.cancel(_draining())
+                run.cancel(self._refusal())
         if seconds and self._runs:
             await asyncio.wait([run.task for run in self._runs], timeout=seconds)
         for run in self._runs:
-            run.cancel(_draining())
+            run.cancel(self._refusal())
         if self._runs:
             await asyncio.wait([run.task for run in self._runs])
 
@@ -94,7 +109,7 @@ class Service:
         asked = Asked(limit, temperature, request.stream, request.allocation, request.choices)
         self.recorder.began(trace, asked)
         if self._draining:
-            raise _draining()
+            raise self._refusal()
         owner = caller.key.digest if caller.key else ""
         run = Run(request, owner, trace, state.preparer, state.queue, state.engine, self.recorder)
         self._runs.add(run)
@@ -117,6 +132,11 @@ def _loading() -> NotReady:
 
 def _draining() -> Draining:
     return Draining("the server is shutting down", retry_after=_RETRY_SECONDS)
+
+
+def _overwritten() -> ModelChanged:
+    message = "the model's file was overwritten while in use, so the server is shutting down"
+    return ModelChanged(message, retry_after=_RETRY_SECONDS)
 
 
 def _greet(settings: Settings, state: ServerState, url: str) -> None:

@@ -48,8 +48,10 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Executor) ->
         await _in_background(partial(_check_devices, settings))
     description = await _in_background(lambda: describe(locate(settings)))
     fits = partial(fits_gpus, settings, description.usual_context)
-    engine = Engine(description.longest(settings), settings.step_timeout, monitor.update)
-    engine.spawn(partial(plan_backend, description.file.path, settings, fits))
+    file, longest = description.file, description.longest(settings)
+    timeouts = settings.load_timeout, settings.step_timeout
+    engine = Engine(longest, *timeouts, monitor.update, file.require_unchanged)
+    engine.spawn(partial(plan_backend, file.parts, settings, fits))
     try:
         model = await _in_background(lambda: Model(description, settings))
         planned = await engine.planned()
@@ -68,7 +70,7 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Executor) ->
     rules = replace(budget.rules(), cache_limit=cache_limit)
     gate = Gate(rules, monitor.readings if settings.gpu_memory_guard else dict)
     queue = Queue(gate, settings.queue_timeout_ms / 1000 or None)
-    file, on_graph = description.file, planned.backend == "graph"
+    on_graph = planned.backend == "graph"
     traits = replace(model.traits, has_cache=on_graph, step_rows=description.step_rows(settings))
     given = settings.context_pool_strict, settings.n_ctx or settings.processing_tokens
     sizer = Sizer(budget, description.context_length, not on_graph, *given)
@@ -83,7 +85,7 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Executor) ->
         usual_limit=method.default_limit or 0,
         decoding=method.audit_facts(),
     )
-    same_plan = partial(plan_backend, file.path, _pinned(settings, planned))
+    same_plan = partial(plan_backend, file.parts, _pinned(settings, planned))
     return ServerState(
         model=model,
         engine=engine,

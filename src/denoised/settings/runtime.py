@@ -63,5 +63,8 @@ class RuntimeOptions(Options):
     repack: bool | None = None
     """Copy weights into the layout that the CPU multiplies fastest, rather than keep them mapped.
     Unset is on for masked models without a GPU."""
+    load_timeout: Annotated[float, Field(gt=0)] = 600
+    """Seconds that a loading engine may go without progress before it counts as hung. Reading from
+    a disk and taking memory are progress, so a large model needs no more."""
     step_timeout: Annotated[float, Field(gt=0)] = 600
     """Seconds that one step may take before the engine counts as hung, and is restarted."""

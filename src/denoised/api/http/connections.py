@@ -1,10 +1,13 @@
 """uvicorn's HTTP protocol, with deadlines for clients that send or read too slowly."""
 
 import asyncio
-from typing import ClassVar
+import time
+from typing import Any, ClassVar
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
+
+_STALLED_BODY_SECONDS = 2.0
 
 
 class _Deadline:
@@ -24,8 +27,23 @@ class _Deadline:
         self._timer = None
 
 
-class _Protocol(H11Protocol):
+class Connection(H11Protocol):
     seconds: ClassVar[float]
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self.active_at = time.monotonic()
+        self.lost = asyncio.Event()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether we only wait for the client: to shake hands, to ask, or to go on with a body."""
+        if not self.cycle:
+            return True
+        if self.cycle.response_complete:
+            return not self.flow.write_paused
+        is_stalled = time.monotonic() - self.active_at > _STALLED_BODY_SECONDS
+        return is_stalled and self.conn.their_state is h11.SEND_BODY and not self.flow.read_paused
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -36,6 +54,7 @@ class _Protocol(H11Protocol):
         transport.set_write_buffer_limits(high=1, low=0)
 
     def handle_events(self) -> None:
+        self.active_at = time.monotonic()
         super().handle_events()
         if self.conn.their_state in (h11.IDLE, h11.SEND_BODY):
             # Between requests, with nothing received, uvicorn's own keep-alive timer runs.
@@ -43,6 +62,10 @@ class _Protocol(H11Protocol):
                 self._sending.start()
         else:
             self._sending.stop()
+
+    def on_response_complete(self) -> None:
+        self.active_at = time.monotonic()
+        super().on_response_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -55,8 +78,9 @@ class _Protocol(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._sending.stop()
         self._reading.stop()
+        self.lost.set()
         super().connection_lost(exc)
 
 
 def protocol_with_deadlines(seconds: float) -> type[H11Protocol]:
-    return type("Protocol", (_Protocol,), {"seconds": seconds})
+    return type("Protocol", (Connection,), {"seconds": seconds})

@@ -17,6 +17,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from denoised import system
 from denoised.errors import StartupError
 
 STANDARD_INPUT = "-"
@@ -157,4 +158,4 @@ def _lines_of(name: str) -> Iterator[str]:
     except (EOFError, zlib.error, gzip.BadGzipFile):
         yield _TORN
     except OSError as error:
-        raise StartupError(f"cannot read {name}: {error.strerror}") from None
+        raise StartupError(f"cannot read {name}: {system.reason(error)}") from None

@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 from tqdm import tqdm
 
-from denoised import __version__
+from denoised import __version__, system
 from denoised.cli.bench.client import Client
 from denoised.cli.bench.own_server import OwnServer, own_server
 from denoised.cli.bench.prompts import prompt
@@ -59,7 +59,8 @@ def bench(options: BenchOptions, settings: Settings, server_arguments: Sequence[
         if options.plot:
             _plot(rounds, str(fields["model"]), options.plot)
     except OSError as error:
-        raise StartupError(f"cannot write {error.filename}: {error.strerror}") from None
+        target = error.filename or "the results"  # a full disk names no file
+        raise StartupError(f"cannot write {target}: {system.reason(error)}") from None
     return 0
 
 

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+import psutil
 import structlog
 
 from denoised import system
@@ -60,6 +61,15 @@ class Child:
         if isinstance(message, EngineLost):
             raise message
         return message
+
+    def progress(self) -> tuple[int, int] | None:
+        """Figures that move while it loads. CPU time is not one, as a hung driver may spin."""
+        try:
+            engine = psutil.Process(self.pid)
+            counters = getattr(engine, "io_counters", None)  # macOS and some kernels have none
+            return engine.memory_info().rss, counters().read_bytes if counters else 0
+        except psutil.Error:
+            return None
 
     async def stop(self) -> None:
         self._process.kill()  # it holds nothing that must be saved

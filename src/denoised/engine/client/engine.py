@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from typing import NoReturn, TypeVar
 
+from denoised import system
 from denoised.engine.client.child import Child
 from denoised.engine.messages import (
     Cancel,
@@ -31,10 +32,20 @@ class Engine:
     _child: Child
 
     def __init__(
-        self, longest: int, step_timeout: float, measured: Callable[[list[GpuReading], int], None]
+        self,
+        longest: int,
+        load_timeout: float,
+        step_timeout: float,
+        measured: Callable[[list[GpuReading], int], None],
+        check_file: Callable[[], None],
     ) -> None:
-        """`measured` gets the GPUs' readings, and the size of the prompt cache."""
+        """`measured` gets the GPUs' readings, and the size of the prompt cache.
+
+        `check_file` raises `FileOverwritten`, which ends loading and serving.
+        """
         self._longest = longest
+        self._check_file = check_file
+        self._load_timeout = load_timeout
         self._step_timeout = step_timeout
         self._measured = measured
         self._jobs: dict[int, asyncio.Queue[Progress | RequestError]] = {}
@@ -43,7 +54,10 @@ class Engine:
         self.has_served = False  # this process has finished a job
 
     def spawn(self, plan: Callable[[], Backend]) -> None:
-        self._child = Child(plan, self._longest)
+        try:
+            self._child = Child(plan, self._longest)
+        except OSError as error:
+            raise StartupError(f"cannot start the engine: {system.reason(error)}") from None
         self._idle, self.has_served = True, False
 
     async def planned(self) -> Planned:
@@ -109,16 +123,36 @@ class Engine:
         """Waits for a message. It counts ticks, so that our own pauses never look like a hang."""
         silence, when_idle = 0.0, min(_IDLE_SILENCE_SECONDS, self._step_timeout)
         while silence < (when_idle if self._idle else self._step_timeout):
-            try:
-                async with asyncio.timeout(_TICK_SECONDS):
-                    return await self._child.receive()
-            except TimeoutError:
-                silence += _TICK_SECONDS
+            if message := await self._tick():
+                return message
+            silence += _TICK_SECONDS
         raise EngineLost(f"the engine was silent for {silence:g} s (see --step-timeout)")
+
+    async def _watch_loading(self) -> FromEngine:
+        stalled, before = 0.0, None
+        while stalled < self._load_timeout:
+            if message := await self._tick():
+                return message
+            now = self._child.progress()
+            stalled, before = (stalled + _TICK_SECONDS if now == before else 0), now
+        raise StartupError(
+            f"the engine made no progress for {stalled:g} s while loading; "
+            "check the model's disk and the devices, or raise --load-timeout"
+        )
+
+    async def _tick(self) -> FromEngine | None:
+        try:
+            async with asyncio.timeout(_TICK_SECONDS):
+                return await self._child.receive()
+        except TimeoutError:
+            return None
+        finally:
+            # A write moves the file's time first, so no token from changed weights gets past this.
+            self._check_file()
 
     async def _expect(self, kind: type[Expected]) -> Expected:
         try:
-            message = await self._child.receive()
+            message = await self._watch_loading()
         except EngineLost as lost:
             advice = "check the free memory, or try -ngl 0 or --backend llama"
             if "no kernel image" in lost.message:  # CUDA has no other sign for it

@@ -9,7 +9,7 @@ import structlog
 
 from denoised.engine.client.engine import Engine
 from denoised.engine.messages import Load, Planned
-from denoised.errors import EngineLost, StartupError
+from denoised.errors import EngineLost, FileOverwritten, StartupError
 from denoised.runtime.backend import Backend
 
 log = structlog.get_logger()
@@ -58,11 +58,13 @@ class Supervisor:
             pause = _FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1)
             log.error(f"{reason}; starting the engine again in {pause:g} s")
             await asyncio.sleep(pause)
-            self._engine.spawn(self._plan)
             try:
+                self._engine.spawn(self._plan)
                 if (await self._engine.planned()).footprint != self._planned.footprint:
-                    raise StartupError("the model's file or its devices have changed")
+                    raise StartupError("the model's devices have changed")
                 await self._engine.load(self._load)
+            except FileOverwritten:
+                raise
             except StartupError as error:
                 reason = str(error)
             else:

@@ -1,0 +1,46 @@
+"""An engine that hangs while it loads, and grammar workers that die."""
+
+import pytest
+
+from scripts.support.server import refusal
+from tests.support.children import ENGINE, WORKER, Children
+
+SLOW = "kept = [(b'x' * (2 << 20), time.sleep(0.1)) for _ in range(35)]"
+
+
+@pytest.fixture
+def children(tmp_path):
+    return Children(tmp_path)
+
+
+def test_an_engine_that_spins_at_the_first_start_is_timed_out(children, tiny_file):
+    children.begin_with(ENGINE, "end = time.time() + 60\nwhile time.time() < end: pass")
+    line = refusal("-m", tiny_file, "--load-timeout", 0.5, env=children.env)
+    assert "no progress" in line and "--load-timeout" in line
+
+
+def test_a_slow_load_goes_on_and_a_hung_restart_is_tried_again(serve, children):
+    children.begin_with(ENGINE, SLOW)
+    server = serve("--load-timeout", 2, env=children.env)
+    children.begin_with(ENGINE, "script.unlink(); time.sleep(600)")
+    server.engine.kill()
+    server.wait_for_log("no progress .* starting the engine again")
+    assert server.complete(max_tokens=1).is_success
+
+
+def test_only_a_workers_own_crash_is_blamed_on_the_schema(serve, children):
+    server = serve(env=children.env)
+    on_reading = "import pickle, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+    on_reading += "pickle.load = lambda _: "
+    for code, expected in [
+        (on_reading + "signal.raise_signal(signal.SIGKILL)", (503, "compiler_lost")),
+        (on_reading + "signal.raise_signal(signal.SIGTERM)", (503, "compiler_lost")),
+        ("sys.modules['llguidance'] = None", (503, "compiler_lost")),
+        (on_reading + "signal.raise_signal(signal.SIGSEGV)", (400, "invalid_request")),
+        (on_reading + "1 / 0", (400, "invalid_request")),
+    ]:
+        children.begin_with(WORKER, code)
+        response = server.complete(choice=["yes"])
+        assert (response.status_code, response.json()["error"]["code"]) == expected, code
+    children.begin_with(WORKER, "")
+    assert server.complete(choice=["yes"]).is_success
