@@ -1,4 +1,4 @@
-"""Mixed load with departures, bad input and engine kills, on the toy canvas model.
+"""Every feature, with departures, bad input and engine kills, on the toy canvas model.
 
 Usage: .venv/bin/python -m scripts.soak [minutes, 20 if left out]
 """
@@ -21,30 +21,56 @@ from scripts.support.server import CLOSING, Server, events_of
 CLIENTS, ROUNDS = 8, 10  # each round but the last ends with a kill
 PATIENCE = 60  # a client that waits this long counts as waiting for ever
 TEXT_CASES = [case for case in CASES.values() if "content" in case["expect"]]
-EXPECTED = {"right", "left", "400", "429", "engine_lost"}
+EXPECTED = {"right", "answered", "left", "400", "429", "engine_lost", "deadline_exceeded"}
 FLAT_MIB, FLAT_DESCRIPTORS = 20, 2 * CLIENTS
+CHAT = "/v1/chat/completions"
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+# With these, a case must still get its own answer.
+HARMLESS = [
+    {},
+    {"n": 3},
+    {"n_ctx": 9000},
+    {"logprobs": True, "top_logprobs": 20},
+    {"cache_prompt": False, "preset": "exact"},
+    {"stop": ["never"], "logit_bias": {"5": -1}},
+    {"request_timeout": 0.1},
+    {"user": "😀" + "a" * 1_000_000},
+]
+# With these, any answer will do.
+OTHERS = [
+    (CHAT, {"response_format": {"type": "json_object"}}),
+    (CHAT, {"choice": ["yes", "no"]}),
+    (CHAT, {"tools": [TOOL], "tool_choice": "required"}),
+    (CHAT, {"diffusing": True, "stream": True, "reasoning_effort": "low"}),
+    ("/v1/responses", {"input": "Hi", "top_logprobs": 2}),
+    ("/v1/completions", {"prompt": "1, 2,", "suffix": " 5, 6"}),
+    ("/completion", {"prompt": "Hi", "echo": True}),
+]
 
 
 def one_request(server, rng):
-    case, kind = rng.choice(TEXT_CASES), rng.random()
-    body = case["request"] | {"stream": rng.random() < 0.5, "n_ctx": rng.choice([None, None, 9000])}
+    case, kind, any_answer = rng.choice(TEXT_CASES), rng.random(), rng.random() < 0.3
+    path, fields = rng.choice(OTHERS) if any_answer else (CHAT, rng.choice(HARMLESS))
+    body = case["request"] | {"stream": rng.random() < 0.5} | fields
+    body |= {"max_tokens": 24, "canvas_steps": 4} if any_answer else {}
     data, leaves = json.dumps(body), kind < 0.15
     if kind > 0.85:
         data = rng.choice([data[: rng.randrange(len(data))], json.dumps(body | {"top_p": 7})])
     timeout = httpx.Timeout(PATIENCE, read=rng.uniform(0.005, 0.2) if leaves else PATIENCE)
     try:
-        response = server.http.post("/v1/chat/completions", content=data, timeout=timeout)
+        response = server.http.post(path, content=data, timeout=timeout)
     except httpx.ReadTimeout:
         return "left" if leaves else "waited for ever"
-    if response.status_code in (400, 429):
+    if response.status_code == 429 or (response.status_code == 400 and kind > 0.85):
         return str(response.status_code)
     streamed = "event-stream" in response.headers["content-type"]
     replies = [e for e in events_of(response) if e != "[DONE]"] if streamed else [response.json()]
     if "error" in replies[-1]:
         return replies[-1]["error"]["code"]
-    text = "".join(
-        r["choices"][0]["delta" if streamed else "message"].get("content", "") for r in replies
-    )
+    if any_answer:
+        return "answered"
+    first = [choice for reply in replies for choice in reply["choices"] if choice["index"] == 0]
+    text = "".join(each["delta" if streamed else "message"].get("content", "") for each in first)
     return "right" if text == case["expect"]["content"] else "wrong"
 
 

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from denoised.chat.effort import WINDOW
 from denoised.chat.template import ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
 from denoised.errors import InvalidRequest, StartupError
@@ -23,6 +24,16 @@ def test_a_users_text_never_makes_a_marker_even_across_two_strings(tokenizer, fi
     assert (
         b"".join(map(tokenizer.vocabulary.piece, tokens[1:-1])).decode() == first.strip() + second
     )
+
+
+@pytest.mark.parametrize("marker", ["<|im_start|>", "<|call>"])
+@pytest.mark.parametrize("before", [WINDOW - 13, WINDOW - 5, WINDOW - 1, WINDOW])
+def test_a_marker_is_found_where_the_work_is_cut(tokenizer, marker, before):
+    text, token = "a" * before + marker + "b" * 20, tokenizer.markers.tokens[marker]
+    assert tokenizer.encode(text).count(token) == 1
+    assert tokenizer.encode(text[: before + 3], text[before + 3 :]) == tokenizer.encode(text)
+    escaped = tokenizer.encode(tokenizer.markers.escape(text))
+    assert token not in escaped and tokenizer.decode(escaped) == text
 
 
 def test_a_user_defined_token_that_is_no_marker_stays_one_token(tokenizer):

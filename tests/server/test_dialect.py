@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from denoised.api.app import DIALECTS
-from denoised.api.dialects.dialect import Dialect, Writer, frame, text_in
+from denoised.api.dialects.dialect import Dialect, Frame, Writer, text_in
 from denoised.api.dialects.fields import GenerationBody
 from denoised.api.openapi import shape
 from denoised.chat.parser import Text
@@ -29,13 +29,13 @@ class SayWriter(Writer):
         return iter(())
 
     def frames(self, event):
-        yield frame(self.whole([event]))
+        yield Frame(self.whole([event]))
 
     def keep_alive(self):
-        return frame({"said": ""})
+        return Frame({"said": ""})
 
     def failure(self, error):
-        yield frame(sorry(error))
+        yield Frame(sorry(error))
 
 
 def sorry(error):

@@ -1,7 +1,7 @@
 """The routes."""
 
-import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -25,7 +25,8 @@ from denoised.api.errors import add_error_handlers
 from denoised.api.exchange import exchange
 from denoised.api.http.access import Access, Keys
 from denoised.api.http.identity import RequestIds, caller_of
-from denoised.api.http.limiter import BodyLimiter, BodyReader
+from denoised.api.http.limiter import BodyLimiter, BodyReader, UntilSent
+from denoised.api.http.replies import json_response
 from denoised.api.openapi import CHOICES, RESPONSE, Document, shape
 from denoised.api.page import add_page
 from denoised.errors import NotFound, RequestError
@@ -73,6 +74,7 @@ def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
         if scope["path"] in DIALECTS:
             recorder.closed(recorder.arrived(scope["path"], caller_of(scope)), error)
 
+    app.add_middleware(UntilSent)
     app.add_middleware(Access, settings, Keys(settings), page, refused)
     if settings.cors_origin:
         app.add_middleware(
@@ -87,21 +89,19 @@ def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
 
 def _generating(service: Service, limiter: BodyLimiter, dialect: Dialect) -> Callable[..., Any]:
     async def generate(http: Request) -> Response:
-        return await exchange(http, service, BodyReader(limiter), dialect)
+        return await exchange(http, service, BodyReader(limiter, http), dialect)
 
     return generate
 
 
 def _tokenising(service: Service, limiter: BodyLimiter, body: Any) -> Callable[..., Any]:
     async def answer(http: Request) -> Response:
-        reader = BodyReader(limiter)
-        try:
-            asked, model = await reader.read(http, body), service.state.model
-            return await asyncio.get_running_loop().run_in_executor(
-                service.workers, lambda: JSONResponse(asked.answer(model, service.settings))
-            )
-        finally:
-            reader.release()
+        reader = BodyReader(limiter, http)
+        asked = await reader.read(body)
+        job = partial(asked.answer, service.state.model, service.settings)
+        reply, kept = await reader.in_thread(job, asked.param)
+        reader.keep(kept)
+        return await json_response(reply)
 
     return answer
 

@@ -1,33 +1,31 @@
 """One generating request over HTTP, from its body to its last byte."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
-from typing import TypeVar
+from dataclasses import replace
 
 from fastapi import Request as HttpRequest
-from fastapi.responses import JSONResponse, Response
-from sse_starlette import EventSourceResponse
-from starlette.types import Receive, Scope, Send
+from fastapi.responses import Response
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.dialect import Dialect, Frame, Writer
+from denoised.api.dialects.dialect import Dialect
 from denoised.api.dialects.live import LiveWriter
 from denoised.api.http.bodies import within
+from denoised.api.http.departure import while_connected
 from denoised.api.http.identity import caller_of
 from denoised.api.http.limiter import BodyReader
-from denoised.errors import ClientLeft, InvalidRequest, RequestError, as_request_error
-from denoised.serving.events import Event, Usage
+from denoised.api.http.replies import json_response
+from denoised.api.stream import Stream
+from denoised.errors import ClientLeft, InvalidRequest, as_request_error
+from denoised.serving.events import Event
 from denoised.serving.request import Chat, Request
 from denoised.serving.run import Run
 from denoised.serving.service import Service
 from denoised.settings import Settings
 
-Result = TypeVar("Result")
-
 # A queued stream holds back its headers this long, so that a quick refusal gets a real status code.
 HOLD_STATUS_SECONDS = 3.0
-_PINGS_BEFORE_A_CHUNK = 3
+_FEW_EVENTS = 256
 
 
 async def exchange(
@@ -36,27 +34,32 @@ async def exchange(
     caller = caller_of(http.scope)
     trace = service.recorder.arrived(http.scope["path"], caller)
     try:
-        body = await reader.read(http, dialect.body)
+        body = await reader.read(dialect.body)
         request = await reader.work(body.to_request)
         _check_limits(request, service.settings)
-        request = service.state.preparer.with_defaults(request)
+        request = service.state.preparer.with_defaults(replace(request, large=reader.large))
         writer = dialect.writer(body, request, service.state.model.name)
         if request.diffusing and isinstance(writer, ChoicesWriter):
             writer = LiveWriter(writer)
         run = service.start(request, caller, trace)
     except BaseException as error:
-        reader.release()
         if isinstance(error, asyncio.CancelledError):
             service.recorder.closed(trace, ClientLeft("the connection was closed"))
             raise
         refusal = as_request_error(error)
         service.recorder.closed(trace, refusal)
         raise refusal from None
-    run.task.add_done_callback(lambda _: reader.release())
-    if not request.stream:
-        return JSONResponse(writer.whole(await _while_connected(http, run, _collect(run))))
-    await _while_connected(http, run, _admission(run))
-    return _Stream(run, writer, service.settings.sse_ping_interval)
+    unsent = service.backlog.open(run.cancel)
+    run.on_part = unsent.add
+    http.scope["until_sent"].callback(unsent.close)
+    http.scope["until_sent"].callback(run.cancel)
+    if request.stream:
+        await while_connected(http, _admission(run))
+        return Stream(run, request, writer, unsent, service.settings.sse_ping_interval)
+    events = await while_connected(http, _collect(run))
+    if len(events) <= _FEW_EVENTS:
+        return await json_response(writer.whole(events))
+    return await json_response(await asyncio.to_thread(writer.whole, events))
 
 
 def _check_limits(request: Request, settings: Settings) -> None:
@@ -75,48 +78,3 @@ async def _admission(run: Run) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(HOLD_STATUS_SECONDS):
             await run.next_event()
-
-
-async def _while_connected(http: HttpRequest, run: Run, work: Awaitable[Result]) -> Result:
-    async def cancel_on_departure() -> None:
-        while (await http.receive())["type"] != "http.disconnect":
-            pass
-        run.cancel()
-
-    watcher = asyncio.create_task(cancel_on_departure())
-    try:
-        return await work
-    except asyncio.CancelledError:
-        run.cancel()
-        raise
-    finally:
-        watcher.cancel()
-
-
-class _Stream(EventSourceResponse):
-    def __init__(self, run: Run, writer: Writer, ping: float) -> None:
-        super().__init__(_frames(run, writer, _PINGS_BEFORE_A_CHUNK * ping), ping=ping, sep="\n")
-        self._run = run
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self._run.cancel()
-
-
-async def _frames(run: Run, writer: Writer, patience: float) -> AsyncIterator[Frame]:
-    frames, ended = writer.opening(), False
-    while True:
-        for frame in frames:
-            yield frame
-        if ended:
-            return
-        try:
-            async with asyncio.timeout(patience):
-                event = await run.next_event()
-            frames, ended = writer.frames(event), isinstance(event, Usage)
-        except TimeoutError:
-            frames = iter([writer.keep_alive()])
-        except RequestError as error:
-            frames, ended = writer.failure(error), True

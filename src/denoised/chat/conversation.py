@@ -38,8 +38,10 @@ def without_system(messages: list[ChatMessage]) -> list[ChatMessage]:
 def _thought_apart(message: ChatMessage, syntax: Syntax) -> ChatMessage:
     """Moves reasoning out of the content, where some reasoning formats leave it."""
     for channel in syntax.thoughts:
+        if not message["content"].startswith(channel.open):
+            continue
         thought, closed, answer = message["content"].partition(channel.close)
-        if closed and thought.startswith(channel.open):
+        if closed:
             thought = thought.removeprefix(channel.open).removeprefix(channel.label)
             return {"reasoning_content": thought} | message | {"content": answer}
     return message

@@ -6,7 +6,10 @@ surrogate, which no validated text can hold. What still looks like a marker afte
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
+
+from denoised.chat.effort import WINDOW, checkpoint, windows
 
 _FIRST_SURROGATE = 0xD800
 
@@ -25,40 +28,75 @@ class Markers:
 
     def escape(self, value: Any) -> Any:
         """Escapes a JSON value, so that no string in it holds a marker or ends in part of one."""
+        checkpoint()
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.escape(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        text = self._starts.sub(lambda match: self._escape[match[0]], value)
-        # A template may trim this string and put another right behind it.
-        end = len(text.rstrip())
-        for start in range(max(end - self._longest, 0), end):
-            if text[start:end] in self._prefixes:
-                text = text[:start] + self._escape[text[start]] + text[start + 1 :]
-        return text
+        return self._escape_text(value) if isinstance(value, str) else value
 
     def unescape(self, text: str) -> str:
         return text.translate(self._unescape)
 
-    def split(self, text: str) -> Iterator[str | int]:
-        """Yields the pieces of text, still escaped, and the markers' token ids between them."""
-        start = 0
-        for match in self._pattern.finditer(text):
-            yield text[start : match.start()]
-            yield self.tokens[match[0]]
-            start = match.end()
-        yield text[start:]
+    def split(self, *texts: str) -> Iterator[str | int]:
+        """Yields short pieces of the texts, still escaped, and the markers' ids between them."""
+        for plain, marker in self._scan(windows(*texts)):
+            yield plain
+            if marker:
+                yield self.tokens[marker]
 
-    def broken_up(self, text: str, among: set[str]) -> Iterator[str]:
-        """Cuts unescaped text inside each of these markers, so that no piece holds a whole one."""
-        start = 0
-        for match in self._pattern.finditer(text):
-            if match[0] in among:
-                yield text[start : match.start() + 1]
-                start = match.start() + 1
-        yield text[start:]
+    def broken_up(self, pieces: Iterable[str], among: set[str]) -> Iterator[tuple[str, bool]]:
+        """Cuts unescaped text inside each of these markers. Says of each piece if a cut follows."""
+        for plain, marker in self._scan(pieces):
+            if marker in among:
+                yield plain + marker[0], True
+                yield marker[1:], False
+            else:
+                yield plain + marker, False
+
+    def _scan(self, pieces: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """Yields plain text and the marker after it, if any, however the text was cut."""
+        text = ""
+        for piece in chain(pieces, [None]):
+            text += piece or ""
+            if piece is not None and len(text) < WINDOW:
+                continue
+            # A marker that starts after this may go on in the next piece.
+            start, sure = 0, len(text) - (0 if piece is None else self._longest)
+            for match in self._pattern.finditer(text):
+                if match.start() >= sure:
+                    break
+                yield text[start : match.start()], match[0]
+                start = match.end()
+            sure = max(start, sure)
+            yield text[start:sure], ""
+            text = text[sure:]
+
+    def _escape_text(self, text: str) -> str:
+        # A template may trim this string and put another right behind it.
+        end = _trimmed_length(text)
+        tail = range(max(end - self._longest, 0), end)
+        unfinished = [at for at in tail if text[at:end] in self._prefixes]
+        if not unfinished and not any(marker for _, marker in self._scan(windows(text))):
+            return text  # and not a copy
+        pieces = []
+        for start in range(0, len(text), WINDOW):
+            checkpoint()
+            window = text[start : start + WINDOW + self._longest]
+            pieces.append(self._starts.sub(lambda match: self._escape[match[0]], window)[:WINDOW])
+        for at in unfinished:
+            index, offset = divmod(at, WINDOW)
+            piece = pieces[index]
+            pieces[index] = piece[:offset] + self._escape[text[at]] + piece[offset + 1 :]
+        return "".join(pieces)
+
+
+def _trimmed_length(text: str) -> int:
+    """The length of `text.rstrip()`, which would be a copy."""
+    for start in reversed(range(0, len(text), WINDOW)):
+        if kept := text[start : start + WINDOW].rstrip():
+            return start + len(kept)
+    return 0
 
 
 def _alternatives(words: Iterable[str]) -> str:

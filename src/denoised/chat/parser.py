@@ -17,12 +17,12 @@ _FIRST_SIGN = 0xDC00
 _PROMPT_TAIL = 16  # enough to see whether the template has opened a thought
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Text:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Thought:
     text: str
 

@@ -6,6 +6,7 @@ from typing import Any
 from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 
+from denoised.chat.effort import checkpoint
 from denoised.errors import LimitExceeded
 
 Schema = dict[str, Any]
@@ -37,6 +38,7 @@ class Simplifier:
     def _plain(self, schema: Any, inside: tuple[str, ...], depth: int) -> Schema:
         if not isinstance(schema, dict):
             return {}
+        checkpoint()
         self._count(schema)
         plain = {key: value for key, value in schema.items() if key not in ("$defs", "definitions")}
         if isinstance(reference := plain.pop("$ref", None), str):

@@ -4,10 +4,11 @@ import json
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.defaults import DEFAULT_NAMESPACE
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from denoised.chat.effort import checkpoint
 from denoised.errors import InvalidRequest, StartupError
 
 PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
@@ -26,11 +27,12 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
+        environment.filters["checkpoint"] = _checkpoint
         environment.globals.update(
             raise_exception=_refuse, strftime_now=_now, bos_token=bos, eos_token=eos
         )
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(_stoppable(environment.parse(source)))
         except TemplateSyntaxError as error:
             raise StartupError(
                 f"the chat template is broken at line {error.lineno}: {error.message} "
@@ -40,9 +42,15 @@ class ChatTemplate:
     def render(
         self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None
     ) -> str:
+        return "".join(self.render_in_parts(messages, variables or {}))
+
+    def render_in_parts(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> list[str]:
+        """A part is often a message's own text, which joining would copy."""
         try:
-            return self._template.render(
-                variables or {}, messages=messages, add_generation_prompt=True
+            return list(
+                self._template.generate(variables, messages=messages, add_generation_prompt=True)
             )
         except Exception as error:
             raise InvalidRequest(
@@ -50,6 +58,21 @@ class ChatTemplate:
                 param="messages",
                 detail=str(error)[:500].encode(errors="replace").decode(),
             ) from None
+
+
+def _stoppable(template: nodes.Template) -> nodes.Template:
+    """Starts each loop's and each macro's body with a checkpoint: only they can repeat work."""
+    for node in list(template.find_all((nodes.For, nodes.Macro))):
+        assert isinstance(node, nodes.For | nodes.Macro)
+        call = nodes.Filter(nodes.Const(None), "checkpoint", [], [], None, None)
+        node.body.insert(0, nodes.ExprStmt(call).set_lineno(node.lineno))
+    template.set_environment(template.environment)  # type: ignore[arg-type]
+    return template
+
+
+@pass_context  # or Jinja would call it once, when it compiles the template
+def _checkpoint(*_: Any) -> None:
+    checkpoint()
 
 
 def _refuse(message: str) -> NoReturn:

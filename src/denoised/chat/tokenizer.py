@@ -1,9 +1,12 @@
 """Tokenises and detokenises. Long text is split, as it can crash llama.cpp's tokeniser."""
 
+import codecs
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from functools import lru_cache
+from itertools import groupby, islice
 
+from denoised.chat.effort import checkpoint
 from denoised.chat.markers import Markers
 from denoised.runtime.vocabulary import Vocabulary
 
@@ -11,11 +14,14 @@ from denoised.runtime.vocabulary import Vocabulary
 _LONGEST_PIECE = 4000
 # The last place where a cut changes no token: between two words, else at the start of a line.
 _CUTS = (re.compile(r".*[^\W\d_](?= [^\W\d_])", re.DOTALL), re.compile(r".*\S\n(?=\w)", re.DOTALL))
+_CACHED_PIECES = 1 << 14
+_DECODED_AT_ONCE = 1024
 
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, template: str = "") -> None:
         self.vocabulary = vocabulary
+        self.piece = lru_cache(_CACHED_PIECES)(vocabulary.piece)
         # Other user-defined tokens, such as runs of spaces or HTML tags, are ordinary text.
         self._user_defined_markers = {
             text
@@ -27,9 +33,9 @@ class Tokenizer:
         )
         self.silent = frozenset(self.markers.tokens.values())  # never part of a reply's text
 
-    def encode(self, text: str, *, add_bos: bool = True, at_most: int | None = None) -> list[int]:
-        """Tokenises text, with unescaped markers as special tokens. Stops after `at_most`."""
-        tokens = list(islice(self._tokens(text), at_most))
+    def encode(self, *texts: str, add_bos: bool = True, at_most: int | None = None) -> list[int]:
+        """Tokenises the texts as one. Unescaped markers are special. Stops after `at_most`."""
+        tokens = list(islice(self._tokens(texts), at_most))
         bos = self.vocabulary.bos
         if add_bos and bos is not None and self.vocabulary.adds_bos and tokens[:1] != [bos]:
             tokens.insert(0, bos)
@@ -37,27 +43,38 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Returns the text of the tokens, markers included."""
-        return b"".join(map(self.vocabulary.piece, tokens)).decode(errors="replace")
+        return "".join(self.decode_in_parts(tokens))
 
-    def _tokens(self, text: str) -> Iterator[int]:
-        for part in self.markers.split(text):
-            if isinstance(part, int):
-                yield part
+    def decode_in_parts(self, tokens: Iterable[int]) -> Iterator[str]:
+        utf8, pieces = codecs.getincrementaldecoder("utf-8")("replace"), map(self.piece, tokens)
+        while some := list(islice(pieces, _DECODED_AT_ONCE)):
+            checkpoint()
+            yield utf8.decode(b"".join(some))
+        yield utf8.decode(b"", final=True)
+
+    def _tokens(self, texts: Iterable[str]) -> Iterator[int]:
+        for kind, parts in groupby(self.markers.split(*texts), type):
+            if kind is int:
+                yield from map(int, parts)
                 continue
-            unescaped = self.markers.unescape(part)
+            unescaped = (self.markers.unescape(str(part)) for part in parts)
             # llama.cpp matches user-defined tokens even with `parse_special` off.
-            for plain in self.markers.broken_up(unescaped, self._user_defined_markers):
-                for piece in _pieces(plain):
-                    yield from self.vocabulary.tokenize(piece)
+            for piece in _pieces(self.markers.broken_up(unescaped, self._user_defined_markers)):
+                yield from self.vocabulary.tokenize(piece)
 
 
-def _pieces(text: str) -> Iterator[str]:
-    start = 0
-    while len(text) - start > _LONGEST_PIECE:
-        limit = start + _LONGEST_PIECE
-        cuts = (cut.match(text, start, limit) for cut in _CUTS)
-        end = next((match.end() for match in cuts if match), limit)
-        yield text[start:end]
-        start = end
-    if start < len(text):
-        yield text[start:]
+def _pieces(parts: Iterable[tuple[str, bool]]) -> Iterator[str]:
+    """Takes parts of a text, each with whether a piece must end after it."""
+    text = ""
+    for part, ends in parts:
+        text += part
+        while len(text) > _LONGEST_PIECE:
+            cuts = (cut.match(text, 0, _LONGEST_PIECE) for cut in _CUTS)
+            end = next((match.end() for match in cuts if match), _LONGEST_PIECE)
+            yield text[:end]
+            text = text[end:]
+        if ends:
+            yield text
+            text = ""
+    if text:
+        yield text

@@ -38,7 +38,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])  # we accept the connections ourselves
-        (listener,) = sockets or ()
+        (listener,) = sockets or []
         protocol: Any = self.config.http_protocol_class
         new = partial(protocol, self.config, self.server_state, self.lifespan.state)
         self._accepting = asyncio.create_task(self._capacity.accept(listener, new, self.config.ssl))

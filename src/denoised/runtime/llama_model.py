@@ -20,4 +20,4 @@ def load_model(
         model = llama_cpp.llama_model_load_from_splits(array, len(names), params)
         if not model:
             raise StartupError(f"{failure} {parts[0].path} ({take_error()}); {advice}")
-        return model
+        return llama_cpp.llama_model_p(model)

@@ -70,11 +70,10 @@ class Choice:
         return progress.finish
 
     def _read(self, token: int, logprobs: TokenLogprobs | None) -> None:
-        parser, piece, logprob = self._parser, self._tokenizer.vocabulary.piece, None
+        parser, piece, logprob = self._parser, self._tokenizer.piece, None
         was_answer, pieces = parser.in_answer, parser.feed([token])
         if logprobs and was_answer and parser.in_answer and token not in self._tokenizer.silent:
-            top = [(piece(other), value) for other, value in logprobs.top]
-            logprob = Logprob(piece(token), logprobs.logprob, top)
+            logprob = Logprob([(token, logprobs.logprob), *logprobs.top], piece)
         self._add(pieces, logprob)
         self.tokens.append(token)
         self._trace.output_tokens = parser.tokens
@@ -87,7 +86,7 @@ class Choice:
 
 
 class _Outbox:
-    """Sends pieces as events of a bounded size, with their logprobs."""
+    """Sends pieces as events, with their logprobs."""
 
     def __init__(self, index: int, chunk_chars: int, publish: Callable[[Part], None]) -> None:
         self._index = index
@@ -110,16 +109,18 @@ class _Outbox:
             if isinstance(piece, ToolCall):
                 self._publish(Part(self._index, piece))
                 continue
-            for start in range(0, len(piece.text), self._chunk_chars):
-                chunk = type(piece)(piece.text[start : start + self._chunk_chars])
-                logprobs = self._due(chunk) if isinstance(chunk, Text) else []
+            # Without logprobs to share out, the reader cuts it: an echo can make many chunks.
+            size = self._chunk_chars if self._waiting else len(piece.text)
+            for start in range(0, len(piece.text), size):
+                chunk = type(piece)(piece.text[start : start + size])
+                logprobs = self._due(chunk) if isinstance(chunk, Text) else ()
                 self._publish(Part(self._index, chunk, logprobs))
 
     def finish(self, reason: str) -> None:
         self.flush()
         self._publish(Part(self._index, Finish(reason)))
 
-    def _due(self, sent: Text) -> list[Logprob]:
+    def _due(self, sent: Text) -> tuple[Logprob, ...]:
         self.answer_chars += len(sent.text)
         self._bytes_ahead += len(sent.text.encode())
         due = []
@@ -127,4 +128,4 @@ class _Outbox:
             due.append(self._waiting.popleft())
             self._bytes_ahead -= len(due[-1].token)
         self._bytes_ahead = min(self._bytes_ahead, 0)
-        return due
+        return tuple(due)

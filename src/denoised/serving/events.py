@@ -1,9 +1,15 @@
 """What a running request tells the API. Every dialect reads this one stream."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Piece
+
+_PAIR = struct.Struct("=id")  # a token, and its log-probability
+_PART_BYTES, _LOGPROB_BYTES = 176, 104  # of the objects around the text and the pairs
 
 
 @dataclass(frozen=True)
@@ -16,18 +22,54 @@ class Finish:
     reason: str
 
 
-@dataclass(frozen=True)
 class Logprob:
-    token: bytes
-    logprob: float
-    top: list[tuple[bytes, float]]
+    """A token's log-probability and its alternatives, packed: as objects they take 3 KiB."""
+
+    __slots__ = ("_pairs", "_piece")
+
+    def __init__(self, pairs: list[tuple[int, float]], piece: Callable[[int], bytes]) -> None:
+        """The token's own pair comes first."""
+        self._pairs = b"".join(_PAIR.pack(*pair) for pair in pairs)
+        self._piece = piece
+
+    @property
+    def token(self) -> bytes:
+        return self._piece(_PAIR.unpack_from(self._pairs)[0])
+
+    @property
+    def logprob(self) -> float:
+        return float(_PAIR.unpack_from(self._pairs)[1])
+
+    @property
+    def top(self) -> list[tuple[bytes, float]]:
+        others = _PAIR.iter_unpack(self._pairs[_PAIR.size :])
+        return [(self._piece(token), logprob) for token, logprob in others]
+
+    @property
+    def memory(self) -> int:
+        return _LOGPROB_BYTES + len(self._pairs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Part:
     choice: int
     content: Piece | Finish
-    logprobs: list[Logprob] = field(default_factory=list)
+    logprobs: tuple[Logprob, ...] = ()
+
+    @property
+    def memory(self) -> int:
+        if isinstance(content := self.content, Finish):
+            return 0
+        text = content.arguments if isinstance(content, ToolCall) else content.text
+        return _PART_BYTES + sys.getsizeof(text) + sum(each.memory for each in self.logprobs)
+
+    def chunks(self, characters: int) -> Iterator["Part"]:
+        """Cuts its text. One with logprobs was cut when it was made."""
+        if isinstance(content := self.content, ToolCall | Finish) or self.logprobs:
+            yield self
+            return
+        for start in range(0, len(content.text), characters):
+            yield Part(self.choice, type(content)(content.text[start : start + characters]))
 
 
 @dataclass

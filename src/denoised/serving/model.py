@@ -56,26 +56,26 @@ class Model:
     def may_think(self, chat: Chat) -> bool:
         return (self._usual_variables | chat.variables).get("enable_thinking") is not False
 
-    def render(self, chat: Chat) -> str:
-        """Applies the chat template. Markers in the user's text stay escaped in the result."""
+    def render(self, chat: Chat) -> list[str]:
+        """Returns the prompt in parts. Markers in the user's text stay escaped in them."""
         escape = self.tokenizer.markers.escape
         messages = escape(tidy(chat.messages, self.syntax))
         variables = self._usual_variables | escape(chat.variables)
         if chat.tools:
             variables["tools"] = escape(self._tools(chat.tools))
         try:
-            return self.template.render(messages, variables)
+            return self.template.render_in_parts(messages, variables)
         except InvalidRequest:
             if messages[0]["role"] != "system":
                 raise
-            return self.template.render(without_system(messages), variables)
+            return self.template.render_in_parts(without_system(messages), variables)
 
     def encode(self, prompt: Prompt, at_most: int) -> Ints:
         if isinstance(prompt, list):
             tokens = self.known(prompt, "prompt")
         else:
-            text = self.render(prompt) if isinstance(prompt, Chat) else prompt
-            tokens = self.tokenizer.encode(text, at_most=at_most)
+            texts = self.render(prompt) if isinstance(prompt, Chat) else [prompt]
+            tokens = self.tokenizer.encode(*texts, at_most=at_most)
         if not tokens and (bos := self.tokenizer.vocabulary.bos) is not None:
             tokens = [bos]
         if not tokens:

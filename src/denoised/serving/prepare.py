@@ -1,10 +1,8 @@
 """From a request to the work that it asks for: the one place for defaults, tokens and sizes."""
 
-import asyncio
 import secrets
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,6 +17,7 @@ from denoised.footprint import Bytes
 from denoised.grammar.constraints import Grammar
 from denoised.serving.model import Model
 from denoised.serving.request import Chat, Prompt, Request
+from denoised.serving.workers import Workers
 from denoised.settings import Settings
 from denoised.settings.server import CHUNK_CHARS
 from denoised.steps import Ints
@@ -33,7 +32,7 @@ class Prepared:
     size: Size
     thinking: ThinkingBudget | None
     parser: ReplyParser  # it has read the prompt's end
-    echo: str
+    echo: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Preparer:
     traits: Traits
     sizer: Sizer
     room: Callable[[], Bytes]  # the memory that a request could have if it ran alone
-    workers: Executor
+    workers: Workers
 
     def with_defaults(self, request: Request) -> Request:
         flags, asked, parsing = self.settings, request.allocation, request.parsing
@@ -79,7 +78,9 @@ class Preparer:
         seed = options["seed"] % (1 << 64) if repeatable else secrets.randbits(32)
         grammar = await model.compiler.compile(request.constraints) if request.constraints else None
         began = time.monotonic()
-        prompts, suffix = await self._tokenise(request)
+        param = "messages" if isinstance(request.prompts[0], Chat) else "prompt"
+        job = partial(self._tokenise, request)
+        prompts, suffix, echoes = await self.workers.run(job, param, large=request.large)
         trace.tokenising_seconds = time.monotonic() - began
         trace.facts, trace.seed = method.audit_facts(), seed
         trace.prompt_tokens = sum(len(tokens) + len(suffix) for tokens in prompts)
@@ -88,7 +89,7 @@ class Preparer:
         extra, room = method.extra_tokens(len(suffix), may_be_cut=may_be_cut), self.room()
         caches = method.prefix_unit and options["cache_prompt"] is not False
         choices = []
-        for prompt, tokens in zip(request.prompts, prompts, strict=True):
+        for prompt, tokens, echo in zip(request.prompts, prompts, echoes, strict=True):
             limit, allocation = request.max_tokens, request.allocation
             size = self.sizer.size(len(tokens) + extra, limit, method, allocation, room)
             task = Task(
@@ -105,28 +106,31 @@ class Preparer:
                 drafts=request.diffusing,
                 blank_tokens=model.blank_tokens if isinstance(prompt, Chat) else None,
             )
-            first = self._choice(request, prompt, task, size, grammar)
+            first = replace(self._choice(request, prompt, task, size, grammar), echo=echo)
             choices += [
                 replace(first, task=replace(first.task, seed=seed + i), parser=first.parser.fork())
                 for i in range(request.choices)
             ]
         return choices
 
-    async def _tokenise(self, request: Request) -> tuple[list[Ints], Ints]:
-        """Returns the prompts, and the suffix."""
-        model = self.model
-        in_thread = partial(asyncio.get_running_loop().run_in_executor, self.workers)
+    def _tokenise(self, request: Request) -> tuple[list[Ints], Ints, list[str]]:
+        """Returns the prompts, the suffix, and the text that each prompt's replies start with."""
+        model, tokenizer = self.model, self.model.tokenizer
         # Enough to tell by how much a prompt is too long, without reading megabytes of it.
         at_most = 2 * max(self.sizer.longest, self.sizer.model_tokens)
-        prompts = [await in_thread(model.encode, prompt, at_most) for prompt in request.prompts]
-        encode = partial(model.tokenizer.encode, request.suffix, add_bos=False, at_most=at_most)
-        return prompts, np.array(await in_thread(encode) if request.suffix else [], np.int32)
+        prompts = [model.encode(prompt, at_most) for prompt in request.prompts]
+        suffix = tokenizer.encode(request.suffix, add_bos=False, at_most=at_most)
+        echoes = [
+            "" if not request.echo else given if isinstance(given, str) else tokenizer.decode(ids)
+            for given, ids in zip(request.prompts, prompts, strict=True)
+        ]
+        return prompts, np.array(suffix, np.int32), echoes
 
     def _choice(
         self, request: Request, prompt: Prompt, task: Task, size: Size, grammar: Grammar | None
     ) -> Prepared:
         """Adds what depends on whether the prompt ends inside a thought."""
-        model, flags, thinking, echo = self.model, self.settings, None, ""
+        model, flags, thinking = self.model, self.settings, None
         syntax = None if flags.raw else model.syntax
         parser = ReplyParser(model.tokenizer, syntax, request.parsing, task.prompt)
         if grammar and parser.thinking:
@@ -140,6 +144,4 @@ class Preparer:
             budget = flags.reasoning_budget, flags.reasoning_budget_message
             answer = grammar.starting() if grammar else None
             thinking = ThinkingBudget(*budget, request.parsing, answer)
-        if request.echo:
-            echo = prompt if isinstance(prompt, str) else model.tokenizer.decode(task.prompt)
-        return Prepared(task, size, thinking, parser, echo)
+        return Prepared(task, size, thinking, parser)

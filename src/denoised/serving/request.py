@@ -39,3 +39,4 @@ class Request:
     suffix: str = ""
     diffusing: bool = False
     timeout: float = 0  # seconds from its arrival; 0 is no limit
+    large: bool = False  # its body is, and so is worked on alone

@@ -5,7 +5,7 @@ It is a task of its own, so a client that reads slowly holds neither a context n
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from functools import partial
 
@@ -42,6 +42,7 @@ class Run:
         self._request, self._trace, self._recorder = request, trace, recorder
         self._preparer, self._queue, self._engine = preparer, queue, engine
         self._events: asyncio.Queue[Event | RequestError] = asyncio.Queue()
+        self.on_part: Callable[[Part], None] = lambda _: None
         self._cancelled_for: RequestError | None = None
         self.task = asyncio.create_task(self._run(cache_owner))
         self.task.add_done_callback(self._close)
@@ -116,6 +117,7 @@ class Run:
     def _publish(self, event: Part | PreviewUpdate) -> None:
         if isinstance(event, Part) and not isinstance(event.content, Finish):
             self._trace.first_text_at = self._trace.first_text_at or time.monotonic()
+            self.on_part(event)
         self._events.put_nowait(event)
 
     def _close(self, task: asyncio.Task[None]) -> None:

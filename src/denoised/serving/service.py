@@ -1,8 +1,8 @@
 """The server behind the routes: its life cycle, and the way in for requests."""
 
 import asyncio
+import gc
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import structlog
@@ -18,9 +18,11 @@ from denoised.errors import (
 )
 from denoised.fetch.catalogue import suggestion
 from denoised.footprint import HOST
+from denoised.serving.backlog import Backlog
 from denoised.serving.request import Request
 from denoised.serving.run import Run
 from denoised.serving.state import ServerState, load_state
+from denoised.serving.workers import Workers
 from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL
 from denoised.telemetry.metrics import gauges
@@ -31,7 +33,6 @@ from denoised.telemetry.trace import Asked, Caller, Trace
 log = structlog.get_logger()
 
 _QUIET_SECONDS = 3
-_USUAL_WORKERS = 4
 _RETRY_SECONDS = 5
 _EXPLAINING_SECONDS = 3  # before an exit, for clients and health checks to learn its reason
 
@@ -41,7 +42,8 @@ class Service:
         self.settings = settings
         self._monitor = Monitor()
         self.recorder = Recorder(settings, self._monitor)
-        self.workers = ThreadPoolExecutor(settings.http_worker_threads or _USUAL_WORKERS)
+        self.workers = Workers(settings)
+        self.backlog = Backlog(settings.max_unsent_mb)
         self.loaded = asyncio.Event()
         self._state: ServerState | None = None
         self._runs: set[Run] = set()
@@ -72,6 +74,8 @@ class Service:
             state = self._state = await load_state(self.settings, self._monitor, self.workers)
         finally:
             waiting.cancel()
+        gc.collect()
+        gc.freeze()  # a collection holds the GIL, and need not go through all that was loaded
         waking = asyncio.create_task(state.queue.keep_waking())
         try:
             self.recorder.server_started(state.accounting, port)

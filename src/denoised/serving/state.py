@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -25,6 +25,7 @@ from denoised.models.description import Description, describe
 from denoised.models.loading import gpus_in_use, plan_backend
 from denoised.serving.model import Model
 from denoised.serving.prepare import Preparer
+from denoised.serving.workers import Workers
 from denoised.settings import Settings
 from denoised.telemetry.logs import configure_logs
 from denoised.telemetry.reports.memory import MemoryAccounting, ServerFacts
@@ -43,7 +44,7 @@ class ServerState:
     accounting: MemoryAccounting
 
 
-async def load_state(settings: Settings, monitor: Monitor, workers: Executor) -> ServerState:
+async def load_state(settings: Settings, monitor: Monitor, workers: Workers) -> ServerState:
     if settings.require_gpu and not (settings.model and settings.model.exists()):
         await _in_background(partial(_check_devices, settings))
     description = await _in_background(lambda: describe(locate(settings)))

@@ -15,7 +15,11 @@ class LimitOptions(Options):
     max_body_mb: Positive = 32
     """The size of a body."""
     max_intake_mb: Positive = 256
-    """The bodies of all unfinished requests together, beyond 64 KiB each. Past it: a 429."""
+    """The memory of all unanswered requests' bodies that are over 64 KiB. Past it: a 429."""
+    max_unsent_mb: Positive = 128
+    """The memory of all replies that are not yet sent. Past it, the largest one fails."""
+    prompt_timeout: Annotated[float, Field(gt=0, le=86400)] = 300
+    """Seconds of processor time to render and tokenise a request."""
     max_json_depth: Annotated[int, Field(ge=4, le=128)] = 64
     """How deeply a body may nest."""
     max_json_values: Positive = 1_000_000

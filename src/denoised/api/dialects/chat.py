@@ -8,9 +8,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.dialect import Frame, Json, logprob_entries, text_in
+from denoised.api.dialects.dialect import Frame, Json, logprob_entries, logprobs_in, text_in
 from denoised.api.dialects.fields import ChoicesBody, TopCount
 from denoised.api.dialects.messages import Conversation, Effort, Message, Tool, require_content
+from denoised.api.http.bodies import Items
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought
 from denoised.serving.events import Part
@@ -18,8 +19,8 @@ from denoised.serving.request import Chat, Request
 
 
 class ChatPromptBody(Conversation):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    tools: list[Tool] = Field(default_factory=list)
+    messages: Annotated[Items[Message], Field(min_length=1)]
+    tools: Items[Tool] = Field(default_factory=list)
     reasoning_effort: Effort | None = None
     """`none` turns thinking off, and any other value turns it on."""
 
@@ -78,7 +79,7 @@ class ChatWriter(ChoicesWriter):
     def _logprobs(self, parts: list[Part]) -> Json:
         if self.request.top_logprobs is None:
             return {}
-        return {"logprobs": {"content": logprob_entries(parts), "refusal": None}}
+        return {"logprobs": {"content": logprob_entries(logprobs_in(parts)), "refusal": None}}
 
 
 def _call(call: ToolCall) -> Json:

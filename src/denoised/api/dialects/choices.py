@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
-from denoised.api.dialects.dialect import Frame, Json, Writer, frame
+from denoised.api.dialects.dialect import Frame, Json, Writer
 from denoised.api.dialects.fields import ChoicesBody
 from denoised.api.errors import error_body
 from denoised.errors import RequestError
@@ -62,12 +62,12 @@ class ChoicesWriter(Writer):
             if isinstance(event.content, Finish):
                 yield from self.finish(event.choice, chunk)
             else:
-                yield frame(chunk)
+                yield Frame(chunk)
 
     def finish(self, choice: int, chunk: Json) -> Iterator[Frame]:
         self._unfinished.remove(choice)
         if self._unfinished:
-            yield frame(chunk)
+            yield Frame(chunk)
         else:
             self._last = chunk  # held back, because the usage may have to go in it
 
@@ -76,10 +76,10 @@ class ChoicesWriter(Writer):
         return self.chunk([{"index": index, **self.delta(None), "finish_reason": None}])
 
     def failure(self, error: RequestError) -> Iterator[Frame]:
-        yield frame(error_body(error))
+        yield Frame(error_body(error))
 
     def chunk(self, choices: list[Json]) -> Frame:
-        return frame(self.envelope(choices))
+        return Frame(self.envelope(choices))
 
     def envelope(self, choices: list[Json]) -> Json:
         payload = self._heading | {"object": self.chunk_object, "choices": choices}
@@ -87,10 +87,10 @@ class ChoicesWriter(Writer):
 
     def _closing(self, usage: Json) -> Iterator[Frame]:
         # Without stream_options the usage stands where llama-diffusion-http put it.
-        yield frame(self._last if self._options else self._last | {"usage": usage})
+        yield Frame(self._last if self._options else self._last | {"usage": usage})
         if self._includes_usage:
-            yield frame(self.envelope([]) | {"usage": usage})
-        yield {"data": "[DONE]"}
+            yield Frame(self.envelope([]) | {"usage": usage})
+        yield Frame("[DONE]")
 
 
 def _choice(part: Part, content: Json) -> Json:

@@ -1,5 +1,6 @@
 """POST /v1/completions and POST /completion: a raw prompt, with no template."""
 
+from array import array
 from collections import Counter
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
@@ -7,9 +8,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import PlainValidator
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.dialect import Json, spelled, text_in
+from denoised.api.dialects.dialect import Json, logprobs_in, spelled, text_in
 from denoised.api.dialects.fields import ChoicesBody, TokenCount, TopCount, named
 from denoised.api.http.bodies import is_tokens
+from denoised.api.http.replies import Mapped
 from denoised.chat.parser import Text
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Part
@@ -83,15 +85,20 @@ class CompletionWriter(ChoicesWriter):
         return self.message(parts) | {"text": answer}
 
     def _logprobs(self, parts: list[Part]) -> Json:
-        found: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        logprobs, offsets = logprobs_in(parts), array("q")
         for part in parts:
             for each in part.logprobs:
-                found["tokens"].append(spelled(each.token))
-                found["token_logprobs"].append(each.logprob)
-                found["top_logprobs"].append({spelled(t): p for t, p in reversed(each.top)})
-                found["text_offset"].append(self._offsets[part.choice])
+                offsets.append(self._offsets[part.choice])
                 # A character counts at its first byte.
                 self._offsets[part.choice] += sum(byte & 0xC0 != 0x80 for byte in each.token)
+        found = {
+            "tokens": Mapped(lambda each: spelled(each.token), logprobs),
+            "token_logprobs": Mapped(lambda each: each.logprob, logprobs),
+            "top_logprobs": Mapped(
+                lambda each: {spelled(t): p for t, p in reversed(each.top)}, logprobs
+            ),
+            "text_offset": Mapped(int, offsets),
+        }
         return {"logprobs": found}
 
 

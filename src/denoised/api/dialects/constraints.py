@@ -2,24 +2,30 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, model_validator
 
-from denoised.api.http.bodies import RequestModel, read_json
+from denoised.api.http.bodies import Items, JsonBudget, RequestModel
+from denoised.api.http.json_text import read_json
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
 
 _ANY_OBJECT = {"type": "object"}
 
 
-def _as_schema(value: Any) -> Any:
+def _as_schema(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str):
+        return value
+    raw = value.encode()
+    if isinstance(info.context, JsonBudget):
+        info.context.count(raw)
     try:
-        return read_json(value) if isinstance(value, str) else value
+        return read_json(raw)
     except ValueError:
         raise ValueError("Input should be a JSON Schema") from None
 
 
 Schema = Annotated[dict[str, Any], BeforeValidator(_as_schema)]
-Choices = Annotated[list[str], Field(min_length=1)]
+Choices = Annotated[Items[str], Field(min_length=1)]
 
 
 def _either(*names: str) -> Any:

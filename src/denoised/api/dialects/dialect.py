@@ -2,22 +2,40 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from denoised.api.dialects.fields import GenerationBody
 from denoised.api.errors import error_body
+from denoised.api.http.replies import Mapped, json_pieces
 from denoised.chat.parser import Text, Thought
 from denoised.errors import RequestError
-from denoised.serving.events import Event, Part
+from denoised.serving.events import Event, Logprob, Part
 from denoised.serving.request import Request
 
 Json = dict[str, Any]
-Frame = dict[str, str]  # the fields of one server-sent event
+
+# ASCII only: some clients split lines at U+2028 and its like.
+_ASCII = json.JSONEncoder(separators=(",", ":"))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One server-sent event. It is written out before its writer is asked for the next."""
+
+    data: Json | str
+    event: str = ""
+
+    def pieces(self) -> Iterator[str]:
+        yield f"event: {self.event}\ndata: " if self.event else "data: "
+        yield from [self.data] if isinstance(self.data, str) else json_pieces(self.data, _ASCII)
+        yield "\n\n"
 
 
 class Writer(ABC):
+    keeps_parts: ClassVar[bool] = False  # after it has streamed them, to repeat them at the end
+
     @abstractmethod
     def whole(self, events: list[Event]) -> Json: ...
 
@@ -43,11 +61,6 @@ class Dialect:
     error_body: Callable[[RequestError], Json] = error_body
 
 
-def frame(payload: Json, **fields: str) -> Frame:
-    # ASCII only: some clients split lines at U+2028 and its like.
-    return {**fields, "data": json.dumps(payload, separators=(",", ":"))}
-
-
 def text_in(parts: list[Part], kind: type[Text | Thought]) -> str:
     return "".join(part.content.text for part in parts if isinstance(part.content, kind))
 
@@ -56,12 +69,16 @@ def spelled(token: bytes) -> str:
     return token.decode(errors="backslashreplace")
 
 
-def logprob_entries(parts: list[Part]) -> list[Json]:
+def logprobs_in(parts: list[Part]) -> list[Logprob]:
+    return [each for part in parts for each in part.logprobs]
+
+
+def logprob_entries(logprobs: Collection[Logprob]) -> Mapped:
     def entry(token: bytes, logprob: float) -> Json:
         return {"token": spelled(token), "logprob": logprob, "bytes": list(token)}
 
-    return [
-        entry(each.token, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]}
-        for part in parts
-        for each in part.logprobs
-    ]
+    def with_top(each: Logprob) -> Json:
+        top = [entry(*other) for other in each.top]
+        return entry(each.token, each.logprob) | {"top_logprobs": top}
+
+    return Mapped(with_top, logprobs)

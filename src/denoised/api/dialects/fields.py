@@ -16,7 +16,7 @@ from pydantic import (
 
 from denoised.admission.sizing import Allocation
 from denoised.api.dialects.constraints import Constrained, Format
-from denoised.api.http.bodies import RequestModel
+from denoised.api.http.bodies import Items, RequestModel
 from denoised.chat.parser import ParseOptions
 from denoised.decoding.task import Penalties
 from denoised.errors import InvalidRequest
@@ -76,7 +76,7 @@ class GenerationBody(Constrained, DecodingOptions):
     max_tokens: TokenCount = named("max_tokens", "n_predict")
     """The same. Zero or less is the server's default."""
     stop: Annotated[
-        list[Annotated[str, Field(max_length=1024)]],
+        Items[Annotated[str, Field(max_length=1024)]],
         BeforeValidator(_one_or_many, json_schema_input_type=str | list[str]),
     ] = Field(default_factory=list)
     """The answer ends before the first of these texts."""
@@ -168,7 +168,7 @@ class ChoicesBody(GenerationBody):
     """Choices for each prompt. Each is admitted on its own, and choice i has the seed plus i."""
     stream_options: StreamOptions | None = None
     response_format: Format | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: Items[Literal["text"]] | None = None
     diffusing: bool = False
     """Each chunk holds the whole text so far, with what is not settled yet. It needs `stream`."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.dialect import Frame, Json, Writer, frame, text_in
+from denoised.api.dialects.dialect import Frame, Json, Writer, text_in
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought
 from denoised.errors import RequestError
@@ -13,6 +13,8 @@ from denoised.serving.events import Event, Finish, Part, PreviewUpdate, Snapshot
 
 
 class LiveWriter(Writer):
+    keeps_parts = True
+
     def __init__(self, plain: ChoicesWriter) -> None:
         self._plain = plain
         self._parts: dict[int, list[Part]] = defaultdict(list)
@@ -34,7 +36,7 @@ class LiveWriter(Writer):
     def frames(self, event: Event) -> Iterator[Frame]:
         match event:
             case PreviewUpdate(choice, draw) if snapshot := draw():
-                self._latest = frame(self._chunk(choice, snapshot, [], None))
+                self._latest = Frame(self._chunk(choice, snapshot, [], None))
                 yield self._latest
             case Part(content=ToolCall()) | Usage():
                 yield from self._plain.frames(event)

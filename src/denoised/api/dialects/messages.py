@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, ValidationInfo
 
-from denoised.api.http.bodies import JsonBudget, RequestModel, read_json
+from denoised.api.http.bodies import Items, JsonBudget, RequestModel
+from denoised.api.http.json_text import read_json
 from denoised.chat.calls import NAME_CHARACTER
 from denoised.chat.template import RESERVED_NAMES
 from denoised.errors import InvalidRequest
@@ -43,10 +44,13 @@ def _as_text(content: Any) -> Any:
 
 
 def _as_object(arguments: Any, info: ValidationInfo) -> Any:
-    if isinstance(arguments, str) and isinstance(info.context, JsonBudget):
-        info.context.take(arguments.encode())
+    if not isinstance(arguments, str):
+        return arguments
+    raw = arguments.encode()
+    if isinstance(info.context, JsonBudget):
+        info.context.take(raw)
     try:
-        return read_json(arguments or "{}") if isinstance(arguments, str) else arguments
+        return read_json(raw or b"{}")
     except ValueError:
         raise ValueError("Input should be a JSON object") from None
 
@@ -57,7 +61,7 @@ def _plain_variables(variables: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(variables.get("enable_thinking", False), bool | None):
         raise ValueError("enable_thinking must be true or false")
     if len(variables) > _MOST_VARIABLES or any(
-        isinstance(value, dict | list) or len(f"{name}{value}") > _LONGEST_VARIABLE
+        isinstance(value, dict | list) or len(name) + len(str(value)) > _LONGEST_VARIABLE
         for name, value in variables.items()
     ):
         raise ValueError(f"it holds up to {_MOST_VARIABLES} booleans, numbers or short texts")
@@ -122,7 +126,7 @@ class Message(RequestModel):
     reasoning_content: str | None = Field(
         default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: list[Call] | None = None
+    tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
 
     def for_template(self) -> dict[str, Any]:

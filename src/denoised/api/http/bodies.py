@@ -1,23 +1,23 @@
 """From the bytes of a request to a validated body, whatever its Content-Type says."""
 
 import codecs
-import re
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import ErrorDetails, from_json
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
+from denoised.api.http.json_text import read_json, shape_of
 from denoised.errors import InvalidRequest, LimitExceeded
 from denoised.settings import Settings
 from denoised.settings.flags import flag
 
 Body = TypeVar("Body", bound=BaseModel)
+Item = TypeVar("Item")
+# Every list in a body is one of these. A plain one would gather an error for each of its items.
+Items = Annotated[list[Item], Field(fail_fast=True)]
 
-# An escaped backslash and a whole pair are matched only so that they are passed over.
-_SURROGATE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+# What a value takes, and what an array or object adds once it is parsed, validated and copied.
+_VALUE_BYTES, _CONTAINER_BYTES = 64, 800
 _LISTS = {
     "messages": "max_messages",
     "input": "max_messages",
@@ -40,15 +40,6 @@ class RequestModel(BaseModel):
         return data
 
 
-def read_json(text: str) -> Any:
-    """Half of a surrogate pair, which JavaScript leaves when it cuts a string, becomes U+FFFD."""
-    try:
-        return from_json(text, allow_inf_nan=False)
-    except ValueError:
-        whole = _SURROGATE.sub(lambda match: "\ufffd" if match[1] else match[0], text)
-        return from_json(whole, allow_inf_nan=False)
-
-
 def within(settings: Settings, option: str, amount: int, param: str | None = None) -> None:
     if amount > (limit := getattr(settings, option)):
         raise LimitExceeded(
@@ -62,24 +53,27 @@ class JsonBudget:
     """Counts the values of JSON before it is parsed: as objects they take thirty times the room."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
+        self.memory = 0  # about what all this JSON takes, as bytes and as objects
         self._values = 0
 
     def take(self, raw: bytes) -> None:
-        structure = _STRING.sub(b"", raw)
-        brackets = np.frombuffer(structure.translate(None, _NOT_BRACKETS), np.uint8)
-        self._values += structure.count(b",") + len(brackets) // 2
-        within(self._settings, "max_json_values", self._values)
-        opening = (brackets == ord("[")) | (brackets == ord("{"))
-        depth = np.where(opening, 1, -1).cumsum().max(initial=0)
-        within(self._settings, "max_json_depth", int(depth))
+        within(self.settings, "max_json_depth", self.count(raw))
+
+    def count(self, raw: bytes) -> int:
+        """Returns the depth."""
+        shape = shape_of(raw)
+        self._values += shape.values
+        within(self.settings, "max_json_values", self._values)
+        objects = shape.values * _VALUE_BYTES + shape.containers * _CONTAINER_BYTES
+        self.memory += len(raw) * (1 + shape.width) + objects
+        return shape.depth
 
 
-def parse_body(raw: bytes, shape: type[Body], settings: Settings) -> Body:
-    json_budget = JsonBudget(settings)
-    json_budget.take(raw)
+def parse_body(raw: bytes, shape: type[Body], json_budget: JsonBudget) -> Body:
+    """Takes a body that the budget has counted."""
     try:
-        data = read_json(raw.removeprefix(codecs.BOM_UTF8).decode())
+        data = read_json(raw.removeprefix(codecs.BOM_UTF8))
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"the body is not UTF-8, at byte {error.start}") from None
     except ValueError as error:
@@ -88,7 +82,7 @@ def parse_body(raw: bytes, shape: type[Body], settings: Settings) -> Body:
         raise InvalidRequest("the body must be a JSON object")
     for key in _LISTS.keys() & shape.model_fields.keys():
         if isinstance(items := data.get(key), list) and not (key == "prompt" and is_tokens(items)):
-            within(settings, _LISTS[key], len(items), key)
+            within(json_budget.settings, _LISTS[key], len(items), key)
     return validated(shape, data, json_budget=json_budget)
 
 

@@ -1,59 +1,115 @@
-"""Reads request bodies, and limits their memory before admission, both each and in total."""
+"""Reads request bodies, and limits their memory, both each and in total."""
 
-import asyncio
+import gc
+import io
 from collections.abc import Callable
-from concurrent.futures import Executor
+from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from denoised.api.http.bodies import Body, parse_body
+from denoised.api.http.bodies import Body, JsonBudget, parse_body
+from denoised.api.http.departure import while_connected
 from denoised.errors import BodyTooLarge, ClientLeft, IntakeFull
 from denoised.footprint import MIB
+from denoised.serving.workers import Workers
 from denoised.settings import Settings
 
 Result = TypeVar("Result")
 
-# This much of each body is not counted, so that large bodies cannot shut out ordinary ones.
+# A body of this size is not counted, so that large bodies cannot shut out ordinary ones.
 _SMALL = 64 << 10
+# Bodies that take more than this are worked on one at a time, as the work makes copies.
+_LARGE = 16 * MIB
+
+
+class UntilSent:
+    """Middleware that runs the callbacks of `scope["until_sent"]` after a reply's last byte."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as scope["until_sent"]:
+            await self._app(scope, receive, send)
 
 
 class BodyLimiter:
-    def __init__(self, settings: Settings, workers: Executor) -> None:
+    def __init__(self, settings: Settings, workers: Workers) -> None:
         self.settings = settings
         self.workers = workers
-        self.held = 0
+        self._limit = max(settings.max_intake_mb, settings.max_body_mb) * MIB
+        self._held = self._uncollected = 0
+
+    def change(self, old: int, new: int) -> None:
+        # No body counts for the whole limit, so any is accepted alone, or beside a few small ones.
+        most = self._limit * 3 // 4
+        total = self._held + min(new, most) - min(old, most)
+        if total > self._limit:
+            raise IntakeFull(
+                "the server holds too many large requests (--max-intake-mb); try again soon",
+                numbers={"amount": total, "limit": self._limit},
+                retry_after=2,
+            )
+        self._held = total
+
+    def release(self, size: int) -> None:
+        self.change(size, 0)
+        self._uncollected += size
+        if self._uncollected > _LARGE:  # an error's traceback keeps its body in a cycle
+            self._uncollected = 0
+            gc.collect()
 
 
 class BodyReader:
-    """Reads one body, which counts against the limit from its first byte until `release`."""
+    """Reads one body, which counts against the limit from its first byte until the reply's last."""
 
-    def __init__(self, limiter: BodyLimiter) -> None:
-        self._limiter = limiter
+    def __init__(self, limiter: BodyLimiter, http: Request) -> None:
+        self._limiter, self._http = limiter, http
+        self._budget = JsonBudget(limiter.settings)
         self._held = 0
+        http.scope["until_sent"].callback(lambda: limiter.release(self._held))
 
-    async def read(self, http: Request, shape: type[Body]) -> Body:
-        declared = http.headers.get("content-length", "")
-        self._check_size(int(declared) if declared.isdecimal() else 0)
-        raw = bytearray()
-        try:
-            async for chunk in http.stream():
-                raw += chunk
-                self._check_size(len(raw))
-                self._hold(max(len(raw) - _SMALL, 0))
-        except ClientDisconnect:
-            raise ClientLeft("the client left before it had sent its request") from None
-        return await self.work(lambda: parse_body(bytes(raw), shape, self._limiter.settings))
+    @property
+    def large(self) -> bool:
+        return self._held > _LARGE
+
+    async def read(self, shape: type[Body]) -> Body:
+        raw = await self._receive()
+        await self.work(partial(self._budget.take, raw))
+        return await self.work(partial(parse_body, raw, shape, self._budget))
 
     async def work(self, job: Callable[[], Result]) -> Result:
-        """Runs a job, in a worker thread if the body is large."""
+        """Runs a job that reads JSON, in a thread unless the body is small, and counts the JSON."""
         if not self._held:
             return job()
-        return await asyncio.get_running_loop().run_in_executor(self._limiter.workers, job)
+        result = await self.in_thread(job, "body")
+        self._hold(max(self._held, self._budget.memory))
+        return result
 
-    def release(self) -> None:
-        self._hold(0)
+    async def in_thread(self, job: Callable[[], Result], param: str) -> Result:
+        work = self._limiter.workers.run(job, param, large=self.large)
+        return await while_connected(self._http, work)
+
+    def keep(self, size: int) -> None:
+        """Counts what was made from the body, where that is the larger of the two."""
+        self._hold(max(self._held, size - _SMALL))
+
+    async def _receive(self) -> bytes:
+        declared = self._http.headers.get("content-length", "")
+        self._check_size(int(declared) if declared.isdecimal() else 0)
+        with io.BytesIO() as raw:  # it gives up its bytes without a copy
+            try:
+                async for chunk in self._http.stream():
+                    raw.write(chunk)
+                    self._check_size(raw.tell())
+                    self.keep(raw.tell())
+            except ClientDisconnect:
+                raise ClientLeft("the client left before it had sent its request") from None
+            return raw.getvalue()
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._limiter.settings.max_body_mb * MIB):
@@ -63,13 +119,5 @@ class BodyReader:
             )
 
     def _hold(self, size: int) -> None:
-        limiter, settings = self._limiter, self._limiter.settings
-        total = limiter.held + size - self._held
-        limit = max(settings.max_intake_mb, settings.max_body_mb) * MIB
-        if total > limit:
-            raise IntakeFull(
-                "the server holds too many large requests (--max-intake-mb); try again soon",
-                numbers={"amount": total, "limit": limit},
-                retry_after=2,
-            )
-        limiter.held, self._held = total, size
+        self._limiter.change(self._held, size)
+        self._held = size

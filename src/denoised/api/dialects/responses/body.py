@@ -21,7 +21,7 @@ from denoised.api.dialects.messages import (
     Function,
     Message,
 )
-from denoised.api.http.bodies import JsonBudget, RequestModel, validated
+from denoised.api.http.bodies import Items, JsonBudget, RequestModel, validated
 from denoised.chat.calls import NAME_CHARACTER
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
@@ -60,13 +60,13 @@ class _ThoughtPart(RequestModel):
 
 
 class _Thought(RequestModel):
-    content: list[_ThoughtPart] = Field(default_factory=list)
-    summary: list[_ThoughtPart] = Field(default_factory=list)
+    content: Items[_ThoughtPart] = Field(default_factory=list)
+    summary: Items[_ThoughtPart] = Field(default_factory=list)
 
 
 class _Namespace(RequestModel):
     name: Annotated[str, Field(pattern="^" + NAME_CHARACTER + "{1,128}$")]
-    tools: list[dict[str, Any]]
+    tools: Items[dict[str, Any]]
 
 
 class Reasoning(RequestModel):
@@ -88,18 +88,18 @@ class ResponsesBody(Conversation, GenerationBody):
     )
 
     input: Annotated[
-        list[dict[str, Any]],
+        Items[dict[str, Any]],
         BeforeValidator(_as_items, json_schema_input_type=str | list[dict[str, Any]]),
     ]
     instructions: str | None = None
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tools: Items[dict[str, Any]] = Field(default_factory=list)
     """Functions, and namespaces of them. Hosted tools are left out."""
     reasoning: Reasoning = Field(default_factory=Reasoning)
     text: TextOptions | None = None
     max_tokens: TokenCount = named("max_output_tokens", "max_tokens")
     """The output limit. It is lowered to what fits the context."""
     top_logprobs: TopCount = None
-    include: list[str] = Field(default_factory=list)
+    include: Items[str] = Field(default_factory=list)
     metadata: dict[str, Any] | None = None
     truncation: Literal["disabled"] = "disabled"
     _json_budget: JsonBudget | None = None

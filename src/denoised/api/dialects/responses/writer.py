@@ -6,22 +6,25 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from denoised.api.dialects.dialect import Frame, Json, Writer, frame, logprob_entries
+from denoised.api.dialects.dialect import Frame, Json, Writer, logprob_entries
 from denoised.api.dialects.responses.body import ResponsesBody
 from denoised.api.errors import error_body
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought
 from denoised.errors import QueueFull, RequestError
-from denoised.serving.events import Event, Finish, Part, Usage
+from denoised.serving.events import Event, Finish, Logprob, Part, Usage
 from denoised.serving.request import Request
 
 
 class ResponsesWriter(Writer):
+    keeps_parts = True
+
     def __init__(self, body: ResponsesBody, request: Request, model: str) -> None:
         self._functions = body.functions
         self._numbers = count()
         self._items: list[Json] = []
         self._open: Json | None = None  # the message or thought that is being written
+        self._logprobs: list[Logprob] = []  # those of the last message
         self._outcome = "completed"
         self._response: Json = {
             "id": _new_id("resp"),
@@ -66,7 +69,7 @@ class ResponsesWriter(Writer):
     def frames(self, event: Event) -> Iterator[Frame]:
         match event:
             case Part(content=Text(text)):
-                yield from self._write("message", text, logprobs=logprob_entries([event]))
+                yield from self._write("message", text, event.logprobs)
             case Part(content=Thought(text)):
                 yield from self._write("reasoning", text)
             case Part(content=ToolCall() as call):
@@ -84,7 +87,7 @@ class ResponsesWriter(Writer):
         yield self._tell("failed", response=self._response)
         # The SDK raises only for an event that has an `error` key.
         fields = body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)}
-        yield frame(fields, event="error")
+        yield Frame(fields, event="error")
 
     def _finish(self, reason: str) -> Iterator[Frame]:
         if reason == "length":
@@ -94,21 +97,23 @@ class ResponsesWriter(Writer):
             yield from self._begin("message")  # it stands for a reply of nothing, or a cut call
         yield from self._end(self._outcome)
 
-    def _write(self, kind: str, text: str, **extra: list[Json]) -> Iterator[Frame]:
+    def _write(self, kind: str, text: str, logprobs: tuple[Logprob, ...] = ()) -> Iterator[Frame]:
         if not self._open or self._open["type"] != kind:
             yield from self._end("completed")
             yield from self._begin(kind)
         part = self._items[-1]["content"][0]
         part["text"] += text
-        for key, entries in extra.items():
-            part[key] += entries
+        self._logprobs += logprobs
+        extra = {"logprobs": logprob_entries(logprobs)} if kind == "message" else {}
         yield self._tell_of_part(f"{part['type']}.delta", delta=text, **extra)
 
     def _begin(self, kind: str) -> Iterator[Frame]:
         item: Json = {"type": kind, "status": "in_progress", "content": []}
         if kind == "message":
             item |= {"id": _new_id("msg"), "role": "assistant"}
-            part: Json = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+            part: Json = {"type": "output_text", "text": "", "annotations": []}
+            self._logprobs = []
+            part["logprobs"] = logprob_entries(self._logprobs)
         else:
             item |= {"id": _new_id("rs"), "summary": []}
             part = {"type": "reasoning_text", "text": ""}
@@ -155,7 +160,7 @@ class ResponsesWriter(Writer):
 
     def _tell(self, name: str, /, **fields: Any) -> Frame:
         kind = f"response.{name}"
-        return frame({"type": kind, "sequence_number": next(self._numbers), **fields}, event=kind)
+        return Frame({"type": kind, "sequence_number": next(self._numbers), **fields}, event=kind)
 
 
 def _new_id(prefix: str) -> str:

@@ -1,0 +1,110 @@
+"""Writes JSON in pieces, so that a large reply is never whole in memory, and the loop goes on."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from starlette.responses import Response, StreamingResponse
+
+from denoised.chat.effort import WINDOW, windows
+
+_PLAIN = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+_WHOLE_BYTES = 256 << 10  # a reply up to this size has a Content-Length
+_VALUE_CHARACTERS = 16
+_ITEMS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """An array whose items are made only as they are written. Each must be small."""
+
+    make: Callable[[Any], Any]
+    sources: Collection[Any]
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A string whose parts are made only as they are written, which can be done once."""
+
+    parts: Iterable[str]
+
+
+async def json_response(value: Any) -> Response:
+    head, rest = bytearray(), paced(json_pieces(value, _PLAIN))
+    async for piece in rest:
+        head += piece
+        if len(head) > _WHOLE_BYTES:
+            return StreamingResponse(_after(bytes(head), rest), media_type="application/json")
+    return Response(bytes(head), media_type="application/json")
+
+
+async def paced(pieces: Iterable[str]) -> AsyncIterator[bytes]:
+    """Gathers pieces to a useful size, and lets other tasks run between them."""
+    gathered = bytearray()
+    for piece in pieces:
+        gathered += piece.encode()
+        if len(gathered) >= WINDOW:
+            yield bytes(gathered)
+            gathered.clear()
+            await asyncio.sleep(0)
+    if gathered:
+        yield bytes(gathered)
+
+
+def json_pieces(value: Any, encoder: json.JSONEncoder) -> Iterator[str]:
+    """Yields in short pieces what the encoder would give at once."""
+    if _is_small(value):
+        yield encoder.encode(value)
+    elif isinstance(value, str | Joined):
+        parts = [value] if isinstance(value, str) else value.parts
+        yield '"'
+        for window in chain.from_iterable(map(windows, parts)):
+            yield encoder.encode(window)[1:-1]
+        yield '"'
+    elif isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield "," if index else "{"
+            yield from json_pieces(key, encoder)
+            yield ":"
+            yield from json_pieces(item, encoder)
+        yield "}"
+    else:
+        yield "["
+        yield from _items(value, encoder)
+        yield "]"
+
+
+def _items(array: list[Any] | Mapped, encoder: json.JSONEncoder) -> Iterator[str]:
+    items = map(array.make, array.sources) if isinstance(array, Mapped) else iter(array)
+    comma = ""
+    while batch := list(islice(items, _ITEMS_AT_ONCE)):
+        if isinstance(array, Mapped) or _is_small(batch):
+            yield comma + encoder.encode(batch)[1:-1]
+        else:
+            for index, item in enumerate(batch):
+                yield "," if index else comma
+                yield from json_pieces(item, encoder)
+        comma = ","
+
+
+def _is_small(value: Any) -> bool:
+    room, values = WINDOW, [value]
+    for each in values:
+        if isinstance(each, str):
+            room -= len(each)
+        elif isinstance(each, int):
+            room -= each.bit_length() // 3
+        elif isinstance(each, list | dict) and (room := room - _VALUE_CHARACTERS * len(each)) >= 0:
+            values += chain(each, each.values()) if isinstance(each, dict) else each
+        if room < 0 or isinstance(each, Mapped | Joined):
+            return False
+    return True
+
+
+async def _after(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield first
+    async for piece in rest:
+        yield piece

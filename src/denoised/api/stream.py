@@ -1,0 +1,69 @@
+"""A running request as server-sent events."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Iterator
+from datetime import UTC, datetime
+from itertools import chain
+
+from sse_starlette import EventSourceResponse
+
+from denoised.api.dialects.dialect import Frame, Writer
+from denoised.api.http.replies import paced
+from denoised.errors import RequestError
+from denoised.serving.backlog import Unsent
+from denoised.serving.events import Event, Part, Usage
+from denoised.serving.request import Request
+from denoised.serving.run import Run
+
+_PINGS_BEFORE_A_CHUNK = 3
+
+
+class Stream(EventSourceResponse):
+    def __init__(
+        self, run: Run, request: Request, writer: Writer, unsent: Unsent, ping: float
+    ) -> None:
+        self._run, self._request, self._writer, self._unsent = run, request, writer, unsent
+        # The library's pings could land between two pieces of a frame, so we send our own.
+        super().__init__(self._pieces(ping), ping=math.inf, sep="\n")
+
+    async def _pieces(self, ping: float) -> AsyncIterator[bytes]:
+        next_ping = time.monotonic() + ping
+        async for frame in self._frames(ping):
+            if frame:
+                async for piece in paced(frame.pieces()):
+                    yield piece
+                await asyncio.sleep(0)  # neither sending nor a waiting event lets others run
+            if not frame or time.monotonic() >= next_ping:
+                next_ping = time.monotonic() + ping
+                yield f": ping - {datetime.now(UTC)}\n\n".encode()
+
+    async def _frames(self, ping: float) -> AsyncIterator[Frame | None]:
+        """Yields None after each `ping` seconds of silence."""
+        writer, silences, ended = self._writer, 0, False
+        frames = writer.opening()
+        while True:
+            for frame in frames:
+                yield frame
+            if ended:
+                return
+            try:
+                async with asyncio.timeout(ping):
+                    event = await self._run.next_event()
+                frames, silences, ended = self._frames_of(event), 0, isinstance(event, Usage)
+            except TimeoutError:
+                yield None
+                silences = (silences + 1) % _PINGS_BEFORE_A_CHUNK
+                frames = iter([] if silences else [writer.keep_alive()])
+            except RequestError as error:
+                frames, ended = writer.failure(error), True
+
+    def _frames_of(self, event: Event) -> Iterator[Frame]:
+        writer, request = self._writer, self._request
+        if not isinstance(event, Part) or request.diffusing:
+            yield from writer.frames(event)
+            return
+        yield from chain.from_iterable(map(writer.frames, event.chunks(request.chunk_chars)))
+        if not writer.keeps_parts:
+            self._unsent.remove(event)

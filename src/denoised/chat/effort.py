@@ -1,0 +1,59 @@
+"""Lets work on text be stopped. A thread cannot be killed, so the work calls `checkpoint`."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+# A call into C holds the GIL until it returns, so none is given more characters than this.
+WINDOW = 16 << 10
+
+
+class Stopped(BaseException):
+    """Not an `Exception`, or it would pass for a template's own failure."""
+
+
+class Allowance:
+    """Seconds of the processor for one job. Waiting does not count, so load fails no job."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._ends = self._next_look = 0.0
+
+    def run(self, job: Callable[[], Result]) -> Result:
+        self._ends = time.thread_time() + self._seconds
+        token = _current.set(self)
+        try:
+            return job()
+        finally:
+            _current.reset(token)
+
+    def withdraw(self) -> None:
+        """Stops the job at its next checkpoint. Any thread may call this."""
+        self._seconds = 0
+
+    def check(self) -> None:
+        if not self._seconds:
+            raise Stopped
+        if (now := time.monotonic()) >= self._next_look:  # the thread's own clock is slow to read
+            if (left := self._ends - time.thread_time()) <= 0:
+                raise Stopped
+            self._next_look = now + left
+
+
+_current: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
+
+
+def checkpoint() -> None:
+    if allowance := _current.get():
+        allowance.check()
+
+
+def windows(*texts: str) -> Iterator[str]:
+    """Yields the texts in short pieces, with a checkpoint before each."""
+    for text in texts:
+        for start in range(0, len(text), WINDOW):
+            checkpoint()
+            yield text[start : start + WINDOW]
