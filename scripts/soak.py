@@ -42,7 +42,7 @@ OTHERS = [
     (CHAT, {"choice": ["yes", "no"]}),
     (CHAT, {"tools": [TOOL], "tool_choice": "required"}),
     (CHAT, {"diffusing": True, "stream": True, "reasoning_effort": "low"}),
-    ("/v1/responses", {"input": "Hi", "top_logprobs": 2}),
+    ("/v1/responses", {"input": "Hi", "top_logprobs": 2, "max_output_tokens": 24}),
     ("/v1/completions", {"prompt": "1, 2,", "suffix": " 5, 6"}),
     ("/completion", {"prompt": "Hi", "echo": True}),
 ]
@@ -51,7 +51,8 @@ OTHERS = [
 def one_request(server, rng):
     case, kind, any_answer = rng.choice(TEXT_CASES), rng.random(), rng.random() < 0.3
     path, fields = rng.choice(OTHERS) if any_answer else (CHAT, rng.choice(HARMLESS))
-    body = case["request"] | {"stream": rng.random() < 0.5} | fields
+    asked = {"messages": case["request"]["messages"]} if any_answer else case["request"]
+    body = asked | {"stream": rng.random() < 0.5} | fields
     body |= {"max_tokens": 24, "canvas_steps": 4} if any_answer else {}
     data, leaves = json.dumps(body), kind < 0.15
     if kind > 0.85:
@@ -65,7 +66,7 @@ def one_request(server, rng):
         return str(response.status_code)
     streamed = "event-stream" in response.headers["content-type"]
     replies = [e for e in events_of(response) if e != "[DONE]"] if streamed else [response.json()]
-    if "error" in replies[-1]:
+    if replies[-1].get("error"):
         return replies[-1]["error"]["code"]
     if any_answer:
         return "answered"

@@ -55,7 +55,5 @@ def compiling(server):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as starter:
-        before = starter.engine.memory_info().rss
         compiling(starter)
-        print(f"The engine grew by {(starter.engine.memory_info().rss - before) >> 20} MiB")
         compare(starter)

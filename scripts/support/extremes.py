@@ -89,7 +89,8 @@ def of_every_field(seed: int) -> Iterator[tuple[str, Extreme]]:
             value = rng.choice(
                 [v for e in schema[name].get("anyOf", [schema[name]]) for v in _ends(e)]
             )
-            fields = {"request_timeout": 1, "max_tokens": 1 << 20, "max_output_tokens": 1 << 20}
+            limit = 8 if name == "request_timeout" else 1 << 20  # the deadline ends the others
+            fields = {"request_timeout": 0.2, "max_tokens": limit, "max_output_tokens": limit}
             yield name, Extreme(path, (fields | {name: value}).copy)
 
 

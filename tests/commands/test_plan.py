@@ -36,7 +36,7 @@ def test_the_plan_is_what_the_server_reserves(request, serve, model, flags):
     path = request.getfixturevalue(model)
     found, memory = plan("-m", path, *flags), serve(*flags, model=path).memory()
     (planned,), (reserved,) = found["devices"], memory["devices"]
-    assert planned["weights_bytes"] == reserved["model_bytes"]
+    assert planned["weights_bytes"] == reserved["model_bytes"] + memory["grammar_index_bytes"]
     assert planned["contexts_bytes"] + planned["scratch_bytes"] == reserved["pool_bytes"]
     assert found["concurrency"] == memory["default_requests_that_fit"] > 0
     assert found["binding_limit"] == memory["binding_limit"]

@@ -40,16 +40,19 @@ def test_idle_connections_make_way_for_clients_workers_and_a_restart(serve, stac
     process.resume()
     client = stack.enter_context(httpx.Client(verify=context, timeout=PATIENCE))
 
-    def choose(text):
-        response = client.post(f"{server.url}/completion", json={"prompt": "x", "choice": [text]})
-        assert server.closing_record(response)["event"] == "generation_complete"
+    def choose():
+        response = client.post(f"{server.url}/completion", json={"prompt": "x", "choice": ["yes"]})
+        return response.status_code != 503 and [response]
 
     client.get(f"{server.url}/health").raise_for_status()
     engine.kill()
     server.wait_for_log("running again")
-    choose("yes")
+    # A body counts as idle only once it has stalled for a while. Until then we may be refused.
+    assert server.closing_record(wait_until(choose)[0])["event"] == "generation_complete"
     still_open = {each.raddr.port for each in process.net_connections() if each.raddr}
-    assert [idle[at].getsockname()[1] in still_open for at in (0, -1)] == [False, True]
+    is_open = [each.getsockname()[1] in still_open for each in idle]
+    # The bodies of one burst are read in any order, so any of them may be the longest idle.
+    assert not all(is_open[: 16 if kind == "body" else 1]) and is_open[-1]
     assert "Traceback" not in server.log and "Too many open files" not in server.log
 
 

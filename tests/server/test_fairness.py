@@ -35,6 +35,7 @@ def test_the_shorter_of_two_deadlines_ends_a_request_running_or_queued(serve):
         *_, last = events_of(running)
     assert (queued.status_code, queued.json()["error"]["code"]) == (504, "deadline_exceeded")
     assert "within 4 s" in last["error"]["message"]
-    assert [each["request_timeout_ms"] for each in server.records("request_error")] == [200, 4000]
+    records = map(server.closing_record, (queued, running))
+    assert [each["request_timeout_ms"] for each in records] == [200, 4000]
     assert server.complete(max_tokens=1, request_timeout=60).is_success
     server.assert_all_released()

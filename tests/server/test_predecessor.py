@@ -97,7 +97,8 @@ def test_the_figures_mean_what_they_did(old):
     memory = old.memory()
     assert memory["context_pool_memory_mib"] == 128 + 512 / 4
     assert (memory["peak_request_memory_mib"], memory["bytes_per_token"]) == (128, 256 << 10)
-    assert memory["tracked_total_with_safety_mib"] == memory["model_memory_mib"] + 256 + 512
+    loaded = memory["model_memory_mib"] + memory["grammar_index_mib"]
+    assert memory["tracked_total_with_safety_mib"] == loaded + 256 + 512
 
 
 def documented(page):

@@ -38,8 +38,9 @@ def test_n_on_the_chat_route_through_the_stream_helper(toy):
 
 def test_leaving_ends_every_choice(tiny):
     with tiny.endless_request(n=7) as response:
-        assert (tiny.memory()["active_requests"], tiny.memory()["queued_requests"]) == (4, 3)
+        tiny.wait_for_memory(active_requests=3, queued_requests=1)
     assert tiny.closing_record(response)["cause"] == "cancelled"
+    tiny.assert_all_released()
 
 
 def test_token_prompts_and_echo(tiny):

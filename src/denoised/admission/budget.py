@@ -13,7 +13,7 @@ from denoised.settings.admission import LARGEST_POOL, USUAL_POOL_SIZE
 
 _DEFAULT_REQUEST_TOKENS = 512
 
-_INDEX_BYTES_A_TOKEN = 800  # of the vocabulary, in the engine's tokeniser and grammar index
+_INDEX_BYTES_A_TOKEN = 900  # of the vocabulary, in the engine's tokeniser and grammar index
 _SMALL_ARRAYS = 4 * MIB  # a context's own overhead covers this much of each kind
 
 
