@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -22,10 +23,10 @@ import numpy as np
 from denoised.decoding.task import Task
 from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
-from denoised.engine.messages import Failed, FromEngine, Load, Start
+from denoised.engine.messages import Failed, FromEngine, Load, Progress, Start
 from denoised.errors import OutOfMemory
 from denoised.footprint import MIB
-from denoised.models.description import describe
+from denoised.models.description import Description, describe
 from denoised.models.loading import plan_backend
 from denoised.settings import Settings
 from denoised.steps import Attention, Segment
@@ -58,7 +59,8 @@ STEPS = [
     *(Case(GEMMA, requests=count) for count in (1, 4, 16)),
     Case(GEMMA, "4090,4090", 4),
     Case(GEMMA, "4090", options={"cpu_moe": True}),
-    *(Case("LLaDA-8B", requests=count) for count in (1, 16)),
+    Case(GEMMA, options={"preset": "exact"}),
+    *(Case("LLaDA-8B", requests=count) for count in (1, 16, 32)),
     Case("LLaDA-8B", "4090", options={"n_gpu_layers": 16}),
     Case("LLaDA-MoE", requests=4),
     Case("Dream-7B", requests=4),
@@ -91,7 +93,7 @@ def on_cards(cards: str, function: Callable[..., Result], *arguments: object) ->
 
 
 def count_steps(path: Path, case: Case) -> list[object]:
-    """Requests of different lengths arrive a step apart. Steps count while all of them denoise."""
+    """Keeps that many requests running, each with its own lengths, and counts the later steps."""
     settings = Settings(max_concurrent=case.requests, canvas_steps=48, **case.options)
     model, backend = describe(path), plan_backend(path, settings)
     footprint, before = backend.footprint(_CONTEXT), backend.placement.readings()
@@ -99,19 +101,28 @@ def count_steps(path: Path, case: Case) -> list[object]:
     news: list[FromEngine] = []
     pool = ContextPool(backend, Load(case.requests, _CONTEXT))
     loop = Loop(backend, pool, news.append, batching=True)
-    traits = replace(model.traits(model.load_vocabulary()), step_rows=model.step_rows(settings))
-    method = model.method(settings, on_gpu=True)
-    for job in range(case.requests):
-        prompt = np.full(100 + 13 * job, 300, np.int32)
-        task = Task(prompt, 256, job, method, traits, repeatable=False)
-        loop.handle(Start(job, task, job, _CONTEXT, _CONTEXT))
+    tasks, running = enumerate(_tasks(model, settings)), 0
+
+    def step() -> tuple[Counter[str], float]:
+        nonlocal running
+        if running < case.requests:
+            job, task = next(tasks)
+            loop.handle(Start(job, task, True, _CONTEXT, _CONTEXT))
+            running += 1
+        news.clear()
+        began = time.perf_counter()
         loop.step()
-    arriving, steps = take_counts(), 24
-    for _ in range(steps):
-        loop.step()
-    counts = take_counts()
-    if any(isinstance(each, Failed) for each in news) or (arriving + counts)["illegal"]:
-        raise RuntimeError(f"a step of {case} failed")
+        seconds, counts = time.perf_counter() - began, take_counts()
+        if any(isinstance(each, Failed) for each in news) or counts["illegal"]:
+            raise RuntimeError(f"a step of {case} failed")
+        running -= sum(isinstance(each, Progress) and bool(each.finish) for each in news)
+        return counts, seconds
+
+    # A canvas takes 48 steps here, so no request of a canvas model ends meanwhile.
+    is_masked = model.family.method.uses_mask_token and backend.placement.all_on_gpus
+    warming, steps = (100, 400) if is_masked else (case.requests + 2, 24)
+    each, seconds = zip(*[step() for _ in range(warming + steps)][warming:], strict=True)
+    counts = sum(each, Counter[str]())
     reserved = footprint.weights + footprint.pool(case.requests, _CONTEXT)
     for old, new in zip(before, backend.placement.readings(), strict=True):
         if (excess := old.free - new.free - reserved[old.name]) > 0:
@@ -122,8 +133,20 @@ def count_steps(path: Path, case: Case) -> list[object]:
         f"{counts['bytes_moved'] / steps / 1e9:.1f}",
         f"{counts['bytes_up'] / steps / 1e6:.1f}",
         f"{counts['bytes_down'] / steps / 1e6:.3f}",
-        *(f"{counts[f'{kind}_replayed'] / counts[kind]:.0%}" for kind in ("graphs", "launches")),
+        f"{sum(one['graphs_replayed'] == one['graphs'] for one in each) / steps:.0%}",
+        f"{1000 * sum(seconds) / steps:.1f}",
     ]
+
+
+def _tasks(model: Description, settings: Settings) -> Iterator[Task]:
+    traits = replace(model.traits(model.load_vocabulary()), step_rows=model.step_rows(settings))
+    method, rng = model.method(settings, on_gpu=True), np.random.default_rng(0)
+    while True:
+        prompt, limit = np.full(rng.integers(40, 300), 300, np.int32), 256
+        if method.uses_mask_token:  # a trained model settles some three tokens a step
+            limit = int(rng.integers(64, 257))
+            method = method.with_options({"diffusion_steps": limit // 3})
+        yield Task(prompt, limit, 0, method, traits, repeatable=False)
 
 
 def steps(file: Callable[[str], Path], _: Path) -> Iterator[str]:
@@ -136,15 +159,7 @@ def steps(file: Callable[[str], Path], _: Path) -> Iterator[str]:
         ]
         for case in STEPS
     )
-    counted = [
-        "Launches",
-        "Syncs",
-        "GB moved",
-        "MB up",
-        "MB down",
-        "Graphs replayed",
-        "Launches in them",
-    ]
+    counted = "Launches", "Syncs", "GB moved", "MB up", "MB down", "Steps replayed", "Host ms"
     yield "For each step:"
     yield table(["Model", "Cards", "Requests", *counted], rows)
 
@@ -168,7 +183,7 @@ def refusals_beside_a_neighbour(path: Path) -> int:
     """Another program takes ever less of the card. Each try must be refused, or run to its end."""
     backend, tokens, refusals = plan_backend(path, Settings()), 16384, 0
     backend.load()
-    context = backend.new_context(tokens)
+    context = backend.new_contexts(1, tokens)[0]
     (gpu,) = backend.placement.gpus
     for left in range(64 * MIB, gpu.reading().free, 64 * MIB):
         with neighbour(gpu, left):
@@ -188,7 +203,7 @@ def refusals_to_grow(path: Path) -> int:
     backend, refusals = plan_backend(path, Settings()), 0
     backend.load()
     backend.reserve(2048)
-    context, (gpu,) = backend.new_context(4096), backend.placement.gpus
+    context, (gpu,) = backend.new_contexts(1, 4096)[0], backend.placement.gpus
     tokens = np.zeros(4096, np.int32)
     work = [(context, Segment(tokens, 0, len(tokens), Attention.BIDIRECTIONAL, tokens[:1]))]
     with neighbour(gpu, 0):

@@ -75,7 +75,7 @@ def outside_ggml(clients):
         for number, question in enumerate(QUESTIONS):
             tokens = model.encode(Chat([{"role": "user", "content": question}], [], {}), 999)
             task = Task(tokens, 96, 0, sampler, model.traits, repeatable=False)
-            loop.handle(Start(number, task, number % clients, 2048, 2048))
+            loop.handle(Start(number, task, True, 2048, 2048))
             began = time.perf_counter()
             while loop.busy and (number + 1) % clients == 0:
                 loop.step()

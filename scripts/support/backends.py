@@ -17,7 +17,7 @@ def loaded(path, tokens=256, step_rows=32, **options):
     backend = plan_backend(path, Settings(n_ubatch=step_rows, **options))
     backend.load()
     backend.reserve(tokens)
-    context = backend.new_context(tokens)
+    context = backend.new_contexts(1, tokens)[0]
     try:
         yield backend, context
     finally:

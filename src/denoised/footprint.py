@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 MIB = 1 << 20
 HOST = "CPU"
@@ -62,6 +62,7 @@ class Footprint:
     compute_buffer: Curve  # for the largest step of a sequence; all requests share it
     vocabulary_size: int = 0
     paused_row: int = 0  # host bytes for each token of a full pass that waits between two layers
+    transposed_table: Bytes = field(default_factory=Bytes)  # for requests that need it
 
     def pool(self, size: int, tokens: int) -> Bytes:
         """Returns the bytes of `size` contexts, plus the compute buffer reserved for them."""
@@ -77,8 +78,10 @@ class Footprint:
             return sizes + Bytes({HOST: max(sizes[gpu] - spared, 0)})
 
         context, buffer = self.context.map(charged), self.compute_buffer.map(charged)
-        weights = charged(self.weights, carve_out)
-        return replace(self, weights=weights, context=context, compute_buffer=buffer)
+        weights, table = charged(self.weights, carve_out), charged(self.transposed_table)
+        return replace(
+            self, weights=weights, context=context, compute_buffer=buffer, transposed_table=table
+        )
 
     def on_any_card(self, gpu: str, largest_upload: int) -> "Footprint":
         """Turns a compute buffer that was sized with the CPU's graphs into a bound for a GPU's.

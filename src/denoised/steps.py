@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from enum import Enum, auto
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+SoftEmbeddings = Literal["likeliest", "all"]  # the tokens that a row's expected embedding sums over
 
 # Far below any logit, yet finite, so that no arithmetic on it gives NaN.
 NEVER = -1e9
@@ -41,7 +43,7 @@ class SampleSpec:
     confidence: bool = False
     entropy: bool = False
     candidates: int = 0
-    keep_soft_embeddings: bool = False
+    soft_embeddings: SoftEmbeddings | None = None  # to keep for the next step
 
     def __getitem__(self, rows: slice) -> "SampleSpec":
         return self if self.uniforms is None else replace(self, uniforms=self.uniforms[rows])

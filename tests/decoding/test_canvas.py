@@ -82,3 +82,21 @@ def test_a_retry_starts_from_fresh_noise_that_the_seed_repeats():
     noise = [tuple(segment.tokens) for segment in first]
     assert len(set(noise)) == 4 and noise == [tuple(segment.tokens) for segment in again]
     assert {(segment.start, segment.conditioned) for segment in first} == {(5, False)}
+
+
+@pytest.mark.parametrize(
+    ("preset", "limit", "lengths"),
+    [
+        ("balanced", 5, [64]),
+        ("fast", 100, [100]),
+        ("balanced", 326, [256, 70]),
+        ("exact", 326, [256, 256]),
+    ],
+)
+def test_outside_exact_a_canvas_shrinks_to_what_the_limit_leaves(preset, limit, lengths):
+    method = CanvasMethod(canvas_steps=1).with_options({"preset": preset})
+    task = Task(np.ones(5, np.int32), limit, 0, method, Traits(4, frozenset(), step_rows=256))
+    decoder = decoder_for(task)
+    offered = decode(decoder, lambda segment: np.zeros((len(segment.outputs), 4), np.float32))
+    assert [len(each.tokens) for each in offered if each.attention is Attention.CANVAS] == lengths
+    assert len(decoder.reply.tokens) == limit

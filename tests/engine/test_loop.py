@@ -6,17 +6,18 @@ from itertools import count
 import numpy as np
 import pytest
 
+from denoised.decoding.canvas.method import CanvasMethod
 from denoised.decoding.masked.method import MaskedMethod
-from denoised.decoding.task import Task
+from denoised.decoding.task import Task, Traits
 from denoised.engine.core import schedule
 from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import Failed, Load, Start
 from denoised.models.description import describe
-from denoised.runtime.graph_backend import MOST_REQUESTS
 from denoised.settings import Settings
 from denoised.steps import SampleSpec
 from scripts.support.backends import bidirectional, loaded, some_tokens
+from tests.support.recorded import RANDOM_CANVAS
 
 PROMPT, BLOCK = 10, 16
 
@@ -32,7 +33,7 @@ def last_requests_steps(path, requests, repeatable, **options):
         run = backend.run
         backend.run = lambda work: fed.append(len(work[-1][1].tokens)) or run(work)
         for number in range(requests):
-            loop.handle(Start(number, task, number, 1024, 1024))
+            loop.handle(Start(number, task, True, 1024, 1024))
         for _ in range(8):
             loop.step()
     return fed
@@ -53,7 +54,7 @@ def test_load_leaves_what_a_user_has_set(tiny_file):
     assert (first, min(later)) == (PROMPT + BLOCK + 30, 8)
 
 
-@pytest.mark.parametrize("requests", [2, MOST_REQUESTS])
+@pytest.mark.parametrize("requests", [2, 16])
 def test_a_full_batch_needs_no_more_compute_buffer_than_is_reserved(tiny_file, requests):
     with loaded(tiny_file, 1024) as (backend, context):
         reserved, trial = (
@@ -61,7 +62,7 @@ def test_a_full_batch_needs_no_more_compute_buffer_than_is_reserved(tiny_file, r
             backend._new_buffers(1024),
         )
         work = [(context, bidirectional(some_tokens(1024 // requests), 0, 1024))] * requests
-        backend._build(trial, work, trial.layers.new_graph())
+        backend._build(trial, backend._grouped(trial, work, range(3))[1], trial.layers.new_graph())
         needed = trial.layers.measure() + trial.store.sizes()
         trial.free()
     assert needed.total() <= reserved.total()
@@ -78,7 +79,7 @@ def run_all(backend, tasks, **options):
     news, pool = [], ContextPool(backend, Load(len(tasks), 512))
     loop = Loop(backend, pool, news.append, batching=True, **options)
     for number, task in enumerate(tasks):
-        loop.handle(Start(number, task, number, 512, 512))
+        loop.handle(Start(number, task, True, 512, 512))
     while loop.busy:
         loop.step()
     return news
@@ -140,3 +141,21 @@ class Misshapen(MaskedMethod):
         decoder, spec = super().decoder(task, setup), SampleSpec(uniforms=np.ones((4, 3)))
         decoder.steps = lambda: iter([replace(bidirectional(task.prompt), sampling=spec)])
         return decoder
+
+
+@pytest.mark.parametrize("preset", ["balanced", "exact"])
+def test_the_transposed_table_lives_as_long_as_a_request_or_the_server_needs_it(preset):
+    with loaded(RANDOM_CANVAS, preset=preset) as (backend, _):
+        loop, filled = Loop(backend, ContextPool(backend, Load(3, 256)), id, batching=True), []
+        traits = Traits(288, frozenset(), step_rows=32)
+        for number, (own, steps) in enumerate([("balanced", 9), ("exact", 2), ("exact", 4)]):
+            method = CanvasMethod(8, steps, canvas_stability=99).with_options({"preset": own})
+            loop.handle(
+                Start(number, Task(some_tokens(3, 288), 8, 0, method, traits), True, 256, 256)
+            )
+        while loop.busy:
+            filled.append(backend._table.is_filled)
+            loop.step()
+        footprint = backend.footprint(256)
+    assert filled == [True] * 5 + [preset == "exact"] * 5
+    assert footprint.transposed_table.total() == (preset != "exact") * 288 * 32 * 2

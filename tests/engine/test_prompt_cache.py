@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 
+from denoised.decoding.canvas.method import CanvasMethod
+from denoised.decoding.task import Task, Traits
+from denoised.engine.core.loop import Loop
+from denoised.engine.core.pool import ContextPool
 from denoised.engine.core.prompt_cache import PromptCache, block_names
+from denoised.engine.messages import Cancel, Load, Start
+from denoised.runtime.kv_cache import KVCache
+from denoised.runtime.placement import Placement
 from denoised.steps import Attention, Segment
 from scripts.support.backends import loaded, logits_of, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
@@ -18,6 +25,7 @@ def model():
 def encode(model, cache, tokens, owner=""):
     """Returns how many tokens were cached, and the logits of a canvas after them all."""
     (backend, context), prompt, none = model, block_names(owner, tokens), np.empty(0, np.int32)
+    cache.leave(context, stays=False)  # so that only the copies on the host count
     context.clear()
     cached = cache.restore(prompt, context)
     for start in range(cached, len(tokens), 40):
@@ -61,3 +69,102 @@ def test_a_prompt_beyond_the_limit_keeps_its_start(model):
     encode(model, cache, tokens[:48])
     cache.limit_to(cache.size)
     assert [encode(model, cache, tokens)[0] for _ in range(2)] == [48, 48]
+
+
+class Engine:
+    """A loop with two warm contexts, which notes each copy between the host and a context."""
+
+    def __init__(self, backend, monkeypatch):
+        self.news, self.copies = [], []
+        self.loop = Loop(
+            backend, ContextPool(backend, Load(2, 1024)), self.news.append, batching=True
+        )
+        for name in ("export", "restore"):
+            monkeypatch.setattr(KVCache, name, self._noted(name, getattr(KVCache, name)))
+
+    def _noted(self, name, plain):
+        return lambda *given: self.copies.append((name, given[1])) or plain(*given)
+
+    def start(self, prompt, limit=8, owner="", room=1 << 30, warm=True):
+        traits = Traits(288, frozenset(), step_rows=40)
+        task = Task(
+            prompt, limit, 0, CanvasMethod(32, 1), traits, top_logprobs=0, cache_owner=owner
+        )
+        self.news.clear()
+        self.copies.clear()
+        self.loop.handle(Start(0, task, warm, 1024, 1024, room))
+        return self.news[0].cached_tokens
+
+    def reply(self, prompt, **options):
+        """Returns the cached tokens, and the log-probability of each token of the reply."""
+        cached = self.start(prompt, **options)
+        while self.loop.busy:
+            self.loop.step()
+        return cached, np.array([each.logprob for news in self.news for _, each in news.tokens])
+
+    def idle(self):
+        while self.loop.cache.has_backlog:
+            self.loop.cache.download_some()
+
+    def assert_continues(self, prompt, cached, uploads, **options):
+        count, found = self.reply(prompt, **options)
+        assert (count, [w for name, w in self.copies if name == "restore"]) == (cached, uploads)
+        assert np.median(np.abs(found - self.reply(prompt, owner=None, warm=False)[1])) < 0.01
+
+
+@pytest.fixture
+def as_on_gpu(monkeypatch):
+    monkeypatch.setattr(Placement, "all_on_gpus", True)
+    with loaded(RANDOM_CANVAS, tokens=1024, step_rows=40) as (backend, context):
+        engine = Engine(backend, monkeypatch)
+        engine.window = max(context.layout.windows)
+        yield engine
+
+
+def next_turn(prompt):
+    return np.concatenate([prompt[:-3], some_tokens(30, 288, seed=9)])
+
+
+def test_each_chats_next_turn_finds_its_own_context_and_copies_nothing(as_on_gpu):
+    chats = [some_tokens(400, 288, seed) for seed in (1, 2)]
+    for chat in chats:
+        as_on_gpu.reply(chat, room=0)
+    for chat in chats:
+        as_on_gpu.assert_continues(next_turn(chat), 384, [], room=0)
+    assert as_on_gpu.reply(chats[0], owner="another", room=0)[0] == 0
+
+
+def test_a_ring_that_the_reply_overwrote_is_uploaded_alone_or_computed_again(as_on_gpu):
+    for seed, room, cached, uploads in (1, 0, 0, []), (2, 1 << 30, 384, [as_on_gpu.window]):
+        as_on_gpu.start(chat := some_tokens(400, 288, seed), limit=320, room=room)
+        while as_on_gpu.loop.busy:
+            as_on_gpu.loop.step()
+            as_on_gpu.idle()
+        as_on_gpu.assert_continues(next_turn(chat), cached, uploads, room=room)
+
+
+def test_nothing_is_downloaded_in_a_prefill_and_the_copy_outlives_its_context(as_on_gpu):
+    as_on_gpu.start(chat := some_tokens(400, 288))
+    for _ in range(9):
+        as_on_gpu.loop.step()
+    assert not as_on_gpu.copies
+    while as_on_gpu.loop.busy:
+        as_on_gpu.loop.step()
+    as_on_gpu.idle()
+    for seed in (2, 3):
+        as_on_gpu.reply(some_tokens(50, 288, seed))
+    as_on_gpu.assert_continues(next_turn(chat), 384, [0, as_on_gpu.window])
+
+
+def test_a_fresh_contexts_prompt_is_downloaded_before_it_is_freed(as_on_gpu):
+    as_on_gpu.reply(chat := some_tokens(400, 288), warm=False)
+    as_on_gpu.assert_continues(next_turn(chat), 384, [0, as_on_gpu.window])
+
+
+@pytest.mark.parametrize(("steps", "cached"), [(2, 0), (3, 80)])
+def test_a_cancelled_prompt_stays_only_once_its_logits_were_finite(as_on_gpu, steps, cached):
+    as_on_gpu.start(chat := some_tokens(80, 288), limit=64, room=0)
+    for _ in range(steps):
+        as_on_gpu.loop.step()
+    as_on_gpu.loop.handle(Cancel(0))
+    assert as_on_gpu.reply(chat, room=0)[0] == cached

@@ -16,6 +16,7 @@ from scripts.ggufs import gemma, published
 from scripts.ggufs.gemma_layout import Sizes
 from scripts.ggufs.tiny import MASK, write_masked
 from scripts.support.backends import decoder_for, full_pass, loaded, some_tokens
+from tests.support import mixes
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
 
 MASKED = ["llada", "llada-moe", "dream", "rnd1"]
@@ -74,7 +75,8 @@ def errors_of_each_step(path, placement):
     with loaded(path, **usual) as (cpu, _), loaded(path, **usual, **placement) as (gpu, _):
         assert gpu.placement.gpus and not cpu.placement.gpus
         decoders = [decoder_for(task).steps() for task in tasks(describe(path))]
-        contexts = {each: (cpu.new_context(512), gpu.new_context(512)) for each in decoders}
+        pairs = zip(cpu.new_contexts(3, 512), gpu.new_contexts(3, 512), strict=True)
+        contexts = dict(zip(decoders, pairs, strict=True))
         offered = {each: next(each) for each in decoders}
         while offered:
             outputs = [
@@ -152,3 +154,12 @@ def test_the_tolerance_notices_a_wrong_graph(tiny_file, monkeypatch):
     monkeypatch.setattr(llada, "ROPE_NEIGHBOURS", ROPE_HALVES)
     found = full_pass(tiny_file, tokens, n_gpu_layers=99)
     assert np.median(row_errors(found, expected)) > WORST_DENSE
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("family", ["llada", CANVAS])
+def test_no_request_sees_another_or_the_padding(tmp_path, assert_close, family):
+    path = mixes.write_with_nan_padding(tmp_path / "m.gguf", canvas := family == CANVAS)
+    alone = mixes.logits_in_mixed_steps(path, canvas, 1, together=False, steps=6)
+    shared = mixes.logits_in_mixed_steps(path, canvas, 1, together=True, steps=6, n_gpu_layers=99)
+    assert_close([row_errors(*pair) for pair in zip(shared, alone, strict=True)], family)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from denoised.runtime.ggml import F32
+from denoised.runtime.placement import Placement
 from denoised.runtime.sampler_graph import SamplerGraph, SamplerShape
-from denoised.runtime.scheduler import own_scheduler
+from denoised.runtime.scheduler import Backends, Scheduler
 from denoised.runtime.store import TensorStore, write
 from denoised.steps import Adjustment, SampleSpec, sample
 
@@ -18,12 +19,14 @@ def on_gpu(gpu, logits, spec):
     held = store.new(gpu, F32, logits.shape[::-1])
     store.allocate()
     write(held, logits)
-    with own_scheduler([gpu], 1, 512) as scheduler:
-        graph = SamplerGraph(held, [], SamplerShape.of(shares), scheduler.new_graph())
-        scheduler.allocate()
-        graph.feed(shares)
-        scheduler.compute()
-        (found,) = graph.read(shares)
+    backends = Backends(Placement((gpu,)), threads=1)
+    scheduler, of = Scheduler(backends, [gpu], 512), SamplerShape.of(shares, len(logits))
+    graph = SamplerGraph(scheduler.new_graph(), held, of, None)
+    scheduler.allocate()
+    read = scheduler.compute(graph.inputs(shares), list(graph.outputs.values()))
+    (found,) = graph.results(shares, read)
+    scheduler.free()
+    backends.free()
     store.free()
     return found
 

@@ -16,7 +16,7 @@ from denoised.footprint import HOST, MIB, GpuReading
 from denoised.models import loading
 from denoised.models.loading import plan_backend
 from denoised.runtime import devices
-from denoised.runtime.devices import Device, cpu
+from denoised.runtime.devices import Device, cpu, imagined_gpus
 from denoised.settings import Settings
 from tests.support.files import tree
 
@@ -63,6 +63,17 @@ def test_weights_in_an_apus_carve_out_cost_the_host_nothing(published_file, tmp_
     (tmp_path / "sys/class/drm/card0").mkdir(parents=True)
     (tmp_path / "sys/class/drm/card0/device").symlink_to(tree(tmp_path / PCI, sizes))
     assert refusal(path, apu, 8 * GIB) == ""
+
+
+def test_weights_that_are_uploaded_are_pinned_unless_they_must_stay_mapped(published_file):
+    def mapped_share(**options):
+        found = footprint(
+            published_file("LLaDA-MoE"), *imagined_gpus([24 * GIB]), cpu_moe=True, **options
+        )
+        return found.mapped / found.weights[HOST]
+
+    assert mapped_share() < 0.1  # the embedding table
+    assert mapped_share(repack=False) == mapped_share(op_offload=False, repack=False) == 1
 
 
 def test_layers_on_the_host_stay_mapped_where_a_gpu_can_take_them(published_file, monkeypatch):

@@ -11,7 +11,7 @@ from denoised.decoding.method import Setup
 from denoised.decoding.task import Task, Traits
 from denoised.models import diffusion_gemma
 from denoised.models.experts import Router
-from denoised.runtime import soft_embeddings, weights
+from denoised.runtime import sampler_graph, soft_embeddings, weights
 from denoised.runtime.kv_cache import KVCache
 from denoised.steps import Attention
 from scripts.support.backends import decode, loaded
@@ -34,9 +34,22 @@ def test_logits_of_every_step_of_two_canvases(step_rows, flash):
 
 
 def test_the_transposed_embeddings_may_come_in_several_pieces(monkeypatch):
-    for module in (soft_embeddings, weights):
-        monkeypatch.setattr(module, "PIECE_TOKENS", 100)
+    monkeypatch.setattr(soft_embeddings, "PIECE_TOKENS", 100)
+    monkeypatch.setattr(soft_embeddings, "_TOKENS_AT_ONCE", 30)
     assert worst_error() < TOLERANCE
+
+
+def test_a_sum_over_the_likeliest_tokens_nears_the_full_product(monkeypatch):
+    errors = []
+    for count in (1, 32, 288):
+        monkeypatch.setattr(sampler_graph, "LIKELIEST", count)
+        errors.append(worst_error(soft="likeliest"))
+    assert errors[0] > errors[1] > TOLERANCE > errors[2]
+
+
+def test_a_transposed_table_in_bf16_is_close_to_one_in_f16(monkeypatch):
+    monkeypatch.setattr(soft_embeddings, "F16", soft_embeddings.BF16)
+    assert worst_error() < 3 * TOLERANCE
 
 
 def swap_tensors(first, second):
@@ -54,7 +67,9 @@ def swap_tensors(first, second):
 def widen_the_window(patch):
     plain = KVCache.mask
     patch.setattr(
-        KVCache, "mask", lambda self, rows, window: plain(self, rows, window and window + 1)
+        KVCache,
+        "mask",
+        lambda self, segment, window, *rest: plain(self, segment, window and window + 1, *rest),
     )
 
 
@@ -69,9 +84,9 @@ def turn_every_pair(patch):
 
 
 def forget_self_conditioning(patch):
+    plain = soft_embeddings.TransposedTable.product
     patch.setattr(
-        "denoised.runtime.sampler_graph.soft_embeddings",
-        lambda g, pieces, p: g.scale(soft_embeddings.soft_embeddings(g, pieces, p), 0),
+        soft_embeddings.TransposedTable, "product", lambda self, g, p: g.scale(plain(self, g, p), 0)
     )
 
 

@@ -112,7 +112,7 @@ def test_requests_that_share_a_step_get_what_each_would_alone(tiny_file, canvas)
 
     def last_logits(together):
         with loaded(RANDOM_CANVAS if canvas else tiny_file) as (backend, context):
-            other = backend.new_context(256)
+            other = backend.new_contexts(1, 256)[0]
             for work in (list(zip((context, other), step, strict=True)) for step in steps):
                 outputs = backend.run(work) if together else (backend.run([w])[0] for w in work)
                 found = [
@@ -147,7 +147,7 @@ def test_a_pass_in_parts_equals_a_whole_one_whatever_runs_between(tiny_file, out
     tokens = some_tokens(100)
     segment = replace(bidirectional(tokens), outputs=np.arange(outputs, dtype=np.int32))
     with loaded(tiny_file) as (backend, context):
-        other, whole = backend.new_context(256), logits_of(backend, context, segment)
+        other, whole = backend.new_contexts(1, 256)[0], logits_of(backend, context, segment)
         for between in (
             lambda: None,
             lambda: logits_of(backend, other, bidirectional(tokens[::-1].copy())),

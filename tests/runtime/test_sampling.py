@@ -34,7 +34,7 @@ def some_spec(rng, rows):
 def test_each_segment_of_a_step_is_sampled_as_numpy_would_by_its_own_spec(tiny_file):
     rng, drew_another = np.random.default_rng(3), False
     with loaded(tiny_file, 512) as (backend, _):
-        contexts = [backend.new_context(256) for _ in range(4)]
+        contexts = backend.new_contexts(4, 256)
         for seed in range(40):
             segments = [
                 replace(bidirectional(some_tokens(rows, seed=seed)), sampling=some_spec(rng, rows))
@@ -59,7 +59,9 @@ def test_each_segment_of_a_step_is_sampled_as_numpy_would_by_its_own_spec(tiny_f
 
 def canvas(seed, step, rows):
     uniforms = np.random.default_rng([seed, step]).random(rows, np.float32)
-    spec = SampleSpec(0.9 - step / 20 - seed / 50, uniforms, keep_soft_embeddings=True)
+    spec = SampleSpec(
+        0.9 - step / 20 - seed / 50, uniforms, soft_embeddings="all" if seed % 2 else "likeliest"
+    )
     tokens = some_tokens(rows, 288, seed)
     return Segment(tokens, 0, rows, Attention.CANVAS, every_row(rows), spec, conditioned=step > 0)
 
@@ -67,7 +69,7 @@ def canvas(seed, step, rows):
 def test_soft_embeddings_reach_their_own_context_across_chunks():
     def second_step(seeds):
         with loaded(RANDOM_CANVAS, step_rows=64) as (backend, _):
-            contexts = {seed: backend.new_context(256) for seed in seeds}
+            contexts = {seed: backend.new_contexts(1, 256)[0] for seed in seeds}
             for step in range(2):  # 20 rows each, so the second straddles two chunks of 32
                 outputs = backend.run([(contexts[seed], canvas(seed, step, 20)) for seed in seeds])
             found = [output.logits(every_row(20)) for output in outputs]
@@ -80,17 +82,17 @@ def test_soft_embeddings_reach_their_own_context_across_chunks():
 
 
 @pytest.mark.parametrize(("requests", "rows", "chunks"), [(1, 8, 1), (4, 8, 1), (8, 16, 4)])
-def test_a_steady_step_builds_no_graph_and_launches_two_for_each_chunk(
+def test_a_steady_step_builds_no_graph_and_launches_one_for_each_chunk(
     monkeypatch, requests, rows, chunks
 ):
     counts = Counter()
 
     def counted(name):
         real = getattr(Scheduler, name)
-        monkeypatch.setattr(Scheduler, name, lambda self: counts.update([name]) or real(self))
+        monkeypatch.setattr(Scheduler, name, lambda *given: counts.update([name]) or real(*given))
 
     with loaded(RANDOM_CANVAS, step_rows=128) as (backend, _):
-        contexts = [backend.new_context(256) for _ in range(requests)]
+        contexts = backend.new_contexts(requests, 256)
         for step in range(6):  # each request has another temperature at each step
             if step == 2:
                 for name in ("new_graph", "allocate", "compute"):
@@ -98,7 +100,7 @@ def test_a_steady_step_builds_no_graph_and_launches_two_for_each_chunk(
             backend.run([(each, canvas(seed, step, rows)) for seed, each in enumerate(contexts)])
         for context in contexts:
             context.free()
-    assert counts == {"compute": 4 * (1 + 2 * chunks)}
+    assert counts == {"compute": 4 * (1 + chunks)}
 
 
 def test_many_adjusted_logits_make_smaller_chunks_with_the_same_samples(tiny_file, monkeypatch):
@@ -109,7 +111,9 @@ def test_many_adjusted_logits_make_smaller_chunks_with_the_same_samples(tiny_fil
     with loaded(tiny_file) as (backend, context):
         (plain,) = backend.run([(context, segment)])
         monkeypatch.setattr(head, "_MOST_ADJUSTED", 512)
-        monkeypatch.setattr(SamplerShape, "of", lambda each: shapes.append(of(each)) or shapes[-1])
+        monkeypatch.setattr(
+            SamplerShape, "of", lambda *each: shapes.append(of(*each)) or shapes[-1]
+        )
         (found,) = backend.run([(context, segment)])
     assert [(each.rows, each.adjusted) for each in shapes] == [(5, 512)] * 4
     assert found.samples.best.tolist() == plain.samples.best.tolist()

@@ -132,3 +132,13 @@ def test_an_empty_thought_and_white_space_are_no_answer(toy_file):
         for text in ("\n", "No")
     )
     assert blank <= model.blank_tokens and not answer <= model.blank_tokens
+
+
+def test_a_request_for_exact_reserves_the_transposed_table(serve, toy_file):
+    server, peaks = serve(model=toy_file), []
+    for preset in ("balanced", "exact"):
+        reply = server.chat(**CASES["hello"]["request"], preset=preset).json()
+        assert reply["choices"][0]["message"]["content"] == "Hello there!"
+        peaks.append(server.memory()["peak_request_memory_bytes"])
+    always = serve("--preset", "exact", model=toy_file).memory()["model_memory_bytes"]
+    assert peaks[1] - peaks[0] == always - server.memory()["model_memory_bytes"] > 0

@@ -13,7 +13,7 @@ with np.load(DATA / "random-canvas.expected.npz") as arrays:
     EXPECTED = SimpleNamespace(**arrays)
 
 
-def replay(step_rows=32, path=RANDOM_CANVAS, **options):
+def replay(step_rows=32, path=RANDOM_CANVAS, soft="all", **options):
     """The logits of each step, given the canvases that `transformers` had."""
     steps, length = int(EXPECTED.steps), EXPECTED.canvases.shape[1]
     every, found, known = np.arange(length, dtype=np.int32), [], 0
@@ -24,7 +24,7 @@ def replay(step_rows=32, path=RANDOM_CANVAS, **options):
                 backend.run([(context, segment)])
                 known = segment.kv_length
             for step, canvas in enumerate(EXPECTED.canvases[index * steps :][:steps]):
-                spec = SampleSpec(0.8 - 0.4 * step / steps, keep_soft_embeddings=True)
+                spec = SampleSpec(0.8 - 0.4 * step / steps, soft_embeddings=soft)
                 place = known, known + length, Attention.CANVAS
                 (output,) = backend.run([(context, Segment(canvas, *place, every, spec, step > 0))])
                 found.append(output.logits(every))

@@ -84,9 +84,11 @@ class Sizer:
         return Size(max_tokens, needed, n_ctx, n_batch, n_ubatch, pooled, cost)
 
     def _arrays(self, method: Method, max_tokens: int) -> Bytes:
-        """Returns what the decoder keeps on the host."""
-        row = 4 * self.budget.footprint.vocabulary_size
-        return host_arrays(method.array_bytes(max_tokens, row, logits_on_host=self.one_batch))
+        """Returns what its method needs besides a context."""
+        footprint = self.budget.footprint
+        row = 4 * footprint.vocabulary_size
+        arrays = host_arrays(method.array_bytes(max_tokens, row, logits_on_host=self.one_batch))
+        return arrays + footprint.transposed_table if method.needs_transposed_table else arrays
 
     def _ceiling(self, asked: Allocation) -> int:
         if asked.context:

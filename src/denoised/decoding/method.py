@@ -85,6 +85,11 @@ class Method(ABC):
     @abstractmethod
     def decoder(self, task: "Task", setup: Setup) -> Decoder: ...
 
+    @property
+    def needs_transposed_table(self) -> bool:
+        """Whether its self-conditioning is a product with the whole embedding table."""
+        return False
+
     def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
         """Returns it with the defaults that suit this file and device."""
         return self

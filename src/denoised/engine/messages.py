@@ -24,7 +24,7 @@ class Load:
 class Start:
     job: int
     task: Task
-    warm_context: int | None  # an index into the pool; None is a fresh context
+    warm: bool  # it gets a context of the pool, and not a fresh one
     context_tokens: int
     needed_tokens: int
     cache_room: int = 0  # what the prompt cache may hold from now on, in bytes

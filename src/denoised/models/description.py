@@ -23,6 +23,7 @@ FAMILIES = {
 # The converter names a model after the folder that it was in: a working title, or a hub revision.
 _NO_NAME = re.compile(r"|dg[ _-]rc\d.*|[0-9a-f]{40}", re.IGNORECASE)
 _USUAL_CHUNK, _LARGEST_CHUNK = 512, 4096
+_USUAL_BATCH, _LARGEST_BATCH = 16, 64  # requests
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,11 @@ class Description:
         """How many times `step_rows` a batch needs, to hold a block of each running request."""
         if not (step_rows := self.step_rows(settings)) or not settings.cont_batching:
             return 1
-        running = max(settings.max_concurrent, 0) or settings.context_pool_size or USUAL_POOL_SIZE
-        return -(-running * self.method(settings).growth_unit // step_rows)
+        return -(-_running(settings) * self.method(settings).growth_unit // step_rows)
+
+    def most_requests(self, settings: Settings) -> int:
+        """How many may share a step."""
+        return min(max(_running(settings), _USUAL_BATCH), _LARGEST_BATCH)
 
     def longest(self, settings: Settings) -> int:
         """Returns an upper bound on the length of any sequence."""
@@ -97,6 +101,10 @@ class Description:
         if shifted is None:
             shifted = metadata.get("diffusion.shift_logits", True) not in (False, "false")
         return Traits(vocabulary.size, vocabulary.ends | ends, mask_token, shifted)
+
+
+def _running(settings: Settings) -> int:
+    return max(settings.max_concurrent, 0) or settings.context_pool_size or USUAL_POOL_SIZE
 
 
 def describe(source: Source) -> Description:

@@ -11,10 +11,10 @@ from denoised.models.layers import FeedForward, Linear, Norm, Scope
 from denoised.runtime.batch import Batch
 from denoised.runtime.ggml import Tensor
 from denoised.runtime.graph import ROPE_HALVES, Graph, Rope
-from denoised.runtime.kv_cache import CacheLayout, KVCache, LayerCache
+from denoised.runtime.kv_cache import CacheLayout, LayerCache
 from denoised.runtime.placement import OUTPUT
 from denoised.runtime.weights import Weights
-from denoised.steps import Attention, Segment
+from denoised.steps import Attention
 from denoised.system import warn_once
 
 
@@ -53,9 +53,11 @@ class _GemmaAttention:
 
 class _Experts:
     def __init__(self, scope: Scope) -> None:
-        self._width = width = scope.hyper.width
+        width = scope.hyper.width
         self._epsilon = scope.hyper.epsilon
-        self._router = Router(scope, renormalise=True, scales="ffn_down_exps.scale")
+        self._router = Router(
+            scope, renormalise=True, scales="ffn_down_exps.scale", logit_scale=1 / sqrt(width)
+        )
         self._router_scale = scope.vector("ffn_gate_inp.scale", width)
         self._norm = Norm(scope, "pre_ffw_norm_2")
         inner, count = scope.count("expert_feed_forward_length"), self._router.count
@@ -69,7 +71,6 @@ class _Experts:
 
         # The router reads the residual stream, not the experts' normed input.
         routed_by = g.mul(g.rms_norm(x, self._epsilon), self._router_scale)
-        routed_by = g.scale(routed_by, 1 / sqrt(self._width))
         return self._router.mix(g, routed_by, self._norm(g, x), experts)
 
 
@@ -96,7 +97,7 @@ class _GemmaLayer:
         dense = self._after_dense(g, self._dense(g, self._before_dense(g, x)))
         routed = self._after_experts(g, self._experts(g, x))
         x = g.add(self._after_both(g, g.add(dense, routed)), x)
-        return batch.each(x, lambda _, segment, own: g.mul(own, self._scalars[segment.attention]))
+        return batch.by_attention(x, lambda attention, own: g.mul(own, self._scalars[attention]))
 
 
 class DiffusionGemma:
@@ -113,7 +114,9 @@ class DiffusionGemma:
         ]
         self._norm = Norm(head, "output_norm")
         self._output = head.matrix("token_embd.weight", *sizes)
-        self.transposed_embeddings = weights.transposed(self._embeddings, OUTPUT)
+        self.conditioning_table: Tensor | None = weights.for_lookups(
+            self._output, OUTPUT, self._embeddings
+        )
         caches = [layer.attention.cache for layer in self._layers]
         self.layout = CacheLayout(caches, step_rows, soft_width=self.width)
         for key in hyper.unknown_keys():
@@ -122,14 +125,15 @@ class DiffusionGemma:
     def hidden(self, batch: Batch) -> Tensor:
         g = batch.graph
 
-        def condition(context: KVCache, segment: Segment, own: Tensor) -> Tensor:
-            if segment.conditioned and context.soft:
-                soft = g.scale(g.rows(context.soft, 0, len(segment.tokens)), sqrt(self.width))
-                own = g.add(own, self._conditioning(g, self._conditioning_norm(g, soft)))
-            return g.rms_norm(own, self._epsilon) if segment.attention is Attention.CANVAS else own
+        def condition(own: Tensor, soft: Tensor) -> Tensor:
+            normed = self._conditioning_norm(g, g.scale(soft, sqrt(self.width)))
+            return g.add(own, self._conditioning(g, normed))
+
+        def norm(attention: Attention, own: Tensor) -> Tensor:
+            return g.rms_norm(own, self._epsilon) if attention is Attention.CANVAS else own
 
         x = g.scale(g.get_rows(self._embeddings, batch.tokens), sqrt(self.width))
-        x = batch.each(x, condition)
+        x = batch.by_attention(batch.conditioned(x, condition), norm)
         for layer in self._layers:
             x = layer(batch, x)
         return x

@@ -13,7 +13,14 @@ RunExperts = Callable[[Tensor, Tensor], Tensor]
 
 
 class Router:
-    def __init__(self, scope: Scope, *, renormalise: bool, scales: str | None = None) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        *,
+        renormalise: bool,
+        scales: str | None = None,
+        logit_scale: float = 1.0,
+    ) -> None:
         self.count = scope.count("expert_count")
         self.used = scope.count("expert_used_count")
         if self.used > self.count:
@@ -21,22 +28,26 @@ class Router:
             raise StartupError(f"{path} uses more experts than it has; convert it again")
         self._weight = scope.matrix("ffn_gate_inp.weight", scope.hyper.width, self.count)
         self._scales = scope.vector(scales, self.count) if scales else None
-        self._renormalise = renormalise
+        self._renormalise, self._logit_scale = renormalise, logit_scale
 
     def mix(self, g: Graph, routed_by: Tensor, x: Tensor, experts: RunExperts) -> Tensor:
         width, rows = shape(x)[:2]
-        probability = g.softmax(g.matmul_f32(self._weight, routed_by))
-        chosen = g.top_k_of_few(probability, self.used)
-        shares = g.gather(probability, chosen)
+        logits = g.matmul_f32(self._weight, routed_by)
+        scores = logits if self._renormalise else g.softmax(logits, self._logit_scale)
+        ranked = g.ranked(scores)
+        chosen = g.columns(ranked, 0, self.used)
+        shares = g.reshape(g.gather(scores, chosen), self.used, rows)
         if self._renormalise:
-            flat = g.reshape(shares, self.used, rows)
-            shares = g.reshape(g.div(flat, g.sum_rows(flat)), 1, self.used, rows)
+            shares = g.softmax(shares, self._logit_scale)
         if self._scales:
-            # `gather` works row by row, so repeat the scales for each row.
-            shares = g.mul(shares, g.gather(g.repeat_rows(self._scales, rows), chosen))
-        weighted = g.mul(experts(g.reshape(x, width, 1, rows), chosen), shares)
-        side_by_side = g.reshape(weighted, width * self.used, rows)
-        return reduce(g.add, (g.columns(side_by_side, i * width, width) for i in range(self.used)))
+            each = g.get_rows(
+                g.reshape(self._scales, 1, self.count), g.reshape(ranked, self.count * rows)
+            )
+            shares = g.mul(shares, g.columns(g.reshape(each, self.count, rows), 0, self.used))
+        results = experts(g.reshape(x, width, 1, rows), chosen)
+        weighted = g.mul(results, g.reshape(shares, 1, self.used, rows))
+        # CUDA fuses the weighted sum into one kernel only if it is written like this.
+        return reduce(g.add, (g.plane(weighted, index) for index in range(self.used)))
 
 
 class GatedExperts:

@@ -38,10 +38,12 @@ def plan_backend(
     model = describe(source)
     shares = _shares(settings, gpus_in_use(settings, gpus))
     host_experts = model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
+    host_experts *= model.has_experts
     settings = settings.model_copy(update={"backend": _backend_name(model, settings)})
 
     def offloading(layers: int) -> Backend:
-        return _backend(model, place(model.layers, layers, shares, host_experts), settings)
+        placed = place(model.layers, layers, shares, host_experts, may_upload=settings.op_offload)
+        return _backend(model, placed, settings)
 
     def too_many(layers: int) -> bool:
         trial = offloading(layers)
@@ -124,7 +126,7 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
     repack = _repacks(model, placement, settings)
     if settings.backend == "llama":
         return LlamaBackend(model.file, placement, threads=threads, flash=flash, repack=repack)
-    step_rows = model.step_rows(settings)
+    step_rows, method = model.step_rows(settings), model.method(settings)
     return GraphBackend(
         model.file,
         lambda weights: model.family.network(weights, step_rows),
@@ -132,6 +134,9 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
         threads=threads,
         flash=flash,
         repack=repack,
-        largest_step=partial(model.method(settings).largest_step, step_rows=step_rows),
+        pin=settings.repack is not False,
+        largest_step=partial(method.largest_step, step_rows=step_rows),
         batch_width=model.batch_width(settings),
+        most_requests=model.most_requests(settings),
+        always_transposed=method.needs_transposed_table,
     )

@@ -1,6 +1,6 @@
 """The pre-norm stack that all masked families share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from denoised.errors import UnsupportedByGraph
 from denoised.models.hyperparameters import Hyperparameters
@@ -33,7 +33,7 @@ class Layer:
 
 
 class Transformer:
-    transposed_embeddings: Sequence[Tensor] = ()
+    conditioning_table: Tensor | None = None
 
     def __init__(
         self, weights: Weights, step_rows: int, make_layer: Callable[[Scope], Layer]

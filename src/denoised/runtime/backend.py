@@ -37,13 +37,17 @@ class Backend(Protocol):
     def warm_up(self, context: Any, tokens: int) -> None:
         """Takes a step, so that the first request pays for nothing that happens only once."""
 
-    def new_context(self, tokens: int) -> Context: ...
+    def keep_transposed(self, wanted: bool) -> None:
+        """Makes or frees the transposed embedding table, if the model has self-conditioning."""
+
+    def new_contexts(self, count: int, tokens: int) -> Sequence[Context]:
+        """Contexts that are made together can share the operations of a step."""
 
     def has_room(self, requests: int, rows: int) -> bool:
         """Whether one step can take that many, with that many rows in all."""
 
     def run(self, work: Sequence[tuple[Any, Segment]]) -> list[Output]:
-        """Runs and samples the segments as one step, each in a context from `new_context`."""
+        """Runs and samples the segments as one step, each in a context from `new_contexts`."""
 
     def run_layers(self, context: Any, segment: Segment, layers: range) -> Output | None:
         """Runs the next part of one segment's pass. Other steps may run between the parts.

@@ -1,166 +1,189 @@
-"""A step's rows as a family's network sees them: joined for products, apart for attention."""
+"""A step's rows as a family's network sees them: joined for products, in groups for attention."""
 
-from collections.abc import Callable, Hashable, Sequence
-from itertools import accumulate
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, groupby
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from denoised.footprint import rounded_up
-from denoised.runtime.ggml import F16, I32, Tensor, header
+from denoised.runtime.attention import GroupAttention
+from denoised.runtime.ggml import I32, Tensor
 from denoised.runtime.graph import Graph, shape
-from denoised.runtime.kv_cache import CacheLayout, KVCache
-from denoised.runtime.store import write
-from denoised.steps import Attention, Ints, Segment
+from denoised.runtime.groups import Group, GroupShape, Member
+from denoised.runtime.kv_cache import CacheLayout
+from denoised.steps import Attention, Ints
 
-Work = Sequence[tuple[KVCache, Segment]]
-Fill = Callable[[Work], NDArray[np.generic]]
+Groups = Sequence[Group]
+Fill = Callable[[Groups], NDArray[np.generic]]
 
 _NARROWING = 32
 
 
-def signature(work: Work) -> Hashable:
-    """Steps with equal signatures run the same graph, with other inputs."""
-    each = (
-        (
-            cache.serial,
-            len(segment.tokens),
-            cache.keys_in_view(segment),
-            segment.attention,
-            segment.conditioned,
-        )
-        for cache, segment in work
-    )
-    return needs_logits(work), _narrowed_size(work), *each
+class BatchShape(NamedTuple):
+    """Steps of equal shape run the same graph, with other inputs."""
 
+    groups: tuple[GroupShape, ...]
+    layers: range  # all, unless the pass is cut
+    needs_logits: bool
+    narrowed: int  # the rows that the last layer keeps, or 0 for all
 
-def needs_logits(work: Work) -> bool:
-    return any(len(segment.outputs) for _, segment in work)
-
-
-def _narrowed_size(work: Work) -> int:
-    """Returns the rows that the last layer keeps, rounded up, or 0 if that would save little."""
-    size = rounded_up(sum(len(segment.outputs) for _, segment in work), _NARROWING)
-    return size if 2 * size <= sum(len(segment.tokens) for _, segment in work) else 0
+    @classmethod
+    def of(cls, groups: Groups, layers: range, *, may_narrow: bool) -> "BatchShape":
+        shapes = tuple(group.shape for group in groups)
+        outputs = sum(len(each.segment.outputs) for group in groups for each in group.members)
+        kept = rounded_up(outputs, _NARROWING)
+        narrows = may_narrow and 2 * kept <= sum(each.size for each in shapes)
+        return cls(shapes, layers, outputs > 0, kept * narrows)
 
 
 class Batch:
-    def __init__(self, graph: Graph, work: Work, layers: range, *, flash: bool) -> None:
-        self.layers = layers  # all, unless the pass is cut
-        self.resumed: Tensor | None = None  # the residual stream before the first of them
-        self.graph = graph
-        self.work = work
-        self._flash = flash
-        self._inputs: dict[Hashable, tuple[Tensor, Fill]] = {}
-        *self.starts, self.size = 0, *accumulate(len(segment.tokens) for _, segment in work)
-        self._views: dict[tuple[int, int], tuple[Tensor, int, Tensor | None]] = {}
+    def __init__(self, graph: Graph, of: BatchShape, *, flash: bool) -> None:
+        self.graph, self.layers, self._shape = graph, of.layers, of
+        self.resumed: Tensor | None = None  # the residual stream before the first of the layers
+        self._starts = [0, *accumulate(group.size for group in of.groups)]
+        self.size = self._starts[-1]
+        self._inputs: list[tuple[Tensor, Fill]] = []
         self._narrowed = False
-        self.tokens = self._joined("tokens", lambda segment: segment.tokens)
-        self.positions = self._joined("positions", lambda segment: segment.positions)
+        # The embedding table is on the host.
+        self.tokens = graph.input(I32, self.size, on_host=True)
+        self._inputs.append((self.tokens, partial(_joined, lambda each: each.segment.tokens, 0)))
+        self.positions = self._by_row(slice(None), lambda each: each.segment.positions, 0)
+        self._attentions = [
+            GroupAttention(graph, group, partial(self._for_group, index), flash=flash)
+            for index, group in enumerate(of.groups)
+        ]
+        self._cache_rows = [
+            (run, {w: self._rows_to_write(run, w) for w in of.groups[0].storage.layout.windows})
+            for run in self._runs(lambda group: group.storage)
+        ]
 
-    def feed(self, work: Work) -> None:
-        """Sets every input: the allocator may have written over any of them."""
-        for tensor, fill in self._inputs.values():
-            if header(tensor).buffer:
-                write(tensor, fill(work))
+    def inputs(self, groups: Groups) -> Iterator[tuple[Tensor, Callable[[], NDArray[np.generic]]]]:
+        """Yields each input, and a function that gives its values for this step."""
+        return ((tensor, partial(fill, groups)) for tensor, fill in self._inputs)
 
     def narrow(self, x: Tensor) -> Tensor:
         """After the last attention, only the rows that need logits need to go on."""
-        if not (size := _narrowed_size(self.work)):
+        if not (size := self._shape.narrowed):
             return x
         self._narrowed = True
-        kept = self._input("kept", I32, (size,), lambda work: np.resize(self._outputs(work), size))
+        kept = self._input(I32, (size,), lambda groups: np.resize(self._outputs(groups), size))
         return self.graph.get_rows(x, kept)
 
-    def outputs(self, work: Work) -> Ints:
-        """Which of the last layer's rows need logits."""
-        rows = self._outputs(work)
+    def outputs(self, groups: Groups) -> Ints:
+        """Which of the last layer's rows need logits, in the order of the work."""
+        rows = self._outputs(groups)
         return np.arange(len(rows), dtype=np.int32) if self._narrowed else rows
 
-    def _outputs(self, work: Work) -> Ints:
-        pairs = zip(self.starts, work, strict=True)
-        return np.concatenate([start + each.outputs for start, (_, each) in pairs], dtype=np.int32)
-
-    def each(self, x: Tensor, change: Callable[[KVCache, Segment, Tensor], Tensor]) -> Tensor:
-        """Changes each request's rows in a way of its own."""
-        g = self.graph
+    def by_attention(self, x: Tensor, change: Callable[[Attention, Tensor], Tensor]) -> Tensor:
+        """Changes the rows of each kind of attention in a way of their own."""
         parts = [
-            change(cache, segment, g.rows(x, start, len(segment.tokens)))
-            for start, (cache, segment) in zip(self.starts, self.work, strict=True)
+            change(self._shape.groups[run.start].attention, self._rows(x, run))
+            for run in self._runs(lambda group: group.attention)
         ]
+        return self.graph.concat(parts, axis=1)
+
+    def conditioned(self, x: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Changes conditioned rows by their soft embeddings. Others may be given zeros for them."""
+        g, parts = self.graph, []
+        for run in self._runs(lambda group: group.conditioned):
+            own = self._rows(x, run)
+            if self._shape.groups[run.start].conditioned:
+                soft = [self._soft(index) for index in range(run.start, run.stop)]
+                own = change(own, g.concat(soft, axis=1))
+            parts.append(own)
         return g.concat(parts, axis=1)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Takes [head size, heads, rows], keeps K and V, and returns [all heads, rows]."""
-        g = self.graph
-        head_size, heads = shape(q)[:2]
+        g, head_size = self.graph, shape(q)[0]
         g.run(q, k, v)
         q, k, v = (g.reshape(x, head_size * shape(x)[1], self.size) for x in (q, k, v))
-        results = []
-        for index, (cache, segment) in enumerate(self.work):
-            start, count = self.starts[index], len(segment.tokens)
-            window = cache.layout.layers[layer].window
-            if (key := (index, window)) not in self._views:
-                self._views[key] = (
-                    self._cache_rows(*key),
-                    cache.keys_in_view(segment, window),
-                    self._mask(*key),
-                )
-            cache_rows, in_view, mask = self._views[key]
-            keys = g.set_rows(cache.keys[layer], g.rows(k, start, count), cache_rows)
-            values = g.set_rows(cache.values[layer], g.rows(v, start, count), cache_rows)
-            g.run(keys, values)
-            attended = self._attention(
-                g.heads(q, head_size, start, count),
-                g.heads(keys, head_size, 0, in_view),
-                g.heads(values, head_size, 0, in_view),
-                mask,
-                scale,
-            )
-            results.append(attended)
-        return g.reshape(g.concat(results, axis=2), head_size * heads, self.size)
+        for run, by_window in self._cache_rows:
+            storage = self._shape.groups[run.start].storage
+            rows = by_window[storage.layout.layers[layer].window]
+            g.run(g.set_rows(storage.keys[layer], self._rows(k, run), rows))
+            g.run(g.set_rows(storage.values[layer], self._rows(v, run), rows))
+        results = [
+            attention(layer, self._rows(q, slice(index, index + 1)), head_size, scale)
+            for index, attention in enumerate(self._attentions)
+        ]
+        return g.concat(results, axis=1)
 
-    def _attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    def _runs(self, key: Callable[[GroupShape], Hashable]) -> list[slice]:
+        """The stretches of neighbouring groups that have the same key."""
+        lengths = (len(list(same)) for _, same in groupby(self._shape.groups, key))
+        ends = list(accumulate(lengths))
+        return list(map(slice, [0, *ends], ends))
+
+    def _rows(self, x: Tensor, run: slice) -> Tensor:
+        start = self._starts[run.start]
+        return self.graph.rows(x, start, self._starts[run.stop] - start)
+
+    def _outputs(self, groups: Groups) -> Ints:
+        rows = {
+            member.index_in_work: start + member.start + member.segment.outputs
+            for start, group in zip(self._starts, groups, strict=False)
+            for member in group.members
+        }
+        return np.concatenate([rows[index] for index in sorted(rows)], dtype=np.int32)
+
+    def _rows_to_write(self, run: slice, window: int) -> Tensor:
+        storage = self._shape.groups[run.start].storage
+        length = storage.length(window)
+
+        def rows(member: Member) -> Ints:
+            own: Ints = member.cache.first_row(window) + member.segment.positions % length
+            return own
+
+        return self._by_row(run, rows, padding=storage.slots * length)
+
+    def _soft(self, index: int) -> Tensor:
+        storage = self._shape.groups[index].storage
+        zeros = storage.slots * storage.layout.step_rows
+
+        def rows(member: Member) -> Ints:
+            own = member.segment.positions - member.segment.start + member.cache.first_soft_row
+            return own if member.segment.conditioned else np.full_like(own, zeros)
+
+        assert storage.soft
+        return self.graph.get_rows(storage.soft, self._by_row(slice(index, index + 1), rows, zeros))
+
+    def _by_row(self, run: slice, values: Callable[[Member], Ints], padding: int) -> Tensor:
+        size = sum(group.size for group in self._shape.groups[run])
+        return self._input(I32, (size,), lambda groups: _joined(values, padding, groups[run]))
+
+    def _for_group(
+        self,
+        index: int,
+        kind: int,
+        sizes: tuple[int, ...],
+        fill: Callable[[Group], NDArray[np.generic]],
     ) -> Tensor:
-        g = self.graph
-        if self._flash:
-            return g.flash_attention(q, k, v, mask, scale)
-        weights = g.softmax(g.matmul_f32(k, q), scale, mask)
-        return g.contiguous(g.swap_middle_axes(g.matmul(g.contiguous(g.transpose(v)), weights)))
+        return self._input(kind, sizes, lambda groups: fill(groups[index]))
 
-    def _cache_rows(self, index: int, window: int) -> Tensor:
-        cache, segment = self.work[index]
-        length, sizes = cache.length(window), (len(segment.tokens),)
-        key = "cache rows", index, window
-        return self._input(key, I32, sizes, lambda work: work[index][1].positions % length)
+    def _input(self, kind: int, sizes: tuple[int, ...], fill: Fill) -> Tensor:
+        self._inputs.append((self.graph.input(kind, *sizes), fill))
+        return self._inputs[-1][0]
 
-    def _mask(self, index: int, window: int) -> Tensor | None:
-        cache, segment = self.work[index]
-        if segment.attention is Attention.BIDIRECTIONAL:
-            return None
-        sizes = cache.keys_in_view(segment, window), len(segment.tokens)
-        key = "mask", index, window
-        return self._input(key, F16, sizes, lambda work: cache.mask(work[index][1], window))
 
-    def _joined(self, name: str, part: Callable[[Segment], NDArray[np.generic]]) -> Tensor:
-        def fill(work: Work) -> NDArray[np.generic]:
-            return np.concatenate([part(each) for _, each in work], dtype=np.int32)
-
-        return self._input(name, I32, (self.size,), fill)
-
-    def _input(self, key: Hashable, kind: int, sizes: tuple[int, ...], fill: Fill) -> Tensor:
-        if key not in self._inputs:
-            self._inputs[key] = self.graph.input(kind, *sizes), fill
-        return self._inputs[key][0]
+def _joined(values: Callable[[Member], Ints], padding: int, groups: Groups) -> Ints:
+    rows, start = np.full(sum(group.shape.size for group in groups), padding, np.int32), 0
+    for group in groups:
+        for member in group.members:
+            own = values(member)
+            rows[start + member.start :][: len(own)] = own
+        start += group.shape.size
+    return rows
 
 
 class Network(Protocol):
     width: int
     vocabulary_size: int
     layout: CacheLayout
-    transposed_embeddings: Sequence[Tensor]  # empty without self-conditioning
+    conditioning_table: Tensor | None  # the embeddings, if the model has self-conditioning
 
     def hidden(self, batch: Batch) -> Tensor:
         """Returns the residual stream after the last layer.

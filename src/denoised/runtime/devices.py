@@ -60,6 +60,13 @@ class Device:
     def buffer_type(self) -> int:
         return int(ggml.backend_dev_buffer_type(self.handle))
 
+    @property
+    def pinned_buffer_type(self) -> int | None:
+        """Host memory that this GPU can read directly, if it has to upload at all."""
+        if self.library == _IMAGINED:
+            return self.buffer_type
+        return None if self.shares_host_memory else ggml.backend_dev_host_buffer_type(self.handle)
+
     def reading(self) -> GpuReading:
         """Reads the device's memory. CUDA opens a 500 MB context for it, so spare unused cards."""
         found = DeviceProperties()

@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 Tensor = NewType("Tensor", int)
 
-F32, F16, Q8_0, I32 = 0, 1, 8, 26
+F32, F16, Q8_0, I32, BF16 = 0, 1, 8, 26, 30
 PRECISION_F32 = 10
 USAGE_WEIGHTS = 1
 
@@ -105,7 +105,7 @@ _GGML = {
     **dict.fromkeys(("step", "sum_rows", "tanh", "transpose"), "p:pp"),
     **dict.fromkeys(("add", "sub", "mul", "div", "cpy", "get_rows", "mul_mat"), "p:ppp"),
     **dict.fromkeys(("geglu_split", "swiglu_split"), "p:ppp"),
-    "argsort_top_k": "p:ppi",
+    "argsort": "p:ppi",
     "cast": "p:ppi",
     "clamp": "p:ppff",
     "concat": "p:pppi",
@@ -121,7 +121,7 @@ _GGML = {
     "soft_max_ext": "p:pppff",
     "top_k": "p:ppi",
     "view_2d": "p:ppllzz",
-    "view_3d": "p:pplllzzz",
+    "view_4d": "p:ppllllzzzz",
     "backend_load": "p:s",
     "backend_load_all_from_path": "-:s",
     "backend_register": "-:p",
@@ -135,6 +135,7 @@ _GGML = {
     "backend_dev_get_props": "-:pp",
     "backend_dev_backend_reg": "p:p",
     "backend_dev_buffer_type": "p:p",
+    "backend_dev_host_buffer_type": "p:p",
     "backend_dev_init": "p:ps",
     "backend_dev_supports_op": "b:pp",
     "backend_graph_compute": "i:pp",
@@ -149,16 +150,22 @@ _GGML = {
     "backend_buffer_set_usage": "-:pi",
     "backend_view_init": "i:p",
     "backend_tensor_alloc": "i:ppp",
-    "backend_tensor_copy": "-:pp",
+    "backend_tensor_copy_async": "-:pppp",
     "backend_tensor_get": "-:ppzz",
+    "backend_tensor_get_async": "-:pppzz",
+    "backend_tensor_memset": "-:pizz",
     "backend_tensor_set": "-:ppzz",
+    "backend_tensor_set_async": "-:pppzz",
     "backend_sched_new": "p:ppizbb",
     "backend_sched_free": "-:p",
     "backend_sched_reset": "-:p",
     "backend_sched_reserve": "b:pp",
     "backend_sched_reserve_size": "-:ppp",
     "backend_sched_alloc_graph": "b:pp",
-    "backend_sched_graph_compute": "i:pp",
+    "backend_sched_graph_compute_async": "i:pp",
+    "backend_sched_synchronize": "-:p",
+    "backend_sched_get_tensor_backend": "p:pp",
+    "backend_sched_set_tensor_backend": "-:ppp",
 }
 _GGUF = {
     "init_from_file": "p:sG",

@@ -4,7 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 
 from denoised.runtime.ggml import PRECISION_F32, Tensor, ggml, header, new_context, new_tensor
 
@@ -13,6 +13,7 @@ Binary = Callable[[Tensor, Tensor], Tensor]
 Ternary = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 ROPE_NEIGHBOURS, ROPE_HALVES = 0, 2  # which elements of a head turn together
+_DESCENDING = 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Graph:
         self._context = context
         weakref.finalize(self, ggml.free, context).atexit = False
         self.handle: int = ggml.new_graph_custom(context, capacity, False)
+        self.on_input_device: list[Tensor] = []
 
         self.argmax: Unary = partial(ggml.argmax, context)
         self.contiguous: Unary = partial(ggml.cont, context)
@@ -65,7 +67,6 @@ class Graph:
         self.scale: Callable[[Tensor, float], Tensor] = partial(ggml.scale, context)
         self.clamp: Callable[[Tensor, float, float], Tensor] = partial(ggml.clamp, context)
         self.top_k_unsorted: Callable[[Tensor, int], Tensor] = partial(ggml.top_k, context)
-        self.top_k_of_few: Callable[[Tensor, int], Tensor] = partial(ggml.argsort_top_k, context)
 
     def snapshot(self) -> bytes:
         """Allocating writes addresses and device copies into a graph. This can undo that."""
@@ -82,9 +83,14 @@ class Graph:
     def nodes(self) -> Iterator[Tensor]:
         return (ggml.graph_node(self.handle, i) for i in range(ggml.graph_n_nodes(self.handle)))
 
-    def input(self, kind: int, *sizes: int) -> Tensor:
+    def input(self, kind: int, *sizes: int, on_host: bool = False) -> Tensor:
         tensor = new_tensor(self._context, kind, sizes)
         ggml.set_input(tensor)
+        return tensor if on_host else self.beside_inputs(tensor)
+
+    def beside_inputs(self, tensor: Tensor) -> Tensor:
+        """Puts it on the device that reads the inputs, which spares ggml a copy and a wait."""
+        self.on_input_device.append(tensor)
         return tensor
 
     def run(self, *tensors: Tensor) -> None:
@@ -121,23 +127,39 @@ class Graph:
         offset = start * found.nb[0]
         return Tensor(ggml.view_2d(self._context, x, count, found.ne[1], found.nb[1], offset))
 
-    def heads(self, x: Tensor, head_size: int, start: int, count: int) -> Tensor:
-        """A view of some rows of a matrix, as [head size, rows, heads]."""
+    def plane(self, x: Tensor, index: int) -> Tensor:
+        """A view of [a, b, c] at one index of its middle axis."""
         found = header(x)
-        sizes = head_size, count, found.ne[0] // head_size
-        strides = found.nb[1], head_size * found.nb[0]
-        return Tensor(ggml.view_3d(self._context, x, *sizes, *strides, start * found.nb[1]))
+        sizes, offset = (found.ne[0], found.ne[2]), index * found.nb[1]
+        return Tensor(ggml.view_2d(self._context, x, *sizes, found.nb[2], offset))
+
+    def heads(
+        self, x: Tensor, head_size: int, rows: int, streams: int, stride: int, start: int = 0
+    ) -> Tensor:
+        """Views a matrix as [head size, rows, heads, streams], with `stride` rows a stream."""
+        found = header(x)
+        sizes, row = (head_size, rows, found.ne[0] // head_size, streams), found.nb[1]
+        strides = row, head_size * found.nb[0], stride * row
+        return Tensor(ggml.view_4d(self._context, x, *sizes, *strides, start * row))
 
     def concat(self, parts: list[Tensor], axis: int) -> Tensor:
-        return reduce(lambda a, b: Tensor(ggml.concat(self._context, a, b, axis)), parts)
+        """Joins halves, as ggml joins only two, and a chain would copy the first part each time."""
+        if len(parts) == 1:
+            return parts[0]
+        halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        return Tensor(ggml.concat(self._context, *(self.concat(h, axis) for h in halves), axis))
 
-    def repeat_rows(self, row: Tensor, count: int) -> Tensor:
-        return Tensor(ggml.repeat_4d(self._context, row, header(row).ne[0], count, 1, 1))
+    def repeat(self, x: Tensor, *sizes: int) -> Tensor:
+        return Tensor(ggml.repeat_4d(self._context, x, *(*sizes, 1, 1, 1)[:4]))
 
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
         """For each row of `x`, its elements at that row of `indices`, as [1, count, rows]."""
         width, rows = shape(x)[:2]
         return self.get_rows(self.reshape(x, 1, width, rows), indices)
+
+    def ranked(self, x: Tensor) -> Tensor:
+        """The indices of each row, from its largest element down. It suits only short rows."""
+        return Tensor(ggml.argsort(self._context, x, _DESCENDING))
 
     def matmul_f32(self, a: Tensor, b: Tensor) -> Tensor:
         """A product that a GPU must not accumulate in F16."""

@@ -4,33 +4,36 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import get_args
 
 import llama_cpp
 import numpy as np
 
 from denoised.errors import UnsupportedByGraph
 from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
-from denoised.runtime.batch import Batch, Network, Work, needs_logits, signature
+from denoised.runtime.batch import Batch, BatchShape, Network
 from denoised.runtime.ggml import F32, ROWS_WORTH_ABORTING
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import Graph, describe_node, shape
+from denoised.runtime.groups import Group, Work, grouped
 from denoised.runtime.head import Head
-from denoised.runtime.kv_cache import KVCache
+from denoised.runtime.kv_cache import KVCache, KVStorage
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.runtime.sampler_graph import SamplerShape
-from denoised.runtime.scheduler import Backends, Scheduler
+from denoised.runtime.scheduler import KEPT_ON_GPU, Backends, Scheduler
+from denoised.runtime.soft_embeddings import TransposedTable
 from denoised.runtime.store import TensorStore, read_into, write
 from denoised.runtime.weights import Weights
 from denoised.runtime.workspace import grow_cuda_pool, workspace_size
-from denoised.steps import Adjustment, Output, SampleSpec, Segment
+from denoised.steps import Adjustment, Ints, Output, SampleSpec, Segment, SoftEmbeddings
 
-MOST_REQUESTS = 16  # in one step
-_NODES_A_LAYER = 128 + 16 * MOST_REQUESTS
+_WIDEST_BATCH = 16  # in segments of the largest size
+_NODES_A_LAYER, _NODES_A_REQUEST = 128, 16
 _HEAD_NODES = 512
-# The head holds logits for this many rows at once. A GPU is fastest on wide products.
-_HEAD_ROWS_ON_CPU, _HEAD_ROWS_ON_GPU = 32, 128
 _SMALL_STEP, _USUAL_STEP = 8, 512
 _BOOKKEEPING = 16 * MIB  # of a request, on the host: its graphs' descriptions and its arrays
+_KEPT_GRAPH = 3 * MIB  # its description, on the host
+_MASK_ROW = 4096  # bytes; a padded batch has masks where the largest step may have none
 
 
 @dataclass
@@ -45,7 +48,7 @@ class _ComputeBuffers:
 
     @property
     def schedulers(self) -> tuple[Scheduler, ...]:
-        return self.layers, self.head.products, self.head.samplers
+        return self.layers, self.head.scheduler
 
     def workspaces(self) -> Bytes:
         """Returns the workspace that the live graphs need on each GPU."""
@@ -82,21 +85,30 @@ class GraphBackend:
         threads: int,
         flash: bool | None,
         repack: bool,
+        pin: bool,
         largest_step: Callable[[int], Segment],
         batch_width: int,
+        most_requests: int,
+        always_transposed: bool,
     ) -> None:
-        """`largest_step` takes a context's length. A batch holds `batch_width` such segments."""
+        """`largest_step` takes a context's length. A batch holds `batch_width` such segments.
+
+        `always_transposed` counts the transposed embedding table with the weights, and keeps it.
+        """
         self._largest_step = largest_step
-        self._batch_width = batch_width
+        self._batch_width = min(batch_width, _WIDEST_BATCH)
+        self._most_requests, self._always_transposed = most_requests, always_transposed
         self.placement = placement
         self.threads = threads
         self._flash = flash is not False
-        self._weights = Weights(file, placement, repack=repack)
+        self._weights = Weights(file, placement, repack=repack, pin=pin)
         self._network = build_network(self._weights)
         if self._weights.unread:
             raise UnsupportedByGraph(
                 f"{file.path} has the tensor {min(self._weights.unread)}, which we do not know"
             )
+        table = self._network.conditioning_table
+        self._table = TransposedTable(table, placement.layers[OUTPUT]) if table else None
         self._every_layer = range(len(self._network.layout.layers))
         self.layers = 1 if self._network.layout.step_rows else len(self._every_layer)
         self.abort: Callable[[], bool] = lambda: False
@@ -109,24 +121,37 @@ class GraphBackend:
     def footprint(self, longest: int) -> Footprint:
         contexts, buffers = {}, {}
         for tokens in doublings(longest):
-            with self._rehearsal(tokens) as (trial, cache):
-                contexts[tokens] = cache.store.sizes() + Bytes({HOST: _BOOKKEEPING})
+            store = KVStorage(self._network.layout, self.placement, tokens).store
+            contexts[tokens] = store.sizes() + Bytes({HOST: _BOOKKEEPING})
+            store.free()
+            with self._rehearsal(tokens) as trial:
                 workspaces, layers = trial.workspaces(), trial.layers.measure()
                 # The CPU converts a product's input in a buffer that the scheduler does not report.
-                unreported = Bytes({HOST: layers[HOST] // 8})
-                head = trial.head.products.measure() + trial.head.samplers.measure()
+                unreported = Bytes({HOST: layers[HOST] // 8}) + self._for_padding(tokens)
+                head = trial.head.scheduler.measure()
                 buffers[tokens] = layers + unreported + workspaces + head + trial.store.sizes()
-        weights = self._weights
+        weights, table = (
+            self._weights.sizes(),
+            self._table.store.sizes() if self._table else Bytes(),
+        )
+        if self._always_transposed:
+            weights, table = weights + table, Bytes()
         sizes = self._network.vocabulary_size, 4 * self._network.width * (self.layers > 1)
         curves = Curve(contexts), Curve(buffers)
-        found = Footprint(weights.sizes(), weights.mapped_bytes, *curves, *sizes)
-        return self.placement.charged(found, weights.file)
+        found = Footprint(weights, self._weights.mapped_bytes, *curves, *sizes, table)
+        return self.placement.charged(found, self._weights.file)
+
+    def _for_padding(self, tokens: int) -> Bytes:
+        if not self.placement.all_on_gpus:
+            return Bytes()
+        masks = {gpu.name: _MASK_ROW * self._step_rows(tokens) for gpu in self.placement.gpus}
+        return Bytes({HOST: KEPT_ON_GPU * _KEPT_GRAPH, **masks})
 
     def declined_operations(self) -> list[str]:
         gpus = self.placement.gpus
         if not gpus:
             return []
-        with self._rehearsal(_USUAL_STEP) as (trial, _):
+        with self._rehearsal(_USUAL_STEP) as trial:
             nodes = [node for each in trial.schedulers for node in each.graph.nodes()]
             declined = [node for node in nodes if not any(gpu.supports(node) for gpu in gpus)]
             return sorted(set(map(describe_node, declined)))
@@ -140,32 +165,42 @@ class GraphBackend:
         self._save_paused()
         self._buffers.free()
         self._buffers = buffers = self._new_buffers(padded(tokens))
-        cache = KVCache(self._network.layout, self.placement, tokens)
-        try:
-            buffers.store.allocate()
-            self._build_largest(buffers, cache)
+        buffers.store.allocate()
+        with self._largest_graphs(buffers):
             buffers.reserve()
-        finally:
-            cache.free()
+
+    def keep_transposed(self, wanted: bool) -> None:
+        if self._table and (wanted or self._always_transposed):
+            self._table.fill(self._buffers.head.scheduler)
+        elif self._table and self._table.is_filled:
+            self._table.release()
 
     def warm_up(self, context: KVCache, tokens: int) -> None:
         # A GPU's libraries take memory of their own at the first large step. The CPU's do not,
         # and such a step can take it minutes.
         segment = self._largest_step(tokens if self.placement.gpus else min(tokens, _SMALL_STEP))
-        self.run([(context, replace(segment, sampling=_hardest_spec(len(segment.outputs))))])
+        spec = _hardest_spec(
+            len(segment.outputs), "all" if self._always_transposed else "likeliest"
+        )
+        self.run([(context, replace(segment, sampling=spec))])
         context.clear()
 
-    def new_context(self, tokens: int) -> KVCache:
-        cache = KVCache(self._network.layout, self.placement, tokens)
-        cache.store.allocate()
-        return cache
+    def new_contexts(self, count: int, tokens: int) -> list[KVCache]:
+        layout, contexts = self._network.layout, list[KVCache]()
+        while left := count - len(contexts):
+            storage = KVStorage(
+                layout, self.placement, tokens, min(left, layout.most_slots(tokens))
+            )
+            storage.store.allocate()
+            contexts += storage.contexts()
+        return contexts
 
     def has_room(self, requests: int, rows: int) -> bool:
-        return requests <= MOST_REQUESTS and rows <= self._step_rows(self._buffers.tokens)
+        return requests <= self._most_requests and rows <= self._step_rows(self._buffers.tokens)
 
     def run(self, work: Work) -> list[Output]:
         self._save_paused()
-        return self._buffers.head.run(work, self._compute(work, self._every_layer).outputs(work))
+        return self._buffers.head.run(work, self._compute(work, self._every_layer))
 
     def run_layers(self, context: KVCache, segment: Segment, layers: range) -> Output | None:
         work, head = [(context, segment)], self._buffers.head
@@ -175,9 +210,9 @@ class GraphBackend:
         if layers.start and context.paused is not None:
             write(head.hidden, context.paused)
         context.paused = None
-        batch = self._compute(work, layers)
+        outputs = self._compute(work, layers)
         if layers.stop == self.layers:
-            return head.run(work, batch.outputs(work))[0]
+            return head.run(work, outputs)[0]
         self._unsaved, context.paused_rows = context, len(segment.tokens)
         return None
 
@@ -188,74 +223,86 @@ class GraphBackend:
             context.paused = np.empty((context.paused_rows, self._network.width), np.float32)
             read_into(context.paused, self._buffers.head.hidden)
 
-    def _compute(self, work: Work, layers: range) -> Batch:
-        buffers, key = self._buffers, (signature(work), layers)
-        batch = buffers.layers.prepare(key, partial(self._build, buffers, work, layers=layers))
-        batch.feed(work)
+    def _compute(self, work: Work, layers: range) -> Ints:
+        """Returns the rows of the head's input that need logits."""
+        buffers = self._buffers
+        groups, key = self._grouped(buffers, work, layers)
+        batch = buffers.layers.prepare(key, partial(self._build, buffers, key))
         is_long = batch.size >= ROWS_WORTH_ABORTING
         buffers.backends.configure(self.threads, self._abort_callback if is_long else None)
-        buffers.layers.compute()
-        return batch
+        for cache, segment in work:
+            cache.wrote(segment.kv_length)
+        buffers.layers.compute(batch.inputs(groups))
+        return batch.outputs(groups)
 
     def free(self) -> None:
         self._buffers.free()
         self._weights.free()
+        if self._table:
+            self._table.store.free()
 
     @contextmanager
-    def _rehearsal(self, tokens: int) -> Iterator[tuple[_ComputeBuffers, KVCache]]:
+    def _rehearsal(self, tokens: int) -> Iterator[_ComputeBuffers]:
         """The graphs of the largest step, with nothing allocated."""
-        cache = KVCache(self._network.layout, self.placement, tokens)
         trial = self._new_buffers(tokens)
         try:
-            self._build_largest(trial, cache)
-            yield trial, cache
+            with self._largest_graphs(trial):
+                yield trial
         finally:
             trial.free()
-            cache.free()
 
     def _new_buffers(self, tokens: int) -> _ComputeBuffers:
-        network, device, store = self._network, self.placement.layers[OUTPUT], TensorStore()
-        backends = Backends(gpus := self.placement.gpus, self.threads)
-        for_head = partial(Scheduler, backends, [device] if device.is_gpu else [], _HEAD_NODES)
-        chunk = _HEAD_ROWS_ON_GPU if device.is_gpu else _HEAD_ROWS_ON_CPU
+        network, devices, store = self._network, self.placement.layers, TensorStore()
+        backends = Backends(self.placement, self.threads)
+        hidden = store.new(devices[OUTPUT], F32, (network.width, self._step_rows(tokens)))
         head = Head(
-            network,
-            hidden=store.new(device, F32, (network.width, self._step_rows(tokens))),
-            logits=store.new(device, F32, (network.vocabulary_size, chunk)),
-            products=for_head(),
-            samplers=for_head(),
+            network, hidden, Scheduler(backends, devices[OUTPUT:], _HEAD_NODES), self._table
         )
-        nodes = _NODES_A_LAYER * len(self.placement.layers)
-        return _ComputeBuffers(tokens, backends, Scheduler(backends, gpus, nodes), head, store)
+        nodes = (_NODES_A_LAYER + _NODES_A_REQUEST * self._most_requests) * len(devices)
+        return _ComputeBuffers(tokens, backends, Scheduler(backends, devices, nodes), head, store)
 
-    def _build(
-        self, buffers: _ComputeBuffers, work: Work, graph: Graph, layers: range | None = None
-    ) -> Batch:
-        batch = Batch(graph, work, layers or self._every_layer, flash=self._flash)
-        if batch.layers.start:
+    def _grouped(
+        self, buffers: _ComputeBuffers, work: Work, layers: range
+    ) -> tuple[list[Group], BatchShape]:
+        # A cut pass is not padded, so that it has the same rows in each part.
+        pads = self.placement.all_on_gpus and layers == self._every_layer
+        rows, keys = self._step_rows(buffers.tokens), padded(buffers.tokens)
+        groups = grouped(work, pads=pads, most_rows=rows, most_keys=keys)
+        return groups, BatchShape.of(groups, layers, may_narrow=not pads)
+
+    def _build(self, buffers: _ComputeBuffers, of: BatchShape, graph: Graph) -> Batch:
+        batch = Batch(graph, of, flash=self._flash)
+        if of.layers.start:
             batch.resumed = graph.rows(buffers.head.hidden, 0, batch.size)
         hidden = self._network.hidden(batch)
         # A prefill ends once the last layer's K/V is written.
-        if needs_logits(work) or batch.layers.stop < len(self._every_layer):
+        if of.needs_logits or of.layers.stop < len(self._every_layer):
             graph.run(graph.copy_into(hidden, graph.rows(buffers.head.hidden, 0, shape(hidden)[1])))
         return batch
 
-    def _build_largest(self, buffers: _ComputeBuffers, cache: KVCache) -> None:
+    @contextmanager
+    def _largest_graphs(self, buffers: _ComputeBuffers) -> Iterator[None]:
         segment, head = self._largest_step(buffers.tokens), buffers.head
-        work = [(cache, segment)] * (self._step_rows(buffers.tokens) // len(segment.tokens))
-        self._build(buffers, work, buffers.layers.new_graph())
-        head.product(head.chunk, head.products.new_graph())
-        count = min(head.chunk, len(segment.outputs))
-        hardest = SamplerShape.of([(_hardest_spec(count), slice(0, count))])
-        head.sampler(hardest, head.samplers.new_graph())
+        copies = self._step_rows(buffers.tokens) // len(segment.tokens)
+        storage = KVStorage(self._network.layout, self.placement, buffers.tokens, copies)
+        try:
+            work = [(cache, segment) for cache in storage.contexts()]
+            _, largest = self._grouped(buffers, work, self._every_layer)
+            self._build(buffers, largest, buffers.layers.new_graph())
+            rows = slice(0, count := head.chunk)
+            shares = [(_hardest_spec(count, soft), rows) for soft in get_args(SoftEmbeddings)]
+            head.build(count, SamplerShape.of(shares, count), head.scheduler.new_graph())
+            yield
+        finally:
+            storage.store.free()
 
     def _step_rows(self, tokens: int) -> int:
         """Returns the most rows of a step, for all its requests together."""
         own = min(tokens, self._network.layout.step_rows or tokens)
-        return own * min(self._batch_width, MOST_REQUESTS)
+        return own * self._batch_width
 
 
-def _hardest_spec(rows: int) -> SampleSpec:
+def _hardest_spec(rows: int, soft_embeddings: SoftEmbeddings) -> SampleSpec:
     twos = np.full(1, 2, np.float32)
     return SampleSpec(
         temperature=0.5,
@@ -264,5 +311,5 @@ def _hardest_spec(rows: int) -> SampleSpec:
         confidence=True,
         entropy=True,
         candidates=256,
-        keep_soft_embeddings=True,
+        soft_embeddings=soft_embeddings,
     )

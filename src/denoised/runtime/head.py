@@ -3,36 +3,46 @@
 It has graphs of its own, so that which rows need logits never changes the layers' graph.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from denoised.runtime.batch import Network, Work
+from denoised.runtime.batch import Network
 from denoised.runtime.ggml import I32, Tensor
-from denoised.runtime.graph import Graph, shape
+from denoised.runtime.graph import Graph
+from denoised.runtime.groups import Work, power_of_two
 from denoised.runtime.sampler_graph import SamplerGraph, SamplerShape, Share
 from denoised.runtime.scheduler import Scheduler
-from denoised.runtime.store import copy_rows, read_into, write
+from denoised.runtime.soft_embeddings import TransposedTable
+from denoised.runtime.store import copy_rows, read_into
 from denoised.steps import Floats, Ints, Output, SampleResult, joined
 
 # The logits that penalties and biases may change in one chunk. Each takes some 40 bytes.
 _MOST_ADJUSTED = 1 << 18
+# The head holds logits for this many rows at once. A GPU is fastest on wide products.
+_ROWS_ON_CPU, _ROWS_ON_GPU = 32, 128
+
+
+class _HeadGraph(NamedTuple):
+    rows: Tensor
+    logits: Tensor
+    sampler: SamplerGraph | None
 
 
 @dataclass
 class Head:
     network: Network
     hidden: Tensor  # the last layer's rows
-    logits: Tensor  # of one chunk
-    products: Scheduler
-    samplers: Scheduler
+    scheduler: Scheduler
+    table: TransposedTable | None
 
     def __post_init__(self) -> None:
-        self.chunk = shape(self.logits)[1]
-        self._projected: list[int] = []  # the rows of `hidden` whose logits are in `logits`
+        self.chunk = _ROWS_ON_GPU if self.scheduler.gpus else _ROWS_ON_CPU
+        self._projected: list[int] = []  # the rows of `hidden` whose logits the live graph holds
 
     def run(self, work: Work, outputs: Ints) -> list[Output]:
         """`outputs` are the rows of `hidden` that need logits, for one segment after another."""
@@ -40,27 +50,21 @@ class Head:
         rows, self._projected = np.split(outputs, ends[:-1]), []
         samples: list[list[SampleResult]] = [[] for _ in work]
         for chunk in self._chunks(work):
-            self._project(np.concatenate([rows[index][own] for index, own, _ in chunk]))
-            shares = [share for *_, share in chunk]
-            key = SamplerShape.of(shares)
-            graph = self.samplers.prepare(key, partial(self.sampler, key))
-            graph.feed(shares)
-            self.samplers.compute()
-            for (index, own, (spec, part)), result in zip(chunk, graph.read(shares), strict=True):
+            wanted = np.concatenate([rows[index][own] for index, own, _ in chunk])
+            results = self._compute(wanted, [share for *_, share in chunk])
+            for (index, own, (spec, part)), result in zip(chunk, results, strict=True):
                 samples[index].append(result)
-                if graph.soft and spec.keep_soft_embeddings and (soft := work[index][0].soft):
-                    copy_rows(graph.soft, part, soft, own.start)
+                cache, sampler = work[index][0], self._live.sampler
+                if sampler and cache.storage.soft and spec.soft_embeddings:
+                    source = self.scheduler.input_backend, sampler.soft[spec.soft_embeddings], part
+                    copy_rows(*source, cache.storage.soft, cache.first_soft_row + own.start)
         pairs = zip(samples, rows, strict=True)
         return [Output(joined(parts), partial(self._logits, own)) for parts, own in pairs]
 
-    def product(self, count: int, g: Graph) -> Tensor:
+    def build(self, count: int, of: SamplerShape | None, g: Graph) -> _HeadGraph:
         rows = g.input(I32, count)
-        logits = self.network.logits(g, g.get_rows(self.hidden, rows))
-        g.run(g.copy_into(logits, g.rows(self.logits, 0, count)))
-        return rows
-
-    def sampler(self, of: SamplerShape, g: Graph) -> SamplerGraph:
-        return SamplerGraph(self.logits, self.network.transposed_embeddings, of, g)
+        logits = g.output(self.network.logits(g, g.get_rows(self.hidden, rows)))
+        return _HeadGraph(rows, logits, SamplerGraph(g, logits, of, self.table) if of else None)
 
     def _chunks(self, work: Work) -> Iterator[list[tuple[int, slice, Share]]]:
         """Each entry is a segment's index, some of its outputs, and their place in the chunk."""
@@ -81,16 +85,26 @@ class Head:
         if chunk:
             yield chunk
 
-    def _project(self, rows: Ints) -> None:
-        write(self.products.prepare(len(rows), partial(self.product, len(rows))), rows)
-        self.products.compute()
-        self._projected = rows.tolist()
+    def _compute(self, rows: Ints, shares: Sequence[Share] = ()) -> list[SampleResult]:
+        count = max(power_of_two(len(rows)), _ROWS_ON_CPU) if self.scheduler.gpus else len(rows)
+        of, serial = SamplerShape.of(shares, count) if shares else None, None
+        if self.table and of and "all" in of.soft_embeddings:
+            self.table.fill(self.scheduler)
+            serial = self.table.serial
+        self._live = self.scheduler.prepare((count, of, serial), partial(self.build, count, of))
+        sampler, self._projected = self._live.sampler, rows.tolist()
+        chosen = self._live.rows, np.resize(rows, count).view
+        if not sampler:
+            self.scheduler.compute([chosen])
+            return []
+        inputs, outputs = [chosen, *sampler.inputs(shares)], list(sampler.outputs.values())
+        return sampler.results(shares, self.scheduler.compute(inputs, outputs))
 
     def _logits(self, own: Ints, wanted: Ints) -> Floats:
         rows = own[wanted]
         found = np.empty((len(rows), self.network.vocabulary_size), np.float32)
         for index, row in enumerate(rows.tolist()):
             if row not in self._projected:
-                self._project(rows[index : index + self.chunk])
-            read_into(found[index], self.logits, self._projected.index(row))
+                self._compute(rows[index : index + self.chunk])
+            read_into(found[index], self._live.logits, self._projected.index(row))
         return found

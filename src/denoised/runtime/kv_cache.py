@@ -1,7 +1,8 @@
-"""A context of the `graph` back end: the keys and values of one sequence."""
+"""The contexts of the `graph` back end: the keys and values of each sequence."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 
 import numpy as np
@@ -10,10 +11,13 @@ from numpy.typing import NDArray
 from denoised.footprint import padded
 from denoised.runtime.ggml import F16, F32, Tensor
 from denoised.runtime.placement import OUTPUT, Placement
-from denoised.runtime.store import TensorStore, read_into, write
+from denoised.runtime.store import TensorStore, clear_rows, read_into, write
 from denoised.steps import Attention, Floats, Segment
 
 Halves = NDArray[np.float16]
+
+_LARGEST_TENSOR = 1 << 30  # Vulkan's largest buffer
+_MINUS_INFINITY = np.float16(-np.inf).view(np.uint16)
 
 _serials = count()
 
@@ -30,97 +34,134 @@ class CacheLayout:
     step_rows: int = 0  # the most that one sequence has in a step; 0 is all of it
     soft_width: int = 0  # of the soft embeddings that a step keeps for the next
 
+    @cached_property
+    def windows(self) -> list[int]:
+        """The kinds of layer, by their window. 0 is the global layers."""
+        return sorted({layer.window for layer in self.layers})
 
-class KVCache:
-    """A layer's keys and values live on the device of its weights.
+    def row_width(self, window: int) -> int:
+        """Of one position's keys and values, in all layers of this kind."""
+        return 2 * sum(layer.width for layer in self.layers if layer.window == window)
 
-    Position p is kept in row p modulo the layer's length, so a sliding layer is a ring.
+    def most_slots(self, tokens: int) -> int:
+        """How many contexts of this length one storage may hold."""
+        widest = max(layer.width for layer in self.layers)
+        return max(_LARGEST_TENSOR // (2 * widest * (padded(tokens) + 1)), 1)
+
+
+class KVStorage:
+    """The tensors of several contexts, each in a slot, so that one operation can reach them all.
+
+    A layer's keys and values live on the device of its weights. Where steps are padded, each tensor
+    ends with a spare row: padding writes its keys and values there, and reads zeros from `soft`.
     """
 
-    def __init__(self, layout: CacheLayout, placement: Placement, tokens: int) -> None:
+    def __init__(
+        self, layout: CacheLayout, placement: Placement, tokens: int, slots: int = 1
+    ) -> None:
         self.serial = next(_serials)  # graphs refer to it, and an address can be reused
-        self.layout = layout
-        self._tokens = padded(tokens)
-        self.store = TensorStore()
+        self.layout, self.tokens, self.slots = layout, padded(tokens), slots
+        self.store, self.in_use = TensorStore(), set(range(slots))
+        self.on_gpus = placement.all_on_gpus
         shapes = [
-            (placement.layers[index], (layer.width, self.length(layer.window)))
-            for index, layer in enumerate(layout.layers)
+            (device, (layer.width, slots * self.length(layer.window) + self.on_gpus))
+            for device, layer in zip(placement.layers, layout.layers, strict=False)
         ]
         self.keys = [self.store.new(device, F16, sizes) for device, sizes in shapes]
         self.values = [self.store.new(device, F16, sizes) for device, sizes in shapes]
-        self.paused_rows = 0  # of a pass that is partly done
-        self.paused: Floats | None = None  # their residual stream, once it had to leave the device
         self.soft: Tensor | None = None
         if layout.soft_width:
-            sizes = layout.soft_width, layout.step_rows
+            sizes = layout.soft_width, slots * layout.step_rows + self.on_gpus
             self.soft = self.store.new(placement.layers[OUTPUT], F32, sizes)
 
     def length(self, window: int) -> int:
+        """The rows of one slot, in a layer with this window."""
         if not window:
-            return self._tokens
-        return min(self._tokens, padded(window - 1 + self.layout.step_rows))
+            return self.tokens
+        return min(self.tokens, padded(window - 1 + self.layout.step_rows))
 
-    def keys_in_view(self, segment: Segment, window: int = 0) -> int:
-        if segment.attention is Attention.BIDIRECTIONAL:
-            return segment.kv_length  # exactly, so that it needs no mask
-        return min(padded(segment.kv_length), self.length(window))
+    def contexts(self) -> list["KVCache"]:
+        return [KVCache(self, slot) for slot in range(self.slots)]
 
-    def mask(self, segment: Segment, window: int) -> np.ndarray:
+
+class KVCache:
+    """One sequence's slot. Position p is in row p modulo the length: a sliding layer is a ring."""
+
+    def __init__(self, storage: KVStorage, slot: int) -> None:
+        self.storage, self.slot, self.layout = storage, slot, storage.layout
+        # For each window, the first position that no later one has overwritten.
+        self.oldest = dict.fromkeys(self.layout.windows, 0)
+        self.paused_rows = 0  # of a pass that is partly done
+        self.paused: Floats | None = None  # their residual stream, once it had to leave the device
+
+    def first_row(self, window: int) -> int:
+        return self.slot * self.storage.length(window)
+
+    @property
+    def first_soft_row(self) -> int:
+        return self.slot * self.layout.step_rows
+
+    def wrote(self, stop: int) -> None:
+        for window, oldest in self.oldest.items():
+            self.oldest[window] = max(oldest, stop - self.storage.length(window))
+
+    def mask(self, segment: Segment, window: int, rows: range, keys: range) -> Halves:
         """Zero where a row may see a key, once the step's own keys are written."""
         last = segment.kv_length - 1
-        held = last - (last - np.arange(self.keys_in_view(segment, window))) % self.length(window)
+        places = np.arange(keys.start, keys.stop, dtype=np.int32)
+        held = last - (last - places) % self.storage.length(window)
         if segment.attention is Attention.CAUSAL:
-            anchor, block = segment.positions[:, None], segment.causal_block
+            positions = segment.start + np.arange(rows.start, rows.stop, dtype=np.int32)
+            anchor, block = np.minimum(positions, last)[:, None], segment.causal_block
             newest = anchor // block * block + block - 1
         else:
             # A canvas's window does not slide with its rows: all see the same end of the prefix.
             newest, anchor = np.array([[last]]), np.array([[segment.start]])
         oldest = np.maximum(anchor - window + 1, 0) if window else 0
-        mask = np.where((oldest <= held) & (held <= newest), np.float16(0), np.float16(-np.inf))
-        return np.broadcast_to(mask, (len(segment.tokens), len(held)))
+        mask: Halves = (((held < oldest) | (held > newest)) * _MINUS_INFINITY).view(np.float16)
+        return mask
 
-    @property
-    def row_width(self) -> int:
-        """Of one position's keys and values, in all layers."""
-        return 2 * sum(layer.width for layer in self.layout.layers)
-
-    def export(self, start: int, stop: int, blocks: Sequence[Halves]) -> bool:
-        """Fills equal blocks with positions from `start` on, if every ring still holds them."""
-        if any(stop - start > self.length(layer.window) for layer in self.layout.layers):
-            return False
-        for tensor, columns, window in self._parts():
+    def export(self, window: int, start: int, blocks: Sequence[Halves]) -> None:
+        """Fills equal blocks with these layers' positions from `start` on."""
+        for tensor, columns in self._parts(window):
             values = np.empty((sum(map(len, blocks)), columns.stop - columns.start), np.float16)
             for row, piece in self._around_ring(values, start, window):
                 read_into(piece, tensor, row)
             for block, own in zip(blocks, np.split(values, len(blocks)), strict=True):
                 block[:, columns] = own
-        return True
 
-    def restore(self, blocks: Sequence[Halves]) -> None:
-        """Takes exported blocks from position 0 on. A sliding layer needs only the last few."""
-        size = len(blocks[0])
-        for tensor, columns, window in self._parts():
-            first = max(size * len(blocks) - window, 0) if window else 0
-            values = np.concatenate([block[:, columns] for block in blocks[first // size :]])
-            for row, piece in self._around_ring(values[first % size :], first, window):
+    def restore(self, window: int, start: int, blocks: Sequence[Halves]) -> None:
+        for tensor, columns in self._parts(window):
+            values = np.concatenate([block[:, columns] for block in blocks])
+            extra = max(len(values) - self.storage.length(window), 0)
+            for row, piece in self._around_ring(values[extra:], start + extra, window):
                 write(tensor, piece, row)
 
-    def _parts(self) -> Iterator[tuple[Tensor, slice, int]]:
-        at = 0
-        for layer, *tensors in zip(self.layout.layers, self.keys, self.values, strict=True):
-            for tensor in tensors:
-                yield tensor, slice(at, at + layer.width), layer.window
+    def _parts(self, window: int) -> Iterator[tuple[Tensor, slice]]:
+        at, storage = 0, self.storage
+        for layer, *tensors in zip(self.layout.layers, storage.keys, storage.values, strict=True):
+            for tensor in tensors if layer.window == window else ():
+                yield tensor, slice(at, at + layer.width)
                 at += layer.width
 
     def _around_ring(self, values: Halves, start: int, window: int) -> list[tuple[int, Halves]]:
-        row, length = start % self.length(window), self.length(window)
+        length, first = self.storage.length(window), self.first_row(window)
+        row = start % length
         pieces = (row, values[: length - row]), (0, values[length - row :])
-        return [(row, piece) for row, piece in pieces if len(piece)]
+        return [(first + row, piece) for row, piece in pieces if len(piece)]
 
     def clear(self) -> None:
-        self.store.clear()
+        for window in self.layout.windows:
+            for tensor, _ in self._parts(window):
+                clear_rows(tensor, self.first_row(window), self.storage.length(window))
+        if self.storage.soft:
+            clear_rows(self.storage.soft, self.first_soft_row, self.layout.step_rows)
+        self.oldest = dict.fromkeys(self.oldest, 0)
         self.paused, self.paused_rows = None, 0
 
     def free(self) -> None:
-        self.store.free()
+        """The memory goes back with the last of the storage's contexts."""
+        self.storage.in_use.discard(self.slot)
+        if not self.storage.in_use:
+            self.storage.store.free()
         self.paused, self.paused_rows = None, 0

@@ -115,12 +115,19 @@ class LlamaBackend:
         first = np.zeros(1, np.int32)
         self.run([(context, Segment(np.zeros(2, np.int32), 0, 2, Attention.BIDIRECTIONAL, first))])
 
-    def new_context(self, tokens: int) -> LlamaContext:
+    def keep_transposed(self, wanted: bool) -> None:
+        """It runs no model with self-conditioning."""
+
+    def new_contexts(self, count: int, tokens: int) -> list[LlamaContext]:
+        return [self._new_context(tokens) for _ in range(count)]
+
+    def _new_context(self, tokens: int) -> LlamaContext:
         params = llama_cpp.llama_context_default_params()
         # llama.cpp aborts unless one micro-batch holds the whole sequence.
         params.n_ctx = params.n_batch = params.n_ubatch = padded(tokens)
         params.n_outputs_max = min(params.n_batch, MOST_HOST_OUTPUTS)
         params.n_threads = params.n_threads_batch = self.threads
+        params.op_offload = self.placement.uploads_host_layers
         params.flash_attn_type = _FLASH[self._flash]
         handle = llama_cpp.llama_init_from_model(self._model, params) if self._model else None
         if not handle:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 from denoised.footprint import Footprint, GpuReading
@@ -16,6 +17,11 @@ OUTPUT = -1  # the output head counts as one more layer, after the last
 class Placement:
     layers: tuple[Device, ...]
     host_expert_layers: int = 0  # the experts of this many first layers stay in host memory
+    may_upload: bool = True  # host weights, for a GPU to compute with
+
+    @cached_property
+    def all_on_gpus(self) -> bool:
+        return all(device.is_gpu for device in self.layers) and not self.host_expert_layers
 
     @property
     def gpus(self) -> list[Device]:
@@ -34,7 +40,7 @@ class Placement:
 
     @property
     def uploads_host_layers(self) -> bool:
-        return any(gpu.takes_host_layers for gpu in self.gpus)
+        return self.may_upload and any(gpu.takes_host_layers for gpu in self.gpus)
 
     def of_tensor(self, name: str) -> Device:
         if name == "token_embd.weight":  # a step reads only a few of its rows
@@ -69,11 +75,18 @@ def _layer(tensor_name: str) -> int:
 
 
 def place(
-    layers: int, offloaded: int, shares: dict[Device, float], host_expert_layers: int = 0
+    layers: int,
+    offloaded: int,
+    shares: dict[Device, float],
+    host_expert_layers: int = 0,
+    *,
+    may_upload: bool = True,
 ) -> Placement:
     """Puts the last `offloaded` layers on the GPUs, in proportion to their shares."""
     gpus = [device for device, share in shares.items() if share > 0]
     offloaded = min(offloaded, layers + 1) if gpus else 0
     bounds = list(accumulate(shares[device] for device in gpus))
     on_gpus = [gpus[bisect_right(bounds, bounds[-1] * i / offloaded)] for i in range(offloaded)]
-    return Placement((*[cpu()] * (layers + 1 - offloaded), *on_gpus), host_expert_layers)
+    return Placement(
+        (*[cpu()] * (layers + 1 - offloaded), *on_gpus), host_expert_layers, may_upload
+    )

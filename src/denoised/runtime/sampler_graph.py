@@ -5,6 +5,7 @@ same graph. `steps.sample` is the plain path.
 """
 
 from collections.abc import Sequence
+from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,15 @@ from numpy.typing import NDArray
 
 from denoised.runtime.ggml import F32, I32, Tensor
 from denoised.runtime.graph import Graph, shape
-from denoised.runtime.soft_embeddings import soft_embeddings
-from denoised.runtime.store import read, write
-from denoised.steps import SampleResult, SampleSpec
+from denoised.runtime.groups import power_of_two
+from denoised.runtime.scheduler import Inputs
+from denoised.runtime.soft_embeddings import LIKELIEST, TransposedTable, of_likeliest
+from denoised.steps import SampleResult, SampleSpec, SoftEmbeddings
 
 # A request's spec, and which rows of the chunk are its own.
 Share = tuple[SampleSpec, slice]
+
+_DRAW_BLOCK = 256
 
 
 class SamplerShape(NamedTuple):
@@ -30,72 +34,77 @@ class SamplerShape(NamedTuple):
     confidence: bool
     entropy: bool
     candidates: int
-    soft_embeddings: bool
+    soft_embeddings: frozenset[SoftEmbeddings]
 
     @classmethod
-    def of(cls, shares: Sequence[Share]) -> "SamplerShape":
+    def of(cls, shares: Sequence[Share], rows: int) -> "SamplerShape":
         specs = [spec for spec, _ in shares]
         adjusted = sum(
-            len(spec.adjustment.tokens) * (rows.stop - rows.start)
-            for spec, rows in shares
+            len(spec.adjustment.tokens) * (own.stop - own.start)
+            for spec, own in shares
             if spec.adjustment
         )
         return cls(
-            rows=shares[-1][1].stop,
-            adjusted=adjusted and 1 << (adjusted - 1).bit_length(),
+            rows=rows,
+            adjusted=adjusted and power_of_two(adjusted),
             tempered=any(spec.temperature != 1 for spec in specs),
             draws=any(spec.uniforms is not None for spec in specs),
             confidence=any(spec.confidence for spec in specs),
             entropy=any(spec.entropy for spec in specs),
             candidates=max(spec.candidates for spec in specs),
-            soft_embeddings=any(spec.keep_soft_embeddings for spec in specs),
+            soft_embeddings=frozenset(s.soft_embeddings for s in specs if s.soft_embeddings),
         )
 
 
 class SamplerGraph:
-    def __init__(self, logits: Tensor, table: Sequence[Tensor], of: SamplerShape, g: Graph) -> None:
-        """`table` is the transposed embedding table, if the model has self-conditioning."""
+    def __init__(
+        self, g: Graph, logits: Tensor, of: SamplerShape, table: TransposedTable | None
+    ) -> None:
         self._graph, self._shape, self._vocabulary_size = g, of, shape(logits)[0]
         self._inputs: dict[str, Tensor] = {}
-        logits = g.rows(logits, 0, of.rows)
         logits = self._adjusted(logits) if of.adjusted else logits
-        tempered = plain = g.softmax(logits)
+        index = g.reshape(g.cast(g.argmax(logits), F32), 1, of.rows)
+        best, scores = self._token(index), logits
+        if of.entropy:  # measured from the best, the terms of its sum are small
+            scores = g.sub(scores, g.reshape(g.gather(logits, best), 1, of.rows))
         if of.tempered:
-            tempered = g.softmax(g.mul(logits, self._input("inverse_temperature", of.rows)))
-        best = g.reshape(g.cast(g.argmax(logits), F32), 1, of.rows)
-        drawn = self._token(self._draw(tempered, best) if of.draws else best)
-        found = {"best": self._token(best)} if of.draws else {}
+            scores = g.mul(scores, self._input("inverse_temperature", of.rows))
+        tempered = g.softmax(scores)
+        plain = g.softmax(logits) if of.tempered else tempered
+        drawn = self._token(self._draw(tempered, index)) if of.draws else best
+        found = {"best": best} if of.draws else {}
         found |= {"drawn": drawn, "probability": g.gather(tempered, drawn)}
+        if of.entropy:
+            columns = (g.reshape(x, self._vocabulary_size, 1, of.rows) for x in (scores, tempered))
+            negative = g.add(g.matmul_f32(*columns), g.log(g.gather(tempered, best)))
+            found["entropy"] = g.scale(negative, -1.0)
         if of.confidence:
             found["confidence"] = g.gather(plain, drawn)
-        if of.entropy:
-            surprise = g.log(g.clamp(tempered, 1e-30, 1.0))
-            found["entropy"] = g.scale(g.sum_rows(g.mul(surprise, tempered)), -1.0)
         if of.candidates:
-            top = g.top_k_unsorted(logits, min(of.candidates, self._vocabulary_size))
-            found["candidates"] = top = self._token(g.cast(top, F32))
+            found["candidates"] = top = self._likeliest(logits, of.candidates)
             found["candidate_probability"] = g.gather(tempered, top)
             found["candidate_confidence"] = g.gather(plain, top)
-        self._outputs = {name: g.output(tensor) for name, tensor in found.items()}
-        self.soft = None
-        if table and of.soft_embeddings:
-            self.soft = g.output(soft_embeddings(g, table, tempered))
+        self.outputs = {name: g.output(tensor) for name, tensor in found.items()}
+        self.soft: dict[SoftEmbeddings | None, Tensor] = {}
+        if table and "likeliest" in of.soft_embeddings:
+            top = self._likeliest(logits, LIKELIEST)
+            self.soft["likeliest"] = g.output(of_likeliest(g, table.table, top, tempered))
+        if table and "all" in of.soft_embeddings:
+            self.soft["all"] = g.output(table.product(g, tempered))
 
-    def feed(self, shares: Sequence[Share]) -> None:
-        inverse, uniforms, greedy = np.zeros((3, self._shape.rows), np.float32)
+    def inputs(self, shares: Sequence[Share]) -> Inputs:
+        inverse, greedy = np.ones((2, self._shape.rows), np.float32)
+        uniforms = np.zeros_like(greedy)
         for spec, rows in shares:
             inverse[rows], greedy[rows] = 1 / spec.temperature, spec.uniforms is None
             uniforms[rows] = 0 if spec.uniforms is None else spec.uniforms
         values = {"inverse_temperature": inverse, "uniforms": uniforms, "greedy": greedy}
         values |= self._adjustments(shares) if self._shape.adjusted else {}
-        for name, tensor in self._inputs.items():
-            write(tensor, values[name])
+        return [(tensor, values[name].view) for name, tensor in self._inputs.items()]
 
-    def read(self, shares: Sequence[Share]) -> list[SampleResult]:
+    def results(self, shares: Sequence[Share], read: list[NDArray[Any]]) -> list[SampleResult]:
         count = self._shape.rows
-        found: dict[str, NDArray[Any]] = {
-            name: read(each).reshape(count, -1) for name, each in self._outputs.items()
-        }
+        found = {n: each.reshape(count, -1) for n, each in zip(self.outputs, read, strict=True)}
         zeros = np.zeros((count, 1), np.float32)
         order = (-found.get("candidate_confidence", zeros[:, :0])).argsort(axis=1, kind="stable")
         columns = [
@@ -113,14 +122,32 @@ class SamplerGraph:
         return [SampleResult(*part) for part in parts]
 
     def _draw(self, probabilities: Tensor, best: Tensor) -> Tensor:
-        """Counts the running sums that lie below a uniform share of their total."""
+        """Draws a block of tokens by its sum, and then a token in it, so it reads the row once."""
         g, rows = self._graph, self._shape.rows
-        running = g.cumsum(probabilities)
-        total = g.contiguous(g.columns(running, self._vocabulary_size - 1, 1))
-        target = g.mul(total, self._input("uniforms", rows))
-        below = g.sum_rows(g.step(g.scale(g.sub(running, target), -1.0)))
-        # A greedy row's share is 0, so it counts none, and takes its best token instead.
-        return g.add(below, g.mul(best, self._input("greedy", rows)))
+        size = gcd(self._vocabulary_size, _DRAW_BLOCK)
+        count = self._vocabulary_size // size
+        blocks = g.reshape(probabilities, size, count, rows)
+        sums = g.reshape(g.sum_rows(blocks), count, rows)
+        target, passed = self._passed(sums, self._input("uniforms", rows))
+        block = g.clamp(g.sum_rows(passed), 0, count - 1)
+        inside = g.reshape(g.get_rows(blocks, g.cast(block, I32)), size, rows)
+        rest = g.sub(target, g.sum_rows(g.mul(sums, passed)))
+        # Rounding must not carry the draw past the block's first or last possible token.
+        _, passed = self._passed(inside, g.clamp(g.div(rest, g.sum_rows(inside)), 1e-7, 1 - 1e-6))
+        drawn = g.add(g.scale(block, size), g.sum_rows(passed))
+        greedy = self._input("greedy", rows)
+        return g.add(drawn, g.mul(g.sub(best, drawn), greedy))
+
+    def _passed(self, weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns that share of each row's total, and a 1 for each running sum that is below it."""
+        g = self._graph
+        running = g.cumsum(weights)
+        target = g.mul(g.contiguous(g.columns(running, shape(weights)[0] - 1, 1)), share)
+        return target, g.step(g.scale(g.sub(running, target), -1.0))
+
+    def _likeliest(self, logits: Tensor, count: int) -> Tensor:
+        g = self._graph
+        return self._token(g.cast(g.top_k_unsorted(logits, min(count, self._vocabulary_size)), F32))
 
     def _token(self, index: Tensor) -> Tensor:
         # On a row of NaN a GPU's index can be anything, and it is about to be used as an address.

@@ -1,28 +1,33 @@
 """ggml's scheduler, which holds one live graph and its compute buffer."""
 
 import ctypes
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from cachetools import LRUCache
+from numpy.typing import NDArray
 
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.footprint import Bytes
 from denoised.runtime.devices import Device, cpu
-from denoised.runtime.ggml import F32, ggml, header, take_error
+from denoised.runtime.ggml import F32, I32, Tensor, ggml, header, take_error
 from denoised.runtime.graph import Graph
+from denoised.runtime.placement import Placement
 
 Built = TypeVar("Built")
+Inputs = Iterable[tuple[Tensor, Callable[[], NDArray[Any]]]]
 
-_KEPT_GRAPHS = 8
+_TYPES = {F32: np.float32, I32: np.int32}
+KEPT_ON_CPU, KEPT_ON_GPU = 8, 32  # graphs
 
 
 class Backends:
-    """ggml's back end for each of these GPUs, and for the CPU."""
+    """ggml's back end for each GPU in use, and for the CPU."""
 
-    def __init__(self, gpus: list[Device], threads: int) -> None:
-        self.handles = {device: device.open(threads) for device in [*gpus, cpu()]}
+    def __init__(self, placement: Placement, threads: int) -> None:
+        self.handles = {device: device.open(threads) for device in [*placement.gpus, cpu()]}
+        self.uploads = placement.uploads_host_layers
         self._configured = threads, None
 
     def configure(self, threads: int, abort_callback: Any) -> None:
@@ -38,14 +43,16 @@ class Backends:
 
 
 class Scheduler:
-    def __init__(self, backends: Backends, gpus: list[Device], capacity: int) -> None:
-        """Schedulers that share their back ends also share each GPU's workspace."""
-        self.gpus = gpus
-        self._devices = [*gpus, cpu()]
-        self._capacity = capacity
+    def __init__(self, backends: Backends, devices: Sequence[Device], capacity: int) -> None:
+        """Inputs go to the first device. Schedulers with the same back ends share workspaces."""
+        self.gpus = [device for device in dict.fromkeys(devices) if device.is_gpu]
+        self._devices = [*self.gpus, cpu()]
+        self._capacity, self._uploads = capacity, backends.uploads
         self._backends = [backends.handles[device] for device in self._devices]
+        self.input_backend = backends.handles[devices[0]]
         self._handle = self._new_handle()
-        self._kept = LRUCache[Hashable, tuple[Graph, bytes, Any]](_KEPT_GRAPHS)
+        kept = KEPT_ON_GPU if self.gpus else KEPT_ON_CPU
+        self._kept = LRUCache[Hashable, tuple[Graph, bytes, Any]](kept)
         self._live: Hashable = None
         self.graph = Graph(1)
 
@@ -60,6 +67,10 @@ class Scheduler:
         if key == self._live:
             built = self._kept[key][2]
             return built
+        if self.gpus:
+            # ggml lays a graph out like the one before if it can. CUDA replays a graph only at the
+            # addresses that it had last time, so each must get a layout of its own.
+            self._allocate_probe()
         if kept := self._kept.get(key):
             graph, unallocated, built = kept
             self._switch(graph)
@@ -78,6 +89,7 @@ class Scheduler:
         return Bytes({each.name: size for each, size in zip(self._devices, sizes, strict=True)})
 
     def allocate(self) -> None:
+        self._place_inputs()
         if not ggml.backend_sched_alloc_graph(self._handle, self.graph.handle):
             # ggml keeps the failed plan without a buffer, and would crash on the same graph again.
             ggml.backend_sched_free(self._handle)
@@ -86,18 +98,26 @@ class Scheduler:
 
     def reserve(self) -> None:
         """Allocates the live graph's compute buffer. Its other tensors need not exist yet."""
+        self._place_inputs()
         if not ggml.backend_sched_reserve(self._handle, self.graph.handle):
             raise OutOfMemory(f"no memory for a step's compute buffer ({take_error()})")
         # The OS gives pages only once they are written, so clear the buffer. An input finds it.
-        graph = self.new_graph()
-        probe = graph.input(F32, 1)
-        graph.output(graph.relu(probe))
-        self.allocate()
-        ggml.backend_buffer_clear(header(probe).buffer, 0)
+        ggml.backend_buffer_clear(header(self._allocate_probe()).buffer, 0)
 
-    def compute(self) -> None:
-        if status := ggml.backend_sched_graph_compute(self._handle, self.graph.handle):
+    def compute(self, inputs: Inputs, outputs: Sequence[Tensor] = ()) -> list[NDArray[Any]]:
+        """Queues the inputs, the graph and the reading of F32 or I32 outputs, and waits once.
+
+        Every input that the graph uses must be given: the allocator may have written over any.
+        """
+        sent = [(t, np.ascontiguousarray(values())) for t, values in inputs if header(t).buffer]
+        found = [np.empty(ggml.nbytes(each) // 4, _TYPES[header(each).type]) for each in outputs]
+        self._queue(ggml.backend_tensor_set_async, sent)
+        if not (status := ggml.backend_sched_graph_compute_async(self._handle, self.graph.handle)):
+            self._queue(ggml.backend_tensor_get_async, zip(outputs, found, strict=True))
+        ggml.backend_sched_synchronize(self._handle)
+        if status:
             raise GenerationFailed(f"the device failed a step with status {status}")
+        return found
 
     def free(self) -> None:
         ggml.backend_sched_free(self._handle)
@@ -106,20 +126,28 @@ class Scheduler:
     def _new_handle(self) -> int:
         count = len(self._backends)
         backends = (ctypes.c_void_p * count)(*self._backends)
-        return int(ggml.backend_sched_new(backends, None, count, self._capacity, False, True))
+        sizes = count, self._capacity
+        return int(ggml.backend_sched_new(backends, None, *sizes, False, self._uploads))
+
+    def _place_inputs(self) -> None:
+        for tensor in self.graph.on_input_device if self.gpus else ():
+            ggml.backend_sched_set_tensor_backend(self._handle, tensor, self.input_backend)
+
+    def _allocate_probe(self) -> Tensor:
+        """Makes a graph of one node live, and returns its input, which is on the host."""
+        self._switch(graph := Graph(4))
+        probe = graph.input(F32, 1, on_host=True)
+        graph.output(graph.relu(probe))
+        self.allocate()
+        return probe
+
+    def _queue(
+        self, copy: Callable[..., None], pairs: Iterable[tuple[Tensor, NDArray[Any]]]
+    ) -> None:
+        for tensor, values in pairs:
+            backend = ggml.backend_sched_get_tensor_backend(self._handle, tensor)
+            copy(backend, tensor, values.ctypes.data, 0, values.nbytes)
 
     def _switch(self, graph: Graph) -> None:
         ggml.backend_sched_reset(self._handle)
         self.graph, self._live = graph, None
-
-
-@contextmanager
-def own_scheduler(gpus: list[Device], threads: int, capacity: int) -> Iterator[Scheduler]:
-    """Yields a scheduler with back ends of its own, for work outside the steps."""
-    backends = Backends(gpus, threads)
-    scheduler = Scheduler(backends, gpus, capacity)
-    try:
-        yield scheduler
-    finally:
-        scheduler.free()
-        backends.free()

@@ -9,7 +9,6 @@ from denoised.errors import OutOfMemory
 from denoised.footprint import MIB, Bytes
 from denoised.runtime.devices import Device
 from denoised.runtime.ggml import (
-    F32,
     USAGE_WEIGHTS,
     Tensor,
     ggml,
@@ -77,12 +76,8 @@ class TensorStore:
                 )
             if weights:
                 ggml.backend_buffer_set_usage(shelf.buffer, USAGE_WEIGHTS)
-        if not weights:
-            self.clear()  # also takes the pages now, so that free memory shows them at once
-
-    def clear(self) -> None:
-        for shelf in self._shelves.values():
-            ggml.backend_buffer_clear(shelf.buffer, 0)
+            else:  # this also takes the pages now, so that free memory shows them at once
+                ggml.backend_buffer_clear(shelf.buffer, 0)
 
     def free(self) -> None:
         for shelf in self._shelves.values():
@@ -96,24 +91,21 @@ def write(tensor: Tensor, values: NDArray[np.generic], first_row: int = 0) -> No
     ggml.backend_tensor_set(tensor, values.ctypes.data, offset, values.nbytes)
 
 
-def copy_rows(source: Tensor, rows: slice, target: Tensor, first_row: int) -> None:
-    """Copies between two matrices without a graph, and on a GPU without the host."""
+def clear_rows(tensor: Tensor, first_row: int, count: int) -> None:
+    stride = header(tensor).nb[1]
+    ggml.backend_tensor_memset(tensor, 0, first_row * stride, count * stride)
+
+
+def copy_rows(backend: int, source: Tensor, rows: slice, target: Tensor, first_row: int) -> None:
+    """Queues a copy between two matrices of one device, without a graph."""
     g, count = Graph(2), rows.stop - rows.start
     views = g.rows(source, rows.start, count), g.rows(target, first_row, count)
     for view in views:
         if not header(view).buffer:
             ggml.backend_view_init(view)
-    ggml.backend_tensor_copy(*views)
+    ggml.backend_tensor_copy_async(backend, backend, *views)
 
 
 def read_into(values: NDArray[np.generic], tensor: Tensor, first_row: int = 0) -> None:
     offset = first_row and first_row * header(tensor).nb[1]
     ggml.backend_tensor_get(tensor, values.ctypes.data, offset, values.nbytes)
-
-
-def read(tensor: Tensor) -> NDArray[np.generic]:
-    """A flat copy of an F32 or I32 tensor."""
-    size = ggml.nbytes(tensor)
-    values = np.empty(size // 4, np.float32 if header(tensor).type == F32 else np.int32)
-    read_into(values, tensor)
-    return values

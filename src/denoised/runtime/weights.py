@@ -1,8 +1,6 @@
 """A model's weights: each is checked as a family asks for it, and all are loaded together."""
 
 import mmap
-from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,6 @@ from denoised.errors import StartupError
 from denoised.footprint import HOST, Bytes
 from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import (
-    F16,
     F32,
     I32,
     USAGE_WEIGHTS,
@@ -23,26 +20,26 @@ from denoised.runtime.ggml import (
     new_tensor,
 )
 from denoised.runtime.gguf_file import GgufFile, StoredTensor
-from denoised.runtime.graph import shape as shape_of
+from denoised.runtime.graph import Graph
 from denoised.runtime.held_file import HeldFile
 from denoised.runtime.placement import Placement
-from denoised.runtime.soft_embeddings import PIECE_TOKENS, fill_pieces
 from denoised.runtime.store import TensorStore, placeholder, write
 
 _PROBE_ROWS = 32
 
 
 class Weights:
-    def __init__(self, file: GgufFile, placement: Placement, *, repack: bool) -> None:
+    def __init__(self, file: GgufFile, placement: Placement, *, repack: bool, pin: bool) -> None:
         self.file = file
         self.placement = placement
         self._repacking_types = cpu().repacking_buffer_types() if repack else []
+        uploads = pin and placement.uploads_host_layers
+        self._pinned_type = placement.gpus[0].pinned_buffer_type if uploads else None
         self._store = TensorStore()
         self._copied: dict[Tensor, StoredTensor] = {}
         self._mapped: dict[str, Tensor] = {}
         self._mapped_context = new_context(len(file.tensors) + 1)
         self._mappings: dict[Path, _Mapping] = {}
-        self._derived: list[Callable[[], None]] = []
         self.unread = set(file.tensors)
 
     def has(self, name: str) -> bool:
@@ -70,19 +67,20 @@ class Weights:
         device = self.placement.of_experts(layer) if stacked else self.placement.layers[layer]
         choices = [(device, device.buffer_type)] if device.is_gpu else []
         choices += [(cpu(), buffer_type) for buffer_type in self._repacking_types]
+        if self._pinned_type:
+            choices.append((cpu(), self._pinned_type))
         for candidate, buffer_type in choices:
             if _can_multiply(candidate, buffer_type, stored):
                 return self._copy(stored, candidate, buffer_type)
         return self._map(name, stored)
 
-    def transposed(self, table: Tensor, layer: int) -> Sequence[Tensor]:
-        (width, tokens), device = shape_of(table)[:2], self.placement.layers[layer]
-        pieces = [
-            self._store.new(device, F16, (min(PIECE_TOKENS, tokens - start), width))
-            for start in range(0, tokens, PIECE_TOKENS)
-        ]
-        self._derived.append(partial(fill_pieces, table, pieces))
-        return pieces
+    def for_lookups(self, matrix: Tensor, layer: int, table: Tensor) -> Tensor:
+        """Returns a GPU's copy of a table if rows can be read from it there, or else the table."""
+        device = self.placement.layers[layer]
+        if not device.is_gpu or header(matrix).buffer != placeholder(device.buffer_type):
+            return table
+        g = Graph(2)
+        return matrix if device.supports(g.get_rows(matrix, g.input(I32, 1))) else table
 
     def sizes(self) -> Bytes:
         return self._store.sizes() + Bytes({HOST: self.mapped_bytes})
@@ -99,8 +97,6 @@ class Weights:
         for name, tensor in self._mapped.items():
             stored = self.file.tensors[name]
             self._mappings[stored.path].attach(stored, tensor)
-        for fill in self._derived:
-            fill()
 
     def free(self) -> None:
         self._store.free()

@@ -14,7 +14,8 @@ from denoised.runtime.ggml import F16, F32, PRECISION_F32, Tensor, ggml, header,
 from denoised.runtime.graph import Graph, shape
 
 _TILES = 32 * MIB  # partial sums of split products and of attention, on the largest cards
-_SLACK = 64 * MIB  # cuBLAS's handle, and what a batch of mixed steps adds to the compute buffer
+# cuBLAS's handle, captured graphs, and what a batch of mixed steps adds to the compute buffer.
+_SLACK = 128 * MIB
 _ROW = 4096
 
 

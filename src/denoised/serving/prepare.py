@@ -87,7 +87,9 @@ class Preparer:
         model.known(list(request.penalties.bias), "logit_bias")
         may_be_cut = bool(grammar) or self.settings.reasoning_budget >= 0
         extra, room = method.extra_tokens(len(suffix), may_be_cut=may_be_cut), self.room()
-        caches = method.prefix_unit and options["cache_prompt"] is not False
+        caches = (
+            method.prefix_unit and self.settings.cache_ram and options["cache_prompt"] is not False
+        )
         choices = []
         for prompt, tokens, echo in zip(request.prompts, prompts, echoes, strict=True):
             limit, allocation = request.max_tokens, request.allocation

@@ -98,7 +98,7 @@ class Run:
         task, size, trace = prepared.task, prepared.size, self._trace.choices[index]
         tokenizer = self._preparer.model.tokenizer
         choice = Choice(index, prepared, self._request, tokenizer, trace, self._publish)
-        context = ticket.warm_context, size.n_ctx, size.needed, self._queue.gate.cache_room()
+        context = ticket.pooled, size.n_ctx, size.needed, self._queue.gate.cache_room()
         start = Start(ticket.number, task, *context, prepared.thinking)
         job = self._engine.generate(start, partial(self._queue.allocated, ticket))
         try:

@@ -46,7 +46,8 @@ class PoolOptions(Options):
     context_pool_strict: bool = False
     """Refuse a request that no warm context can hold, rather than make it a fresh one."""
     context_pool_clear: bool = True
-    """Zero a context between requests. Even when off, no request can see another's tokens."""
+    """Zero a context between requests, or, if it keeps a prompt for the prompt cache, before an
+    unrelated request gets it. Even when off, no request can see another's tokens."""
 
 
 class MemoryOptions(Options):

@@ -13,7 +13,7 @@ class DecodingOptions(Options):
     """Decoding"""
 
     preset: Literal["exact", "balanced", "fast"] | None = None
-    """Masked models: `exact` is the reference sampler, and the others trade some quality for
+    """`exact` is the reference sampler, and the others trade some quality for
     speed. Options that are given with it win. Unset is `balanced`."""
     seed: Annotated[int | None, Field(ge=-(1 << 63), lt=1 << 64)] = None
     """The same seed gives the same reply. Unset or -1 is a fresh one for each request."""

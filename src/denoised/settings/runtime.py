@@ -51,6 +51,9 @@ class RuntimeOptions(Options):
     """Keep all experts in host memory, for a GPU that cannot hold the whole model."""
     n_cpu_moe: Annotated[int, Also("-ncmoe"), Field(ge=0)] = 0
     """Keep the experts of this many first layers in host memory."""
+    op_offload: bool = True
+    """Upload the weights that are in host memory for each step of 32 rows or more, so that the GPU
+    computes with them. Off computes with them on the CPU."""
     threads: Annotated[int, Also("-t", env="LLAMA_ARG_THREADS"), Field(ge=-1, le=1024)] = 0
     """The most threads that compute on the CPU. Fewer run while other programs keep cores busy.
     0 is one for each performance core, within the cgroup's quota."""
@@ -62,7 +65,7 @@ class RuntimeOptions(Options):
     """Flash attention. `auto` uses it where the device has it."""
     repack: bool | None = None
     """Copy weights into the layout that the CPU multiplies fastest, rather than keep them mapped.
-    Unset is on for masked models without a GPU."""
+    Unset is on for masked models without a GPU. Off also leaves uploaded weights unpinned."""
     load_timeout: Annotated[float, Field(gt=0)] = 600
     """Seconds that a loading engine may go without progress before it counts as hung. Reading from
     a disk and taking memory are progress, so a large model needs no more."""

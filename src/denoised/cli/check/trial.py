@@ -38,11 +38,10 @@ def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Segment]) 
         cleanup.callback(backend.free)
         backend.load()
         backend.reserve(_CONTEXT)
-        context = backend.new_context(_CONTEXT)
+        (context,) = backend.new_contexts(1, _CONTEXT)
         cleanup.callback(context.free)
         for segment in preparation:
-            spec = SampleSpec(keep_soft_embeddings=True)
-            backend.run([(context, replace(segment, sampling=spec))])
+            backend.run([(context, replace(segment, sampling=segment.sampling or SampleSpec()))])
         spec, began = _spec(), time.perf_counter()
         (output,) = backend.run([(context, replace(last, sampling=spec))])
         seconds, taken = time.perf_counter() - began, _in_use(backend) - before

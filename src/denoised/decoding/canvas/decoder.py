@@ -19,8 +19,11 @@ from denoised.steps import (
     SampleResult,
     SampleSpec,
     Segment,
+    SoftEmbeddings,
     sample,
 )
+
+_SHORTEST_CANVAS = 64
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class CanvasParams:
     canvas_entropy_bound: float = 0.1
     canvas_stability: int = 1
     canvas_confidence: float = 0.005
+    soft_embeddings: SoftEmbeddings = "likeliest"
+    short_canvas: bool = True  # a canvas is no longer than the output limit needs
 
 
 class CanvasDecoder:
@@ -84,7 +89,7 @@ class CanvasDecoder:
 
     def _denoise(self, pinned: list[int]) -> Generator[Segment, Output, None]:
         params, count = self._params, self._task.top_logprobs
-        length, steps = params.canvas_length, params.canvas_steps
+        length, steps = self._length, params.canvas_steps
         canvas = best = self._noise()
         unchanged, change = 0, adjustment(self._task, np.array(self.reply.tokens, np.int32))
         for left in range(steps, 0, -1):
@@ -97,7 +102,7 @@ class CanvasDecoder:
                 adjustment=change,
                 entropy=True,
                 candidates=max(count or 0, count is not None, self._task.drafts),
-                keep_soft_embeddings=left > 1,
+                soft_embeddings=params.soft_embeddings if left > 1 else None,
             )
             segment = self._segment(canvas, every_row(length))
             output = yield replace(segment, sampling=spec, conditioned=not first)
@@ -156,9 +161,14 @@ class CanvasDecoder:
         self._matcher, complete = matcher, bool(matcher and matcher.complete)
         self.reply.extend(np.array(path.tokens), logprobs, complete=complete)
 
+    @property
+    def _length(self) -> int:
+        if not self._params.short_canvas or len(self._task.suffix):
+            return self._params.canvas_length
+        return min(self._params.canvas_length, max(self.reply.room, _SHORTEST_CANVAS))
+
     def _noise(self) -> Ints:
-        size = self._task.traits.vocabulary_size
-        return self._rng.integers(0, size, self._params.canvas_length, np.int32)
+        return self._rng.integers(0, self._task.traits.vocabulary_size, self._length, np.int32)
 
 
 def _within_bound(entropy: Floats, bound: float) -> np.ndarray:

@@ -11,7 +11,7 @@ from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.method import Decoder, Method, Setup, every_row, prefill
 from denoised.decoding.task import Task
 from denoised.errors import InvalidRequest
-from denoised.steps import Attention, Ints, Segment
+from denoised.steps import Attention, Ints, SampleSpec, Segment
 
 _FILE_KEYS = {
     "canvas_length": "diffusion.canvas_length",
@@ -22,6 +22,9 @@ _FILE_KEYS = {
     "canvas_stability": "diffusion.eb_stability_threshold",
     "canvas_confidence": "diffusion.eb_confidence_threshold",
 }
+_BALANCED = {"soft_embeddings": "likeliest", "short_canvas": True}
+_EXACT = {"soft_embeddings": "all", "short_canvas": False}
+_PRESETS = {"exact": _EXACT, "balanced": _BALANCED, "fast": _BALANCED}
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,13 @@ class CanvasMethod(CanvasParams, Method):
     def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
         stored = {name: metadata[key] for name, key in _FILE_KEYS.items() if key in metadata}
         return replace(self, **stored)
+
+    def with_options(self, given: Mapping[str, Any]) -> Self:
+        return super().with_options({**_PRESETS.get(given.get("preset", ""), {}), **given})
+
+    @property
+    def needs_transposed_table(self) -> bool:
+        return self.soft_embeddings == "all"
 
     def validate(self, step_rows: int) -> None:
         if self.canvas_t_min > self.canvas_t_max:
@@ -67,7 +77,8 @@ class CanvasMethod(CanvasParams, Method):
 
     def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
         start = len(text) - outputs
-        canvas = Segment(text[start:], start, len(text), Attention.CANVAS, every_row(outputs))
+        rows, spec = every_row(outputs), SampleSpec(soft_embeddings=self.soft_embeddings)
+        canvas = Segment(text[start:], start, len(text), Attention.CANVAS, rows, spec)
         return [
             *prefill(text[:start], 0, len(text)),
             canvas,

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from denoised.decoding.method import Setup, advance
-from denoised.engine.core.prompt_cache import PromptCache, block_names
+from denoised.engine.core.prompt_cache import PromptCache
 from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Progress, Start
 from denoised.runtime.backend import Context
-from denoised.runtime.kv_cache import KVCache
 from denoised.steps import Output, Segment, StepStats
 
 
@@ -22,17 +21,15 @@ class Job:
         self.start, self.context = start, context
         self._cache, self._stats = cache, stats
         self.layers_done = 0  # of a pass that is cut
-        self._cached: tuple[list[bytes], KVCache] | None = None
+        self.is_sound = False  # its last step had finite logits, so its context holds no NaN
 
-    def begin(self, decoders: Decoders | None, batch_size: Callable[[], int]) -> Progress:
+    def begin(
+        self, names: list[bytes], decoders: Decoders | None, batch_size: Callable[[], int]
+    ) -> Progress:
         """Makes the decoder. If a grammar forces the whole reply, this already finishes it."""
-        task, cached_tokens = self.start.task, 0
-        if task.cache_owner is not None and isinstance(self.context, KVCache):
-            began = time.monotonic()
-            names = block_names(task.cache_owner, task.prompt, task.method.prefix_unit)
-            self._cached = names, self.context
-            cached_tokens = self._cache.restore(*self._cached)
-            self._stats.prefill_seconds = time.monotonic() - began
+        task, began, self._names = self.start.task, time.monotonic(), names
+        cached_tokens = self._cache.restore(names, self.context)
+        self._stats.prefill_seconds = time.monotonic() - began if names else 0.0
         setup = Setup(cached_tokens) if task.repeatable else Setup(cached_tokens, None, batch_size)
         self._decoder = (
             decoders.new(task, setup, self.start.thinking)
@@ -52,9 +49,10 @@ class Job:
     def record(self, output: Output, began: float, batch_size: int) -> Progress:
         task, done, stats = self.start.task, self.segment, self._stats
         self.layers_done = 0
-        if done.is_prefill and self._cached and done.start < len(task.prompt):
-            self._cache.keep(*self._cached, done.kv_length)
+        if done.is_prefill and done.start < len(task.prompt):
+            self._cache.keep(self._names, self.context, done.kv_length)
         following = advance(self._steps, output)
+        self.is_sound = not done.is_prefill
         self.spent(time.monotonic() - began)
         if not done.is_prefill:
             stats.steps += 1

@@ -6,7 +6,7 @@ from functools import partial
 
 from denoised.engine.core.job import Job
 from denoised.engine.core.pool import ContextPool
-from denoised.engine.core.prompt_cache import PromptCache
+from denoised.engine.core.prompt_cache import PromptCache, block_names
 from denoised.engine.core.schedule import Schedule
 from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Cancel, Failed, FromEngine, Progress, Start
@@ -46,30 +46,37 @@ class Loop:
 
     def handle(self, message: Start | Cancel) -> None:
         if isinstance(message, Cancel):
-            self._end(message.job, finished=False)
+            self._end(message.job, None)
             return
         began = time.monotonic()
         self.cache.limit_to(message.cache_room)
+        task, names = message.task, list[bytes]()
+        if task.cache_owner is not None:
+            names = block_names(task.cache_owner, task.prompt, task.method.prefix_unit)
         try:
-            context = self._pool.lease(message)
+            context = self._pool.lease(message, partial(self.cache.choose, names))
         except Exception as error:
             self._send(Failed(message.job, as_request_error(error)))
             return
         stats = StepStats(context_seconds=time.monotonic() - began)
         job = self._jobs[message.job] = Job(message, context, self.cache, stats)
-        self._report(_guarded(job, partial(job.begin, self._decoders, self._batch_size)))
+        self._report(_guarded(job, partial(job.begin, names, self._decoders, self._batch_size)))
 
     def step(self) -> None:
         wanted = {n: (len(job.segment.tokens), job.layers_done) for n, job in self._jobs.items()}
         self._running, layers = self._schedule.choose(wanted)
+        began = time.monotonic()
         # Ending a job may resize the compute buffer, so all outputs are read first.
         for news in self._run([self._jobs[number] for number in self._running], layers):
             self._report(news)
+        self.cache.earn(time.monotonic() - began)
+        if not any(job.segment.is_prefill for job in self._jobs.values()):
+            self.cache.spend()
 
     def _report(self, news: Progress | Failed) -> None:
         self._send(news)
         if isinstance(news, Failed) or news.finish:
-            self._end(news.job, finished=isinstance(news, Progress))
+            self._end(news.job, news)
 
     def _batch_size(self) -> int:
         return len(self._jobs) if self._batching else 1
@@ -98,9 +105,16 @@ class Loop:
             return self._backend.run(work)
         return [output] if (output := self._backend.run_layers(*work[0], layers)) else []
 
-    def _end(self, number: int, *, finished: bool) -> None:
-        if job := self._jobs.pop(number, None):
-            self._pool.release(job.start, job.context, finished=finished)
+    def _end(self, number: int, news: Progress | Failed | None) -> None:
+        """Takes the job's last news, or None if it was cancelled."""
+        if not (job := self._jobs.pop(number, None)):
+            return
+        finished = isinstance(news, Progress)
+        is_sound = finished or (not news and job.is_sound)
+        while is_sound and not job.start.warm and not self.busy and self.cache.has_backlog:
+            self.cache.download_some()  # before the context is freed
+        cached = self.cache.leave(job.context, stays=is_sound and job.start.warm)
+        self._pool.release(job.start, job.context, finished=finished, cached=cached)
 
 
 def _guarded(job: Job, work: Callable[[], Progress]) -> Progress | Failed:

@@ -1,5 +1,6 @@
 """Warm contexts that are lent out, and fresh ones for the requests that do not fit them."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from denoised.engine.messages import Load, Start
@@ -16,35 +17,50 @@ class ContextPool:
         self._load = load
         self._standing_tokens = load.pool_tokens if load.pool_size else _SMALLEST
         self._fresh: dict[int, int] = {}  # the tokens needed by each job that has a fresh context
+        self._transposing: set[int] = set()  # the jobs that need the transposed table
         self._resize_compute_buffer()
-        self._warm = [backend.new_context(load.pool_tokens) for _ in range(load.pool_size)]
-        for context in self._warm or [backend.new_context(_SMALLEST)]:
+        self._warm = list(backend.new_contexts(load.pool_size, load.pool_tokens))
+        self._free = list(self._warm)
+        for context in self._warm or backend.new_contexts(1, _SMALLEST):
             backend.warm_up(context, self._standing_tokens)
             if not self._warm:
                 context.free()
 
-    def lease(self, start: Start) -> Context:
-        if start.warm_context is not None:
-            return self._warm[start.warm_context]
-        self._fresh[start.job] = start.needed_tokens
+    def lease(self, start: Start, choose: Callable[[list[Context]], Context]) -> Context:
+        """`choose` picks one of the free warm contexts."""
         with ExitStack() as undo:
             undo.callback(self._forget, start.job)
-            self._resize_compute_buffer()
-            context = self._backend.new_context(start.context_tokens)
-            undo.callback(context.free)
-            self._check_margin()
+            if start.task.method.needs_transposed_table:
+                self._transposing.add(start.job)
+                self._backend.keep_transposed(True)
+            if start.warm:
+                # Low slots come first, so that a step's requests are in few of them.
+                context = choose([each for each in self._warm if each in self._free])
+                self._free.remove(context)
+            else:
+                self._fresh[start.job] = start.needed_tokens
+                self._resize_compute_buffer()
+                (context,) = self._backend.new_contexts(1, start.context_tokens)
+                undo.callback(context.free)
+                self._check_margin()
             undo.pop_all()
         return context
 
-    def release(self, start: Start, context: Context, *, finished: bool) -> None:
-        if start.warm_context is None:
+    def release(self, start: Start, context: Context, *, finished: bool, cached: bool) -> None:
+        if start.warm:
+            self._free.append(context)
+            # A failed job can leave NaN, which no mask hides.
+            if not cached and (self._load.clear or not finished):
+                context.clear()
+        else:
             context.free()
-            self._forget(start.job)
-        elif self._load.clear or not finished:  # a failed job can leave NaN, which no mask hides
-            context.clear()
+        self._forget(start.job)
 
     def _forget(self, job: int) -> None:
-        del self._fresh[job]
+        self._fresh.pop(job, None)
+        self._transposing.discard(job)
+        if not self._transposing:
+            self._backend.keep_transposed(False)
         self._resize_compute_buffer()
 
     def _check_margin(self) -> None:

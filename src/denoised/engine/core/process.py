@@ -110,10 +110,12 @@ def _serve(inbox: _Inbox, loop: Loop, backend: Backend, send: Callable[[FromEngi
             send(Measured(backend.placement.readings(), not loop.busy, loop.cache.size))
             measured_at, cache_size = time.monotonic(), loop.cache.size
         backend.threads = min(most_threads, idle.count())
-        if message := inbox.take(0 if loop.busy else _MEASURE_SECONDS):
+        if message := inbox.take(0 if loop.busy or loop.cache.has_backlog else _MEASURE_SECONDS):
             loop.handle(message)
         elif loop.busy:
             loop.step()
+        else:
+            loop.cache.download_some()
 
 
 def _unreported(

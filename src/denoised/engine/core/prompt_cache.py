@@ -1,23 +1,24 @@
-"""A prefix cache: the KV cache of earlier prompts, in host memory. It needs a causal prefill.
+"""A prefix cache: the KV cache of earlier prompts. It needs a causal prefill.
 
-A block's name is a hash of its owner and all tokens up to its end. So prompts share the blocks of
-a common prefix, and an edited prompt loses only the blocks from the edit on.
+A warm context keeps its last prompt where it is, and host memory keeps copies. A block's name is a
+hash of its owner and all tokens up to its end. So prompts share the blocks of a common prefix, and
+an edited prompt loses only the blocks from the edit on.
 """
 
 import hashlib
-import math
-import mmap
+import time
+from collections import deque
 from itertools import takewhile
 
-import numpy as np
-from cachetools import LRUCache
-
+from denoised.engine.core.host_blocks import BLOCK_TOKENS, HostBlocks
 from denoised.footprint import rounded_up
-from denoised.runtime.kv_cache import Halves, KVCache
+from denoised.runtime.backend import Context
+from denoised.runtime.kv_cache import KVCache
 from denoised.steps import Ints
 
-BLOCK_TOKENS = 16
-_BLOCK_OVERHEAD = 1024  # bytes for a block's name and the Python objects that hold it
+_DOWNLOAD_SHARE, _MOST_SAVED_SECONDS = 0.1, 1.0  # of a busy engine's time
+_BLOCKS_AT_ONCE = 8
+_SPARE_BLOCKS = 4  # the next turn may part from this prompt a little before its end
 
 
 def block_names(owner: str, tokens: Ints, causal_block: int = 1) -> list[bytes]:
@@ -33,49 +34,119 @@ def block_names(owner: str, tokens: Ints, causal_block: int = 1) -> list[bytes]:
 
 class PromptCache:
     def __init__(self) -> None:
-        self._blocks = LRUCache[bytes, Halves](math.inf)  # `_shrink` bounds it
-        self._block_bytes = 0
-        self._limit = 0
+        self._host = HostBlocks()
+        self._held: dict[Context, list[bytes]] = {}  # the least recently used first
+        self._backlog: deque[tuple[KVCache, int, range]] = deque()
+        self._seconds = 0.0  # that downloads may take
 
     @property
     def size(self) -> int:
-        return len(self._blocks) * self._block_bytes
+        return self._host.size
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
 
     def limit_to(self, size: int) -> None:
-        self._limit = size
-        self._shrink(size)
+        self._host.limit_to(size)
 
-    def restore(self, names: list[bytes], context: KVCache) -> int:
-        """Copies the longest cached prefix into the context, and returns its length in tokens."""
-        if blocks := self._touch(names):
-            context.restore(blocks)
-        return len(blocks) * BLOCK_TOKENS
+    def choose(self, names: list[bytes], free: list[Context]) -> Context:
+        """Picks the context that this prompt continues, else an empty one, else the oldest."""
+        holding = [each for each in self._held if each in free]
+        continued = [c for c in holding if 2 * self._shared(names, c) >= len(self._held[c])]
+        if continued:
+            return max(continued, key=lambda context: self._shared(names, context))
+        return next((each for each in free if each not in holding), None) or holding[0]
 
-    def keep(self, names: list[bytes], context: KVCache, prefilled: int) -> None:
-        """Caches new blocks. Call it after each chunk, before a sliding window overwrites them."""
-        shape = BLOCK_TOKENS, context.row_width
-        size = 2 * shape[0] * shape[1]
-        self._block_bytes = rounded_up(size, mmap.PAGESIZE) + _BLOCK_OVERHEAD
-        names = names[: min(prefilled // BLOCK_TOKENS, self._limit // self._block_bytes)]
-        kept = len(self._touch(names))
-        if not (new := names[kept:]):
+    def restore(self, names: list[bytes], context: Context) -> int:
+        """Gives the context the longest cached prefix, and returns its length in tokens."""
+        if not isinstance(context, KVCache):
+            return 0
+        shared, windows = self._shared(names, context), context.layout.windows
+        if context in self._held and not shared:
+            context.clear()
+        self.leave(context, stays=False)
+        intact = all(context.oldest[w] <= _oldest_seen(shared, w) for w in windows)
+        count, on_host = shared * intact, self._longest_on_host(names, windows, shared)
+        # For a GPU, uploading a window takes about as long as computing it.
+        if on_host > count + context.storage.on_gpus * max(windows) // BLOCK_TOKENS:
+            count = on_host
+            for window in windows:
+                self._host.upload(context, names, window, _needed(count, window, shared))
+                context.oldest[window] = _oldest_seen(count, window)
+        elif not count:
+            context.oldest = dict.fromkeys(windows, 0)
+        self._host.touch(names[:count], context.layout)
+        if count:
+            self._held[context] = names[:count]
+        return count * BLOCK_TOKENS
+
+    def keep(self, names: list[bytes], context: Context, prefilled: int) -> None:
+        """Notes new blocks. Call it after each chunk, before a sliding window overwrites them."""
+        if not (isinstance(context, KVCache) and (held := names[: prefilled // BLOCK_TOKENS])):
             return
-        self._shrink(self._limit - len(new) * self._block_bytes)
-        # Each block has its own mapping, so that eviction returns it to the system at once.
-        pages = (mmap.mmap(-1, size, access=mmap.ACCESS_COPY) for _ in new)
-        blocks = [np.frombuffer(each, np.float16).reshape(shape) for each in pages]
-        exported = context.export(kept * BLOCK_TOKENS, prefilled, blocks)
-        # A cached NaN would spoil later requests too.
-        if exported and all(np.isfinite(block[-1]).all() for block in blocks):
-            self._blocks.update(zip(new, blocks, strict=True))
-            self._touch(names)
+        is_new = len(held) > len(self._held.get(context, []))
+        self._held[context], layout = held, context.layout
+        if not context.storage.on_gpus:  # beside a CPU's prefill, the copy costs next to nothing
+            fitting = held[: self._host.capacity(layout)]
+            self._host.touch(fitting, layout)
+            for window in layout.windows:
+                self._host.download(context, held, window, range(len(fitting)))
+            self._host.touch(fitting, layout)
+        elif is_new and len(held) == len(names) > max(layout.windows) // BLOCK_TOKENS:
+            # The sliding layers go first, as the reply will overwrite them.
+            for window in reversed(layout.windows):
+                first = _needed(max(len(held) - _SPARE_BLOCKS, 0), window, 0).start
+                for start in range(first, len(held), _BLOCKS_AT_ONCE):
+                    stop = min(start + _BLOCKS_AT_ONCE, len(held))
+                    self._backlog.append((context, window, range(start, stop)))
 
-    def _touch(self, names: list[bytes]) -> list[Halves]:
-        """Returns the blocks of the longest cached prefix, and marks them as recently used."""
-        cached = list(takewhile(lambda name: name in self._blocks, names))
-        # Read them last to first, so that a prompt is evicted from its end.
-        return [self._blocks[name] for name in reversed(cached)][::-1]
+    def leave(self, context: Context, *, stays: bool) -> bool:
+        """Returns whether the context still holds a prompt, which it may only if it `stays`."""
+        if (names := self._held.pop(context, None)) and stays:
+            self._held[context] = names
+            return True
+        self._backlog = deque(each for each in self._backlog if each[0] is not context)
+        return False
 
-    def _shrink(self, size: int) -> None:
-        while self.size > size:
-            self._blocks.popitem()
+    def earn(self, step_seconds: float) -> None:
+        self._seconds = min(self._seconds + _DOWNLOAD_SHARE * step_seconds, _MOST_SAVED_SECONDS)
+
+    def spend(self) -> None:
+        """Downloads a little, if the steps have earned the time."""
+        if self._backlog and self._seconds > 0:
+            began = time.monotonic()
+            self.download_some()
+            self._seconds -= time.monotonic() - began
+
+    def download_some(self) -> None:
+        if self._backlog:
+            context, window, blocks = self._backlog.popleft()
+            self._host.download(context, self._held[context], window, blocks)
+            if not (self._backlog and self._backlog[0][0] is context):
+                self._host.touch(self._held[context], context.layout)
+
+    def _shared(self, names: list[bytes], context: Context) -> int:
+        pairs = zip(names, self._held.get(context, []), strict=False)
+        return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+    def _longest_on_host(self, names: list[bytes], windows: list[int], shared: int) -> int:
+        longest, last_missing = 0, dict.fromkeys(windows, -1)
+        for index, name in enumerate(names):
+            last_missing |= {w: index for w in windows if (name, w) not in self._host}
+            if last_missing.get(0, -1) >= shared:
+                break
+            if all(last_missing[w] < _needed(index + 1, w, shared).start for w in windows):
+                longest = index + 1
+        return longest
+
+
+def _oldest_seen(blocks: int, window: int) -> int:
+    """The first position that the token after these blocks attends to."""
+    return max(blocks * BLOCK_TOKENS - window + 1, 0) if window else 0
+
+
+def _needed(blocks: int, window: int, shared: int) -> range:
+    """The blocks to upload for a prefix, to a context that has `shared` in its global layers."""
+    first = _oldest_seen(blocks, window) // BLOCK_TOKENS if window else min(shared, blocks)
+    return range(first, blocks)

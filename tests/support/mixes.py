@@ -1,0 +1,75 @@
+"""Seeded steps of many requests, beside one that is all NaN, against each request alone."""
+
+import numpy as np
+
+from denoised.decoding.method import every_row
+from denoised.runtime.store import write
+from denoised.steps import Attention, SampleSpec, Segment
+from scripts.ggufs.tiny import rewrite, write_masked
+from scripts.support.backends import bidirectional, loaded
+from tests.support.recorded import RANDOM_CANVAS
+
+TOKENS, SLOTS, SICK = 1024, 6, 2  # the last is the slot that holds NaN
+
+
+def write_with_nan_padding(path, canvas):
+    """Token 0, which padding has, is NaN. A canvas model's head is tied, so it keeps its table."""
+    if canvas:
+        return RANDOM_CANVAS
+    table = np.random.default_rng(0).standard_normal((320, 64), np.float32)
+    table[0] = np.nan
+    return rewrite(write_masked(path.with_suffix(".plain")), path, {"token_embd.weight": table})
+
+
+def masked_segments(rng):
+    """Full passes, cached steps, and passes from the middle on, of a sequence that grows."""
+    length = int(rng.integers(5, 130))
+    while True:
+        length += int(rng.integers(0, 60))
+        yield bidirectional(rng.integers(4, 288, length, np.int32))
+        for _ in range(rng.integers(0, 4)):
+            rows = min(int(rng.choice([1, 7, 32, 33, 100])), length)
+            start = int(rng.integers(0, length - rows + 1))
+            yield bidirectional(rng.integers(4, 288, rows, np.int32), start, length)
+
+
+def canvas_segments(rng):
+    known = 0
+    while True:
+        tokens = rng.integers(4, 288, rng.integers(1, 101), np.int32)
+        yield Segment(tokens, known, known + len(tokens), Attention.CAUSAL, tokens[:0])
+        known, rows = known + len(tokens), int(rng.choice([5, 32, 64]))
+        for step in range(rng.integers(0, 3)):
+            place, spec = (known, known + rows, Attention.CANVAS), SampleSpec(soft_embeddings="all")
+            tokens = rng.integers(4, 288, rows, np.int32)
+            yield Segment(tokens, *place, every_row(rows), spec, conditioned=step > 0)
+
+
+def poison(context):
+    storage = context.storage
+    for layer, *tensors in zip(storage.layout.layers, storage.keys, storage.values, strict=True):
+        nans = np.full((storage.length(layer.window), layer.width), np.nan, np.float16)
+        for tensor in tensors:
+            write(tensor, nans, context.first_row(layer.window))
+    if storage.soft:
+        nans = np.full((storage.layout.step_rows, storage.layout.soft_width), np.nan, np.float32)
+        write(storage.soft, nans, context.first_soft_row)
+
+
+def logits_in_mixed_steps(path, canvas, seed, *, together, steps=10, **options):
+    """Returns the logits of each healthy segment that has any."""
+    rng, found = np.random.default_rng(seed), []
+    with loaded(path, TOKENS, 100, max_concurrent=64, **options) as (backend, fresh):
+        contexts = [*backend.new_contexts(SLOTS, TOKENS), fresh]
+        sources = [(canvas_segments if canvas else masked_segments)(rng) for _ in contexts]
+        for _ in range(steps):
+            chosen = rng.permutation(len(contexts))[: rng.integers(1, len(contexts) + 1)]
+            work = [(contexts[index], next(sources[index])) for index in chosen]
+            poison(contexts[SICK])
+            for step in [work] if together else [[each] for each in work]:
+                for (context, segment), output in zip(step, backend.run(step), strict=True):
+                    if len(segment.outputs) and context is not contexts[SICK]:
+                        found.append(output.logits(segment.outputs))
+        for context in contexts[:SLOTS]:
+            context.free()
+    return found
