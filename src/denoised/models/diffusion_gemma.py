@@ -114,9 +114,12 @@ class DiffusionGemma:
         ]
         self._norm = Norm(head, "output_norm")
         self._output = head.matrix("token_embd.weight", *sizes)
-        self.conditioning_table: Tensor | None = weights.for_lookups(
-            self._output, OUTPUT, self._embeddings
-        )
+        table = weights.for_lookups(self._output, OUTPUT, self._embeddings)
+        self.conditioning_table: Tensor | None = table
+        devices = weights.placement.layers
+        # The head's copy spares the host the lookups, and the upload of their results.
+        self._looks_up_on_host = table == self._embeddings or devices[0] != devices[OUTPUT]
+        self._embeddings = self._embeddings if self._looks_up_on_host else table
         caches = [layer.attention.cache for layer in self._layers]
         self.layout = CacheLayout(caches, step_rows, soft_width=self.width)
         for key in hyper.unknown_keys():
@@ -132,7 +135,8 @@ class DiffusionGemma:
         def norm(attention: Attention, own: Tensor) -> Tensor:
             return g.rms_norm(own, self._epsilon) if attention is Attention.CANVAS else own
 
-        x = g.scale(g.get_rows(self._embeddings, batch.tokens), sqrt(self.width))
+        x = batch.embeddings(self._embeddings, on_host=self._looks_up_on_host)
+        x = g.scale(x, sqrt(self.width))
         x = batch.by_attention(batch.conditioned(x, condition), norm)
         for layer in self._layers:
             x = layer(batch, x)

@@ -54,7 +54,7 @@ class Transformer:
             raise UnsupportedByGraph(f"{path} has the key {unknown[0]}, which we do not know")
 
     def hidden(self, batch: Batch) -> Tensor:
-        x = batch.resumed or batch.graph.get_rows(self._embeddings, batch.tokens)
+        x = batch.resumed or batch.embeddings(self._embeddings)
         for layer in self._layers[batch.layers.start : batch.layers.stop]:
             x = layer(batch, x, last=layer is self._layers[-1])
         return x

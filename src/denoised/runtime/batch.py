@@ -47,9 +47,6 @@ class Batch:
         self.size = self._starts[-1]
         self._inputs: list[tuple[Tensor, Fill]] = []
         self._narrowed = False
-        # The embedding table is on the host.
-        self.tokens = graph.input(I32, self.size, on_host=True)
-        self._inputs.append((self.tokens, partial(_joined, lambda each: each.segment.tokens, 0)))
         self.positions = self._by_row(slice(None), lambda each: each.segment.positions, 0)
         self._attentions = [
             GroupAttention(graph, group, partial(self._for_group, index), flash=flash)
@@ -63,6 +60,12 @@ class Batch:
     def inputs(self, groups: Groups) -> Iterator[tuple[Tensor, Callable[[], NDArray[np.generic]]]]:
         """Yields each input, and a function that gives its values for this step."""
         return ((tensor, partial(fill, groups)) for tensor, fill in self._inputs)
+
+    def embeddings(self, table: Tensor, *, on_host: bool = True) -> Tensor:
+        """Looks up the step's tokens. A table that is not on the host is on the first device."""
+        tokens = self.graph.input(I32, self.size, on_host=on_host)
+        self._inputs.append((tokens, partial(_joined, lambda each: each.segment.tokens, 0)))
+        return self.graph.get_rows(table, tokens)
 
     def narrow(self, x: Tensor) -> Tensor:
         """After the last attention, only the rows that need logits need to go on."""
