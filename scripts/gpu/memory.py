@@ -40,7 +40,7 @@ def send_longest_prompt(server: Server) -> Served:
     engine, tokens = server.engine.pid, server.memory()["largest_context_now"]
     prompt = np.random.default_rng(0).integers(300, 100_000, tokens - _REPLY).tolist()
     body = {"prompt": prompt, "max_tokens": _REPLY, "n_ctx": tokens, "cache_prompt": False}
-    body |= {"preset": "exact", "diffusion_steps": 1, "canvas_steps": 2}
+    body |= {"short_tail": False, "diffusion_steps": 1, "canvas_steps": 2}
     response = server.http.post("/v1/completions", json=body, timeout=None)
     if response.status_code != 200 or server.engine.pid != engine:
         raise RuntimeError(f"a prompt of {tokens} tokens failed: {response.text}")

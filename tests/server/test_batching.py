@@ -24,11 +24,11 @@ def test_batched_replies_equal_those_that_take_turns(serve, tiny_file, canvas):
         assert odds[0] == pytest.approx(odds[1], abs=0.02)
 
 
-def test_more_requests_than_a_step_holds_all_finish(serve):
+def test_more_than_sixteen_requests_share_a_step(serve):
     server = serve("-np", 20, "-c", 256)
-    response = server.complete(["Hello"] * 10, n=2, max_tokens=24)
-    assert response.json()["usage"]["completion_tokens"] == 20 * 24
-    assert 1 < server.closing_record(response)["batch_size"] <= 16
+    response = server.complete(["Hello"] * 10, n=2, max_tokens=96)
+    assert response.json()["usage"]["completion_tokens"] == 20 * 96
+    assert server.closing_record(response)["batch_size"] > 16
 
 
 def test_the_exact_preset_is_the_reference_sampler_on_libllama(serve, tiny):

@@ -268,7 +268,8 @@ class GraphBackend:
         pads = self.placement.all_on_gpus and layers == self._every_layer
         rows, keys = self._step_rows(buffers.tokens), padded(buffers.tokens)
         groups = grouped(work, pads=pads, most_rows=rows, most_keys=keys)
-        return groups, BatchShape.of(groups, layers, may_narrow=not pads)
+        is_exact = not (pads and any(group.shape.masked for group in groups))
+        return groups, BatchShape.of(groups, layers, may_narrow=is_exact)
 
     def _build(self, buffers: _ComputeBuffers, of: BatchShape, graph: Graph) -> Batch:
         batch = Batch(graph, of, flash=self._flash)

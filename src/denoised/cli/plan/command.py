@@ -136,4 +136,6 @@ def _upload(plan: Json) -> str:
 def _about_uploads(plans: list[Json]) -> list[str]:
     if not any(each["uploaded_bytes_per_step"] for each in plans):
         return []
-    return ["That is at the best speed of PCIe 4.0 x16."]
+    return [
+        "That is at the best speed of PCIe 4.0 x16. --no-op-offload computes on the CPU instead."
+    ]
