@@ -9,6 +9,7 @@ RUN scripts/image/install-packages build-essential g++-14 python3-venv
 COPY pyproject.toml ./
 RUN scripts/image/build-llama /opt/denoised
 COPY README.md LICENSE ./
+COPY scripts/build_hook.py scripts/
 COPY src src
 RUN /opt/denoised/bin/pip install --no-cache-dir .
 
@@ -22,6 +23,7 @@ COPY pyproject.toml ./
 RUN CMAKE_ARGS="-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}" \
     scripts/image/build-llama /opt/denoised
 COPY README.md LICENSE ./
+COPY scripts/build_hook.py scripts/
 COPY src src
 RUN /opt/denoised/bin/pip install --no-cache-dir .
 

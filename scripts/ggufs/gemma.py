@@ -15,6 +15,7 @@ WIDE_DOWN = {0, 1, 2, 5, 8, 11, 14, 17, 20, 23, 26, 27, 28, 29}
 WIDE_V = {0, 1, 2, 6, 9, 13, 16, 20, 24, 25, 26, 27, 28}
 # Where a block keeps its F16 scales, and values that give weights of about 0.02.
 SCALES = {"Q4_K": {0: 6e-5, 2: 4.5e-4}, "Q6_K": {208: 1.5e-5}, "Q5_0": {0: 2e-3}, "Q8_0": {0: 3e-4}}
+SCALES |= {"Q5_K": {0: 3e-5, 2: 4.5e-4}, "Q4_0": {0: 4e-3}}
 NORMS = ["attn_norm", "post_attention_norm", "ffn_norm", "pre_ffw_norm_2"]
 NORMS += ["post_ffw_norm", "post_ffw_norm_1", "post_ffw_norm_2"]
 
@@ -71,8 +72,8 @@ def random_values(rng, name, kind, *shape):
         values = rng.standard_normal(shape[::-1], np.float32)
         return values if len(shape) > 1 else 0.1 * values + (0.3 if "_norm" in name else 1)
     block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
-    words = rng.bit_generator.random_raw(byte_count(kind, *shape) // 8)
-    blocks = words.view(np.uint8).reshape(-1, block)
+    size = byte_count(kind, *shape)
+    blocks = rng.bit_generator.random_raw(-(-size // 8)).view(np.uint8)[:size].reshape(-1, block)
     for offset, scale in SCALES[kind].items():
         blocks[:, offset : offset + 2] = np.array([scale], np.float16).view(np.uint8)
     return blocks

@@ -21,13 +21,13 @@ PEER = Path(sys.prefix) / "peer" / "llama-diffusion-cli"
 CASES = {"short": (0, 96, ("exact", "balanced", "fast")), "long": (280, 256, ("balanced", "fast"))}
 
 
-def peer_seconds(text, prompt_tokens, limit):
+def peer_seconds(path, text, prompt_tokens, limit, steps):
     """By its own clock, which starts after loading. Its sequence is its batch."""
     length = prompt_tokens + limit
     flags = {
-        "-m": starter_path(), "-p": text, "-t": cpus.usable_cores(), "-ngl": 99,
+        "-m": path, "-p": text, "-t": cpus.usable_cores(), "-ngl": 99,
         "-c": length, "-b": length, "-ub": length,
-        "--diffusion-block-length": length, "--diffusion-steps": limit,
+        "--diffusion-block-length": length, "--diffusion-steps": steps,
     }  # fmt: skip
     command = [PEER, *(str(each) for pair in flags.items() for each in pair)]
     log = subprocess.run(command, capture_output=True, errors="replace", check=True).stderr
@@ -50,7 +50,7 @@ def main(names):
             found = {each: [ask(server, text, limit, each) for text in texts] for each in presets}
         # The peer's time depends on the length alone, so it gets the shortest prompt, once.
         length, shortest = min(zip((each[3] for each in found["balanced"]), texts, strict=True))
-        peer = peer_seconds(shortest, length, limit)
+        peer = peer_seconds(starter_path(), shortest, length, limit, limit)
         print(f"| {name}, {length} + {limit} | peer | {peer:.2f} | | {limit} | |")
         for preset, replies in found.items():
             seconds, tokens, steps, _ = map(mean, zip(*replies, strict=True))

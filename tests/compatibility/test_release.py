@@ -47,7 +47,7 @@ def test_seeded_replies_and_admissions_figures(tmp_path, family):
     flags = ["--preset", "exact"] if family == "diffusion-gemma" else []
     found = observe.of_a_model(tmp_path, observe.model_file(tmp_path, family), *flags)
     # These are the sizes of our own buffers, which may shrink, or grow a little.
-    for name in ("context_pool_memory_bytes", "model_memory_bytes"):
+    for name in ("context_pool_memory_bytes", "model_memory_bytes", "bytes_per_token"):
         was = RECORDED[family]["sizes"][name]
         assert 0.8 * was < found["sizes"][name] < 1.01 * was
         found["sizes"][name] = was

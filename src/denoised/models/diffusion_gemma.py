@@ -66,8 +66,8 @@ class _Experts:
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         def experts(rows: Tensor, chosen: Tensor) -> Tensor:
-            inner = g.geglu_halves(g.matmul_experts(self._gate_up, rows, chosen))
-            return g.matmul_experts(self._down, inner, chosen)
+            inner = g.geglu_halves(self._gate_up(g, rows, chosen))
+            return self._down(g, inner, chosen)
 
         # The router reads the residual stream, not the experts' normed input.
         routed_by = g.mul(g.rms_norm(x, self._epsilon), self._router_scale)
@@ -114,7 +114,7 @@ class DiffusionGemma:
         ]
         self._norm = Norm(head, "output_norm")
         self._output = head.matrix("token_embd.weight", *sizes)
-        table = weights.for_lookups(self._output, OUTPUT, self._embeddings)
+        table = weights.for_lookups(self._output.tensor, OUTPUT, self._embeddings)
         self.conditioning_table: Tensor | None = table
         devices = weights.placement.layers
         # The head's copy spares the host the lookups, and the upload of their results.
@@ -143,7 +143,7 @@ class DiffusionGemma:
         return x
 
     def logits(self, graph: Graph, hidden: Tensor) -> Tensor:
-        logits = graph.matmul(self._output, self._norm(graph, hidden))
+        logits = self._output(graph, self._norm(graph, hidden))
         return graph.scale(graph.tanh(graph.scale(logits, 1 / self._cap)), self._cap)
 
 

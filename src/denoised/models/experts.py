@@ -1,7 +1,6 @@
 """Routing for mixtures of experts."""
 
 from collections.abc import Callable
-from functools import reduce
 
 from denoised.errors import StartupError
 from denoised.models.layers import Scope
@@ -26,13 +25,15 @@ class Router:
         if self.used > self.count:
             path = scope.weights.file.path
             raise StartupError(f"{path} uses more experts than it has; convert it again")
-        self._weight = scope.matrix("ffn_gate_inp.weight", scope.hyper.width, self.count)
+        self._weight = scope.matrix(
+            "ffn_gate_inp.weight", scope.hyper.width, self.count, packable=False
+        )
         self._scales = scope.vector(scales, self.count) if scales else None
         self._renormalise, self._logit_scale = renormalise, logit_scale
 
     def mix(self, g: Graph, routed_by: Tensor, x: Tensor, experts: RunExperts) -> Tensor:
         width, rows = shape(x)[:2]
-        logits = g.matmul_f32(self._weight, routed_by)
+        logits = g.matmul_f32(self._weight.tensor, routed_by)
         scores = logits if self._renormalise else g.softmax(logits, self._logit_scale)
         ranked = g.ranked(scores)
         chosen = g.columns(ranked, 0, self.used)
@@ -45,9 +46,7 @@ class Router:
             )
             shares = g.mul(shares, g.columns(g.reshape(each, self.count, rows), 0, self.used))
         results = experts(g.reshape(x, width, 1, rows), chosen)
-        weighted = g.mul(results, g.reshape(shares, 1, self.used, rows))
-        # CUDA fuses the weighted sum into one kernel only if it is written like this.
-        return reduce(g.add, (g.plane(weighted, index) for index in range(self.used)))
+        return g.weighted_sum(results, g.reshape(shares, 1, self.used, rows))
 
 
 class GatedExperts:
@@ -63,7 +62,7 @@ class GatedExperts:
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         def experts(rows: Tensor, chosen: Tensor) -> Tensor:
-            gate, up = (g.matmul_experts(each, rows, chosen) for each in (self._gate, self._up))
-            return g.matmul_experts(self._down, g.swiglu(gate, up), chosen)
+            gate, up = (each(g, rows, chosen) for each in (self._gate, self._up))
+            return self._down(g, g.swiglu(gate, up), chosen)
 
         return self._router.mix(g, x, x, experts)

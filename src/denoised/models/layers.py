@@ -7,7 +7,7 @@ from denoised.errors import UnsupportedByGraph
 from denoised.models.hyperparameters import Hyperparameters
 from denoised.runtime.batch import Batch
 from denoised.runtime.ggml import Tensor
-from denoised.runtime.graph import Graph, Rope
+from denoised.runtime.graph import Graph, Matrix, Rope
 from denoised.runtime.weights import Weights
 
 
@@ -26,8 +26,8 @@ class Scope:
     def vector(self, name: str, length: int) -> Tensor:
         return self.weights.vector(self.prefix + name, self.layer, length)
 
-    def matrix(self, name: str, *shape: int) -> Tensor:
-        return self.weights.matrix(self.prefix + name, self.layer, *shape)
+    def matrix(self, name: str, *shape: int, packable: bool = True) -> Matrix:
+        return self.weights.matrix(self.prefix + name, self.layer, *shape, packable=packable)
 
     def count(self, key: str, default: int | None = None) -> int:
         return self.hyper.count(key, default, self.layer)
@@ -51,7 +51,7 @@ class Linear:
         self._bias = scope.vector(f"{name}.bias", outputs) if biased else None
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        product = g.matmul(self._weight, x)
+        product = self._weight(g, x)
         return g.add(product, self._bias) if self._bias else product
 
 

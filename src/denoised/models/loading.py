@@ -11,6 +11,7 @@ from denoised.cpus import usable_cores
 from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.footprint import Footprint, GpuReading
 from denoised.models.description import Description, describe
+from denoised.runtime import kernels
 from denoised.runtime.amx import amx_is_broken
 from denoised.runtime.backend import Backend
 from denoised.runtime.devices import Device, choose_gpus, unusable_card
@@ -18,6 +19,7 @@ from denoised.runtime.gguf_file import Source
 from denoised.runtime.graph_backend import GraphBackend
 from denoised.runtime.llama_backend import LlamaBackend
 from denoised.runtime.placement import Placement, place
+from denoised.runtime.weights import HostLayout
 from denoised.settings import Settings
 from denoised.system import warn_once
 
@@ -120,12 +122,25 @@ def _repacks(model: Description, placement: Placement, settings: Settings) -> bo
     return False
 
 
+def _kernels(placement: Placement, settings: Settings) -> kernels.Kernels | None:
+    wanted, found = settings.cpu_kernels, kernels.available()
+    if wanted not in ("auto", "ggml", *found):
+        raise StartupError(
+            f"--cpu-kernels: this processor cannot run {wanted}, or the package was built without "
+            f"a C++ compiler; use one of: {', '.join([*found, 'ggml'])}"
+        )
+    # A GPU cannot upload packed weights.
+    packs = not placement.uploads_host_layers if settings.repack is None else settings.repack
+    return found.get(next(iter(found), "") if wanted == "auto" else wanted) if packs else None
+
+
 def _backend(model: Description, placement: Placement, settings: Settings) -> Backend:
     threads = max(settings.threads, 0) or usable_cores()
     flash = _FLASH[settings.flash_attn]
     repack = _repacks(model, placement, settings)
     if settings.backend == "llama":
         return LlamaBackend(model.file, placement, threads=threads, flash=flash, repack=repack)
+    pin = placement.uploads_host_layers and settings.repack is not False
     step_rows, method = model.step_rows(settings), model.method(settings)
     return GraphBackend(
         model.file,
@@ -133,8 +148,7 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
         placement,
         threads=threads,
         flash=flash,
-        repack=repack,
-        pin=settings.repack is not False,
+        layout=HostLayout(_kernels(placement, settings), repack, pin),
         largest_step=partial(method.largest_step, step_rows=step_rows),
         batch_width=model.batch_width(settings),
         most_requests=model.most_requests(settings),

@@ -60,4 +60,4 @@ class Transformer:
         return x
 
     def logits(self, graph: Graph, hidden: Tensor) -> Tensor:
-        return graph.matmul(self._output, self._norm(graph, hidden))
+        return self._output(graph, self._norm(graph, hidden))

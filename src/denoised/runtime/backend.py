@@ -18,6 +18,7 @@ class Context(Protocol):
 
 class Backend(Protocol):
     name: str
+    kernels: str  # for the CPU's products: an instruction set of ours, or "ggml"
     threads: int  # on the CPU; it may be changed between steps
     placement: Placement
     layers: int  # that `run_layers` can run apart; 1 where a pass cannot be cut

@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 Tensor = NewType("Tensor", int)
 
-F32, F16, Q8_0, I32, BF16 = 0, 1, 8, 26, 30
+F32, F16, Q8_0, I8, I32, BF16 = 0, 1, 8, 24, 26, 30
 PRECISION_F32 = 10
 USAGE_WEIGHTS = 1
 
@@ -109,6 +109,7 @@ _GGML = {
     "cast": "p:ppi",
     "clamp": "p:ppff",
     "concat": "p:pppi",
+    "custom_4d": "p:pillllpipip",
     "flash_attn_ext": "p:pppppfff",
     "mul_mat_id": "p:pppp",
     "permute": "p:ppiiii",

@@ -2,18 +2,18 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
-from denoised.runtime.ggml import PRECISION_F32, Tensor, ggml, header, new_context, new_tensor
+from denoised.runtime.ggml import F32, PRECISION_F32, Tensor, ggml, header, new_context, new_tensor
 
 Unary = Callable[[Tensor], Tensor]
 Binary = Callable[[Tensor, Tensor], Tensor]
 Ternary = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 ROPE_NEIGHBOURS, ROPE_HALVES = 0, 2  # which elements of a head turn together
-_DESCENDING = 1
+_DESCENDING, _ALL_THREADS = 1, -1
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,16 @@ def describe_node(node: Tensor) -> str:
 
 
 class Graph:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, kernels: ctypes.CDLL | None = None) -> None:
+        """With our kernels, some operations on whole rows use them, and so run on the CPU."""
+        self._kernels = kernels
         context = new_context(capacity, ggml.graph_overhead_custom(capacity, False))
         self._context = context
         weakref.finalize(self, ggml.free, context).atexit = False
         self.handle: int = ggml.new_graph_custom(context, capacity, False)
         self.on_input_device: list[Tensor] = []
+        self.on_cpu: list[Tensor] = []
+        self.shared: dict[Hashable, Tensor] = {}  # nodes that several others may want
 
         self.argmax: Unary = partial(ggml.argmax, context)
         self.contiguous: Unary = partial(ggml.cont, context)
@@ -50,7 +54,6 @@ class Graph:
         self.relu: Unary = partial(ggml.relu, context)
         self.step: Unary = partial(ggml.step, context)
         self.sum_rows: Unary = partial(ggml.sum_rows, context)
-        self.tanh: Unary = partial(ggml.tanh, context)
         self.transpose: Unary = partial(ggml.transpose, context)
         self.add: Binary = partial(ggml.add, context)
         self.sub: Binary = partial(ggml.sub, context)
@@ -103,6 +106,17 @@ class Graph:
         self.run(tensor)
         return tensor
 
+    def custom(
+        self, function: object, kind: int, sizes: tuple[int, ...], *sources: Tensor
+    ) -> Tensor:
+        """A node that a C function computes, on each of the CPU's threads."""
+        listed = (ctypes.c_void_p * len(sources))(*sources), len(sources)
+        result = kind, *(*sizes, 1, 1, 1)[:4]
+        self.on_cpu.append(
+            ggml.custom_4d(self._context, *result, *listed, function, _ALL_THREADS, None)
+        )
+        return self.on_cpu[-1]
+
     def reshape(self, x: Tensor, *sizes: int) -> Tensor:
         return Tensor(ggml.reshape_4d(self._context, x, *(*sizes, 1, 1, 1)[:4]))
 
@@ -127,11 +141,27 @@ class Graph:
         offset = start * found.nb[0]
         return Tensor(ggml.view_2d(self._context, x, count, found.ne[1], found.nb[1], offset))
 
-    def plane(self, x: Tensor, index: int) -> Tensor:
-        """A view of [a, b, c] at one index of its middle axis."""
-        found = header(x)
-        sizes, offset = (found.ne[0], found.ne[2]), index * found.nb[1]
-        return Tensor(ggml.view_2d(self._context, x, *sizes, found.nb[2], offset))
+    def tanh(self, x: Tensor) -> Tensor:
+        if self._kernels:
+            return self.custom(self._kernels.tanh_of_rows, F32, shape(x), x)
+        return Tensor(ggml.tanh(self._context, x))
+
+    def scale_rows(self, x: Tensor, factors: Tensor, origins: Tensor | None = None) -> Tensor:
+        """Subtracts from each row of a matrix its origin, and multiplies it by its factor."""
+        if self._kernels:
+            sources = filter(None, (x, factors, origins))
+            return self.custom(self._kernels.scale_rows, F32, shape(x), *sources)
+        return self.mul(self.sub(x, origins) if origins else x, factors)
+
+    def weighted_sum(self, parts: Tensor, shares: Tensor) -> Tensor:
+        """Takes [width, count, rows] and [1, count, rows], and returns [width, rows]."""
+        width, count, rows, _ = shape(parts)
+        if self._kernels:
+            return self.custom(self._kernels.weighted_sum, F32, (width, rows), parts, shares)
+        # CUDA fuses this into one kernel only if it is written just so.
+        weighted = self.mul(parts, shares)
+        view = partial(ggml.view_2d, self._context, weighted, width, rows, header(weighted).nb[2])
+        return reduce(self.add, (Tensor(view(i * header(weighted).nb[1])) for i in range(count)))
 
     def heads(
         self, x: Tensor, head_size: int, rows: int, streams: int, stride: int, start: int = 0
@@ -184,3 +214,13 @@ class Graph:
         result = ggml.flash_attn_ext(self._context, q, k, v, mask, scale, 0.0, 0.0)
         ggml.prec_set_acc(result, PRECISION_F32)
         return Tensor(result)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights that multiply rows: a matrix, or a stack of experts and each row's choice of them."""
+
+    tensor: Tensor
+
+    def __call__(self, g: Graph, x: Tensor, chosen: Tensor | None = None) -> Tensor:
+        return g.matmul_experts(self.tensor, x, chosen) if chosen else g.matmul(self.tensor, x)

@@ -23,7 +23,7 @@ from denoised.runtime.sampler_graph import SamplerShape
 from denoised.runtime.scheduler import KEPT_ON_GPU, Backends, Scheduler
 from denoised.runtime.soft_embeddings import TransposedTable
 from denoised.runtime.store import TensorStore, read_into, write
-from denoised.runtime.weights import Weights
+from denoised.runtime.weights import HostLayout, Weights
 from denoised.runtime.workspace import grow_cuda_pool, workspace_size
 from denoised.steps import Adjustment, Ints, Output, SampleSpec, Segment, SoftEmbeddings
 
@@ -84,8 +84,7 @@ class GraphBackend:
         *,
         threads: int,
         flash: bool | None,
-        repack: bool,
-        pin: bool,
+        layout: HostLayout,
         largest_step: Callable[[int], Segment],
         batch_width: int,
         most_requests: int,
@@ -101,12 +100,14 @@ class GraphBackend:
         self.placement = placement
         self.threads = threads
         self._flash = flash is not False
-        self._weights = Weights(file, placement, repack=repack, pin=pin)
+        self._weights = Weights(file, placement, layout)
         self._network = build_network(self._weights)
         if self._weights.unread:
             raise UnsupportedByGraph(
                 f"{file.path} has the tensor {min(self._weights.unread)}, which we do not know"
             )
+        self._kernels = layout.kernels if self._weights.packed else None
+        self.kernels = self._kernels.name if self._kernels else "ggml"
         table = self._network.conditioning_table
         self._table = TransposedTable(table, placement.layers[OUTPUT]) if table else None
         self._every_layer = range(len(self._network.layout.layers))
@@ -153,7 +154,8 @@ class GraphBackend:
             return []
         with self._rehearsal(_USUAL_STEP) as trial:
             nodes = [node for each in trial.schedulers for node in each.graph.nodes()]
-            declined = [node for node in nodes if not any(gpu.supports(node) for gpu in gpus)]
+            ours = {node for each in trial.schedulers for node in each.graph.on_cpu}
+            declined = [n for n in set(nodes) - ours if not any(gpu.supports(n) for gpu in gpus)]
             return sorted(set(map(describe_node, declined)))
 
     def load(self) -> None:
@@ -253,7 +255,7 @@ class GraphBackend:
 
     def _new_buffers(self, tokens: int) -> _ComputeBuffers:
         network, devices, store = self._network, self.placement.layers, TensorStore()
-        backends = Backends(self.placement, self.threads)
+        backends = Backends(self.placement, self.threads, self._kernels)
         hidden = store.new(devices[OUTPUT], F32, (network.width, self._step_rows(tokens)))
         head = Head(
             network, hidden, Scheduler(backends, devices[OUTPUT:], _HEAD_NODES), self._table

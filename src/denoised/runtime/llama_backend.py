@@ -43,6 +43,7 @@ class LlamaContext:
 
 class LlamaBackend:
     name = "llama"
+    kernels = "ggml"
     layers = 1
 
     def __init__(

@@ -65,10 +65,10 @@ class SamplerGraph:
         logits = self._adjusted(logits) if of.adjusted else logits
         index = g.reshape(g.cast(g.argmax(logits), F32), 1, of.rows)
         best, scores = self._token(index), logits
-        if of.entropy:  # measured from the best, the terms of its sum are small
-            scores = g.sub(scores, g.reshape(g.gather(logits, best), 1, of.rows))
-        if of.tempered:
-            scores = g.mul(scores, self._input("inverse_temperature", of.rows))
+        if of.entropy or of.tempered:
+            # Measured from the best, the terms of the entropy's sum are small.
+            origins = g.reshape(g.gather(logits, best), 1, of.rows) if of.entropy else None
+            scores = g.scale_rows(logits, self._input("inverse_temperature", of.rows), origins)
         tempered = g.softmax(scores)
         plain = g.softmax(logits) if of.tempered else tempered
         drawn = self._token(self._draw(tempered, index)) if of.draws else best

@@ -13,6 +13,7 @@ from denoised.footprint import Bytes
 from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import F32, I32, Tensor, ggml, header, take_error
 from denoised.runtime.graph import Graph
+from denoised.runtime.kernels import Kernels
 from denoised.runtime.placement import Placement
 
 Built = TypeVar("Built")
@@ -25,7 +26,8 @@ KEPT_ON_CPU, KEPT_ON_GPU = 8, 32  # graphs
 class Backends:
     """ggml's back end for each GPU in use, and for the CPU."""
 
-    def __init__(self, placement: Placement, threads: int) -> None:
+    def __init__(self, placement: Placement, threads: int, kernels: Kernels | None = None) -> None:
+        self.kernels = kernels
         self.handles = {device: device.open(threads) for device in [*placement.gpus, cpu()]}
         self.uploads = placement.uploads_host_layers
         self._configured = threads, None
@@ -50,6 +52,7 @@ class Scheduler:
         self._capacity, self._uploads = capacity, backends.uploads
         self._backends = [backends.handles[device] for device in self._devices]
         self.input_backend = backends.handles[devices[0]]
+        self._kernels = backends.kernels.library if backends.kernels and not self.gpus else None
         self._handle = self._new_handle()
         kept = KEPT_ON_GPU if self.gpus else KEPT_ON_CPU
         self._kept = LRUCache[Hashable, tuple[Graph, bytes, Any]](kept)
@@ -58,7 +61,7 @@ class Scheduler:
 
     def new_graph(self) -> Graph:
         """Replaces the live graph with an empty one."""
-        self._switch(Graph(self._capacity))
+        self._switch(Graph(self._capacity, self._kernels))
         return self.graph
 
     def prepare(self, key: Hashable, build: Callable[[Graph], Built]) -> Built:
@@ -89,7 +92,7 @@ class Scheduler:
         return Bytes({each.name: size for each, size in zip(self._devices, sizes, strict=True)})
 
     def allocate(self) -> None:
-        self._place_inputs()
+        self._place()
         if not ggml.backend_sched_alloc_graph(self._handle, self.graph.handle):
             # ggml keeps the failed plan without a buffer, and would crash on the same graph again.
             ggml.backend_sched_free(self._handle)
@@ -98,7 +101,7 @@ class Scheduler:
 
     def reserve(self) -> None:
         """Allocates the live graph's compute buffer. Its other tensors need not exist yet."""
-        self._place_inputs()
+        self._place()
         if not ggml.backend_sched_reserve(self._handle, self.graph.handle):
             raise OutOfMemory(f"no memory for a step's compute buffer ({take_error()})")
         # The OS gives pages only once they are written, so clear the buffer. An input finds it.
@@ -129,9 +132,12 @@ class Scheduler:
         sizes = count, self._capacity
         return int(ggml.backend_sched_new(backends, None, *sizes, False, self._uploads))
 
-    def _place_inputs(self) -> None:
-        for tensor in self.graph.on_input_device if self.gpus else ():
-            ggml.backend_sched_set_tensor_backend(self._handle, tensor, self.input_backend)
+    def _place(self) -> None:
+        if self.gpus:
+            for tensor in self.graph.on_input_device:
+                ggml.backend_sched_set_tensor_backend(self._handle, tensor, self.input_backend)
+            for tensor in self.graph.on_cpu:  # an RPC device claims that it can do anything
+                ggml.backend_sched_set_tensor_backend(self._handle, tensor, self._backends[-1])
 
     def _allocate_probe(self) -> Tensor:
         """Makes a graph of one node live, and returns its input, which is on the host."""

@@ -1,9 +1,13 @@
 """A model's weights: each is checked as a family asks for it, and all are loaded together."""
 
 import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from denoised import system
 from denoised.errors import StartupError
@@ -20,21 +24,32 @@ from denoised.runtime.ggml import (
     new_tensor,
 )
 from denoised.runtime.gguf_file import GgufFile, StoredTensor
-from denoised.runtime.graph import Graph
+from denoised.runtime.graph import Graph, Matrix
 from denoised.runtime.held_file import HeldFile
+from denoised.runtime.kernels import Kernels, PackedMatrix
 from denoised.runtime.placement import Placement
 from denoised.runtime.store import TensorStore, placeholder, write
 
 _PROBE_ROWS = 32
 
 
+@dataclass(frozen=True)
+class HostLayout:
+    """How host matrices are kept: in the first of these that suits one, or else mapped."""
+
+    kernels: Kernels | None = None  # packed for ours
+    repack: bool = False  # repacked for ggml's
+    pin: bool = False  # for a GPU to upload
+
+
 class Weights:
-    def __init__(self, file: GgufFile, placement: Placement, *, repack: bool, pin: bool) -> None:
+    def __init__(self, file: GgufFile, placement: Placement, layout: HostLayout) -> None:
         self.file = file
         self.placement = placement
-        self._repacking_types = cpu().repacking_buffer_types() if repack else []
-        uploads = pin and placement.uploads_host_layers
-        self._pinned_type = placement.gpus[0].pinned_buffer_type if uploads else None
+        self._kernels = layout.kernels
+        self._repacking_types = cpu().repacking_buffer_types() if layout.repack else []
+        self._pinned_type = placement.gpus[0].pinned_buffer_type if layout.pin else None
+        self.packed: dict[PackedMatrix, StoredTensor] = {}
         self._store = TensorStore()
         self._copied: dict[Tensor, StoredTensor] = {}
         self._mapped: dict[str, Tensor] = {}
@@ -57,7 +72,7 @@ class Weights:
         device = self.placement.layers[layer]
         return self._copy(stored, device) if device.is_gpu else self._map(name, stored)
 
-    def matrix(self, name: str, layer: int, *shape: int) -> Tensor:
+    def matrix(self, name: str, layer: int, *shape: int, packable: bool = True) -> Matrix:
         """Places a matrix, or a stack of experts, in the first buffer that supports its matmul."""
         stored = self._stored(name, shape)
         kind = ggml.type_name(stored.kind).decode()
@@ -65,14 +80,16 @@ class Weights:
             raise self._refusal(f"the tensor {name} has type {kind}, which is not one for weights")
         stacked = len(shape) == 3
         device = self.placement.of_experts(layer) if stacked else self.placement.layers[layer]
-        choices = [(device, device.buffer_type)] if device.is_gpu else []
-        choices += [(cpu(), buffer_type) for buffer_type in self._repacking_types]
-        if self._pinned_type:
-            choices.append((cpu(), self._pinned_type))
-        for candidate, buffer_type in choices:
-            if _can_multiply(candidate, buffer_type, stored):
-                return self._copy(stored, candidate, buffer_type)
-        return self._map(name, stored)
+        if device.is_gpu and _can_multiply(device, device.buffer_type, stored):
+            return Matrix(self._copy(stored, device))
+        if packable and self._kernels and self._kernels.has(stored.kind):
+            tensor = self._store.new(cpu(), stored.kind, self._kernels.packed_shape(stored.shape))
+            self.packed[packed := PackedMatrix(tensor, shape[1], self._kernels)] = stored
+            return packed
+        for buffer_type in filter(None, [*self._repacking_types, self._pinned_type]):
+            if _can_multiply(cpu(), buffer_type, stored):
+                return Matrix(self._copy(stored, cpu(), buffer_type))
+        return Matrix(self._map(name, stored))
 
     def for_lookups(self, matrix: Tensor, layer: int, table: Tensor) -> Tensor:
         """Returns a GPU's copy of a table if rows can be read from it there, or else the table."""
@@ -93,7 +110,11 @@ class Weights:
         self._mappings = {part.path: _Mapping(part) for part in self.file.parts}
         self._store.allocate(weights=True)
         for tensor, stored in self._copied.items():
-            self._mappings[stored.path].copy(stored, tensor)
+            with self._mappings[stored.path].passing(stored) as values:
+                write(tensor, values)
+        for matrix, stored in self.packed.items():
+            with self._mappings[stored.path].passing(stored) as values:
+                matrix.kernels.pack(matrix, values.ctypes.data)
         for name, tensor in self._mapped.items():
             stored = self.file.tensors[name]
             self._mappings[stored.path].attach(stored, tensor)
@@ -144,8 +165,10 @@ class _Mapping:
         # Read it in now, or the first request would wait for the disk.
         self._bytes[stored.offset : stored.offset + stored.size : mmap.PAGESIZE].max()
 
-    def copy(self, stored: StoredTensor, tensor: Tensor) -> None:
-        write(tensor, self._bytes[stored.offset : stored.offset + stored.size])
+    @contextmanager
+    def passing(self, stored: StoredTensor) -> Iterator[NDArray[np.uint8]]:
+        """Yields a tensor's bytes to be copied, and then lets go of their pages."""
+        yield self._bytes[stored.offset : stored.offset + stored.size]
         system.release_pages(self._pages, stored.offset, stored.size)
 
 

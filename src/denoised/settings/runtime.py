@@ -63,9 +63,12 @@ class RuntimeOptions(Options):
         BeforeValidator(_on_or_off),
     ] = "auto"
     """Flash attention. `auto` uses it where the device has it."""
+    cpu_kernels: Literal["auto", "avx512", "avx2", "ggml"] = "auto"
+    """The CPU's kernels for quantised weights. `auto` is the fastest of ours that the processor
+    has, and `ggml` turns ours off."""
     repack: bool | None = None
-    """Copy weights into the layout that the CPU multiplies fastest, rather than keep them mapped.
-    Unset is on for masked models without a GPU. Off also leaves uploaded weights unpinned."""
+    """Copy weights in host memory into the layout that the CPU multiplies fastest. Unset does so
+    where that is faster. Off serves them from the mapped file, unpinned, with ggml's kernels."""
     load_timeout: Annotated[float, Field(gt=0)] = 600
     """Seconds that a loading engine may go without progress before it counts as hung. Reading from
     a disk and taking memory are progress, so a large model needs no more."""

@@ -1,0 +1,41 @@
+"""Compiles the CPU kernels when the package is built. Without a compiler, the build goes on."""
+
+import os
+import platform
+import shlex
+import subprocess
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+KERNELS = Path("src/denoised/runtime/kernels")
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+FLAGS = {"avx2": _AVX2, "avx512": [*_AVX2, *(f"-mavx512{x}" for x in ("f", "bw", "vl", "vnni"))]}
+_COMMON = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-trapping-math"]
+
+
+def compile_kernels(name: str, source: Path, library: Path, *more: str) -> None:
+    unfinished = library.with_suffix(".partial")  # a running server may have the old one mapped
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    flags = [*_COMMON, *FLAGS[name], "-shared", "-fPIC", "-fvisibility=hidden", *more]
+    subprocess.run([*compiler, *flags, source, "-o", unfinished], check=True)
+    unfinished.replace(library)
+
+
+class KernelsHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if platform.machine() != "x86_64":
+            return
+        folder = Path(self.root) / KERNELS
+        for name in FLAGS:
+            (library := folder / f"lib{name}.so").unlink(missing_ok=True)
+            try:
+                compile_kernels(name, folder / "library.cpp", library)
+            except (OSError, subprocess.CalledProcessError) as error:
+                self.app.display_warning(f"The {name} kernels were not built: {error}")
+                continue
+            build_data["artifacts"].append(f"/{KERNELS / library.name}")
+            system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data |= {"pure_python": False, "tag": f"py3-none-{system}"}
