@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import denoised
+from denoised.runtime import kernels
 
 ROOT = Path(__file__).parent.parent
 
@@ -21,6 +22,8 @@ def run(*command, cwd=None):
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     shutil.copytree(ROOT / "src", folder / "src")
+    (folder / "scripts").mkdir()
+    shutil.copy(ROOT / "scripts/build_hook.py", folder / "scripts")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     run("git", "init", cwd=folder)
@@ -39,8 +42,10 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_serves(serve, tmp_path, repository, source):
+@pytest.mark.parametrize("source", ["wheel", "git", "git, with no compiler"])
+def test_an_installed_package_serves(serve, tmp_path, repository, source, monkeypatch):
+    if not (has_compiler := "no compiler" not in source):
+        monkeypatch.setenv("CXX", "no-such-compiler")
     pip, options = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation"]
     requirement = f"git+{repository.as_uri()}"
     if source == "wheel":
@@ -52,6 +57,8 @@ def test_an_installed_package_serves(serve, tmp_path, repository, source):
     env = {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
     server = serve(model=None, command=command, env=env)
     assert server.chat(max_tokens=2, regex="a+").status_code == 200
+    has_kernels = has_compiler and bool(kernels.available())
+    assert ("with our avx" in server.log) == has_kernels != ("ggml's CPU kernels" in server.log)
     assert server.http.get("/page/main.js").status_code == 200
 
 

@@ -26,7 +26,7 @@ FIELDS = {GEMMA: {"max_tokens": 256, "canvas_steps": 8}, "LLaDA-8B": _MASKED, "L
 
 
 def measure(path: Path, fields: dict[str, Any], *flags: str, **options: Any) -> tuple[float, ...]:
-    """Returns the seconds of the start, and of the faster of two replies, and their steps."""
+    """Returns the seconds of the start, and of the fastest of three replies, and their steps."""
     prompt, began = some_tokens(PROMPT, 10_000).tolist(), time.perf_counter()
     body = {"prompt": prompt, "seed": 1, "cache_prompt": False, **fields}
     with (
@@ -34,7 +34,7 @@ def measure(path: Path, fields: dict[str, Any], *flags: str, **options: Any) -> 
         Server(Path(name), "-m", path, "-np", 1, *flags, **options) as server,
     ):
         start = time.perf_counter() - began
-        replies = [server.http.post("/v1/completions", json=body, timeout=None) for _ in range(2)]
+        replies = [server.http.post("/v1/completions", json=body, timeout=None) for _ in range(3)]
     usage = replies[0].raise_for_status().json()["usage"]
     assert usage["completion_tokens"] == fields["max_tokens"]
     return start, min(each.elapsed.total_seconds() for each in replies), usage["steps"]

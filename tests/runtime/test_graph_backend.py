@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from denoised.models import loading
+from denoised.runtime import kernels
 from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import ggml
 from denoised.steps import Attention, Segment
@@ -68,6 +69,7 @@ def repacking(monkeypatch):
         pytest.skip("this build of ggml repacks nothing")
     monkeypatch.setattr(Device, "repacking_buffer_types", lambda _: types)
     monkeypatch.setattr(loading, "amx_is_broken", lambda: False)
+    monkeypatch.setattr(kernels, "available", dict)
 
 
 def test_repacked_weights_equal_mapped_ones(tmp_path, repacking):

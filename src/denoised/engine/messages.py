@@ -45,6 +45,7 @@ class Planned:
     gpus: list[GpuReading]
     gpu_layers: dict[str, int]
     threads: int
+    kernels: str
 
     @property
     def offloaded_layers(self) -> int:

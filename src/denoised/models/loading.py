@@ -1,5 +1,6 @@
 """Chooses the back end and the devices for a file. Only the engine's process may call this."""
 
+import platform
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -42,6 +43,14 @@ def plan_backend(
     host_experts = model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
     host_experts *= model.has_experts
     settings = settings.model_copy(update={"backend": _backend_name(model, settings)})
+
+    if (
+        not shares
+        and settings.cpu_kernels == "auto"
+        and model.file.is_quantised
+        and not kernels.available()
+    ):
+        log.info("using ggml's CPU kernels: ours need AVX2, and a C++ compiler at installation")
 
     def offloading(layers: int) -> Backend:
         placed = place(model.layers, layers, shares, host_experts, may_upload=settings.op_offload)
@@ -113,6 +122,8 @@ def _backend_name(model: Description, settings: Settings) -> str:
 def _repacks(model: Description, placement: Placement, settings: Settings) -> bool:
     # ggml cannot upload repacked weights, so large batches would stay on the CPU.
     useful = model.family.method.has_narrow_steps and not placement.uploads_host_layers
+    # On x86, repacked K-quants miss ggml's tiled kernels, which a full pass needs more.
+    useful &= not (model.file.has_k_quants and platform.machine() == "x86_64")
     if not (useful if settings.repack is None else settings.repack):
         return False
     if not (model.file.is_quantised and amx_is_broken()):

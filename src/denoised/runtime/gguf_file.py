@@ -53,6 +53,10 @@ class GgufFile:
     def is_quantised(self) -> bool:
         return any(ggml.is_quantized(tensor.kind) for tensor in self.tensors.values())
 
+    @property
+    def has_k_quants(self) -> bool:
+        return any(ggml.type_name(each.kind).endswith(b"_K") for each in self.tensors.values())
+
     def require_unchanged(self) -> None:
         for part in self.parts:
             part.require_unchanged()

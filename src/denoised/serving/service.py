@@ -159,9 +159,10 @@ def _greet(settings: Settings, state: ServerState, url: str) -> None:
         gpu_bytes = sum(gpu.total for gpu in planned.gpus)
         advice = suggestion(gpu_bytes, budget.totals[HOST])
         log.info(f"smol-diffusion is a small demonstration, and often wrong. {advice}")
+    kernels = "" if planned.kernels == "ggml" else f", with our {planned.kernels} kernels"
     log.info(
         f"{state.model.name} is ready at {url} ({planned.backend} back end on "
-        f"{', '.join(planned.gpu_layers) or 'the CPU'}; "
+        f"{', '.join(planned.gpu_layers) or 'the CPU'}{kernels}; "
         f"{budget.pool_size} warm contexts of {budget.pool_tokens} tokens)"
     )
     if settings.playground and url.startswith("http"):  # a replica has only a name

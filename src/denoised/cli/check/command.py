@@ -75,8 +75,10 @@ def check_model(settings: Settings) -> bool:
     ours = trial()
     verdicts = _describe(ours, settings)
     plain = trial(n_gpu_layers=0, flash_attn="off", repack=False).logits
-    advice = "-fa off, then --no-repack or --cpu-moe, then -ngl 0"
-    verdicts.append(_compare("the plain CPU path", ours.logits, plain, tolerance, advice))
+    advice = "-fa off, then --cpu-kernels ggml, then --no-repack or --cpu-moe, then -ngl 0"
+    verdicts.append(
+        _compare("the plain CPU path with ggml's kernels", ours.logits, plain, tolerance, advice)
+    )
     if model.family.known_to_llama and ours.backend == "graph":
         theirs = trial(backend="llama").logits
         verdicts.append(_compare("libllama", ours.logits, theirs, tolerance, "--backend llama"))
@@ -87,6 +89,7 @@ def check_model(settings: Settings) -> bool:
 def _describe(trial: Trial, settings: Settings) -> list[bool]:
     layers = ", ".join(f"{count} on {name}" for name, count in trial.layers.items())
     _say(f"Back end: {trial.backend}. Layers, with the head: {layers}")
+    _say(f"CPU kernels: {'ggml' if trial.kernels == 'ggml' else f'ours, for {trial.kernels}'}")
     _say(f"A step with {ROWS} rows of logits: {1000 * trial.step_seconds:.1f} ms")
     _say(f"Operations that fall back to the CPU: {', '.join(trial.declined) or 'none'}")
     verdicts = []

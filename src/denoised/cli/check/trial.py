@@ -21,6 +21,7 @@ _CONTEXT = 512
 @dataclass(frozen=True)
 class Trial:
     backend: str
+    kernels: str
     layers: dict[str, int]  # by device
     logits: Floats
     sampling_error: float  # of the device's probabilities against NumPy's, on the same logits
@@ -55,6 +56,7 @@ def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Segment]) 
         )
         return Trial(
             backend=backend.name,
+            kernels=backend.kernels,
             layers=backend.placement.device_layers,
             logits=logits,
             sampling_error=float(np.max([np.abs(each).max() for each in differences])),

@@ -89,7 +89,8 @@ def _start(
     pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, longest: int
 ) -> tuple[Load, ContextPool]:
     footprint, before = backend.footprint(longest), backend.placement.readings()
-    send(Planned(backend.name, footprint, before, backend.placement.gpu_layers, backend.threads))
+    layers = backend.placement.gpu_layers
+    send(Planned(backend.name, footprint, before, layers, backend.threads, backend.kernels))
     load: Load = pipe.recv()
     with ThreadPoolExecutor(1) as beside:  # loading the weights mostly waits for the disk
         indexed = beside.submit(load.decoders.load) if load.decoders else None

@@ -11,7 +11,7 @@ from denoised.footprint import rounded_up
 from denoised.runtime.ggml import F32, I8, Tensor, header
 from denoised.runtime.graph import Graph, Matrix, shape
 
-INSTRUCTION_SETS = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}  # the faster first
+INSTRUCTION_SETS = "avx512", "avx2"  # the faster first
 FOLDER = Path(__file__).parent
 
 
