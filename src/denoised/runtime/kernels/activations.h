@@ -11,7 +11,7 @@ struct Activations {
   int8_t quants[SLAB];
   float scales[SLAB / 32];
   float sums_of_32[SLAB / 32];
-  int32_t negated_sums[SLAB / 16]; // of each 16 with one scale, else of each 32
+  int32_t negated_sums[SLAB / 16];  // of each 16 with one scale, else of each 32
 };
 
 // Returns the scale. A NaN or an infinity gives one that makes all of the row's
@@ -19,20 +19,18 @@ struct Activations {
 inline float quantise(const float *values, int count, int8_t *quants) {
   uint32_t largest_bits = 0;
   for (int at = 0; at < count; at++) {
-    largest_bits =
-        std::max(largest_bits, read<uint32_t>(values + at) & 0x7fffffff);
+    largest_bits = std::max(largest_bits, read<uint32_t>(values + at) & 0x7fffffff);
   }
-  const float largest = read<float>(&largest_bits),
-              factor = largest > 1e-30f ? 127 / largest : 0;
+  const float largest = read<float>(&largest_bits), factor = largest > 1e-30f ? 127 / largest : 0;
   for (int at = 0; at < count; at += LANES) {
-    const Bytes some =
-        converted<Bytes>(rounded(read<Floats>(values + at) * factor));
+    const Bytes some = converted<Bytes>(rounded(read<Floats>(values + at) * factor));
     std::memcpy(quants + at, &some, LANES);
   }
   return largest / 127;
 }
 
-template <int COUNT> inline int32_t sum_of(const int8_t *quants) {
+template <int COUNT>
+inline int32_t sum_of(const int8_t *quants) {
   int16_t sum = 0;
   for (int at = 0; at < COUNT; at++) {
     sum += quants[at];
@@ -46,15 +44,13 @@ inline void quantise_whole(const float *values, Activations *to) {
     to->negated_sums[group] = -sum_of<16>(to->quants + 16 * group);
   }
   for (int group = 0; group < SLAB / 32; group++) {
-    to->sums_of_32[group] =
-        -to->negated_sums[2 * group] - to->negated_sums[2 * group + 1];
+    to->sums_of_32[group] = -to->negated_sums[2 * group] - to->negated_sums[2 * group + 1];
   }
 }
 
 inline void quantise_groups(const float *values, int count, Activations *to) {
   for (int group = 0; group < count / 32; group++) {
-    to->scales[group] =
-        quantise(values + 32 * group, 32, to->quants + 32 * group);
+    to->scales[group] = quantise(values + 32 * group, 32, to->quants + 32 * group);
     to->negated_sums[group] = -sum_of<32>(to->quants + 32 * group);
   }
 }

@@ -11,15 +11,12 @@
 
 namespace {
 
-int64_t count_of(int64_t total, int64_t unit) {
-  return (total + unit - 1) / unit;
-}
+int64_t count_of(int64_t total, int64_t unit) { return (total + unit - 1) / unit; }
 
-template <class Format> void multiply(Tensor *result, int thread, int threads) {
-  const Tensor *weights = result->src[0], *inputs = result->src[1],
-               *chosen = result->src[2];
-  const int64_t tiles = weights->ne[1] / TILE,
-                tile_bytes = TILE * weights->nb[1];
+template <class Format>
+void multiply(Tensor *result, int thread, int threads) {
+  const Tensor *weights = result->src[0], *inputs = result->src[1], *chosen = result->src[2];
+  const int64_t tiles = weights->ne[1] / TILE, tile_bytes = TILE * weights->nb[1];
   RowList rows;
   rows.slab_stride = inputs->ne[1] * inputs->ne[2];
 
@@ -30,29 +27,24 @@ template <class Format> void multiply(Tensor *result, int thread, int threads) {
     for (; rows.count && turn < tiles; turn += threads) {
       const char *tile = weights->data + (expert * tiles + turn) * tile_bytes;
       const int outputs = std::min<int64_t>(TILE, result->ne[0] - turn * TILE);
-      multiply_tile<Format>(tile, tile + threads * tile_bytes, weights->ne[0],
-                            rows, turn * TILE, outputs);
+      multiply_tile<Format>(tile, tile + threads * tile_bytes, weights->ne[0], rows, turn * TILE,
+                            outputs);
     }
     turn -= rows.count ? tiles : 0;
     rows.count = 0;
   };
 
   // A dense matrix is one expert that every row uses.
-  const int64_t used = chosen ? chosen->ne[0] : 1,
-                tokens = result->ne[1] * result->ne[2] / used;
+  const int64_t used = chosen ? chosen->ne[0] : 1, tokens = result->ne[1] * result->ne[2] / used;
   for (int64_t expert = 0; expert < weights->ne[2]; expert++) {
     for (int64_t token = 0; token < tokens; token++) {
       for (int64_t rank = 0; rank < used; rank++) {
-        if (chosen && read<int32_t>(chosen->data + token * chosen->nb[1] +
-                                    4 * rank) != expert) {
+        if (chosen && read<int32_t>(chosen->data + token * chosen->nb[1] + 4 * rank) != expert) {
           continue;
         }
-        const int64_t row = token * used + rank,
-                      input = rows.slab_stride == tokens ? token : row;
-        rows.activations[rows.count] =
-            reinterpret_cast<Activations *>(inputs->data) + input;
-        rows.results[rows.count] =
-            reinterpret_cast<float *>(result->data) + row * result->ne[0];
+        const int64_t row = token * used + rank, input = rows.slab_stride == tokens ? token : row;
+        rows.activations[rows.count] = reinterpret_cast<Activations *>(inputs->data) + input;
+        rows.results[rows.count] = reinterpret_cast<float *>(result->data) + row * result->ne[0];
         if (++rows.count == MOST_ROWS) {
           flush(expert);
         }
@@ -67,30 +59,25 @@ template <bool WHOLE>
 void quantise_rows(Tensor *result, int thread, int threads) {
   const Tensor *source = result->src[0];
   const int64_t inputs = source->ne[0], rows = source->ne[1] * source->ne[2];
-  for (int64_t row = rows * thread / threads;
-       row < rows * (thread + 1) / threads; row++) {
-    const size_t offset = row % source->ne[1] * source->nb[1] +
-                          row / source->ne[1] * source->nb[2];
+  for (int64_t row = rows * thread / threads; row < rows * (thread + 1) / threads; row++) {
+    const size_t offset = row % source->ne[1] * source->nb[1] + row / source->ne[1] * source->nb[2];
     const float *values = reinterpret_cast<float *>(source->data + offset);
     auto *to = reinterpret_cast<Activations *>(result->data) + row;
     for (int64_t start = 0; start < inputs; start += SLAB, to += rows) {
       WHOLE ? quantise_whole(values + start, to)
-            : quantise_groups(values + start,
-                              std::min<int64_t>(SLAB, inputs - start), to);
+            : quantise_groups(values + start, std::min<int64_t>(SLAB, inputs - start), to);
     }
   }
 }
 
-} // namespace
+}  // namespace
 
 // The only function that may be called on a processor without this build's
 // instructions.
 EXPORT [[gnu::target("arch=x86-64")]] bool is_supported() {
-  const bool has_avx2 =
-      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = __builtin_cpu_supports("avx512vnni") &&
-                          __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512vl");
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
   return LANES == 16 ? has_avx512 : has_avx2;
 }
 
@@ -110,17 +97,15 @@ EXPORT int block_inputs(int type) {
 
 // Packs one of several parts of a matrix. The packed one's outputs are rounded
 // up to whole tiles.
-EXPORT void pack(Tensor *packed, const char *source, int64_t outputs, int part,
-                 int parts) {
+EXPORT void pack(Tensor *packed, const char *source, int64_t outputs, int part, int parts) {
   const int64_t row_bytes = packed->nb[1], tile_bytes = TILE * row_bytes;
   const int64_t tiles = packed->ne[1] / TILE, total = tiles * packed->ne[2];
   const int64_t first = total * part / parts, last = total * (part + 1) / parts;
-#ifdef MADV_HUGEPAGE // it takes fewer faults now, and fewer misses in the TLB
-                     // at each step
-  const uintptr_t start =
-      reinterpret_cast<uintptr_t>(packed->data + first * tile_bytes);
-  madvise(reinterpret_cast<void *>(start & ~uintptr_t{4095}),
-          (last - first) * tile_bytes, MADV_HUGEPAGE);
+#ifdef MADV_HUGEPAGE  // it takes fewer faults now, and fewer misses in the TLB
+                      // at each step
+  const uintptr_t start = reinterpret_cast<uintptr_t>(packed->data + first * tile_bytes);
+  madvise(reinterpret_cast<void *>(start & ~uintptr_t{4095}), (last - first) * tile_bytes,
+          MADV_HUGEPAGE);
 #endif
   with_format(packed->type, [&](auto format) {
     for (int64_t tile = first; tile < last; tile++) {
@@ -128,8 +113,7 @@ EXPORT void pack(Tensor *packed, const char *source, int64_t outputs, int part,
         for (int output = 0; output < TILE; output++) {
           // Padding repeats the last output.
           const int64_t row =
-              tile / tiles * outputs +
-              std::min(tile % tiles * TILE + output, outputs - 1);
+              tile / tiles * outputs + std::min(tile % tiles * TILE + output, outputs - 1);
           format.pack(source + row * row_bytes + at, output,
                       packed->data + tile * tile_bytes + at * TILE);
         }
@@ -149,17 +133,15 @@ EXPORT void quantise_by_32(Tensor *result, int thread, int threads, void *) {
 // Its sources are packed weights, quantised rows and, for experts, each row's
 // choice of them.
 EXPORT void product(Tensor *result, int thread, int threads, void *) {
-  with_format(result->src[0]->type, [&](auto format) {
-    multiply<decltype(format)>(result, thread, threads);
-  });
+  with_format(result->src[0]->type,
+              [&](auto format) { multiply<decltype(format)>(result, thread, threads); });
 }
 
 EXPORT void tanh_of_rows(Tensor *result, int thread, int threads, void *) {
   const int64_t width = result->ne[0];
   for_own_rows(result, thread, threads, [&](float *to, int64_t row) {
     const float *from = floats_of(result->src[0]) + row * width;
-    std::transform(from, from + width, to,
-                   [](float x) { return fast_tanh(x); });
+    std::transform(from, from + width, to, [](float x) { return fast_tanh(x); });
   });
 }
 
@@ -171,8 +153,7 @@ EXPORT void scale_rows(Tensor *result, int thread, int threads, void *) {
     const float *from = floats_of(result->src[0]) + row * width;
     const float factor = floats_of(result->src[1])[row];
     const float origin = result->src[2] ? floats_of(result->src[2])[row] : 0;
-    std::transform(from, from + width, to,
-                   [=](float x) { return (x - origin) * factor; });
+    std::transform(from, from + width, to, [=](float x) { return (x - origin) * factor; });
   });
 }
 

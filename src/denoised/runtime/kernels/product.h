@@ -5,12 +5,12 @@
 
 #include "./dots.h"
 
-constexpr int MOST_ROWS = 256; // that share one unpacking of the weights
+constexpr int MOST_ROWS = 256;  // that share one unpacking of the weights
 
 // The rows that one matrix multiplies, and where their results go.
 struct RowList {
   int count = 0;
-  int64_t slab_stride; // from a row's activations to those for its next slab
+  int64_t slab_stride;  // from a row's activations to those for its next slab
   const Activations *activations[MOST_ROWS];
   float *results[MOST_ROWS];
 };
@@ -42,13 +42,10 @@ void multiply_slab(const Slab &slab, int groups, const Activations *const *rows,
     for (int row = 0; row < COUNT; row++) {
 #pragma GCC unroll 8
       for (int v = 0; v < VECTORS; v++) {
-        const Floats scale = slab.scales[group][v],
-                     dot = converted<Floats>(dots[row][v]);
-        sums[row][v] +=
-            dot * (HAS_ONE_SCALE ? scale : scale * rows[row]->scales[group]);
+        const Floats scale = slab.scales[group][v], dot = converted<Floats>(dots[row][v]);
+        sums[row][v] += dot * (HAS_ONE_SCALE ? scale : scale * rows[row]->scales[group]);
         if constexpr (Format::HAS_MINIMUMS) {
-          sums[row][v] -=
-              slab.minimums[group][v] * rows[row]->sums_of_32[group];
+          sums[row][v] -= slab.minimums[group][v] * rows[row]->sums_of_32[group];
         }
       }
     }
@@ -57,17 +54,15 @@ void multiply_slab(const Slab &slab, int groups, const Activations *const *rows,
   for (int row = 0; row < COUNT; row++) {
 #pragma GCC unroll 8
     for (int v = 0; v < VECTORS; v++) {
-      totals[row][v] +=
-          HAS_ONE_SCALE ? sums[row][v] * rows[row]->scales[0] : sums[row][v];
+      totals[row][v] += HAS_ONE_SCALE ? sums[row][v] * rows[row]->scales[0] : sums[row][v];
     }
   }
 }
 
 // Takes ROWS rows at a time, and then the few that are left.
 template <class Format, int COUNT = ROWS>
-void multiply_rows(const Slab &slab, int groups, const RowList &rows,
-                   int64_t offset, int first, Floats (*totals)[VECTORS],
-                   Prefetcher *prefetcher) {
+void multiply_rows(const Slab &slab, int groups, const RowList &rows, int64_t offset, int first,
+                   Floats (*totals)[VECTORS], Prefetcher *prefetcher) {
   for (; first + COUNT <= rows.count; first += COUNT) {
     const Activations *own[COUNT];
     for (int row = 0; row < COUNT; row++) {
@@ -76,16 +71,15 @@ void multiply_rows(const Slab &slab, int groups, const RowList &rows,
     multiply_slab<Format, COUNT>(slab, groups, own, totals + first, prefetcher);
   }
   if constexpr (COUNT > 1) {
-    multiply_rows<Format, COUNT - 1>(slab, groups, rows, offset, first, totals,
-                                     prefetcher);
+    multiply_rows<Format, COUNT - 1>(slab, groups, rows, offset, first, totals, prefetcher);
   }
 }
 
 // Writes the results from `first_output` on. `following` is the tile that this
 // thread takes next.
 template <class Format>
-void multiply_tile(const char *tile, const char *following, int64_t inputs,
-                   const RowList &rows, int64_t first_output, int outputs) {
+void multiply_tile(const char *tile, const char *following, int64_t inputs, const RowList &rows,
+                   int64_t first_output, int outputs) {
   constexpr int BLOCK_BYTES = TILE * Format::BYTES,
                 SLAB_LINES = SLAB / Format::INPUTS * BLOCK_BYTES / 64;
   const int passes = (rows.count + ROWS - 1) / ROWS * (SLAB / Format::GROUP);
@@ -94,8 +88,7 @@ void multiply_tile(const char *tile, const char *following, int64_t inputs,
   std::memset(totals, 0, rows.count * sizeof totals[0]);
   for (int64_t start = 0; start < inputs; start += SLAB) {
     const int count = std::min<int64_t>(SLAB, inputs - start);
-    for (int block = 0; block < count / Format::INPUTS;
-         block++, tile += BLOCK_BYTES) {
+    for (int block = 0; block < count / Format::INPUTS; block++, tile += BLOCK_BYTES) {
       for (int v = 0; v < VECTORS; v++) {
         Format{{tile, v}}.unpack(block, &slab);
       }
@@ -103,11 +96,9 @@ void multiply_tile(const char *tile, const char *following, int64_t inputs,
     Prefetcher prefetcher{start + SLAB < inputs ? tile : following,
                           (SLAB_LINES + passes - 1) / passes};
     const int64_t offset = start / SLAB * rows.slab_stride;
-    multiply_rows<Format>(slab, count / Format::GROUP, rows, offset, 0, totals,
-                          &prefetcher);
+    multiply_rows<Format>(slab, count / Format::GROUP, rows, offset, 0, totals, &prefetcher);
   }
   for (int row = 0; row < rows.count; row++) {
-    std::memcpy(rows.results[row] + first_output, totals[row],
-                outputs * sizeof(float));
+    std::memcpy(rows.results[row] + first_output, totals[row], outputs * sizeof(float));
   }
 }

@@ -11,10 +11,8 @@
 template <class Function>
 void for_own_rows(Tensor *result, int thread, int threads, Function function) {
   const int64_t rows = result->ne[1];
-  for (int64_t row = rows * thread / threads;
-       row < rows * (thread + 1) / threads; row++) {
-    function(reinterpret_cast<float *>(result->data) + row * result->ne[0],
-             row);
+  for (int64_t row = rows * thread / threads; row < rows * (thread + 1) / threads; row++) {
+    function(reinterpret_cast<float *>(result->data) + row * result->ne[0], row);
   }
 }
 
@@ -26,8 +24,7 @@ inline const float *floats_of(const Tensor *tensor) {
 inline float fast_tanh(float x) {
   constexpr float TWO_OVER_LN_2 = 2.88539008f, ROUNDER = 3 << 22;
   const float power = (x > 10 ? 10 : x < -10 ? -10 : x) * TWO_OVER_LN_2;
-  const float shifted = power + ROUNDER,
-              rest = (power - (shifted - ROUNDER)) * 0.693147181f;
+  const float shifted = power + ROUNDER, rest = (power - (shifted - ROUNDER)) * 0.693147181f;
   float series = 1.0f / 720;
   for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = series * rest + term;

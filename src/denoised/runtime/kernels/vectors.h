@@ -25,23 +25,23 @@ using Floats = float __attribute__((vector_size(4 * LANES), aligned(4)));
 using Halves = uint16_t __attribute__((vector_size(2 * LANES), aligned(2)));
 using Bytes = int8_t __attribute__((vector_size(LANES), aligned(1)));
 
-template <class To, class From> inline To converted(From values) {
+template <class To, class From>
+inline To converted(From values) {
   return __builtin_convertvector(values, To);
 }
 
-template <class To> inline To read(const void *address) {
+template <class To>
+inline To read(const void *address) {
   To value;
   std::memcpy(&value, address, sizeof value);
   return value;
 }
 
+inline Ints broadcast(int32_t value) { return value - Ints{}; }
+
 #ifdef __AVX512VNNI__
-inline Floats from_f16(Halves bits) {
-  return _mm512_maskz_cvtph_ps(-1, (__m256i)bits);
-}
-inline Ints rounded(Floats values) {
-  return (Ints)_mm512_maskz_cvtps_epi32(-1, values);
-}
+inline Floats from_f16(Halves bits) { return _mm512_maskz_cvtph_ps(-1, (__m256i)bits); }
+inline Ints rounded(Floats values) { return (Ints)_mm512_maskz_cvtps_epi32(-1, values); }
 #else
 inline Floats from_f16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
 inline Ints rounded(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
