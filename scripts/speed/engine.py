@@ -57,7 +57,11 @@ def outside_ggml(clients):
     """All of a step but ggml's computing, allocating and clearing."""
     description, inside = describe(starter_path()), []
     model, sampler = Model(description, Settings()), description.method(Settings())
-    names = "backend_sched_graph_compute", "backend_sched_alloc_graph", "backend_buffer_clear"
+    names = (
+        "backend_sched_graph_compute_async",
+        "backend_sched_alloc_graph",
+        "backend_tensor_memset",
+    )
     real = {name: getattr(ggml, name) for name in names}
 
     def timed(function):
