@@ -160,3 +160,11 @@ def test_kernels_that_cannot_run_are_refused_by_name(tiny_file, monkeypatch):
     monkeypatch.setattr(kernels, "available", dict)
     with pytest.raises(StartupError, match=r"--cpu-kernels: .*avx2.*one of: ggml"):
         plan_backend(tiny_file, Settings(cpu_kernels="avx2"))
+
+
+@each_set
+def test_a_model_that_is_given_less_than_its_size_stays_mapped(tmp_path, ours):
+    path = write_masked(tmp_path / "m.gguf", quants=["Q8_0"], vocabulary=16_000)
+    for megabytes, expected in (1, "ggml"), (3, ours.name):
+        with loaded(path, cpu_kernels=ours.name, model_memory_mb=megabytes) as (backend, _):
+            assert backend.kernels == expected

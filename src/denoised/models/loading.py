@@ -42,6 +42,10 @@ def plan_backend(
     shares = _shares(settings, gpus_in_use(settings, gpus))
     host_experts = model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
     host_experts *= model.has_experts
+    stored = sum(tensor.size for tensor in model.file.tensors.values())
+    if settings.repack is None and not shares and 0 < settings.model_memory_mb << 20 < stored:
+        # Only mapped weights can take less memory than their file.
+        settings = settings.model_copy(update={"repack": False})
     settings = settings.model_copy(update={"backend": _backend_name(model, settings)})
 
     if (
