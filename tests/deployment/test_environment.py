@@ -23,6 +23,7 @@ def builds(tmp_path):
     """Runs the script on a host with these tools, and gives CMAKE_ARGS of each forced build."""
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (tmp_path / "src").symlink_to(ROOT / "src")
     calls = tmp_path / "calls"
     program(tmp_path / ".venv/bin/pip", f'echo "$* | $CMAKE_ARGS" >>{calls}')
 

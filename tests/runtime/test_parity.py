@@ -58,7 +58,8 @@ def write_variant(path, family, shapes, keys, **rest):
 
 def assert_parity(path, flash="on", tokens=None, tolerance=0.02):
     tokens = some_tokens(70) if tokens is None else tokens
-    ours = full_pass(path, tokens, backend="graph", flash_attn=flash)
+    # Our kernels round otherwise, and have their own tests.
+    ours = full_pass(path, tokens, backend="graph", flash_attn=flash, cpu_kernels="ggml")
     theirs = full_pass(path, tokens, backend="llama", flash_attn=flash)
     assert theirs.std() > 0.5
     errors = np.abs(ours - theirs).max(axis=1)

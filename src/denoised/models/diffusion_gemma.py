@@ -56,7 +56,10 @@ class _Experts:
         width = scope.hyper.width
         self._epsilon = scope.hyper.epsilon
         self._router = Router(
-            scope, renormalise=True, scales="ffn_down_exps.scale", logit_scale=1 / sqrt(width)
+            scope,
+            shares="softmax of chosen",
+            scales="ffn_down_exps.scale",
+            logit_scale=1 / sqrt(width),
         )
         self._router_scale = scope.vector("ffn_gate_inp.scale", width)
         self._norm = Norm(scope, "pre_ffw_norm_2")
