@@ -1,15 +1,18 @@
-"""LangChain and LiteLLM against a running toy model.
+"""Real clients against running servers: the toy model, and the starter, which has no tool syntax.
 
 Usage: .venv/bin/python -m scripts.check_clients      (needs the `clients` and `dev` extras)
 """
 
+import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from scripts.support.cases import CASES, DATA
 from scripts.support.server import Server
@@ -17,6 +20,9 @@ from scripts.support.server import Server
 TOOLS = CASES["call"]["request"]["tools"]
 COUNT = CASES["canvases"]["expect"]["content"]
 TOO_LONG = "x" * 20_000
+QUESTION, ANSWER = {"role": "user", "content": "Tide in Brest?"}, "High tide is at noon."
+
+Checks = Iterator[tuple[str, object, object]]  # what was checked, what came, and what should have
 
 
 class Port(BaseModel):
@@ -28,7 +34,7 @@ class Tide(BaseModel):
     hour: int = Field(ge=0, le=23)
 
 
-def raised(call):
+def raised(call: Callable[[], object]) -> set[str]:
     try:
         call()
     except Exception as error:
@@ -36,7 +42,85 @@ def raised(call):
     return set()
 
 
-def langchain(url):
+def chat_loop(complete: Callable[..., Any]) -> Checks:
+    """Two rounds through a function that takes and returns OpenAI's forms."""
+    asked = complete(messages=[QUESTION], tools=TOOLS).choices[0].message
+    (call,) = asked.tool_calls
+    yield "tool call", json.loads(call.function.arguments), {"port": "Brest"}
+    result = {"role": "tool", "tool_call_id": call.id, "content": "noon"}
+    reply = complete(messages=[QUESTION, asked, result], tools=TOOLS)
+    yield "tool result", reply.choices[0].message.content, ANSWER
+
+
+def openai_sdk(url: str) -> Checks:
+    from openai import OpenAI
+
+    with OpenAI(base_url=url, api_key="none") as client:
+        yield from chat_loop(partial(client.chat.completions.create, model="any"))
+
+
+def anthropic_sdk(url: str) -> Checks:
+    from anthropic import Anthropic, beta_tool
+
+    @beta_tool(input_schema=TOOLS[0]["function"]["parameters"])  # the toy knows only this schema
+    def tide(port: str) -> str:
+        """High tide in a port"""
+        ports.append(port)
+        return "noon"
+
+    ports: list[str] = []
+    with Anthropic(base_url=url.removesuffix("/v1"), api_key="none") as client:
+        fields = {"model": "any", "max_tokens": 64, "messages": [QUESTION], "tools": [tide]}
+        reply = client.beta.messages.tool_runner(**fields).until_done()
+    yield "tool call", ports, ["Brest"]
+    yield "tool result", reply.content[0].text, ANSWER
+
+
+def _agent(url: str, **options: Any) -> Any:
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    provider = OpenAIProvider(base_url=url, api_key="none")
+    return Agent(OpenAIChatModel("any", provider=provider), **options)
+
+
+def pydantic_ai(url: str) -> Checks:
+    def tide(port: str) -> str:
+        """High tide in a port"""
+        ports.append(port)
+        return "noon"
+
+    ports: list[str] = []
+    yield "tool result", _agent(url, tools=[tide]).run_sync(QUESTION["content"]).output, ANSWER
+    yield "tool call", ports, ["Brest"]
+
+
+def pydantic_ai_output(url: str) -> Checks:
+    yield "output_type", type(_agent(url, output_type=Tide).run_sync("Tide in Cork?").output), Tide
+
+
+def instructor(url: str) -> Checks:
+    """The validator refuses the first call, so the second request holds that call and a result."""
+    import instructor
+    from openai import OpenAI
+
+    class Doubted(Tide):
+        @model_validator(mode="after")
+        def not_at_once(self) -> "Doubted":
+            rounds.append(self.hour)
+            if len(rounds) == 1:
+                raise ValueError("look again")
+            return self
+
+    rounds: list[int] = []
+    with OpenAI(base_url=url, api_key="none") as client:
+        fields = {"model": "any", "messages": [QUESTION], "response_model": Doubted}
+        found = instructor.from_openai(client).chat.completions.create(**fields, max_retries=2)
+    yield "two rounds", (isinstance(found, Doubted), len(rounds)), (True, 2)
+
+
+def langchain(url: str) -> Checks:
     from langchain_core.messages import HumanMessage, ToolMessage
     from langchain_openai import ChatOpenAI
 
@@ -57,7 +141,7 @@ def langchain(url):
         yield (
             f"tool result, {name}",
             with_tools.invoke([question, asked, result]).text,
-            "High tide is at noon.",
+            ANSWER,
         )
         for method in ("json_schema", "function_calling"):
             found = model.with_structured_output(Tide, method=method).invoke("Tide in Brest?")
@@ -65,13 +149,13 @@ def langchain(url):
     yield "too long", "ContextOverflowError" in raised(lambda: chat.invoke(TOO_LONG)), True
 
 
-def litellm(url):
+def litellm(url: str) -> Checks:
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or it fetches a price list
     import litellm
 
     litellm.suppress_debug_info = True
 
-    def complete(text, **fields):
+    def complete(text: str, **fields: Any) -> Any:
         messages = [{"role": "user", "content": text}]
         return litellm.completion("openai/any", messages, api_base=url, api_key="none", **fields)
 
@@ -80,20 +164,22 @@ def litellm(url):
     yield "stream", "".join(chunk.choices[0].delta.content or "" for chunk in chunks), COUNT
     calls = complete("Tide in Cork and Hull?", tools=TOOLS).choices[0].message.tool_calls
     yield "tool calls", [call.function.name for call in calls], ["tide", "tide"]
+    yield from chat_loop(partial(litellm.completion, "openai/any", api_base=url, api_key="none"))
     yield "thinking", complete("Think anyway.").choices[0].message.reasoning_content, "Hm."
     yield "too long", "ContextWindowExceededError" in raised(lambda: complete(TOO_LONG)), True
 
 
-def main():
+def main() -> bool:
     passed = failed = 0
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Server(Path(folder), "-m", DATA / "toy-canvas.gguf") as server,
-    ):
-        for client in (langchain, litellm):
-            for name, found, expected in client(f"{server.url}/v1"):
-                print(client.__name__, name, "ok" if found == expected else f"gave {found!r}")
-                passed, failed = passed + (found == expected), failed + (found != expected)
+    forcing = pydantic_ai_output, instructor
+    looping = openai_sdk, anthropic_sdk, pydantic_ai, langchain, litellm
+    for model, clients in ((["-m", DATA / "toy-canvas.gguf"], looping + forcing), ([], forcing)):
+        with tempfile.TemporaryDirectory() as folder, Server(Path(folder), *model) as server:
+            for client in clients:
+                for name, found, expected in client(f"{server.url}/v1"):
+                    outcome = "ok" if found == expected else f"gave {found!r}"
+                    print("toy" if model else "starter", client.__name__, name, outcome)
+                    passed, failed = passed + (found == expected), failed + (found != expected)
     print(f"{passed} passed, {failed} failed")
     return bool(failed)
 

@@ -11,12 +11,12 @@ from typing import get_args
 
 import numpy as np
 
+from denoised.chat.prompts import Chat
 from denoised.decoding.method import Setup, advance
 from denoised.decoding.task import Task
 from denoised.models.description import describe
 from denoised.runtime.store import read_into, write
 from denoised.serving.model import Model
-from denoised.serving.request import Chat
 from denoised.settings import Settings
 from denoised.steps import Floats, SoftEmbeddings
 from denoised.tables import table

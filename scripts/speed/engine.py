@@ -15,6 +15,7 @@ from statistics import median
 import llama_cpp
 import numpy as np
 
+from denoised.chat.prompts import Chat
 from denoised.cli.bench.prompts import QUESTIONS
 from denoised.decoding.task import Task
 from denoised.engine.core.loop import Loop
@@ -24,7 +25,6 @@ from denoised.fetch.starter import starter_path
 from denoised.models.description import describe
 from denoised.runtime.ggml import ggml
 from denoised.serving.model import Model
-from denoised.serving.request import Chat
 from denoised.settings import Settings
 from denoised.telemetry.logs import configure_logs
 from scripts.support.backends import bidirectional, loaded, logits_of, some_tokens

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator
 from statistics import mean
 
+from denoised.chat.prompts import Chat
 from denoised.decoding.task import Task
 from denoised.fetch.starter import starter_path
 from denoised.models.description import describe
 from denoised.serving.model import Model
-from denoised.serving.request import Chat
 from denoised.settings import Settings
 from denoised.tables import table
 from denoised.telemetry.logs import configure_logs

@@ -2,6 +2,7 @@
 
 DenoisedError
 ├── StartupError              one line on stderr, and a non-zero exit
+│   ├── UsageError
 │   ├── FileOverwritten
 │   └── UnsupportedByGraph
 └── RequestError              an error reply, and a closing audit record
@@ -41,6 +42,10 @@ class DenoisedError(Exception):
 
 class StartupError(DenoisedError):
     """The message is one line that says what is wrong and what to do."""
+
+
+class UsageError(StartupError):
+    """The command line cannot be read."""
 
 
 class FileOverwritten(StartupError):

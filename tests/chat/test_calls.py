@@ -137,3 +137,42 @@ def test_a_number_that_python_cannot_hold_is_passed_on_as_written(number):
 def test_a_call_whose_closing_marker_the_model_left_out_still_counts(words):
     tokens = words.encode(f"<|tool_call>call:f{{a:None,{Q}b{Q}: 2}}", add_bos=False)
     assert parse(words, GEMMA, tokens)[2] == [{"a": None, "b": 2}]
+
+
+@pytest.mark.parametrize(
+    ("slip", "meant"),
+    [
+        (f"{{to:Lima, Peru{Q}}}<tool_call|>", {"to": "Lima, Peru"}),
+        (f"{{n:1,to:http://a.b{Q},m:{Q},{Q}}}<tool_call|>", {"n": 1, "to": "http://a.b", "m": ","}),
+        (
+            "{a:['x','it\\'s \"y\"'],b:True,c:False,}<tool_call|>",
+            {"a": ["x", 'it\'s "y"'], "b": True, "c": False},
+        ),
+        ("{a:1}", {"a": 1}),
+        (f"{{to:{Q}Lima}}<tool_call|>", None),
+        (f"{{to:Lima,by:{Q}sea{Q}}}<tool_call|>", None),
+    ],
+)
+@pytest.mark.parametrize("sound", [{"to": "Oslo"}, {"n": 2}])
+def test_a_slip_is_mended_if_it_has_one_reading_and_never_spoils_a_later_call(
+    words, slip, meant, sound
+):
+    text = f"<|tool_call>call:f{slip}<|tool_call>call:g{gemma_value(sound)}<tool_call|>"
+    _, content, found = parse(words, GEMMA, words.encode(text, add_bos=False))
+    assert found == [*filter(None, [meant]), sound]
+    assert content == "" if meant else content.startswith("call:f") and "call:g" not in content
+
+
+@pytest.mark.parametrize(
+    ("slip", "meant"),
+    [
+        ("{'name': 'f', 'arguments': {'a': [True, None,],}}", [{"a": [True, None]}]),
+        ('{"name": "f}', []),
+    ],
+)
+def test_the_same_holds_in_json(words, slip, meant):
+    text = f'<tool_call>{slip}</tool_call><tool_call>{{"name": "g", "arguments": {{"b": 1}}}}'
+    assert parse(words, QWEN, words.encode(text + "</tool_call>", add_bos=False))[2] == [
+        *meant,
+        {"b": 1},
+    ]

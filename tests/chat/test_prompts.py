@@ -38,7 +38,8 @@ def test_a_list_of_types_and_all_of():
         "allOf": [{"properties": {"a": {"type": ["null", "number"]}}}, {"properties": {"b": True}}]
     }
     assert Simplifier().simplify(schema) == {
-        "properties": {"a": {"type": "number", "nullable": True}, "b": {}}
+        "type": "object",
+        "properties": {"a": {"type": "number", "nullable": True}, "b": {}},
     }
 
 
@@ -68,3 +69,20 @@ def test_a_reference_is_a_json_pointer_and_one_that_leads_nowhere_is_passed_over
     shared["list"] = {"anyOf": [{}, {"type": "boolean"}]}
     schema = {"type": "object", "$defs": shared, "properties": {"p": {"$ref": reference}}}
     assert Simplifier().simplify(schema)["properties"]["p"].get("type") == kind
+
+
+def test_a_union_of_objects_shows_the_keys_of_both_also_at_the_root():
+    def pet(kind, key):
+        properties = {"kind": {"const": kind}, key: {"type": "integer"}}
+        return {"properties": properties, "required": list(properties)}
+
+    either = {"anyOf": [{"type": "string"}, pet("cat", "lives"), pet("dog", "tricks")]}
+    nested = Simplifier().simplify({"properties": {"pet": either}})["properties"]["pet"]
+    root = Simplifier().simplify(either | {"properties": {"age": {"type": "number"}}})
+    assert list(root["properties"]) == ["kind", "lives", "tricks", "age"]
+    assert list(nested["properties"]) == ["kind", "lives", "tricks"]
+    for plain in (nested, root):
+        assert (plain["type"], plain["required"]) == ("object", ["kind"])
+        assert plain["properties"]["kind"]["enum"] == ["cat", "dog"]
+        assert "{kind, lives} or {kind, tricks}" in plain["description"]
+        assert "string" in plain["description"]

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from denoised.chat.parser import ParseOptions
+from denoised.chat.prompts import Chat
 from denoised.decoding.method import Setup
 from denoised.decoding.task import Task
 from denoised.engine.decoders import ThinkingBudget
 from denoised.models.description import describe
 from denoised.serving.model import Model
-from denoised.serving.request import Chat
 from denoised.settings import Settings
 from scripts.support.backends import decode, loaded
 from scripts.support.cases import CASES

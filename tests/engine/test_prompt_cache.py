@@ -31,7 +31,7 @@ def encode(model, cache, tokens, owner=""):
     for start in range(cached, len(tokens), 40):
         chunk = tokens[start : start + 40]
         backend.run([(context, Segment(chunk, start, start + len(chunk), Attention.CAUSAL, none))])
-        cache.keep(prompt, context, start + len(chunk))
+        cache.keep(prompt, context, tokens[: start + len(chunk)])
     every = np.arange(8, dtype=np.int32)
     canvas = Segment(every, len(tokens), len(tokens) + 8, Attention.CANVAS, every)
     return cached, logits_of(backend, context, canvas)

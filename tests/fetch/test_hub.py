@@ -88,3 +88,10 @@ def test_a_short_name_takes_another_quant():
 def test_the_suggestion_follows_the_machine():
     assert "-hf diffusiongemma" in suggestion(24 << 30, 16 << 30)
     assert "-hf llada-moe" in suggestion(0, 16 << 30)
+
+
+def test_a_file_can_be_named(serve, tmp_path, repositories):
+    with stand_in_hub(repositories) as (url, fetched):
+        name, env = "Q8_0/Tiny-Q8_0-00001-of-00002.gguf", hub_environment(url, tmp_path / "cache")
+        serve("-hf", "org/tiny", "--hf-file", name, model=None, env=env)
+    assert fetched == [name, name.replace("00001", "00002")]

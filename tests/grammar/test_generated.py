@@ -66,7 +66,7 @@ def write(request, tmp_path_factory, toy_file):
         path = write_masked(
             tmp_path_factory.mktemp("model") / "m.gguf",
             request.param,
-            keys={"tokenizer.chat_template": CHATML + "{# <tool_call> </tool_call> #}"},
+            keys={"tokenizer.chat_template": CHATML + "{# tools <tool_call> </tool_call> #}"},
             user_defined=["<tool_call>", "</tool_call>"] * (request.param == "dream"),
         )
     with writer(path) as function:

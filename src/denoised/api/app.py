@@ -11,50 +11,78 @@ from starlette.types import Scope
 
 from denoised import __version__
 from denoised.api.dialects import tokens
+from denoised.api.dialects.anthropic.body import MessagesBody
+from denoised.api.dialects.anthropic.writer import MessagesWriter, messages_error
 from denoised.api.dialects.chat import ChatBody, ChatWriter
-from denoised.api.dialects.completions import (
-    CompletionBody,
-    CompletionWriter,
+from denoised.api.dialects.completions import CompletionBody, CompletionWriter, FimWriter
+from denoised.api.dialects.dialect import Dialect, Json
+from denoised.api.dialects.llama_server import (
+    InfillBody,
+    LlamaServerWriter,
     PlainCompletionBody,
     PlainCompletionWriter,
 )
-from denoised.api.dialects.dialect import Dialect, Json
 from denoised.api.dialects.responses.body import ResponsesBody
 from denoised.api.dialects.responses.writer import ResponsesWriter
 from denoised.api.errors import add_error_handlers
 from denoised.api.exchange import exchange
 from denoised.api.http.access import Access, Keys
+from denoised.api.http.console import Console
 from denoised.api.http.identity import RequestIds, caller_of
 from denoised.api.http.limiter import BodyLimiter, BodyReader, UntilSent
+from denoised.api.http.prefix import Prefix
 from denoised.api.http.replies import json_response
-from denoised.api.openapi import CHOICES, RESPONSE, Document, shape
+from denoised.api.openapi import CHOICES, MESSAGE, RESPONSE, Document, shape
 from denoised.api.page import add_page
 from denoised.errors import NotFound, RequestError
 from denoised.serving.service import Service
 from denoised.serving.state import ServerState
+from denoised.telemetry.logs import on_terminal
 from denoised.telemetry.metrics import CONTENT_TYPE
 
 _CHAT = Dialect(ChatBody, ChatWriter, CHOICES)
-_COMPLETION = Dialect(CompletionBody, CompletionWriter, CHOICES)
-_PLAIN_COMPLETION = Dialect(PlainCompletionBody, PlainCompletionWriter, CHOICES)
+_RESPONSE = Dialect(ResponsesBody, ResponsesWriter, RESPONSE)
+_OBJECT = shape()  # `response_fields` can leave out any key
 DIALECTS = {
     "/v1/chat/completions": ("A chat completion", _CHAT),
-    "/v1/completions": ("A text completion", _COMPLETION),
-    "/v1/fim/completions": ("The same, by the name that clients of infill use", _COMPLETION),
-    "/completion": ("The same, as llama-diffusion-http has it", _PLAIN_COMPLETION),
-    "/v1/responses": ("A response", Dialect(ResponsesBody, ResponsesWriter, RESPONSE)),
+    "/chat/completions": ("The same", _CHAT),
+    "/v1/responses": ("A response", _RESPONSE),
+    "/responses": ("The same", _RESPONSE),
+    "/v1/messages": (
+        "A message of Anthropic's API",
+        Dialect(MessagesBody, MessagesWriter, MESSAGE, messages_error),
+    ),
+    "/v1/completions": ("A text completion", Dialect(CompletionBody, CompletionWriter, CHOICES)),
+    "/v1/fim/completions": (
+        "The same, as Mistral has it",
+        Dialect(CompletionBody, FimWriter, CHOICES),
+    ),
+    "/completions": (
+        "The same, as llama-server has it",
+        Dialect(PlainCompletionBody, LlamaServerWriter, _OBJECT),
+    ),
+    "/completion": (
+        "The same, as llama-diffusion-http has it",
+        Dialect(PlainCompletionBody, PlainCompletionWriter, _OBJECT),
+    ),
+    "/infill": ("The text between two others", Dialect(InfillBody, LlamaServerWriter, _OBJECT)),
 }
+_COUNT, _COUNT_MESSAGES = shape(input_tokens="integer"), "/v1/messages/count_tokens"
 _TOKENISING: list[tuple[str, str, Any, Json]] = [
     ("/tokenize", "The tokens of a text", tokens.TokenizeBody, shape(tokens="array")),
     ("/detokenize", "The text of some tokens", tokens.DetokenizeBody, shape(content="string")),
     ("/apply-template", "The prompt of a chat", tokens.ApplyTemplateBody, shape(prompt="string")),
+    (_COUNT_MESSAGES, "The length of a message's prompt", tokens.CountMessagesBody, _COUNT),
+    ("/v1/responses/input_tokens", "The same, of a response", tokens.CountResponsesBody, _COUNT),
+    ("/responses/input_tokens", "The same", tokens.CountResponsesBody, _COUNT),
 ]
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="denoised", version=__version__, docs_url=None, redoc_url=None)
     app.openapi = document = Document(app)  # type: ignore[method-assign]
-    add_error_handlers(app, {path: each.error_body for path, (_, each) in DIALECTS.items()})
+    shapes = {path: each.error_body for path, (_, each) in DIALECTS.items()}
+    add_error_handlers(app, shapes | {_COUNT_MESSAGES: messages_error})
     _add_middleware(app, service, add_page(app) if service.settings.playground else set())
     limiter = BodyLimiter(service.settings, service.workers)
     for path, (summary, dialect) in DIALECTS.items():
@@ -82,9 +110,15 @@ def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
             allow_origins=settings.cors_origin,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
         )
     app.add_middleware(RequestIds)
+    if on_terminal():
+        app.add_middleware(
+            Console, quiet={*page, "/health", "/v1/health", "/livez", "/memory", "/metrics"}
+        )
+    if settings.api_prefix:
+        app.add_middleware(Prefix, settings.api_prefix)
 
 
 def _generating(service: Service, limiter: BodyLimiter, dialect: Dialect) -> Callable[..., Any]:
@@ -107,7 +141,10 @@ def _tokenising(service: Service, limiter: BodyLimiter, body: Any) -> Callable[.
 
 
 def _add_readings(app: FastAPI, document: Document, service: Service) -> None:
-    @app.get("/v1/models", **document.route("The one model", shape(object="string", data="array")))
+    listing, status = shape(object="string", data="array"), shape(status="string")
+
+    @app.get("/models", **document.route("The same", listing))
+    @app.get("/v1/models", **document.route("The one model", listing))
     async def models() -> Json:
         return {"object": "list", "data": [_model_entry(service.state)]}
 
@@ -120,13 +157,20 @@ def _add_readings(app: FastAPI, document: Document, service: Service) -> None:
             raise NotFound("this server's one model is listed at /v1/models", param="model")
         return _model_entry(service.state)
 
-    @app.get("/health", **document.route("Whether requests can be served", shape(status="string")))
+    @app.get(
+        "/props", **document.route("What llama-server's clients ask", shape(total_slots="integer"))
+    )
+    async def props() -> Json:
+        return _properties(service.state)
+
+    @app.get("/v1/health", **document.route("The same", status))
+    @app.get("/health", **document.route("Whether requests can be served", status))
     async def health() -> Json:
         if problem := service.unhealthy():
             raise problem
         return {"status": "ok"}
 
-    @app.get("/livez", **document.route("That the process lives", shape(status="string")))
+    @app.get("/livez", **document.route("That the process lives", status))
     async def livez() -> Json:
         return {"status": "ok"}
 
@@ -154,4 +198,31 @@ def _model_entry(state: ServerState) -> Json:
         # OpenRouter's name for it, and vLLM's.
         "context_length": server.longest,
         "max_model_len": server.longest,
+    }
+
+
+def _properties(state: ServerState) -> Json:
+    server, model, settings = state.accounting.server, state.model, state.preparer.settings
+    limit, vocabulary = (
+        max(settings.max_tokens or 0, 0) or server.usual_limit or -1,
+        model.tokenizer.vocabulary,
+    )
+    sampling = {name: getattr(server.decoding, name) for name in ("temperature", "top_k", "top_p")}
+    return {
+        "default_generation_settings": {
+            "n_ctx": server.longest,
+            "params": {"n_predict": limit, "max_tokens": limit, **sampling},
+        },
+        "total_slots": max(state.accounting.budget.pool_size, 1),
+        "model_alias": server.name,
+        "model_path": server.path,
+        "chat_template": model.template.source,
+        "chat_template_caps": dict.fromkeys(
+            ("supports_tools", "supports_tool_calls"), model.renderer.has_tools
+        ),
+        "bos_token": vocabulary.spelling(vocabulary.bos),
+        "eos_token": vocabulary.spelling(vocabulary.eos),
+        "modalities": {"vision": False, "audio": False},
+        "build_info": f"denoised {__version__}",
+        "is_sleeping": False,
     }

@@ -38,6 +38,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
 def error_response(scope: Scope, error: RequestError, status: int | None = None) -> JSONResponse:
     """In the shape of the route's dialect, if it has one."""
     shape = scope["app"].state.error_shapes.get(scope["path"], error_body)
+    scope["error"] = error.message
     headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
     if isinstance(error, errors.Unauthorized):
         headers["WWW-Authenticate"] = "Bearer"

@@ -16,9 +16,10 @@ from denoised.api.http.identity import caller_of
 from denoised.api.http.limiter import BodyReader
 from denoised.api.http.replies import json_response
 from denoised.api.stream import Stream
+from denoised.chat.prompts import Chat
 from denoised.errors import ClientLeft, InvalidRequest, as_request_error
 from denoised.serving.events import Event
-from denoised.serving.request import Chat, Request
+from denoised.serving.request import Request
 from denoised.serving.run import Run
 from denoised.serving.service import Service
 from denoised.settings import Settings
@@ -32,7 +33,7 @@ async def exchange(
     http: HttpRequest, service: Service, reader: BodyReader, dialect: Dialect
 ) -> Response:
     caller = caller_of(http.scope)
-    trace = service.recorder.arrived(http.scope["path"], caller)
+    trace = http.scope["trace"] = service.recorder.arrived(http.scope["path"], caller)
     try:
         body = await reader.read(dialect.body)
         request = await reader.work(body.to_request)

@@ -18,7 +18,7 @@ def shape(**kinds: str | list[str]) -> Json:
     return {"type": "object", "properties": properties, "required": list(kinds)}
 
 
-_DETAILS = shape(message="string", type="string", param=["string", "null"], code=["string", "null"])
+_DETAILS = shape(message="string", type="string")
 _ERROR = {"type": "object", "properties": {"error": _DETAILS}, "required": ["error"]}
 CHOICES = shape(
     id="string", object="string", created="integer", model="string", choices="array", usage="object"
@@ -26,6 +26,7 @@ CHOICES = shape(
 RESPONSE = shape(
     id="string", object="string", status="string", model="string", output="array", usage="object"
 )
+MESSAGE = shape(id="string", type="string", model="string", content="array", usage="object")
 
 
 def _content(schema: Json) -> Json:
@@ -48,7 +49,7 @@ class Document:
         responses = {200: {"description": summary, "content": content}, "4XX": error, "5XX": error}
         extra = None
         if body:
-            self._bodies.append(body)
+            self._bodies += [body] * (body not in self._bodies)
             schema = {"$ref": _REFERENCE.format(model=body.__name__)}
             extra = {"requestBody": {"required": True, "content": _content(schema)}}
         return {

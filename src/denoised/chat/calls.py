@@ -1,4 +1,4 @@
-"""Parses the text of one tool call. Malformed text gives None."""
+"""Parses the text of one tool call. A slip with one reading is mended; other faults give None."""
 
 import json
 import math
@@ -12,7 +12,10 @@ from typing import Any
 NAME_CHARACTER = r"[\w.:/-]"
 _NAME = f"{NAME_CHARACTER}+"
 _JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
-_SCALAR = re.compile(rf"{_JSON_STRING}|[\w.+-]+", re.DOTALL)
+_STRING = re.compile(rf"""{_JSON_STRING}|'(?:[^'\\]++|\\.)*+'""", re.DOTALL)
+_WORD = re.compile(r"[\w.+-]+")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_GEMMA_START = re.compile(rf"\s*call:({_NAME})\s*(?=\{{)")
 _BARE_KEY = re.compile(r"[^:,{}\[\]]+")
 _SPACE = re.compile(r"\s*")
 # A number that Python cannot hold passes through `json` as a string that starts with this.
@@ -23,6 +26,10 @@ _AS_WRITTEN = f"#{secrets.token_hex()}"
 class ToolCall:
     name: str
     arguments: str  # a JSON object
+
+    def parsed_arguments(self) -> Any:
+        """A number that Python cannot hold becomes a string."""
+        return json.loads(json.dumps(_JSON.decode(self.arguments)).replace(_AS_WRITTEN, ""))
 
 
 def _float(text: str) -> float | str:
@@ -41,10 +48,10 @@ _JSON = json.JSONDecoder(strict=False, parse_float=_float, parse_int=_integer)
 def read_json_call(text: str, quote: str) -> ToolCall | None:
     """Parses Qwen's form: {"name": "f", "arguments": {"city": "Oslo"}}"""
     try:
-        call = _JSON.decode(text)
+        call = _read_json(text)
         arguments = call.get("arguments", call.get("parameters", {}))
         if isinstance(arguments, str):
-            arguments = _JSON.decode(arguments)
+            arguments = _read_json(arguments)
         return _call(call["name"], arguments)
     except (ValueError, KeyError, AttributeError, RecursionError):
         return None
@@ -55,20 +62,28 @@ def inside_json_string(text: str, quote: str) -> bool:
 
 
 def inside_gemma_string(text: str, quote: str) -> bool:
-    return text.count(quote) % 2 == 1
+    start = _GEMMA_START.match(text)
+    try:
+        _Values(text[start.end() :] if start else "", quote).value()
+    except (ValueError, RecursionError) as error:
+        return isinstance(error, _OpenString)
+    return False
 
 
 def read_gemma_call(text: str, quote: str) -> ToolCall | None:
     """Parses Gemma's form, with bare keys and no escapes: call:f{city:<|"|>Oslo<|"|>,days:2}"""
-    match = re.fullmatch(rf"\s*call:({_NAME})\s*(\{{.*\}})\s*", text, re.DOTALL)
-    if not match:
+    if not (start := _GEMMA_START.match(text)):
         return None
-    reader = _GemmaValues(match[2], quote)
     try:
-        arguments = reader.value()
-        return _call(match[1], arguments) if reader.at == len(match[2]) else None
+        return _call(start[1], _Values(text[start.end() :], quote).whole())
     except (ValueError, RecursionError):
         return None
+
+
+def _read_json(text: str) -> Any:
+    with suppress(ValueError):
+        return _JSON.decode(text)
+    return _Values(text, None).whole()
 
 
 def _call(name: Any, arguments: Any) -> ToolCall | None:
@@ -79,38 +94,76 @@ def _call(name: Any, arguments: Any) -> ToolCall | None:
     return ToolCall(name, re.sub("[\ud800-\udfff]", "\ufffd", written))
 
 
-class _GemmaValues:
-    def __init__(self, text: str, quote: str) -> None:
+class _OpenString(ValueError):
+    pass
+
+
+class _Values:
+    """Reads JSON, Python's spelling of it, and Gemma's, whose strings stand between `quote`s."""
+
+    def __init__(self, text: str, quote: str | None) -> None:
         self._text = text
         self._quote = quote
         self.at = 0
+
+    def whole(self) -> Any:
+        value = self.value()
+        if self._text[self.at :].strip():
+            raise ValueError("text follows the value")
+        return value
 
     def value(self) -> Any:
         if self._takes("{"):
             return dict(self._items(self._pair, "}"))
         if self._takes("["):
             return self._items(self.value, "]")
-        if self._takes(self._quote):
-            start, end = self.at, self._text.index(self._quote, self.at)
-            self.at = end + len(self._quote)
+        if self._quote and self._takes(self._quote):
+            if (end := self._text.find(self._quote, self.at)) < 0:
+                raise _OpenString
+            start, self.at = self.at, end + len(self._quote)
             return self._text[start:end]
-        word = self._match(_SCALAR)
-        return None if word == "None" else _JSON.decode(word)
+        if self._text.startswith(('"', "'"), self.at):
+            return self._escaped_string()
+        start = self.at
+        with suppress(ValueError):
+            word = self._match(_WORD)
+            if self._takes(",") or self._takes("}") or self._takes("]"):
+                self.at -= 1
+                return _JSON.decode(_PYTHON_WORDS.get(word, word))
+        self.at = start
+        return self._unopened_string()
+
+    def _escaped_string(self) -> Any:
+        if not _STRING.match(self._text, self.at):
+            raise _OpenString
+        as_json = {"\\'": "'", '"': '\\"'}
+        inner = self._match(_STRING)[1:-1]
+        inner = re.sub(r'(?s)\\.|"', lambda found: as_json.get(found[0], found[0]), inner)
+        return _JSON.decode(f'"{inner}"')
+
+    def _unopened_string(self) -> str:
+        """Reads a string that has only its closing quote, unless it holds what may be a key."""
+        end = self._text.find(self._quote, self.at) if self._quote else -1
+        text = self._text[self.at : end]
+        if not self._quote or end < 0 or re.search(r"[{}\[\]]|,\s*[^\s:,]+:|[:,]\s*$", text):
+            raise ValueError("a value is missing")
+        self.at = end + len(self._quote)
+        return text
 
     def _pair(self) -> tuple[str, Any]:
         self._match(_SPACE)
-        quoted = self._text.startswith((self._quote, '"'), self.at)
+        quoted = self._text.startswith((self._quote or '"', '"', "'"), self.at)
         key = self.value() if quoted else self._match(_BARE_KEY).strip()
-        if not self._takes(":") or self._quote in key:
+        if not self._takes(":") or (self._quote and self._quote in key):
             raise ValueError("a key needs a colon")
         return key, self.value()
 
     def _items(self, item: Callable[[], Any], close: str) -> list[Any]:
         items: list[Any] = []
         while not self._takes(close):
-            if items and not self._takes(","):
-                raise ValueError("items need commas")
             items.append(item())
+            if not self._takes(",") and not self._text.startswith(close, self.at):
+                raise ValueError("items need commas")
         return items
 
     def _takes(self, literal: str) -> bool:

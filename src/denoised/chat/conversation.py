@@ -1,41 +1,45 @@
-"""Puts a client's messages into the form that templates expect."""
+"""Puts a client's messages into the form that a template can show whole."""
 
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
+from denoised.chat.effort import checkpoint
 from denoised.chat.syntax import Syntax
 
 ChatMessage = dict[str, Any]
 
-
-def tidy(messages: list[ChatMessage], syntax: Syntax) -> list[ChatMessage]:
-    """Merges system messages at the start, names each tool result, and splits off reasoning."""
-    system: list[str] = []
-    others: list[ChatMessage] = []
-    called: dict[str, str] = {}
-    for message in messages:
-        if message["role"] in ("system", "developer"):
-            system.append(message["content"])
-            continue
-        for call in message.get("tool_calls", ()):
-            called[call["id"]] = call["function"]["name"]
-        if message["role"] == "tool" and "name" not in message:
-            message = message | {"name": called.get(message.get("tool_call_id", ""), "unknown")}
-        elif message["role"] == "assistant":
-            message = _thought_apart(message, syntax)
-        others.append(message)
-    return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
+NO_RESULT = "No result was given."
 
 
-def without_system(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Turns the system message into user text, for a template that refuses the system role."""
-    system, *others = messages
-    if others and others[0]["role"] == "user":
-        first, *rest = others
-        return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
-    return [system | {"role": "user"}, *others]
+@dataclass(frozen=True)
+class Abilities:
+    """What a template shows properly. The rest is rewritten for it."""
+
+    system: bool = True
+    late_system: bool = True
+    calls: bool = True
+    text_before_calls: bool = True  # of one message
+    thought_without_calls: bool = True
 
 
-def _thought_apart(message: ChatMessage, syntax: Syntax) -> ChatMessage:
+def tidy(messages: list[ChatMessage], syntax: Syntax, can: Abilities) -> list[ChatMessage]:
+    """Keeps every text and result in its place, and puts each call just before its result."""
+    tidied: list[ChatMessage] = []
+    for is_result, run in groupby(_paired(messages), lambda message: "call" in message):
+        checkpoint()
+        if is_result:
+            _add_results(tidied, list(run), can)
+        else:
+            for message in run:
+                _add(tidied, message, syntax, can)
+    return [_joined(message) for message in tidied]
+
+
+def thought_apart(message: ChatMessage, syntax: Syntax) -> ChatMessage:
     """Moves reasoning out of the content, where some reasoning formats leave it."""
     for channel in syntax.thoughts:
         if not message["content"].startswith(channel.open):
@@ -45,3 +49,89 @@ def _thought_apart(message: ChatMessage, syntax: Syntax) -> ChatMessage:
             thought = thought.removeprefix(channel.open).removeprefix(channel.label)
             return {"reasoning_content": thought} | message | {"content": answer}
     return message
+
+
+def _paired(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
+    """Moves each call into its result, as `call`. A call that has no result is given one."""
+    waiting: dict[str, deque[ChatMessage]] = defaultdict(deque)
+    unanswered: dict[int, ChatMessage] = {}
+    answered: dict[int, ChatMessage] = {}  # by the index of the result
+    for index, message in enumerate(messages):
+        name = message.get("tool_call_id")
+        if message["role"] == "assistant":
+            # An id that is used again names the newer call.
+            waiting |= {call["id"]: deque() for call in message.get("tool_calls", ())}
+            for call in message.get("tool_calls", ()):
+                waiting[call["id"]].append(call)
+                unanswered[id(call)] = call
+        elif message["role"] == "tool" and unanswered and (not name or waiting[name]):
+            call = waiting[name].popleft() if name else next(iter(unanswered.values()))
+            if unanswered.pop(id(call), None):
+                answered[index] = call
+    for index, message in enumerate(messages):
+        yield message | {"call": answered[index]} if index in answered else message
+        for call in message.get("tool_calls", ()):
+            if id(call) in unanswered:
+                yield {"role": "tool", "content": NO_RESULT, "call": call}
+
+
+def _add(tidied: list[ChatMessage], message: ChatMessage, syntax: Syntax, can: Abilities) -> None:
+    role, text = message["role"], message["content"]
+    last = tidied[-1]["role"] if tidied else None
+    if role == "tool":
+        _write(tidied, "user", _as_result(message.get("name", "a tool"), text))
+    elif role in ("system", "developer"):
+        is_first = len(tidied) <= (last == "system")
+        _write(tidied, "system" if (can.system if is_first else can.late_system) else "user", text)
+    elif role == "assistant":
+        message = thought_apart(message, syntax)
+        _write(tidied, role, message["content"])
+        if thought := message.get("reasoning_content"):
+            tidied[-1].setdefault("reasoning_content", []).append(thought)
+    elif last == "user" and tidied[-1].pop("rewritten", False):
+        tidied[-1]["content"].append(text)
+    else:
+        tidied.append({"role": role, "content": [text]})
+    if role in ("user", "assistant") and "name" in message:
+        tidied[-1]["name"] = message["name"]
+
+
+def _add_results(tidied: list[ChatMessage], results: list[ChatMessage], can: Abilities) -> None:
+    calls = [result["call"] for result in results]
+    if not can.calls:
+        for call in calls:
+            _write(tidied, "assistant", json.dumps(call["function"], ensure_ascii=False))
+        for call, result in zip(calls, results, strict=True):
+            _write(tidied, "user", _as_result(call["function"]["name"], result["content"]))
+        return
+    # Templates find a result's name by its id.
+    if len({call["id"] for call in calls} - {""}) < len(calls):
+        calls = [call | {"id": f"call{index:05}"} for index, call in enumerate(calls)]
+    _write(tidied, "assistant", "")
+    if any(tidied[-1]["content"]) and not can.text_before_calls:
+        tidied.append({"role": "assistant", "content": []})
+        if not can.thought_without_calls and "reasoning_content" in tidied[-2]:
+            tidied[-1]["reasoning_content"] = tidied[-2].pop("reasoning_content")
+    tidied[-1]["tool_calls"] = calls
+    for call, result in zip(calls, results, strict=True):
+        named = {"name": call["function"]["name"], "tool_call_id": call["id"]}
+        tidied.append({"role": "tool", "content": [result["content"]], **named})
+
+
+def _write(tidied: list[ChatMessage], role: str, text: str) -> None:
+    """Adds to the last message if it has this role: some templates need roles to alternate."""
+    if not tidied or tidied[-1]["role"] != role:
+        tidied.append({"role": role, "content": []})
+    tidied[-1]["content"].append(text)
+    tidied[-1]["rewritten"] = True
+
+
+def _as_result(name: str, text: str) -> str:
+    return f"The result of {name}:\n{text}"
+
+
+def _joined(message: ChatMessage) -> ChatMessage:
+    texts = message.keys() & {"content", "reasoning_content"}
+    joined = message | {key: "\n\n".join(filter(None, message[key])) for key in texts}
+    joined.pop("rewritten", None)
+    return joined

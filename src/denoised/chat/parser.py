@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from denoised.chat.calls import ToolCall
+from denoised.chat.calls import ToolCall, read_json_call
 from denoised.chat.scanner import scan
 from denoised.chat.syntax import THINK_TAGS, CallForm, Channel, Syntax
 from denoised.chat.tokenizer import Tokenizer
@@ -43,9 +43,10 @@ def add_piece(pieces: list[Piece], piece: Piece) -> None:
 @dataclass(frozen=True)
 class ParseOptions:
     stops: Collection[str] = ()
-    calls: Literal["none", "one", "many"] = "none"
+    calls: Literal["none", "one", "many", "bare"] = "none"  # a bare call is the whole answer
     thoughts: Literal["apart", "inline", "both"] = "apart"
     verbatim: bool = False  # once the answer has begun, nothing in it is a marker
+    in_thought: bool = False  # the prompt ends in the middle of one
 
 
 class ReplyParser:
@@ -68,12 +69,13 @@ class ReplyParser:
         # A grammar allows only the first kind of thought.
         thoughts = syntax.thoughts[:1] if parsing.verbatim else syntax.thoughts
         self._channels = {self._sign(channel.open): channel for channel in thoughts}
-        self._form = syntax.calls if parsing.calls != "none" else None
+        self._form = syntax.calls if parsing.calls in ("one", "many") else None
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._unread = ""
         self._held = ""  # the answer's end, while it might be the start of a stop text
         self._skip = ""  # dropped if it comes next
         self._call: str | None = None  # the text of the call that is open
+        self._bare_call = ""
         self._answering = False
         self._pieces: list[Piece] = []
         self.thinking: Channel | None = None
@@ -83,11 +85,14 @@ class ReplyParser:
         self.malformed_calls = 0
         self.has_thought = False  # and closed the thought, here or at the prompt's end
         self.stopped = False
+        self.stop: str | None = None  # the stop text that was found
         self._resume(map(int, prompt[-_PROMPT_TAIL:]))
+        if parsing.in_thought and thoughts and not self.thinking:
+            self.thinking = thoughts[0]
 
     @property
     def in_answer(self) -> bool:
-        return not self.thinking and self._call is None
+        return not self.thinking and self._call is None and self._parsing.calls != "bare"
 
     @property
     def in_thought(self) -> bool:
@@ -106,21 +111,27 @@ class ReplyParser:
                 break
             was_thinking = self.thinking
             self._unread += self._decode(token)
-            while not self.stopped and self._advance():
-                pass
+            self._read()
             self.tokens += 1
             self.thought_tokens += bool(was_thinking or self.thinking)
         return self._take()
 
     def finish(self, *, cut_off: bool = False) -> list[Piece]:
         """Gives up what was held back in case more came. A call that was cut off is dropped."""
-        rest = self._unread + self._utf8.decode(b"", final=True)
-        if self._form and self._call is not None:
-            self._call += rest
-            if not cut_off:
-                self._end_call(self._form)
-        elif not self._skip.startswith(rest) and not (cut_off and self._may_open_call(rest)):
+        self._unread += self._utf8.decode(b"", final=True)
+        while self._form and self._call is not None and not cut_off:
+            self._call, self._unread = self._call + self._unread, ""
+            self._end_call(self._form, "")
+            self._read()
+        rest = self._unread if self._call is None else ""
+        if not self._skip.startswith(rest) and not (cut_off and self._may_open_call(rest)):
             self._emit(rest)
+        if (
+            self._bare_call
+            and not cut_off
+            and not self._add_call(read_json_call(self._bare_call, '"'))
+        ):
+            self._add(Text, self._bare_call)
         if not self.stopped:
             self._add(Text, self._held)
         return self._take()
@@ -149,6 +160,10 @@ class ReplyParser:
             if found and channel.label.startswith(after):
                 self._open_thought(channel)
                 self._skip = channel.label[len(after) :]
+
+    def _read(self) -> None:
+        while not self.stopped and self._advance():
+            pass
 
     def _advance(self) -> bool:
         """Reads up to the next marker. Returns whether there may be more to read."""
@@ -183,26 +198,45 @@ class ReplyParser:
         return True
 
     def _advance_in_call(self, form: CallForm, so_far: str) -> bool:
-        plain, found, self._unread = scan(self._unread, [self._sign(form.close)])
+        plain, found, self._unread = scan(self._unread, self._call_ends(form))
         self._call = so_far + plain
         if found and form.inside_string(self._call, self._sign(form.quote)):
             self._call += found
         elif found:
-            self._end_call(form)
+            self._end_call(form, found)
         return found is not None
 
-    def _end_call(self, form: CallForm) -> None:
+    def _call_ends(self, form: CallForm) -> list[str]:
+        """A call whose closing marker is missing ends where the next one opens."""
+        return [self._sign(form.close), self._sign(form.open)]
+
+    def _end_call(self, form: CallForm, end: str) -> None:
         text, self._call = self._call or "", None
+        if not (call := self._read_call(form, text)):
+            # If a string was never closed, the markers that it seemed to hold were real.
+            first, found, rest = scan(text, self._call_ends(form))
+            if found:
+                text, end, self._unread = first, found, rest + end + self._unread
+                call = self._read_call(form, text)
+        if not self._add_call(call):
+            self._emit(text)
+        if end == self._sign(form.open):
+            self._unread = end + self._unread
+
+    def _read_call(self, form: CallForm, text: str) -> ToolCall | None:
         spelled = {
             ord(sign): marker for marker, sign in self._signs.items() if marker != form.quote
         }
-        if call := form.read(text.translate(spelled), self._sign(form.quote)):
+        return form.read(text.translate(spelled), self._sign(form.quote))
+
+    def _add_call(self, call: ToolCall | None) -> bool:
+        if call:
             self._pieces.append(call)
             self.calls += 1
             self.stopped = self._parsing.calls == "one"
         else:
             self.malformed_calls += 1
-            self._emit(text)
+        return call is not None
 
     def _open_thought(self, channel: Channel) -> None:
         self.thinking, self._skip = channel, channel.label
@@ -221,8 +255,11 @@ class ReplyParser:
             self._add(Text, text if self._parsing.thoughts != "apart" else "")
         elif text and not self.stopped:
             self._answering = self._answering or not text.isspace()
-            plain, stop, self._held = scan(self._held + text, self._parsing.stops)
-            self.stopped = stop is not None
+            if self._parsing.calls == "bare":
+                self._bare_call += text
+                return
+            plain, self.stop, self._held = scan(self._held + text, self._parsing.stops)
+            self.stopped = self.stop is not None
             self._add(Text, plain)
 
     def _add(self, kind: type[Text | Thought], text: str) -> None:

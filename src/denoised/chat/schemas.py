@@ -46,10 +46,11 @@ class Simplifier:
                 return {"type": "object", "properties": {}}
             resolved = resolve(self._root, reference) | plain
             return self._plain(resolved, (*inside, reference), depth + 1)
+        shared: Schema = {}
         for key in ("allOf", "anyOf", "oneOf"):
             if isinstance(options := plain.pop(key, None), list):
                 parts = [self._plain(option, inside, depth + 1) for option in options]
-                plain = (_merged(parts) if key == "allOf" else _one_of(parts)) | plain
+                shared = _merged([shared, _merged(parts) if key == "allOf" else _one_of(parts)])
         if isinstance(kinds := plain.get("type"), list):
             del plain["type"]
             plain = _one_of([{"type": kind} for kind in kinds]) | plain
@@ -59,7 +60,7 @@ class Simplifier:
             }
         if "items" in schema:
             plain["items"] = self._plain(schema["items"], inside, depth + 1)
-        return _completed(plain)
+        return _completed(_merged([shared, plain]))
 
     def _count(self, schema: Schema) -> None:
         nested = ("properties", "items", "$defs", "definitions", "allOf", "anyOf", "oneOf")
@@ -87,14 +88,48 @@ def _merged(parts: list[Schema]) -> Schema:
 
 
 def _one_of(options: list[Schema]) -> Schema:
-    """Picks the first non-null option, and notes the others, which the template cannot show."""
+    """Makes one schema of the options, and notes those that the template cannot show in it."""
+    checkpoint()
     real = [option for option in options if option.get("type") != "null"]
+    objects = [option for option in real if isinstance(option.get("properties"), dict)]
+    if objects:
+        real = [_either_object(objects), *(each for each in real if "properties" not in each)]
+    elif len(real) > 1 and all(isinstance(option.get("enum"), list) for option in real):
+        real = [real[0] | {"enum": [value for option in real for value in option["enum"]]}]
     chosen = dict(real[0]) if real else {}
-    if len(real) < len(options):
+    if any(option.get("type") == "null" for option in options):
         chosen["nullable"] = True
-    if len(real) > 1:
-        chosen["also"] = [option.get("enum") or option.get("type") for option in real[1:]]
+    if others := [each for each in map(_outline, real[1:]) if each != _outline(chosen)]:
+        chosen["also"] = others
     return chosen
+
+
+def _either_object(objects: list[Schema]) -> Schema:
+    """An object with the keys of them all. It requires those that each of them does."""
+    if len(objects) == 1:
+        return objects[0]
+    values: dict[str, list[Schema]] = {}
+    for each in objects:
+        for name, value in each["properties"].items():
+            values.setdefault(name, []).append(value)
+    needed = [
+        set(map(str, own)) if isinstance(own := o.get("required"), list) else set() for o in objects
+    ]
+    forms = " or ".join("{" + ", ".join(each["properties"]) + "}" for each in objects)
+    return {
+        "type": "object",
+        "description": f"Its keys are either {forms}.",
+        "properties": {name: _completed(_one_of(own)) for name, own in values.items()},
+        "required": sorted(set.intersection(*needed)),
+    }
+
+
+def _outline(plain: Schema) -> Any:
+    if isinstance(properties := plain.get("properties"), dict) and properties:
+        return {name: _outline(value) for name, value in properties.items()}
+    return (
+        [_outline(plain["items"])] if "items" in plain else plain.get("enum") or plain.get("type")
+    )
 
 
 def _completed(plain: Schema) -> Schema:
@@ -105,6 +140,8 @@ def _completed(plain: Schema) -> Schema:
         plain.setdefault("type", _TYPE_OF.get(type(values[0]), "string"))
         if plain["type"] != "string":  # the template shows only enums of strings
             notes.append(f"One of: {json.dumps(plain.pop('enum'))}")
+    if "properties" in plain:
+        plain.setdefault("type", "object")
     if plain.get("type") == "object":  # or the template shows keys like `title` as properties
         plain.setdefault("properties", {})
     if notes:

@@ -31,10 +31,17 @@ class CallForm:
 
 
 @dataclass(frozen=True)
+class Turns:
+    open: str
+    close: str
+
+
+@dataclass(frozen=True)
 class Syntax:
     thoughts: tuple[Channel, ...] = ()
     calls: CallForm | None = None
     plain_schemas: bool = False  # its template garbles references and unions
+    turns: Turns | None = None  # its template leaves these unbalanced around calls
 
     @property
     def markers(self) -> list[str]:
@@ -49,6 +56,7 @@ GEMMA = Syntax(
     thoughts=(Channel("<|channel>", "<channel|>", label="thought\n"), THINK_TAGS),
     calls=CallForm("<|tool_call>", "<tool_call|>", '<|"|>', read_gemma_call, inside_gemma_string),
     plain_schemas=True,
+    turns=Turns("<|turn>", "<turn|>\n"),
 )
 
 

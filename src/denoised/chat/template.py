@@ -6,12 +6,33 @@ from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.defaults import DEFAULT_NAMESPACE
+from jinja2.ext import Extension, LoopControlExtension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from denoised.chat.effort import checkpoint
 from denoised.errors import InvalidRequest, StartupError
 
 PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+# Those of llama-server's named templates that a diffusion model uses.
+NAMED_TEMPLATES = {
+    "chatml": (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+    ),
+    "llama3": (
+        "{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
+        "{{ m.content | trim }}<|eot_id|>{% endfor %}"
+        "{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' if add_generation_prompt }}"
+    ),
+    "bailing2": (
+        "{{ '<role>SYSTEM</role>detailed thinking off<|role_end|>'"
+        " if messages[0].role != 'system' }}"
+        "{% for m in messages %}<role>{{ 'HUMAN' if m.role == 'user' else m.role | upper }}</role>"
+        "{{ m.content }}<|role_end|>{% endfor %}"
+        "{{ '<role>ASSISTANT</role>' if add_generation_prompt }}"
+    ),
+}
 
 RESERVED_NAMES = frozenset(
     {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
@@ -24,7 +45,7 @@ class ChatTemplate:
         self.source = source
         # These settings and names are the ones that `transformers` gives to a template.
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[LoopControlExtension, _Generation]
         )
         environment.filters["tojson"] = _to_json
         environment.filters["checkpoint"] = _checkpoint
@@ -49,15 +70,24 @@ class ChatTemplate:
     ) -> list[str]:
         """A part is often a message's own text, which joining would copy."""
         try:
-            return list(
-                self._template.generate(variables, messages=messages, add_generation_prompt=True)
-            )
+            variables = {"add_generation_prompt": True} | variables
+            return list(self._template.generate(variables, messages=messages))
         except Exception as error:
             raise InvalidRequest(
                 "the model's chat template refused these messages",
                 param="messages",
                 detail=str(error)[:500].encode(errors="replace").decode(),
             ) from None
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _stoppable(template: nodes.Template) -> nodes.Template:

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from denoised import __version__
+from denoised.cli.llama_server import translated
 from denoised.cli.options import AuditOptions, BenchOptions, PlanOptions
-from denoised.errors import StartupError
+from denoised.errors import StartupError, UsageError
 from denoised.settings import Settings
 from denoised.settings.flags import Group, add_flags, flags, groups, off_flags
 from denoised.settings.option import Options
@@ -24,18 +25,11 @@ _COMMANDS = {
     "audit": "sum up audit logs",
 }
 _OWN_OPTIONS: dict[str, type[Options]] = {"bench": BenchOptions, "plan": PlanOptions}
-_DRAFT_FLAG = re.compile(
-    r"--(spec-|draft|.*-draft$)|-(md|hfd|hfrd|ngld|cd|td|tbd|devd|ctkd|ctvd|otd|n?cmoed)$"
-)
-
-
-class _UsageError(StartupError):
-    pass
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise _UsageError(f"{message}; see {self.prog} --help")
+        raise UsageError(f"{message}; see {self.prog} --help")
 
 
 def main() -> int:
@@ -50,7 +44,7 @@ def main() -> int:
         return _run(*parse(sys.argv[1:], os.environ))
     except StartupError as error:
         print(f"denoised: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 2 if isinstance(error, _UsageError) else 1
+        return 2 if isinstance(error, UsageError) else 1
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -128,12 +122,15 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, Se
         for name, field in fields.items()
         for each in flags(name, field) + off_flags(name, field)
     ]
+    arguments, notes = translated(arguments, {*known})
+    for note in notes:
+        print(f"denoised: {note}", file=sys.stderr)
     # Check before argparse, which would read llama-server's -md as "-m d".
     for word in arguments[1:]:
         _refuse_if_unknown(word.partition("=")[0], known)
     given, extra = _parser().parse_known_args(arguments)
     if extra:
-        raise _UsageError(f"unexpected argument {extra[0]!r}; name a model with -m or -hf")
+        raise UsageError(f"unexpected argument {extra[0]!r}; name a model with -m or -hf")
     values = vars(given)
     return values.pop("command"), load_settings(values, environment)
 
@@ -155,11 +152,6 @@ def _groups_of(command: str) -> list[Group]:
 
 
 def _refuse_if_unknown(word: str, known: list[str]) -> None:
-    if word in (*known, "-h", "--help") or not re.fullmatch(r"--[\w-]+|-[a-zA-Z]+", word):
+    if word in (*known, "-h", "--help") or not re.fullmatch(r"--[\w.-]+|-[a-zA-Z][a-zA-Z-]*", word):
         return
-    if _DRAFT_FLAG.match(word):
-        raise _UsageError(
-            f"{word} is for a draft model, which speeds up models that write a token at a time; "
-            "a diffusion model already writes many at once, so remove the flag"
-        )
-    raise _UsageError(f"unknown flag {word}; {nearest(word, known)}")
+    raise UsageError(f"unknown flag {word}; {nearest(word, known)}")

@@ -1,5 +1,6 @@
 """All that passes between the HTTP process and the engine's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from denoised.decoding.reply import Draft, FinishReason, TokenLogprobs
@@ -7,7 +8,7 @@ from denoised.decoding.task import Task
 from denoised.engine.decoders import Decoders, ThinkingBudget
 from denoised.errors import DenoisedError, RequestError
 from denoised.footprint import Bytes, Footprint, GpuReading
-from denoised.steps import StepStats
+from denoised.steps import Ints, StepStats
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Load:
     least_free: int = 0  # on each GPU, after a fresh context is made
     batching: bool = True
     decoders: Decoders | None = None  # without it, no grammars and no thinking budgets
+    cache_events: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,24 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class StoredBlocks:
+    names: list[bytes]
+    parent: bytes | None
+    tokens: Ints
+
+
+@dataclass(frozen=True)
+class CacheChanged:
+    stored: Sequence[StoredBlocks] = ()
+    removed: Sequence[bytes] = ()
+    cleared: bool = False
+
+
+@dataclass(frozen=True)
 class Logged:
     level: str
     text: str
 
 
 ToEngine = Load | Start | Cancel
-FromEngine = Planned | Ready | Refused | Progress | Failed | Measured | Logged
+FromEngine = Planned | Ready | Refused | Progress | Failed | Measured | CacheChanged | Logged

@@ -22,7 +22,7 @@ _IMATRIX_NOTE = re.compile(r"(Q\d\w*?)[._-]imat(rix)?$", re.IGNORECASE)
 
 
 def download_gguf(repository: str, quant: str | None, headers_into: Path | None = None) -> Path:
-    """Fetches every part of one quantisation, and returns the first."""
+    """Fetches every part of one quantisation or named file, and returns the first."""
     try:
         # Not list_repo_files, which retries for half a minute when the machine is offline.
         files = hub.HfApi().model_info(repository, timeout=_TIMEOUT_SECONDS).siblings or []
@@ -90,6 +90,8 @@ def _choose(names: list[str], quant: str | None) -> list[str]:
     models: dict[str, list[str]] = {}
     for name in _weights(names):
         models.setdefault(_stem(name), []).append(name)
+    if quant and quant.lower().endswith(".gguf"):
+        return models.get(_stem(quant), [])
     for wanted in (quant,) if quant else _DEFAULT_QUANTS:
         pattern = re.compile(rf"(^|[./_-]){re.escape(wanted)}$", re.IGNORECASE)
         if matching := [s for s in models if pattern.search(s) or pattern.search(_label(s))]:

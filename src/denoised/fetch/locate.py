@@ -11,7 +11,7 @@ def locate(options: ModelOptions, headers_into: Path | None = None) -> Path:
     """Returns the model's path. With `headers_into`, only headers are downloaded, to there."""
     # Importing the hub's client takes longer than loading a small model, so it is done late.
     if options.hf_repo:
-        return _from_hub(options.hf_repo, headers_into)
+        return _from_hub(options.hf_repo, headers_into, options.hf_file)
     if options.model is None:
         from denoised.fetch.starter import starter_path
 
@@ -21,7 +21,7 @@ def locate(options: ModelOptions, headers_into: Path | None = None) -> Path:
     return options.model
 
 
-def _from_hub(name: str, headers_into: Path | None) -> Path:
+def _from_hub(name: str, headers_into: Path | None, file: str | None = None) -> Path:
     from denoised.fetch.hub import download_gguf
 
     repository, quant = resolve(name)
@@ -30,4 +30,4 @@ def _from_hub(name: str, headers_into: Path | None) -> Path:
             f"-hf takes OWNER/REPO[:QUANT] or a short name, not {name!r}; "
             f"the short names are {', '.join(SHORT_NAMES)}"
         )
-    return download_gguf(repository, quant, headers_into)
+    return download_gguf(repository, file or quant, headers_into)

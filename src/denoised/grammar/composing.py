@@ -20,7 +20,7 @@ from denoised.grammar.checks import fault_of, fault_of_part
 from denoised.grammar.constraints import BEGUN, Constraint, Constraints, Grammar
 from denoised.grammar.gemma import Arguments
 from denoised.grammar.rules import LarkRules, literal, one_of
-from denoised.grammar.schemas import prepared
+from denoised.grammar.schemas import Schema, prepared
 
 _ANY_OBJECT = Constraint("json", {"type": "object"}, "tools")
 _LITERAL_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?:#|//).*|/(?:[^/\\\n]|\\.)+/')
@@ -48,11 +48,14 @@ def _compose(
         thought = f"{rules.marker(channel.open)} {rules.define(ending, f'thinking_{index}')}"
     rules.define(thought, "thought")
     answer = rules.part(_part(constraints.answer)) if constraints.answer else "TEXT?"
+    if constraints.must_call and not syntax.calls:
+        tools = constraints.tools.items()
+        answer = one_of(_json_call(rules, name, _schema(each)) for name, each in tools)
     if not (constraints.tools and (form := syntax.calls)):
         rules.define(answer, "body")
         return rules.grammar()
     each_tool = (
-        _call(rules, form, name, constraint or _ANY_OBJECT, own_values)
+        _call(rules, form, name, _schema(constraint), own_values)
         for name, constraint in constraints.tools.items()
     )
     call = rules.define(f"{one_of(each_tool)} {rules.marker(form.close)}")
@@ -67,20 +70,26 @@ def _compose(
     return rules.grammar()
 
 
-def _call(
-    rules: LarkRules, form: CallForm, name: str, constraint: Constraint, own_values: bool
-) -> str:
-    """Matches one tool call, without its opening and closing markers."""
+def _schema(constraint: Constraint | None) -> Schema:
+    constraint = constraint or _ANY_OBJECT
     schema = prepared(replace(constraint, value=constraint.value | {"type": "object"}))
     if schema.get("properties") == {} and not schema.get("required"):
         schema.setdefault("additionalProperties", False)  # a function without parameters
-    if form != JSON_IN_TAGS and own_values and rules.is_token(form.quote):
+    return schema
+
+
+def _call(rules: LarkRules, form: CallForm, name: str, schema: Schema, own_values: bool) -> str:
+    """Matches one tool call, without its opening and closing markers."""
+    if form == JSON_IN_TAGS:
+        return rf'"\n" {_json_call(rules, name, schema)} "\n"'
+    if own_values and rules.is_token(form.quote):
         return f"{literal(f'call:{name}')} {Arguments(rules, form.quote, schema).rule()}"
-    arguments = rules.part({"json_schema": schema})
-    if form != JSON_IN_TAGS:
-        return f"{literal(f'call:{name}')} {arguments}"
-    before = f'\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
-    return rf'{literal(before)} {arguments} "}}\n"'
+    return f"{literal(f'call:{name}')} {rules.part({'json_schema': schema})}"
+
+
+def _json_call(rules: LarkRules, name: str, schema: Schema) -> str:
+    before = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
+    return f'{literal(before)} {rules.part({"json_schema": schema})} "}}"'
 
 
 def _part(constraint: Constraint) -> dict[str, Any]:

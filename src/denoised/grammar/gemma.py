@@ -10,7 +10,7 @@ from denoised.grammar.rules import LarkRules, literal, one_of
 from denoised.grammar.schemas import Schema, lists_its_keys, nodes
 
 _REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
-_BARE_KEY = re.compile(r"[\w.-]+")
+_BARE_KEY = r"""[^\s:,{}\[\]"']+"""  # any other is written as a string
 _NUMBER = r"/-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][+-]?[0-9]{1,2})?/"  # fits a float
 _OF_TYPE = {
     "string": {"minLength", "maxLength"},
@@ -100,7 +100,8 @@ class Arguments:
         values = node.get("additionalProperties", True)
         if node.get("properties") or node.get("required") or values is False:
             return None
-        pair = self._rules.define(f"/[A-Za-z_][A-Za-z0-9_]*:/ {self._value(values)}")
+        key = f'/{_BARE_KEY}:/ | {self._quoted("TEXT?")} ":"'
+        pair = self._rules.define(f"({key}) {self._value(values)}")
         return f'"{{" ({pair} ("," {pair})*)? "}}"'
 
     def _members(self, properties: Schema, required: list[str]) -> str:
@@ -109,7 +110,7 @@ class Arguments:
         for name in sorted(properties, key=str.lower, reverse=True):
             if properties[name] is False:
                 continue
-            key = literal(name) if _BARE_KEY.fullmatch(name) else self._quoted(literal(name))
+            key = literal(name) if re.fullmatch(_BARE_KEY, name) else self._quoted(literal(name))
             member = self._rules.define(f'{key} ":" {self._value(properties[name])} {later}')
             needed = name in required
             first = self._rules.define(member if needed else f"{member} | {first}")

@@ -3,7 +3,11 @@
 import copy
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
+
+import regress
 
 from denoised.errors import InvalidRequest
 from denoised.grammar.checks import fault_of_part
@@ -114,7 +118,13 @@ def _unenforceable(schema: Schema) -> Iterator[tuple[Schema, str, str]]:
 def _well_formed(key: str, value: Any) -> bool:
     if _FRAGILE[key] == "number":
         return type(value) in (int, float)
-    try:
-        return all(map(re.compile, [value] if key == "pattern" else value))
-    except (re.error, TypeError, OverflowError):
-        return False
+    patterns = [value] if key == "pattern" else value
+    return isinstance(patterns, list | dict) and all(map(_is_pattern, patterns))
+
+
+def _is_pattern(text: Any) -> bool:
+    """Whether it is one in JavaScript, whose patterns JSON Schema uses, or in Python."""
+    for compile_ in (regress.Regex, partial(regress.Regex, flags="u"), re.compile):
+        with suppress(regress.RegressError, re.error, TypeError, OverflowError):
+            return bool(compile_(text))
+    return False

@@ -10,7 +10,7 @@ from denoised.chat.tokenizer import Tokenizer
 from denoised.decoding.reply import FinishReason, TokenLogprobs
 from denoised.engine.messages import Progress
 from denoised.errors import GenerationFailed
-from denoised.serving.events import Finish, Logprob, Part, PreviewUpdate
+from denoised.serving.events import Finish, Logprob, Part, PreviewUpdate, PromptRead
 from denoised.serving.prepare import Prepared
 from denoised.serving.preview import Preview
 from denoised.serving.request import Request
@@ -25,10 +25,10 @@ class Choice:
         request: Request,
         tokenizer: Tokenizer,
         trace: ChoiceTrace,
-        publish: Callable[[Part | PreviewUpdate], None],
+        publish: Callable[[Part | PreviewUpdate | PromptRead], None],
     ) -> None:
         self._task, self._parser = prepared.task, prepared.parser
-        self._tokenizer, self._trace = tokenizer, trace
+        self._tokenizer, self._trace, self._publish = tokenizer, trace, publish
         self._must_be_whole = request.parsing.verbatim
         self._outbox = _Outbox(index, request.chunk_chars, publish)
         ends = self._task.traits.end_tokens
@@ -50,13 +50,16 @@ class Choice:
         # A stop text can cut a constrained answer short, which must then not pass for valid.
         whole = (parser.calls or not self._must_be_whole) if parser.stopped else finish == "stop"
         trace.finish_reason = "length" if not whole else "tool_calls" if parser.calls else "stop"
-        self._outbox.finish(trace.finish_reason)
+        self._outbox.finish(Finish(trace.finish_reason, parser.stop))
         trace.clean_chars = self._outbox.answer_chars
 
     async def _read_all(self, job: AsyncIterator[Progress]) -> FinishReason | None:
+        is_first = True
         async for progress in job:
             began, trace = time.monotonic(), self._trace
-            trace.cached_tokens += progress.cached_tokens
+            if is_first:
+                is_first, trace.cached_tokens = False, progress.cached_tokens
+                self._publish(PromptRead(len(self._task.prompt), trace.cached_tokens))
             trace.stats = progress.stats
             for token, logprobs in progress.tokens:
                 self._read(token, logprobs)
@@ -116,9 +119,9 @@ class _Outbox:
                 logprobs = self._due(chunk) if isinstance(chunk, Text) else ()
                 self._publish(Part(self._index, chunk, logprobs))
 
-    def finish(self, reason: str) -> None:
+    def finish(self, finish: Finish) -> None:
         self.flush()
-        self._publish(Part(self._index, Finish(reason)))
+        self._publish(Part(self._index, finish))
 
     def _due(self, sent: Text) -> tuple[Logprob, ...]:
         self.answer_chars += len(sent.text)

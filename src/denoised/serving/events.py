@@ -18,8 +18,17 @@ class Admitted:
 
 
 @dataclass(frozen=True)
+class PromptRead:
+    """A choice has its context. It comes before that choice's first part, other than an echo."""
+
+    tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
 class Finish:
     reason: str
+    stop: str | None = None  # the stop text that ended the answer
 
 
 class Logprob:
@@ -106,6 +115,8 @@ class Usage:
     completion_tokens: int
     reasoning_tokens: int
     steps: int
+    prefill_seconds: float
+    denoising_seconds: float
 
 
-Event = Admitted | Part | PreviewUpdate | Usage
+Event = Admitted | PromptRead | Part | PreviewUpdate | Usage

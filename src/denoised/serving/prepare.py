@@ -5,23 +5,35 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from denoised.admission.sizing import Size, Sizer
 from denoised.chat.parser import ReplyParser
+from denoised.chat.prompts import Chat
 from denoised.decoding.method import Method
-from denoised.decoding.task import Task, Traits
+from denoised.decoding.task import Penalties, Task, Traits
 from denoised.engine.decoders import ThinkingBudget
+from denoised.errors import InvalidRequest
 from denoised.footprint import Bytes
 from denoised.grammar.constraints import Grammar
 from denoised.serving.model import Model
-from denoised.serving.request import Chat, Prompt, Request
+from denoised.serving.request import Prompt, Request
 from denoised.serving.workers import Workers
 from denoised.settings import Settings
 from denoised.settings.server import CHUNK_CHARS
 from denoised.steps import Ints
 from denoised.telemetry.trace import Trace
+
+# The options that no method holds, so that the server's flags have to be applied here.
+_SHARED_OPTIONS = (
+    "seed",
+    "cache_prompt",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
 
 
 @dataclass(frozen=True)
@@ -46,13 +58,17 @@ class Preparer:
     workers: Workers
 
     def with_defaults(self, request: Request) -> Request:
+        if isinstance(chat := request.prompts[0], Chat):
+            request = self._for_chat(request, chat)
         flags, asked, parsing = self.settings, request.allocation, request.parsing
+        budgets = request.thinking_budget, flags.reasoning_budget
         if not parsing.verbatim and flags.reasoning_format in ("none", "deepseek-legacy"):
             inline = flags.reasoning_format == "none"
             parsing = replace(parsing, thoughts="inline" if inline else "both")
         return replace(
             request,
-            options={"seed": flags.seed, "cache_prompt": flags.cache_prompt, **request.options},
+            options={name: getattr(flags, name) for name in _SHARED_OPTIONS} | {**request.options},
+            thinking_budget=min((each for each in budgets if each >= 0), default=-1),
             max_tokens=request.max_tokens or max(flags.max_tokens or 0, 0),
             chunk_chars=request.chunk_chars or max(flags.stream_chunk_chars, 0) or CHUNK_CHARS,
             parsing=parsing,
@@ -69,6 +85,19 @@ class Preparer:
             ),
         )
 
+    def _for_chat(self, request: Request, chat: Chat) -> Request:
+        renderer, parsing = self.model.renderer, request.parsing
+        if chat.continues is None:
+            chat = replace(chat, continues=self.settings.prefill_assistant)
+        parsing = replace(parsing, in_thought=renderer.continues_thought(chat))
+        answer = request.constraints and request.constraints.answer
+        if answer and chat.prefill and chat.prefill["content"] and not parsing.in_thought:
+            message = f"{answer.param}: it binds a whole answer, so none can be continued under it"
+            raise InvalidRequest(message, param=answer.param)
+        if chat.must_call and not renderer.has_tools:
+            parsing = replace(parsing, calls="bare", verbatim=True)
+        return replace(request, prompts=[chat], parsing=parsing)
+
     async def prepare(self, request: Request, cache_owner: str, trace: Trace) -> list[Prepared]:
         """Takes a request that has its defaults. It only writes to the trace."""
         model, options = self.model, request.options
@@ -84,8 +113,14 @@ class Preparer:
         trace.tokenising_seconds = time.monotonic() - began
         trace.facts, trace.seed = method.audit_facts(), seed
         trace.prompt_tokens = sum(len(tokens) + len(suffix) for tokens in prompts)
-        model.known(list(request.penalties.bias), "logit_bias")
-        may_be_cut = bool(grammar) or self.settings.reasoning_budget >= 0
+        model.known(list(request.logit_bias), "logit_bias")
+        penalties = Penalties(
+            options["presence_penalty"] or 0,
+            options["frequency_penalty"] or 0,
+            options["repetition_penalty"] or 1,
+            request.logit_bias,
+        )
+        may_be_cut = bool(grammar) or request.thinking_budget >= 0
         extra, room = method.extra_tokens(len(suffix), may_be_cut=may_be_cut), self.room()
         caches = (
             method.prefix_unit and self.settings.cache_ram and options["cache_prompt"] is not False
@@ -100,7 +135,7 @@ class Preparer:
                 seed,
                 method,
                 self.traits,
-                request.penalties,
+                penalties,
                 request.top_logprobs,
                 repeatable=repeatable,
                 cache_owner=cache_owner if caches else None,
@@ -120,8 +155,10 @@ class Preparer:
         model, tokenizer = self.model, self.model.tokenizer
         # Enough to tell by how much a prompt is too long, without reading megabytes of it.
         at_most = 2 * max(self.sizer.longest, self.sizer.model_tokens)
-        prompts = [model.encode(prompt, at_most) for prompt in request.prompts]
-        suffix = tokenizer.encode(request.suffix, add_bos=False, at_most=at_most)
+        texts: list[Any] = [*request.prompts, request.suffix]
+        *given, after = tokenizer.markers.escape(texts) if request.is_text else texts
+        prompts = [model.encode(prompt, at_most) for prompt in given]
+        suffix = tokenizer.encode(after, add_bos=False, at_most=at_most)
         echoes = [
             "" if not request.echo else given if isinstance(given, str) else tokenizer.decode(ids)
             for given, ids in zip(request.prompts, prompts, strict=True)
@@ -139,11 +176,13 @@ class Preparer:
             inside = model.syntax.thoughts.index(parser.thinking)
             task = replace(task, grammar=grammar.starting(inside_thought=inside))
         elif grammar:
-            may_think = not flags.raw and isinstance(prompt, Chat) and model.may_think(prompt)
+            may_think = (
+                not flags.raw and isinstance(prompt, Chat) and model.renderer.may_think(prompt)
+            )
             start = grammar.starting(may_think=may_think and not parser.has_thought)
             task = replace(task, grammar=start)
-        if syntax and flags.reasoning_budget >= 0:
-            budget = flags.reasoning_budget, flags.reasoning_budget_message
+        if syntax and request.thinking_budget >= 0:
+            budget = request.thinking_budget, flags.reasoning_budget_message
             answer = grammar.starting() if grammar else None
             thinking = ThinkingBudget(*budget, request.parsing, answer)
         return Prepared(task, size, thinking, parser)

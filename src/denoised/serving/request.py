@@ -6,16 +6,8 @@ from typing import Any
 
 from denoised.admission.sizing import Allocation
 from denoised.chat.parser import ParseOptions
-from denoised.decoding.task import Penalties
+from denoised.chat.prompts import Chat
 from denoised.grammar.constraints import Constraints
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]]  # each has a name, a description and parameters
-    variables: dict[str, Any]  # for the template
-
 
 Prompt = Chat | str | list[int]
 
@@ -29,7 +21,7 @@ class Request:
     allocation: Allocation
     max_tokens: int
     choices: int  # for each prompt
-    penalties: Penalties
+    logit_bias: dict[int, float]
     top_logprobs: int | None
     echo: bool
     parsing: ParseOptions
@@ -37,6 +29,8 @@ class Request:
     chunk_chars: int
     constraints: Constraints | None = None
     suffix: str = ""
+    is_text: bool = False  # markers in the prompts and the suffix are plain text
+    thinking_budget: int = -1  # in tokens; -1 is no limit
     diffusing: bool = False
     timeout: float = 0  # seconds from its arrival; 0 is no limit
     large: bool = False  # its body is, and so is worked on alone

@@ -18,7 +18,7 @@ from denoised.engine.client.engine import Engine
 from denoised.engine.messages import Start
 from denoised.errors import ClientLeft, DeadlineExceeded, RequestError, as_request_error
 from denoised.serving.choice import Choice
-from denoised.serving.events import Admitted, Event, Finish, Part, PreviewUpdate, Usage
+from denoised.serving.events import Admitted, Event, Finish, Part, Usage
 from denoised.serving.prepare import Prepared, Preparer
 from denoised.serving.request import Request
 from denoised.telemetry.recorder import Recorder
@@ -114,7 +114,7 @@ class Run:
                 "try --reasoning on"
             )
 
-    def _publish(self, event: Part | PreviewUpdate) -> None:
+    def _publish(self, event: Event) -> None:
         if isinstance(event, Part) and not isinstance(event.content, Finish):
             self._trace.first_text_at = self._trace.first_text_at or time.monotonic()
             self.on_part(event)
@@ -128,5 +128,6 @@ class Run:
         error = as_request_error(failure) if failure else None
         trace = self._trace
         tokens = trace.prompt_tokens, trace.cached_tokens, trace.output_tokens
-        self._events.put_nowait(error or Usage(*tokens, trace.reasoning_tokens, trace.stats.steps))
+        work = trace.stats.steps, trace.stats.prefill_seconds, trace.stats.denoising_seconds
+        self._events.put_nowait(error or Usage(*tokens, trace.reasoning_tokens, *work))
         self._recorder.closed(trace, error)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import structlog
 
 from denoised.admission.monitor import Monitor
+from denoised.chat.template import PLAIN_TEMPLATE
 from denoised.errors import (
     Draining,
     FileOverwritten,
@@ -19,6 +20,7 @@ from denoised.errors import (
 from denoised.fetch.catalogue import suggestion
 from denoised.footprint import HOST
 from denoised.serving.backlog import Backlog
+from denoised.serving.kv_events import CacheEvents
 from denoised.serving.request import Request
 from denoised.serving.run import Run
 from denoised.serving.state import ServerState, load_state
@@ -44,6 +46,8 @@ class Service:
         self.recorder = Recorder(settings, self._monitor)
         self.workers = Workers(settings)
         self.backlog = Backlog(settings.max_unsent_mb)
+        endpoint = settings.kv_events
+        self._cache_events = CacheEvents(settings, endpoint) if endpoint else None
         self.loaded = asyncio.Event()
         self._state: ServerState | None = None
         self._runs: set[Run] = set()
@@ -76,7 +80,10 @@ class Service:
             waiting.cancel()
         gc.collect()
         gc.freeze()  # a collection holds the GIL, and need not go through all that was loaded
-        waking = asyncio.create_task(state.queue.keep_waking())
+        tasks: list[asyncio.Task[Any]] = [asyncio.create_task(state.queue.keep_waking())]
+        if events := self._cache_events:
+            state.engine.on_cache_change = events.publish
+            tasks.append(asyncio.create_task(events.replay()))
         try:
             self.recorder.server_started(state.accounting, port)
             self.loaded.set()
@@ -88,9 +95,12 @@ class Service:
             await asyncio.sleep(_EXPLAINING_SECONDS)
             raise
         finally:
-            waking.cancel()
+            for task in tasks:
+                task.cancel()
             await self.drain(0)
             await state.engine.stop()
+            if events:
+                events.close()
 
     async def drain(self, seconds: float) -> None:
         """Refuses new and queued requests, and gives running ones this long to finish."""
@@ -147,7 +157,7 @@ def _greet(settings: Settings, state: ServerState, url: str) -> None:
     planned, budget = state.planned, state.accounting.budget
     if not settings.on_loopback and not (settings.api_key or settings.api_key_file):
         log.warning(f"anyone who can reach {url} can use it; set --api-key")
-    if not state.model.description.chat_template and not settings.chat_template_file:
+    if settings.chat_template and state.model.template.source == PLAIN_TEMPLATE:
         log.warning("the model has no chat template; chats become lines of 'role: content'")
     asked = min(settings.max_concurrent, LARGEST_POOL)
     if settings.context_pool_size is None and budget.pool_size < asked:
@@ -165,5 +175,7 @@ def _greet(settings: Settings, state: ServerState, url: str) -> None:
         f"{', '.join(planned.gpu_layers) or 'the CPU'}{kernels}; "
         f"{budget.pool_size} warm contexts of {budget.pool_tokens} tokens)"
     )
+    if settings.kv_events and not state.preparer.method.prefix_unit:
+        log.warning("this model has no prompt cache, so --kv-events has no blocks to publish")
     if settings.playground and url.startswith("http"):  # a replica has only a name
         log.info(f"open {url}/ in a browser to watch it write")

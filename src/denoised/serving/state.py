@@ -137,7 +137,8 @@ def _load(settings: Settings, budget: Budget, model: Model) -> Load:
     checks = settings.gpu_memory_guard and settings.post_context_memory_check
     least_free = budget.margin // 2 if checks else 0
     clear, batching = settings.context_pool_clear, settings.cont_batching
-    return Load(budget.pool_size, budget.pool_tokens, clear, least_free, batching, model.decoders())
+    pool = budget.pool_size, budget.pool_tokens
+    return Load(*pool, clear, least_free, batching, model.decoders(), bool(settings.kv_events))
 
 
 async def _in_background(work: Callable[[], Result]) -> Result:

@@ -8,6 +8,8 @@ from denoised.settings.option import Also, Options
 
 MOST_TOKENS = 1 << 31
 
+RepetitionPenalty = Annotated[float | None, Also("--repeat-penalty"), Field(ge=0.01, le=10)]
+
 
 class DecodingOptions(Options):
     """Decoding"""
@@ -15,7 +17,7 @@ class DecodingOptions(Options):
     preset: Literal["exact", "balanced", "fast"] | None = None
     """`exact` is the reference sampler, and the others trade some quality for
     speed. Options that are given with it win. Unset is `balanced`."""
-    seed: Annotated[int | None, Field(ge=-(1 << 63), lt=1 << 64)] = None
+    seed: Annotated[int | None, Also("-s"), Field(ge=-(1 << 63), lt=1 << 64)] = None
     """The same seed gives the same reply. Unset or -1 is a fresh one for each request."""
     temperature: Annotated[float | None, Also("--temp"), Field(ge=0, le=10)] = None
     """Masked models: 0 takes the likeliest token. Unset is the family's own."""
@@ -25,6 +27,12 @@ class DecodingOptions(Options):
     """Masked models: draw from this many likeliest tokens. 0 or -1 is all."""
     min_p: Annotated[float | None, Field(ge=0, le=1)] = None
     """Masked models: leave out tokens that are less likely than this share of the best."""
+    presence_penalty: Annotated[float | None, Field(ge=-2, le=2)] = None
+    """Taken from the logit of each token that the reply already has. Unset is 0."""
+    frequency_penalty: Annotated[float | None, Field(ge=-2, le=2)] = None
+    """The same, once for each time that it has the token. Unset is 0."""
+    repetition_penalty: RepetitionPenalty = None
+    """Divides the logits of the tokens in the prompt and the reply. Unset is 1."""
     diffusion_steps: Annotated[int | None, Field(ge=1, le=1 << 16)] = None
     """Masked models: the most steps for a whole reply. Unset is one a token (RND1: 256)."""
     ranking: Literal["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"] | None = None

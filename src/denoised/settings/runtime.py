@@ -66,7 +66,7 @@ class RuntimeOptions(Options):
     cpu_kernels: Literal["auto", "avx512", "avx2", "ggml"] = "auto"
     """The CPU's kernels for quantised weights. `auto` is the fastest of ours that the processor
     has, and `ggml` turns ours off."""
-    repack: bool | None = None
+    repack: Annotated[bool | None, Also(off="-nr")] = None
     """Copy weights in host memory into the layout that the CPU multiplies fastest. Unset does so
     where that is faster. Off serves them from the mapped file, unpinned, with ggml's kernels."""
     load_timeout: Annotated[float, Field(gt=0)] = 600

@@ -25,9 +25,13 @@ class HttpOptions(Options):
     """The address to listen on."""
     port: Annotated[int, Also(env="LLAMA_ARG_PORT"), Field(ge=0, le=65535)] = 8081
     """The port to listen on. 0 takes any free one."""
-    http_worker_threads: Annotated[int, Field(ge=0, le=1024)] = 0
+    api_prefix: Annotated[
+        str, Also(env="LLAMA_ARG_API_PREFIX", metavar="/PATH"), Field(pattern=r"^(/[\w.~-]+)*/?$")
+    ] = ""
+    """Serve every route under this path too."""
+    http_worker_threads: Annotated[int, Also("--threads-http"), Field(ge=0, le=1024)] = 0
     """Threads for tokenising and other blocking work. 0 is 4."""
-    playground: Annotated[bool, Also(off="--no-webui")] = True
+    playground: Annotated[bool, Also("--webui --ui", off="--no-webui --no-ui")] = True
     """Serve the page at `/`."""
     streaming: bool = True
     """When off, a request with `stream` gets a 400."""
@@ -35,7 +39,7 @@ class HttpOptions(Options):
     """The most characters in one chunk of a stream."""
     sse_ping_interval: Annotated[float, Field(gt=0)] = 10
     """Seconds between a stream's keep-alive comments. After three, it gets an empty chunk."""
-    client_timeout: Annotated[float, Field(gt=0)] = 60
+    client_timeout: Annotated[float, Also("-to --timeout"), Field(gt=0)] = 60
     """Seconds that a client has to send a whole request, or to take what we have written."""
     keep_alive_timeout: Annotated[int, Field(ge=1)] = 75
     """Seconds that an idle connection stays open. Keep it above your proxy's."""
@@ -60,7 +64,9 @@ class AccessOptions(Options):
     """Keys that clients must send. Other users of the host can read a flag, so prefer a file."""
     api_key_file: Annotated[Path | None, Also(env="LLAMA_ARG_API_KEY_FILE")] = None
     """A key on each line, and after a space the label that audit records give it."""
-    cors_origin: Annotated[list[str], Also(metavar="URL,..."), LISTED] = Field(default_factory=list)
+    cors_origin: Annotated[list[str], Also("--cors-origins", metavar="URL,..."), LISTED] = Field(
+        default_factory=list
+    )
     """Origins whose pages may call the server, or `*`."""
     allowed_host: Annotated[list[str], Also(metavar="NAME,..."), LISTED] = Field(
         default_factory=list
@@ -88,4 +94,11 @@ class LogOptions(Options):
     audit_memory_pressure: bool = True
     """Add readings of memory to each record of the long form."""
     audit_log: Path | None = None
-    """Append audit records to this file, as well as to stderr."""
+    """Append audit records to this file. They also go to stderr, unless that is a terminal."""
+    kv_events: Annotated[str | None, Also(metavar="ENDPOINT")] = None
+    """Publish the prompt cache's events on this ZeroMQ endpoint, such as `tcp://*:5557`. They hold
+    the prompts' token ids. It needs the `events` extra."""
+    kv_events_topic: str = ""
+    """Their topic."""
+    kv_events_replay: Annotated[str | None, Also(metavar="ENDPOINT")] = None
+    """Listen here for subscribers that ask for events which they have missed."""

@@ -20,7 +20,11 @@ _PREFIX = "DENOISED_"
 # What Kubernetes injects for any Service whose name starts with "denoised".
 _INJECTED = re.compile(r".*(_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)|_PORT=(tcp|udp|sctp)://)")
 # The options of a pair set the same thing, so overriding either one drops both.
-_RIVALS = ({"model", "hf_repo"}, {"bytes_per_token", "token_memory_kb"})
+_RIVALS = (
+    {"model", "hf_repo"},
+    {"bytes_per_token", "token_memory_kb"},
+    {"chat_template_file", "chat_template_text"},
+)
 
 _NAMES = {
     spelling[2:].replace("-", "_"): name
@@ -47,6 +51,10 @@ def load_settings(from_flags: Mapping[str, Any], environment: Mapping[str, str])
         raise _ill_typed(error, merged) from None
     if settings.model and settings.hf_repo:
         raise StartupError("-m and -hf both name a model; give one of them")
+    if settings.hf_file and not settings.hf_repo:
+        raise StartupError("--hf-file needs the repository too; give it with -hf")
+    if settings.kv_events_replay and not settings.kv_events:
+        raise StartupError("--kv-events-replay needs --kv-events too")
     if settings.context_pool_strict and settings.context_pool_size == 0:
         raise StartupError("--context-pool-strict needs a pool; raise --context-pool-size")
     return settings
@@ -74,8 +82,12 @@ def options_named(values: Mapping[str, Any], source: str) -> dict[str, Any]:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    found = get_close_matches(word, list(known), n=1, cutoff=0.4)
-    return f"did you mean {found[0]}?" if found else "see denoised serve --help"
+    def bare(name: str) -> str:  # what all names start with would make any two look alike
+        return name.removeprefix(_PREFIX).lstrip("-")
+
+    names = {bare(name): name for name in known}
+    found = get_close_matches(bare(word), names, n=1, cutoff=0.75)
+    return f"did you mean {names[found[0]]}?" if found else "see denoised serve --help"
 
 
 def _from_environment(environment: Mapping[str, str]) -> Source:

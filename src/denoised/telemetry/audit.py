@@ -6,7 +6,7 @@ from typing import Any
 
 import structlog
 
-from denoised.telemetry.logs import stderr
+from denoised.telemetry.logs import on_terminal, stderr
 from denoised.telemetry.sink import LineSink
 
 FORMAT_VERSION = 1
@@ -17,7 +17,8 @@ class _Destinations:
         self.file = LineSink(path) if path else None
 
     def info(self, line: str) -> None:
-        stderr().write(f"[audit] {line}", is_record=True)
+        if not on_terminal():  # there a request is one readable line
+            stderr().write(f"[audit] {line}", is_record=True)
         if self.file:
             self.file.write(line, is_record=True)
 

@@ -1,6 +1,7 @@
 """The server's own log, for people: ours, uvicorn's and the engine's, all on stderr."""
 
 import logging
+import os
 from functools import cache
 
 import structlog
@@ -11,6 +12,11 @@ from denoised.telemetry.sink import LineSink
 @cache
 def stderr() -> LineSink:
     return LineSink()
+
+
+@cache
+def on_terminal() -> bool:
+    return os.isatty(2)
 
 
 class _Handler(logging.Handler):

@@ -64,7 +64,7 @@ class Recorder:
         """Writes a request's closing record. Later calls for it do nothing."""
         if not self._open.pop(trace.id, None):
             return
-        trace.closed_at = time.monotonic()
+        trace.closed_at, trace.error = time.monotonic(), error.message if error else ""
         _count(self.metrics, trace, error)
         if error:
             self._write("request_error", trace, partial(self._failure, trace, error))

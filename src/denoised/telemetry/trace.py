@@ -75,6 +75,7 @@ class Trace:
     admission: Moment | None = None
     first_text_at: float | None = None
     closed_at: float | None = None
+    error: str = ""
 
     @property
     def seconds(self) -> float:

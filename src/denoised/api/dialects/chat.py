@@ -14,8 +14,9 @@ from denoised.api.dialects.messages import Conversation, Effort, Message, Tool, 
 from denoised.api.http.bodies import Items
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought
+from denoised.chat.prompts import Chat
 from denoised.serving.events import Part
-from denoised.serving.request import Chat, Request
+from denoised.serving.request import Request
 
 
 class ChatPromptBody(Conversation):

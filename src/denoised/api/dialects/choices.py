@@ -29,7 +29,7 @@ class ChoicesWriter(Writer):
             "model": model,
         }
         self._unfinished = set(range(len(request.prompts) * request.choices))
-        self._last: Json = {}
+        self.last_chunk: Json = {}
 
     @abstractmethod
     def message(self, parts: list[Part]) -> Json:
@@ -69,7 +69,7 @@ class ChoicesWriter(Writer):
         if self._unfinished:
             yield Frame(chunk)
         else:
-            self._last = chunk  # held back, because the usage may have to go in it
+            self.last_chunk = chunk  # held back, because the usage may have to go in it
 
     def keep_alive(self) -> Frame:
         index = min(self._unfinished, default=0)
@@ -87,7 +87,7 @@ class ChoicesWriter(Writer):
 
     def _closing(self, usage: Json) -> Iterator[Frame]:
         # Without stream_options the usage stands where llama-diffusion-http put it.
-        yield Frame(self._last if self._options else self._last | {"usage": usage})
+        yield Frame(self.last_chunk if self._options else self.last_chunk | {"usage": usage})
         if self._includes_usage:
             yield Frame(self.envelope([]) | {"usage": usage})
         yield Frame("[DONE]")

@@ -1,4 +1,4 @@
-"""POST /v1/completions and POST /completion: a raw prompt, with no template."""
+"""POST /v1/completions and /v1/fim/completions: a raw prompt, with no template."""
 
 from array import array
 from collections import Counter
@@ -9,7 +9,7 @@ from pydantic import PlainValidator
 
 from denoised.api.dialects.choices import ChoicesWriter
 from denoised.api.dialects.dialect import Json, logprobs_in, spelled, text_in
-from denoised.api.dialects.fields import ChoicesBody, TokenCount, TopCount, named
+from denoised.api.dialects.fields import ChoicesBody, TopCount
 from denoised.api.http.bodies import is_tokens
 from denoised.api.http.replies import Mapped
 from denoised.chat.parser import Text
@@ -62,11 +62,6 @@ class CompletionBody(ChoicesBody):
         return replace(request, suffix=self.suffix)
 
 
-class PlainCompletionBody(CompletionBody):
-    max_tokens: TokenCount = named("n_predict", "max_tokens")
-    """The output limit. Zero or less is the server's default."""
-
-
 class CompletionWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
@@ -102,5 +97,16 @@ class CompletionWriter(ChoicesWriter):
         return {"logprobs": found}
 
 
-class PlainCompletionWriter(CompletionWriter):
-    chunk_object = "text_completion.chunk"
+class FimWriter(CompletionWriter):
+    """Clients of Mistral's route read the text where a chat has it."""
+
+    def message(self, parts: list[Part]) -> Json:
+        choice = super().message(parts)
+        return choice | {"message": {"role": "assistant", "content": choice["text"]}}
+
+    def delta(self, part: Part | None) -> Json:
+        choice = super().message([part] if part else [])
+        return choice | {"delta": {"content": choice["text"]}}
+
+    def replacement(self, answer: str, thought: str, parts: list[Part]) -> Json:
+        return super().message(parts) | {"text": answer, "delta": {"content": answer}}

@@ -18,15 +18,14 @@ from denoised.admission.sizing import Allocation
 from denoised.api.dialects.constraints import Constrained, Format
 from denoised.api.http.bodies import Items, RequestModel
 from denoised.chat.parser import ParseOptions
-from denoised.decoding.task import Penalties
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint, Constraints
 from denoised.serving.request import Prompt, Request
-from denoised.settings.decoding import MOST_TOKENS, DecodingOptions
+from denoised.settings.decoding import MOST_TOKENS, DecodingOptions, RepetitionPenalty
 
 TokenCount = Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]
 TopCount = Annotated[int | None, Field(ge=0, le=20)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stops = Items[Annotated[str, Field(max_length=1024)]]
 
 _MOST_BIASES = 4096
 _NO_TOOLS = Constraints(None, {})
@@ -76,15 +75,13 @@ class GenerationBody(Constrained, DecodingOptions):
     max_tokens: TokenCount = named("max_tokens", "n_predict")
     """The same. Zero or less is the server's default."""
     stop: Annotated[
-        Items[Annotated[str, Field(max_length=1024)]],
+        Stops,
         BeforeValidator(_one_or_many, json_schema_input_type=str | list[str]),
     ] = Field(default_factory=list)
     """The answer ends before the first of these texts."""
-    presence_penalty: Penalty = 0
-    frequency_penalty: Penalty = 0
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] = Field(
-        1, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
+    repetition_penalty: RepetitionPenalty = named("repetition_penalty", "repeat_penalty")
+    thinking_budget_tokens: TokenCount = named("thinking_budget_tokens", "thinking_token_budget")
+    """A thought is ended after this many tokens. It cannot lengthen `--reasoning-budget`."""
     logit_bias: Annotated[
         dict[int, float], PlainValidator(_biases, json_schema_input_type=dict[str, float])
     ] = Field(default_factory=dict)
@@ -136,7 +133,7 @@ class GenerationBody(Constrained, DecodingOptions):
     ) -> Request:
         newer = self.max_completion_tokens
         constraints = replace(tools, answer=self.answer_constraint())
-        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
+        budget = self.thinking_budget_tokens
         sizes = self.n_ctx, self.processing_tokens, self.n_batch, self.n_ubatch
         n_ctx, processing, n_batch, n_ubatch = map(_positive, sizes)
         headroom = -1 if self.ctx_headroom_tokens is None else max(self.ctx_headroom_tokens, 0)
@@ -148,7 +145,8 @@ class GenerationBody(Constrained, DecodingOptions):
             ),
             max_tokens=_positive(self.max_tokens if newer is None else newer),
             choices=self.choices,
-            penalties=Penalties(*penalties, self.logit_bias),
+            logit_bias=self.logit_bias,
+            thinking_budget=-1 if budget is None else budget,
             top_logprobs=top_logprobs,
             echo=echo,
             parsing=ParseOptions(

@@ -1,19 +1,27 @@
 """Messages and tools, as the chat dialects share them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
+import structlog
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, ValidationInfo
 
 from denoised.api.http.bodies import Items, JsonBudget, RequestModel
 from denoised.api.http.json_text import read_json
 from denoised.chat.calls import NAME_CHARACTER
+from denoised.chat.prompts import Chat
 from denoised.chat.template import RESERVED_NAMES
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint, Constraints
-from denoised.serving.request import Chat
 
+log = structlog.get_logger()
+
+_HOSTED = re.compile(
+    "web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|computer|"
+    "mcp|custom|local_shell|shell|bash|text_editor|memory|apply_patch|tool_search"
+)
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _OTHER_PARTS = (
     "image_url",
@@ -22,6 +30,7 @@ _OTHER_PARTS = (
     "input_audio",
     "audio",
     "file",
+    "document",
     "input_file",
     "video_url",
 )
@@ -40,7 +49,7 @@ def _text_of(part: Any) -> str:
 
 
 def _as_text(content: Any) -> Any:
-    return "".join(map(_text_of, content)) if isinstance(content, list) else content
+    return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
 
 
 def _as_object(arguments: Any, info: ValidationInfo) -> Any:
@@ -49,10 +58,11 @@ def _as_object(arguments: Any, info: ValidationInfo) -> Any:
     raw = arguments.encode()
     if isinstance(info.context, JsonBudget):
         info.context.take(raw)
-    try:
-        return read_json(raw or b"{}")
-    except ValueError:
-        raise ValueError("Input should be a JSON object") from None
+    with suppress(ValueError):
+        if isinstance(parsed := read_json(raw.strip() or b"{}"), dict):
+            return parsed
+    # To refuse a call that was cut short would refuse every later turn of its conversation too.
+    return {"unparsed_arguments": arguments}
 
 
 def _plain_variables(variables: dict[str, Any]) -> dict[str, Any]:
@@ -141,6 +151,10 @@ class Conversation(RequestModel):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Variables = Field(default_factory=dict)
     """Small variables for the template, such as `enable_thinking`."""
+    continue_final_message: bool | None = None
+    """The reply goes on from a last assistant message, and does not open a new turn."""
+    add_generation_prompt: bool | None = None
+    """False does the same."""
 
     def chat(
         self, messages: Sequence[Message], functions: Sequence[Function], effort: Effort | None
@@ -148,8 +162,21 @@ class Conversation(RequestModel):
         thinking = {} if effort is None else {"enable_thinking": effort != "none"}
         shown = [] if self.tool_choice == "none" else functions
         tools = [each.model_dump(exclude={"strict"}) for each in shown]
-        variables = thinking | self.chat_template_kwargs
-        return Chat([each.for_template() for each in messages], tools, variables)
+        variables, calls = thinking | self.chat_template_kwargs, self.calls(functions)
+        continues, last = self.continue_final_message, messages[-1]
+        if last.role == "assistant" and not last.tool_calls:
+            if continues is None and self.add_generation_prompt is not None:
+                continues = not self.add_generation_prompt
+        elif continues:
+            param = "continue_final_message"
+            message = f"{param}: the last message must be the assistant's, and have no calls"
+            raise InvalidRequest(message, param=param)
+        elif self.add_generation_prompt is False:
+            variables["add_generation_prompt"] = False
+        must_call = tuple(calls.tools) if calls.must_call else ()
+        return Chat(
+            [each.for_template() for each in messages], tools, variables, must_call, continues
+        )
 
     def calls(self, functions: Sequence[Function]) -> Constraints:
         if self.tool_choice == "none":
@@ -173,3 +200,9 @@ def require_content(messages: Sequence[Message]) -> None:
         if message.role not in ("assistant", "tool") and "content" not in message.model_fields_set:
             param = f"messages[{index}].content"
             raise InvalidRequest(f"{param}: Field required", param=param)
+
+
+def log_left_out(kinds: Iterable[str]) -> None:
+    """Only names that we know are logged, as a tool's type is the user's text."""
+    if names := {known[0] if (known := _HOSTED.match(kind)) else "other" for kind in kinds}:
+        log.info(f"left out tools that this server cannot run: {', '.join(sorted(names))}")

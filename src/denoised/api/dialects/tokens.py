@@ -1,4 +1,4 @@
-"""POST /tokenize, /detokenize and /apply-template, as llama-server has them."""
+"""The routes that only render and tokenise: llama-server's, and those that count a prompt."""
 
 import sys
 from array import array
@@ -6,8 +6,11 @@ from typing import ClassVar
 
 from pydantic import StrictInt
 
+from denoised.api.dialects.anthropic.body import MessagesBody
 from denoised.api.dialects.chat import ChatPromptBody
 from denoised.api.dialects.dialect import Json
+from denoised.api.dialects.fields import GenerationBody
+from denoised.api.dialects.responses.body import ResponsesBody
 from denoised.api.http.bodies import Items, RequestModel, within
 from denoised.api.http.replies import Joined, Mapped
 from denoised.chat.effort import windows
@@ -54,9 +57,30 @@ class ApplyTemplateBody(ChatPromptBody):
     param: ClassVar[str] = "messages"
 
     def answer(self, model: Model, settings: Settings) -> Answer:
-        parts = model.render(self.to_chat())
+        parts = model.renderer.render(self.to_chat())
         prompt = Joined(map(model.tokenizer.markers.unescape, windows(*parts)))
         return {"prompt": prompt}, sum(map(sys.getsizeof, parts))
+
+
+class _Counted(GenerationBody):
+    param: ClassVar[str] = "messages"
+
+    def answer(self, model: Model, settings: Settings) -> Answer:
+        count = len(model.encode(self.to_request().prompts[0], settings.max_json_values + 1))
+        within(settings, "max_json_values", count, self.param)
+        return {"input_tokens": count}, 0
+
+
+class CountMessagesBody(MessagesBody, _Counted):
+    pass
+
+
+class CountResponsesBody(ResponsesBody, _Counted):
+    param: ClassVar[str] = "input"
+
+    def answer(self, model: Model, settings: Settings) -> Answer:
+        reply, kept = super().answer(model, settings)
+        return {"object": "response.input_tokens"} | reply, kept
 
 
 def _piece(data: bytes) -> str | list[int]:

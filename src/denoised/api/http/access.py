@@ -59,7 +59,13 @@ class Access:
         self._settings = settings
         self._keys = keys
         self._refused = refused
-        self._open = {"/health", "/livez", *page, *["/metrics"] * settings.public_metrics}
+        self._open = {
+            "/health",
+            "/v1/health",
+            "/livez",
+            *page,
+            *["/metrics"] * settings.public_metrics,
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -23,6 +23,7 @@ _LISTS = {
     "input": "max_messages",
     "tools": "max_tools",
     "stop": "max_stops",
+    "stop_sequences": "max_stops",
     "prompt": "max_prompts",
 }
 

@@ -36,7 +36,8 @@ class RequestIds:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["x-request-id"] = name
+                # Anthropic's SDK reads the second.
+                MutableHeaders(scope=message).update({"x-request-id": name, "request-id": name})
             await send(message)
 
         return await self._app(scope, receive, send_with_id)

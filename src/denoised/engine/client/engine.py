@@ -7,6 +7,7 @@ from typing import NoReturn, TypeVar
 from denoised import system
 from denoised.engine.client.child import Child
 from denoised.engine.messages import (
+    CacheChanged,
     Cancel,
     Failed,
     FromEngine,
@@ -50,6 +51,7 @@ class Engine:
         self._measured = measured
         self._jobs: dict[int, asyncio.Queue[Progress | RequestError]] = {}
         self._idle = True
+        self.on_cache_change: Callable[[CacheChanged], None] = lambda _: None
         self.ready = False
         self.has_served = False  # this process has finished a job
 
@@ -100,12 +102,15 @@ class Engine:
 
     async def serve(self) -> NoReturn:
         """Passes news to the jobs until the engine is lost."""
+        self.on_cache_change(CacheChanged(cleared=True))  # routers may know an earlier engine's
         try:
             while True:
                 news = await self._watch()
                 if isinstance(news, Measured):
                     self._idle = news.idle and not self._jobs
                     self._measured(news.gpus, news.cache_bytes)
+                elif isinstance(news, CacheChanged):
+                    self.on_cache_change(news)
                 elif isinstance(news, Progress | Failed) and news.job in self._jobs:
                     inbox = self._jobs[news.job]
                     inbox.put_nowait(news.error if isinstance(news, Failed) else news)

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from cachetools import LRUCache
@@ -23,7 +23,8 @@ def _cost(size: int) -> int:
 
 
 class HostBlocks:
-    def __init__(self) -> None:
+    def __init__(self, evicted: Callable[[bytes], None] = lambda _: None) -> None:
+        self._evicted = evicted
         self._blocks = LRUCache[Key, Halves](math.inf, lambda block: _cost(block.nbytes))
         self._limit = 0
 
@@ -74,4 +75,5 @@ class HostBlocks:
 
     def _shrink(self, size: int) -> None:
         while self.size > size:
-            self._blocks.popitem()
+            (name, _), _ = self._blocks.popitem()
+            self._evicted(name)

@@ -50,7 +50,7 @@ class Job:
         task, done, stats = self.start.task, self.segment, self._stats
         self.layers_done = 0
         if done.is_prefill and done.start < len(task.prompt):
-            self._cache.keep(self._names, self.context, done.kv_length)
+            self._cache.keep(self._names, self.context, task.prompt[: done.kv_length])
         following = advance(self._steps, output)
         self.is_sound = not done.is_prefill
         self.spent(time.monotonic() - began)

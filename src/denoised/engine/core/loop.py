@@ -25,6 +25,7 @@ class Loop:
         cancelled: Callable[[], Set[int]] = frozenset,
         *,
         batching: bool,
+        cache_events: bool = False,
     ) -> None:
         """`cancelled` is called during a step, for the jobs whose `Cancel` waits to be handled."""
         self._backend = backend
@@ -38,7 +39,7 @@ class Loop:
         )
         self._running: list[int] = []
         backend.abort = lambda: bool(self._running) and cancelled() >= set(self._running)
-        self.cache = PromptCache()
+        self.cache = PromptCache(reports_changes=cache_events)
 
     @property
     def busy(self) -> bool:

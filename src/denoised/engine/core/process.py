@@ -77,7 +77,15 @@ def main(pipe: Pipe, stderr: socket.socket, plan: Callable[[], Backend], longest
     try:
         backend, inbox = plan(), _Inbox(pipe)
         load, pool = _start(pipe, send, backend, longest)
-        loop = Loop(backend, pool, send, load.decoders, inbox.cancelled, batching=load.batching)
+        loop = Loop(
+            backend,
+            pool,
+            send,
+            load.decoders,
+            inbox.cancelled,
+            batching=load.batching,
+            cache_events=load.cache_events,
+        )
         _serve(inbox, loop, backend, send)
     except DenoisedError as error:
         send(Refused(error))
@@ -110,6 +118,8 @@ def _serve(inbox: _Inbox, loop: Loop, backend: Backend, send: Callable[[FromEngi
         if time.monotonic() - measured_at >= _MEASURE_SECONDS or cache_size != loop.cache.size:
             send(Measured(backend.placement.readings(), not loop.busy, loop.cache.size))
             measured_at, cache_size = time.monotonic(), loop.cache.size
+        if change := loop.cache.take_changes():
+            send(change)
         backend.threads = min(most_threads, idle.count())
         if message := inbox.take(0 if loop.busy or loop.cache.has_backlog else _MEASURE_SECONDS):
             loop.handle(message)

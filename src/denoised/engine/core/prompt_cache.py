@@ -8,9 +8,12 @@ an edited prompt loses only the blocks from the edit on.
 import hashlib
 import time
 from collections import deque
+from collections.abc import Iterable
 from itertools import takewhile
 
+from denoised.engine.core.cache_changes import CacheChanges
 from denoised.engine.core.host_blocks import BLOCK_TOKENS, HostBlocks
+from denoised.engine.messages import CacheChanged
 from denoised.footprint import rounded_up
 from denoised.runtime.backend import Context
 from denoised.runtime.kv_cache import KVCache
@@ -33,8 +36,9 @@ def block_names(owner: str, tokens: Ints, causal_block: int = 1) -> list[bytes]:
 
 
 class PromptCache:
-    def __init__(self) -> None:
-        self._host = HostBlocks()
+    def __init__(self, *, reports_changes: bool = False) -> None:
+        self._changes = CacheChanges() if reports_changes else None
+        self._host = HostBlocks(lambda name: self._dropped([name]))
         self._held: dict[Context, list[bytes]] = {}  # the least recently used first
         self._backlog: deque[tuple[KVCache, int, range]] = deque()
         self._seconds = 0.0  # that downloads may take
@@ -81,10 +85,12 @@ class PromptCache:
             self._held[context] = names[:count]
         return count * BLOCK_TOKENS
 
-    def keep(self, names: list[bytes], context: Context, prefilled: int) -> None:
+    def keep(self, names: list[bytes], context: Context, prefilled: Ints) -> None:
         """Notes new blocks. Call it after each chunk, before a sliding window overwrites them."""
-        if not (isinstance(context, KVCache) and (held := names[: prefilled // BLOCK_TOKENS])):
+        if not (isinstance(context, KVCache) and (held := names[: len(prefilled) // BLOCK_TOKENS])):
             return
+        if self._changes:
+            self._changes.kept(held, prefilled)
         is_new = len(held) > len(self._held.get(context, []))
         self._held[context], layout = held, context.layout
         if not context.storage.on_gpus:  # beside a CPU's prefill, the copy costs next to nothing
@@ -106,6 +112,7 @@ class PromptCache:
         if (names := self._held.pop(context, None)) and stays:
             self._held[context] = names
             return True
+        self._dropped(reversed(names or []))
         self._backlog = deque(each for each in self._backlog if each[0] is not context)
         return False
 
@@ -125,6 +132,17 @@ class PromptCache:
             self._host.download(context, self._held[context], window, blocks)
             if not (self._backlog and self._backlog[0][0] is context):
                 self._host.touch(self._held[context], context.layout)
+
+    def take_changes(self) -> CacheChanged | None:
+        return self._changes.take(self._missing) if self._changes else None
+
+    def _dropped(self, names: Iterable[bytes]) -> None:
+        if self._changes:
+            self._changes.dropped(names)
+
+    def _missing(self, names: Iterable[bytes]) -> list[bytes]:
+        held = {name for each in self._held.values() for name in each}
+        return [name for name in names if name not in held and (name, 0) not in self._host]
 
     def _shared(self, names: list[bytes], context: Context) -> int:
         pairs = zip(names, self._held.get(context, []), strict=False)

@@ -1,12 +1,10 @@
 """Reads a request for a response as the chat that it stands for."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
-import structlog
 from pydantic import BeforeValidator, Field
 
 from denoised.api.dialects.constraints import Format
@@ -20,18 +18,13 @@ from denoised.api.dialects.messages import (
     Effort,
     Function,
     Message,
+    log_left_out,
 )
 from denoised.api.http.bodies import Items, JsonBudget, RequestModel, validated
 from denoised.chat.calls import NAME_CHARACTER
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
 from denoised.serving.request import Request
-
-log = structlog.get_logger()
-
-_HOSTED = re.compile(
-    r"(web_search|file_search|code_interpreter|image_generation|computer|mcp|custom|local_shell|shell|apply_patch|tool_search)"
-)
 
 
 def _as_items(value: Any) -> Any:
@@ -101,7 +94,8 @@ class ResponsesBody(Conversation, GenerationBody):
     top_logprobs: TopCount = None
     include: Items[str] = Field(default_factory=list)
     metadata: dict[str, Any] | None = None
-    truncation: Literal["disabled"] = "disabled"
+    truncation: Literal["disabled", "auto"] = "disabled"
+    """A prompt is never cut: under both, one that is too long is a 400."""
     _json_budget: JsonBudget | None = None
 
     def model_post_init(self, json_budget: JsonBudget | None) -> None:
@@ -139,10 +133,9 @@ class ResponsesBody(Conversation, GenerationBody):
             for each in space.tools if space else [tool]:
                 if (kind := each.get("type", "function")) == "function":
                     yield space.name if space else None, validated(Function, each, "tools", index)
-                else:  # only names that we know are logged: the type is the user's text
-                    left_out.add(known[0] if (known := _HOSTED.match(str(kind))) else "other")
-        if left_out:
-            log.info(f"left out tools that this server cannot run: {', '.join(sorted(left_out))}")
+                else:
+                    left_out.add(str(kind))
+        log_left_out(left_out)
 
     def _messages(self) -> list[Message]:
         messages = [Message(role="system", content=self.instructions)] if self.instructions else []
@@ -155,17 +148,18 @@ class ResponsesBody(Conversation, GenerationBody):
             return messages[-1]
 
         for index, item in enumerate(self.input):
-            match item.get("type", "message"):
+            match item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"):
                 case "message":
                     said = validated(_Said, item, "input", index)
-                    if said.role == "assistant":
-                        own_turn().content += said.content
+                    if said.role == "assistant" and not own_turn().content:
+                        own_turn().content = said.content
                     else:
                         messages.append(Message(role=said.role, content=said.content))
                 case "reasoning":
                     thought = validated(_Thought, item, "input", index)
                     parts = thought.content or thought.summary
-                    own_turn().reasoning_content = "".join(part.text for part in parts)
+                    text = "\n".join(part.text for part in parts)
+                    messages.append(Message(role="assistant", reasoning_content=text))
                 case "function_call":
                     call = validated(
                         _FunctionCall, item, "input", index, json_budget=self._json_budget
@@ -182,6 +176,12 @@ class ResponsesBody(Conversation, GenerationBody):
                     )
                 case "web_search_call":
                     pass
+                case "item_reference":
+                    param = f"input[{index}]"
+                    advice = "set `store: false`, so that the client sends the items themselves"
+                    raise InvalidRequest(
+                        f"{param}: this server stores no items; {advice}", param=param
+                    )
                 case _:
                     param = f"input[{index}].type"
                     kinds = "message, reasoning, function_call or function_call_output"

@@ -1,0 +1,183 @@
+"""Reads a request of the Messages API as the chat that it stands for."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from denoised.api.dialects.constraints import Format
+from denoised.api.dialects.fields import GenerationBody, Stops
+from denoised.api.dialects.messages import (
+    Call,
+    Called,
+    Content,
+    Conversation,
+    Effort,
+    Function,
+    Message,
+    Variables,
+    log_left_out,
+)
+from denoised.api.http.bodies import Items, RequestModel, validated
+from denoised.errors import InvalidRequest
+from denoised.grammar.constraints import Constraint
+from denoised.serving.request import Request
+from denoised.settings.decoding import MOST_TOKENS
+
+# Claude Code starts its system prompt with such a block. It differs in every request, so it would
+# defeat the prompt cache.
+_BILLING_HEADER = "x-anthropic-billing-header"
+
+
+def _as_blocks(value: Any) -> Any:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+Blocks = Annotated[
+    Items[dict[str, Any]],
+    BeforeValidator(_as_blocks, json_schema_input_type=str | list[dict[str, Any]]),
+]
+
+
+class Turn(RequestModel):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+
+
+class _Text(RequestModel):
+    text: str
+
+
+class _Thought(RequestModel):
+    thinking: str
+
+
+class _ToolUse(RequestModel):
+    id: str = ""
+    name: str
+    input: dict[str, Any] = Field(default_factory=dict)
+
+
+class _ToolResult(RequestModel):
+    tool_use_id: str = ""
+    content: Content = ""
+    is_error: bool = False
+
+
+class _Tool(Function):
+    parameters: dict[str, Any] = Field(default_factory=dict, validation_alias="input_schema")
+
+
+class MessagesToolChoice(RequestModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(RequestModel):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, Field(ge=-1, le=MOST_TOKENS)] = -1
+    display: str = "summarized"
+
+
+class OutputConfig(RequestModel):
+    format: Format | None = None
+
+
+class MessagesBody(GenerationBody):
+    unsupported: ClassVar[dict[str, str]] = GenerationBody.unsupported | {
+        "mcp_servers": "this server runs no tools; the client has to",
+        "thread": "this server stores nothing; send the whole conversation in `messages`",
+        "compaction": "this server does not summarise; the client has to",
+        "container": "this server runs no code",
+        "diffusing": "only chat and completions stream the canvas",
+    }
+
+    messages: Annotated[Items[Turn], Field(min_length=1)]
+    """The reply continues a last message that is the assistant's."""
+    system: Blocks = Field(default_factory=list)
+    tools: Items[dict[str, Any]] = Field(default_factory=list)
+    """Those that Anthropic defines, such as `web_search`, are left out."""
+    tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
+    stop_sequences: Stops = Field(default_factory=list)
+    thinking: Thinking | None = None
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: Format | None = None
+    """The older name of `output_config.format`."""
+    chat_template_kwargs: Variables = Field(default_factory=dict)
+
+    def to_request(self) -> Request:
+        choice, thinking = self.tool_choice, self.thinking
+        choices = {"any": "required", "tool": {"name": choice.name}}
+        conversation = Conversation.model_validate(
+            {
+                "tool_choice": choices.get(choice.type, choice.type),
+                "parallel_tool_calls": not choice.disable_parallel_tool_use,
+                "chat_template_kwargs": self.chat_template_kwargs,
+            }
+        )
+        effort: Effort | None = None
+        if thinking:
+            effort = "none" if thinking.type == "disabled" else "high"
+        functions, messages = self._functions(), list(self._messages())
+        chat = replace(conversation.chat(messages, functions, effort), continues=True)
+        request = self.request_for([chat], tools=conversation.calls(functions))
+        stops = [*request.parsing.stops, *filter(None, self.stop_sequences)]
+        return replace(
+            request,
+            parsing=replace(request.parsing, stops=stops),
+            thinking_budget=thinking.budget_tokens if thinking else request.thinking_budget,
+        )
+
+    def format_constraints(self) -> list[Constraint]:
+        given = self.output_config.format or self.output_format
+        return given.as_constraints("output_config.format") if given else []
+
+    def _functions(self) -> list[Function]:
+        kinds = [str(tool.get("type") or "custom") for tool in self.tools]
+        log_left_out(kind for kind in kinds if kind != "custom")
+        return [
+            validated(_Tool, tool, "tools", index)
+            for index, (tool, kind) in enumerate(zip(self.tools, kinds, strict=True))
+            if kind == "custom"
+        ]
+
+    def _messages(self) -> Iterator[Message]:
+        texts = [validated(_Text, each, "system", i).text for i, each in enumerate(self.system)]
+        if texts := [text for text in texts if not text.startswith(_BILLING_HEADER)]:
+            yield Message(role="system", content="\n".join(texts))
+        for index, turn in enumerate(self.messages):
+            yield from _messages_of(turn, index)
+
+
+def _messages_of(turn: Turn, index: int) -> Iterator[Message]:
+    """A result is a message of its own, between the texts before and after it."""
+    texts, thoughts, calls, has_results = list[str](), list[str](), list[Call](), False
+    for position, block in enumerate(turn.content):
+        place: tuple[str | int, ...] = "messages", index, "content", position
+        match block.get("type"), turn.role:
+            case "text", _:
+                texts.append(validated(_Text, block, *place).text)
+            case "thinking", "assistant":
+                thoughts.append(validated(_Thought, block, *place).thinking)
+            case "redacted_thinking", "assistant":
+                pass  # only Anthropic can read it
+            case "tool_use", "assistant":
+                use = validated(_ToolUse, block, *place)
+                calls.append(Call(id=use.id, function=Called(name=use.name, arguments=use.input)))
+            case "tool_result", "user":
+                result, has_results = validated(_ToolResult, block, *place), True
+                if texts:
+                    yield Message(role="user", content="\n".join(texts))
+                    texts.clear()
+                content = "Error: " * result.is_error + result.content
+                yield Message(role="tool", content=content, tool_call_id=result.tool_use_id)
+            case kind, _:
+                param = f"messages[{index}].content[{position}].type"
+                own = "thinking or tool_use" if turn.role == "assistant" else "tool_result"
+                message = f"{param}: this model reads text only, so it should be text or {own}"
+                raise InvalidRequest(message, param=param, detail=f"it is {kind!s:.40}")
+    if texts or not has_results:
+        text, thought = "\n".join(texts), "\n".join(thoughts)
+        yield Message(role=turn.role, content=text, reasoning_content=thought, tool_calls=calls)

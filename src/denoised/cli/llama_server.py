@@ -1,0 +1,155 @@
+"""llama-server's flags that are no options of ours: each is rewritten, accepted or refused."""
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from denoised.errors import UsageError
+
+_DRAFT_FLAG = re.compile(
+    r"--(spec-|no-spec-|draft|.*-draft$|lookup-cache)"
+    r"|-(md|hfd|hfrd|ngld|cd|td|tbd|devd|ctkd|ctvd|otd|n?cmoed|Cr?b?d|lc[sd])$"
+)
+_DRAFT_REASON = (
+    "it is for a draft model, which speeds up models that write a token at a time; "
+    "a diffusion model already writes many at once"
+)
+_VERBOSE = ("-v", "--verbose", "--log-verbose")
+
+# Why each changes nothing here. A flag that ends in = takes a value: any, or one of those after it.
+_ACCEPTED = {
+    "chat templates are always Jinja": "--jinja",
+    "a context is never shifted": "--no-context-shift --keep=",
+    "tokens are sampled on the device where they can be": "-bs --backend-sampling",
+    "the weights are always read in at start-up": "--mmap --no-mmap",
+    "contexts are always warmed up": "--warmup --no-warmup",
+    "the KV cache is always F16": "-ctk=f16 --cache-type-k=f16 -ctv=f16 --cache-type-v=f16",
+    "a layer's KV cache is always on that layer's device": "-kvo --kv-offload",
+    "--threads serves for prompts too": "-tb= --threads-batch=",
+    "ggml's threads keep their own way of waiting": "--poll= --poll-batch=",
+    "each request has its own context, and the prompt cache decides what is kept": (
+        "-kvu --kv-unified -no-kvu --no-kv-unified --swa-full --cache-reuse= -sps= "
+        "--slot-prompt-similarity= -ctxcp= --ctx-checkpoints= --swa-checkpoints= -cms= "
+        "--checkpoint-min-step= --cache-idle-slots --no-cache-idle-slots -dt= --defrag-thold="
+    ),
+    "/memory tells what /slots would": "--slots --no-slots",
+    "memory is always planned before loading, and -ngl auto fits the layers": "-fit= --fit=",
+    "the model reads text only": (
+        "--no-mmproj --mmproj-auto --no-mmproj-auto --mmproj-offload --no-mmproj-offload"
+    ),
+    "the log has one format": (
+        "--log-colors= --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps "
+        "--no-log-jsonl --perf --no-perf"
+    ),
+    "that feature is not here to turn off": (
+        "--no-escape -no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy "
+        "--no-skip-chat-parsing --no-models-autoload --no-cors-credentials --no-reasoning-preserve "
+        "--mirostat=0 --dry-multiplier=0|0.0 --xtc-probability=0|0.0 --typical=1|1.0 "
+        "--typical-p=1|1.0 --dynatemp-range=0|0.0"
+    ),
+}
+# Why each cannot be honoured. A name that ends in * stands for all that start so.
+_REFUSED = {
+    "this server does not lock pages in memory; turn swap off to the same end": "--mlock",
+    "the KV cache is always F16; a smaller -c saves memory": "-ctk -ctv --cache-type-*",
+    "a layer's KV cache is always on that layer's device": "-nkvo --no-kv-offload",
+    "tensors are placed by layer; use -ngl, --cpu-moe or --n-cpu-moe": (
+        "-ot --override-tensor -ncffn --n-cpu-ffn --moe-cache-* --no-host"
+    ),
+    "memory is planned with -ngl auto, -c and --memory-safety-margin-mb": (
+        "-fitt -fitc --fit-* --kv-unified-per-slot"
+    ),
+    "the weights are loaded in one way only": "-lm --load-mode -lzm --lazy-mode -dio --direct-io",
+    "a prompt that is too long is refused, and never cut": "--context-shift",
+    "only Jinja templates are run; --chat-template takes a few names": "--no-jinja",
+    "set CPUs and priorities from outside, with taskset, numactl or nice": (
+        "-C -Cr -Cb -Crb --cpu-mask* --cpu-range* --cpu-strict* --prio* --numa"
+    ),
+    "the model's shape and RoPE come from its file": "--rope-* --yarn-* --override-kv",
+    "adapters are not applied to the whole model; merge it into the file": (
+        "--lora* --control-vector*"
+    ),
+    "a model comes from -m or -hf, one for each server": (
+        "-mu --model-url -dr --docker-repo --ple --shard --models-* --tags -cl --cache-list "
+        "--fim-* --gpt-oss-* --vision-* --embd-gemma-default"
+    ),
+    "set HF_TOKEN, as other users of the host can read a flag": "-hft --hf-token",
+    "set HF_HUB_OFFLINE=1": "--offline",
+    "denoised check tests a file's tensors": "--check-tensors",
+    "this sampler is not here; there are --temp, --top-k, --top-p, --min-p and the penalties": (
+        "--samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --xtc-* --typical* "
+        "--dry-* --adaptive-* --dynatemp-* --mirostat* --repeat-last-n --ignore-eos"
+    ),
+    "each request gives its own, as `logit_bias`, `grammar`, `json_schema` or `stop`": (
+        "-l --logit-bias --grammar* -j -jf --json-schema* -r --reverse-prompt"
+    ),
+    "use --reasoning, --reasoning-format or --chat-template-kwargs": (
+        "--reasoning-effort --reasoning-preserve --skip-chat-parsing"
+    ),
+    "a diffusion model fills a hole in place, with no tokens for infill": "--spm-infill",
+    "this server reads and writes text only": (
+        "-mm -mmu -mmdev --mmproj* --image-* --mtmd-* --video-* --media-* --tts-* --pooling "
+        "--embedding* --embd-* --rerank*"
+    ),
+    "this server runs no tools; the client has to": (
+        "--tools* --allow-unauthenticated-tools --mcp-* -ag --agent --ui-mcp-* --webui-mcp-*"
+    ),
+    "the playground is built in, and has no settings on the server": (
+        "--path --ui-config* --webui-config* --connect*"
+    ),
+    "only the origins can be chosen, with --cors-origin": (
+        "--cors-methods --cors-headers --cors-credentials"
+    ),
+    "the log goes to stderr; see --log-level, --log-raw and --audit-log": (
+        "--log-file --log-disable --log-jsonl --log-prompts-dir --log-verbosity -lv --verbosity"
+    ),
+    "a server has its port to itself, keeps its model loaded, and is set up only at its start": (
+        "--reuse-port --sleep-idle-seconds --props --slot-save-path"
+    ),
+    "it is for llama.cpp's own command line": "-e --escape --completion-bash --usage",
+}
+
+
+def translated(arguments: list[str], ours: set[str]) -> tuple[list[str], list[str]]:
+    """Returns the arguments in our own terms, and a note on each that was left out."""
+    kept, notes, words = list[str](), list[str](), list(reversed(arguments))
+    while words:
+        word = words.pop()
+        flag, equals, value = word.partition("=")
+        is_followed = bool(words) and not re.match("-[-a-zA-Z]", words[-1])
+        if flag == "--chat-template" and (equals or is_followed):
+            kept.append(f"--chat-template-text={value if equals else words.pop()}")
+        elif word in ("-fa", "--flash-attn") and not is_followed:
+            kept.append("--flash-attn=on")
+        elif word in _VERBOSE:
+            kept.append("--log-level=debug")
+        elif flag in ours or not re.fullmatch(r"--[\w.-]+|-[a-zA-Z][a-zA-Z-]*", flag):
+            kept.append(word)
+        elif accepted := _accepted(flag, value if equals else words[-1] if is_followed else None):
+            reason, takes_value = accepted
+            notes.append(f"{flag} changes nothing here: {reason}")
+            if takes_value and not equals and is_followed:
+                words.pop()
+        elif reason := _refusal(flag):
+            raise UsageError(f"{flag} cannot be honoured: {reason}. Remove the flag")
+        else:
+            kept.append(word)
+    return kept, notes
+
+
+def _entries(table: dict[str, str]) -> Iterator[tuple[str, str]]:
+    return ((entry, reason) for reason, entries in table.items() for entry in entries.split())
+
+
+def _accepted(flag: str, value: str | None) -> tuple[str, bool] | None:
+    for entry, reason in _entries(_ACCEPTED):
+        name, equals, values = entry.partition("=")
+        if name == flag and (not values or value in values.split("|")):
+            return reason, bool(equals)
+    return None
+
+
+def _refusal(flag: str) -> str:
+    if _DRAFT_FLAG.match(flag):
+        return _DRAFT_REASON
+    return next((reason for name, reason in _entries(_REFUSED) if fnmatchcase(flag, name)), "")
