@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gguf
 
-from scripts.ggufs import gemma, tiny
+from scripts.ggufs import blocks, gemma, tiny
 
 Tensor = tuple[str, *tuple[int, ...]]  # a type, then a shape in ggml's order
 
@@ -86,7 +86,7 @@ MASKED = {
     "RND1": Masked("rnd1", 151936, 40960, 48, 2048, 768, 32, 4, 128, types=("Q8_0", "Q8_0")),
 }
 GEMMA = "DiffusionGemma"
-NAMES = [GEMMA, *MASKED]
+NAMES = [GEMMA, *MASKED, *blocks.PUBLISHED]
 
 
 def write_masked(path: Path, model: Masked, *, sparse: bool = False) -> Path:
@@ -104,6 +104,8 @@ def model_file(name: str, folder: Path, *, sparse: bool = False) -> Path:
         unfinished = path.with_suffix(".partial")
         if name == GEMMA:
             gemma.write(unfinished, sparse=sparse)
+        elif name in blocks.PUBLISHED:
+            blocks.PUBLISHED[name].write(unfinished, sparse=sparse)
         else:
             write_masked(unfinished, MASKED[name], sparse=sparse)
         unfinished.replace(path)

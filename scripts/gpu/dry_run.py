@@ -64,6 +64,9 @@ STEPS = [
     Case("LLaDA-8B", "4090", options={"n_gpu_layers": 16}),
     Case("LLaDA-MoE", requests=4),
     Case("Dream-7B", requests=4),
+    Case("LLaDA2.0-mini", requests=4),
+    *(Case("LLaDA2.2-mini", requests=count) for count in (1, 16)),
+    *(Case("Nemotron-3B", requests=count) for count in (1, 16)),
 ]
 PROMPTS = [
     Case("Dream-7B", "4090:12000"),
@@ -75,6 +78,8 @@ PROMPTS = [
     Case("RND1", "4090,4090"),
     Case("RND1", "h100"),
     Case(GEMMA, "4090"),
+    Case("LLaDA2.2-mini", "4090"),
+    Case("Nemotron-3B", "4090:12000"),
 ]
 
 
@@ -145,7 +150,7 @@ def _tasks(model: Description, settings: Settings) -> Iterator[Task]:
         prompt, limit = np.full(rng.integers(40, 300), 300, np.int32), 256
         if method.uses_mask_token:  # a trained model settles some three tokens a step
             limit = int(rng.integers(64, 257))
-            method = method.with_options({"diffusion_steps": limit // 3})
+            method = method.with_options({"diffusion_steps": limit // 3, "block_steps": 11})
         yield Task(prompt, limit, 0, method, traits, repeatable=False)
 
 

@@ -22,6 +22,7 @@ class Attention(Enum):
     BIDIRECTIONAL = auto()  # every row sees the first `kv_length` positions
     CAUSAL = auto()  # prefill: a row sees its own causal block, and all before it
     CANVAS = auto()  # every row sees the prefix and all the other rows
+    BLOCK = auto()  # a row sees the prefix, and the rows up to its `last_visible`
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Segment:
     sampling: SampleSpec | None = None  # of those rows; None leaves only their logits to read
     conditioned: bool = False  # add the soft embeddings that the last step kept
     causal_block: int = 1  # with causal attention, rows see each other in blocks of this many
+    last_visible: Ints | None = None  # for each row, an index into `tokens`; None is the last
+    drafting: bool = False  # the draft adapter applies, if the model has one
 
     @property
     def positions(self) -> Ints:

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from denoised.chat.calls import ToolCall, read_gemma_call, read_json_call
 from denoised.chat.parser import ParseOptions, ReplyParser, Text, Thought
+from denoised.chat.schemas import text_parameters
 from denoised.chat.syntax import GEMMA, syntax_of
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
+from scripts.ggufs.tiny import write_masked
 
 Q = '<|"|>'
 QWEN = syntax_of("<think> <tool_call>")
@@ -176,3 +178,31 @@ def test_the_same_holds_in_json(words, slip, meant):
         *meant,
         {"b": 1},
     ]
+
+
+def test_llada22s_calls(tmp_path):
+    syntax = syntax_of("<|tool_call_begin|>")
+    path = write_masked(tmp_path / "m.gguf", user_defined=[m for m in syntax.markers if m != '"'])
+    words, (begin, middle, end) = Tokenizer(Vocabulary(path, "llada")), syntax.calls.section
+    calls = (
+        f'<|tool_call_begin|>functions.a.b:{i}{middle}{{"n": {i}}}<|tool_call_end|>' for i in (0, 1)
+    )
+    parser = ReplyParser(words, syntax, ParseOptions(calls="many"))
+    pieces = parser.feed(words.encode(f"So{begin}{''.join(calls)}{end}", add_bos=False))
+    assert pieces + parser.finish() == [
+        Text("So"),
+        ToolCall("a.b", '{"n": 0}'),
+        ToolCall("a.b", '{"n": 1}'),
+    ]
+
+
+def test_tagged_calls_take_their_types_from_the_schema(words):
+    types = {"code": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "n": {"type": "integer"}}
+    texts = text_parameters([{"name": "f", "parameters": {"properties": types}}])
+    written = {"code": "12", "n": "12", "list": "[True]", "note": "a\n</tool_call> b"}
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in written.items())
+    tokens = words.encode(
+        f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>", add_bos=False
+    )
+    found = parse(words, syntax_of("<tool_call><function="), tokens, text_parameters=texts)
+    assert found == ("", "", [written | {"n": 12, "list": [True]}])

@@ -1,6 +1,7 @@
 """Agents' histories, through each kind of chat template."""
 
 import re
+from functools import partial
 from itertools import count, pairwise
 from pathlib import Path
 
@@ -33,6 +34,7 @@ KINDS = [
     "google-gemma-4-31B-it",
     "Qwen-Qwen2.5-7B-Instruct",
     "Qwen-Qwen3-0.6B",
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
     "chatml",
     "strict",
 ]
@@ -153,7 +155,7 @@ def test_a_late_system_message_leaves_the_earlier_turns_alone(render):
     "field", [{"continue_final_message": True}, {"add_generation_prompt": False}]
 )
 def test_a_last_assistant_message_is_continued(render, field):
-    question = [said("user", "Hi")]
+    question, render = [said("user", "Hi")], partial(render, reasoning_effort="none")
     assert render([*question, said("assistant", "Well, ")], **field) == render(question) + "Well, "
 
 

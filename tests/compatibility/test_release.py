@@ -1,5 +1,6 @@
 """What users saw of a release, and what they stored with it, still holds. More may be added."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -23,6 +24,12 @@ def lost(recorded, found, path=""):
     return [] if recorded == found else [f"{path} was {recorded!r}, and is {found!r}"]
 
 
+def by_index(text):
+    """Parses a reply or a chunk, with its choices as a mapping that `lost` looks into."""
+    payload = json.loads(text or "{}")
+    return payload | {"choices": dict(enumerate(payload.get("choices", [])))}
+
+
 def test_the_comparison_allows_more_and_nothing_else():
     assert lost({"a": [1], "b": 2}, {"a": [0, 1], "b": 2, "c": 3}) == []
     assert len(lost({"a": [1], "b": {"c": 2}, "d": 3}, {"a": [], "b": {"c": 1}})) == 3
@@ -38,7 +45,15 @@ def test_flags_variables_and_the_builder():
 
 @pytest.mark.parametrize(("form", "flags"), [("summary", []), ("full", ["--audit-full"])])
 def test_routes_bytes_keys_and_metrics(tmp_path, form, flags):
-    assert lost(RECORDED[form], observe.of_the_api(tmp_path, *flags)) == []
+    recorded, found = copy.deepcopy(RECORDED[form]), observe.of_the_api(tmp_path, *flags)
+    for exchanges in filter(None, (each.get("exchanges") for each in (recorded, found))):
+        for name in ("fim", "plain stream"):  # these have gained keys, so their bytes differ
+            status, kind, body = json.loads(exchanges[name])
+            frames = [
+                by_index(each) for each in body.removesuffix("data: [DONE]\n\n").split("data: ")
+            ]
+            exchanges[name] = {"head": f"{status} {kind} {len(frames)}", **dict(enumerate(frames))}
+    assert lost(recorded, found) == []
 
 
 @pytest.mark.parametrize("family", ["llada", "llada-moe", "dream", "rnd1", "diffusion-gemma"])

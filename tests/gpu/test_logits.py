@@ -12,7 +12,7 @@ from denoised.models import llada
 from denoised.models.description import describe
 from denoised.runtime.graph import ROPE_HALVES
 from denoised.steps import sample
-from scripts.ggufs import gemma, published
+from scripts.ggufs import blocks, gemma, published
 from scripts.ggufs.gemma_layout import Sizes
 from scripts.ggufs.tiny import MASK, write_masked
 from scripts.support.backends import decoder_for, full_pass, loaded, some_tokens
@@ -20,7 +20,8 @@ from tests.support import mixes
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
 
 MASKED = ["llada", "llada-moe", "dream", "rnd1"]
-DENSE, CANVAS = ["llada", "dream"], "diffusion-gemma"
+DENSE, CANVAS = ["llada", "dream", "mistral3"], "diffusion-gemma"
+BLOCK = ["2.0", "2.2", "mistral3"]
 PLACEMENTS = {
     "full": {"n_gpu_layers": 99},
     "no flash": {"n_gpu_layers": 99, "flash_attn": "off"},
@@ -52,6 +53,9 @@ def assert_close(record_property):
 
 def tasks(model):
     family, size = model.file.architecture, len(model.file.metadata["tokenizer.ggml.tokens"])
+    if model.family.method.prefix_unit and family != CANVAS:
+        yield from block_tasks(model.family.method, size)
+        return
     canvas = family == CANVAS
     traits = Traits(
         size,
@@ -68,10 +72,24 @@ def tasks(model):
         yield Task(prompt, 32 if canvas else 8, seed, sampler, traits, penalties, top_logprobs=3)
 
 
-def errors_of_each_step(path, placement):
+def block_tasks(method, size):
+    traits = Traits(size, frozenset(), MASK, step_rows=64)
+    for seed, length in enumerate((5, 37, 101)):
+        options = {
+            "temperature": 0.8 * seed,
+            "block_steps": 2,
+            "edit_threshold": 1,
+            "draft_length": 3 + seed,
+        }
+        own = method.with_options(options | {"self_speculation": method.causal and seed > 0})
+        limit = 4 if own.self_speculation else 40
+        yield Task(some_tokens(length, size, seed), limit, seed, own, traits, top_logprobs=3)
+
+
+def errors_of_each_step(path, placement, **options):
     """Three requests share each step. The CPU's choices lead both, so a tie cannot part them."""
     errors, agreements = [], []
-    usual = {"tokens": 512, "step_rows": 40, "threads": 1, "max_concurrent": 16}
+    usual = {"tokens": 512, "step_rows": 40, "threads": 1, "max_concurrent": 16} | options
     with loaded(path, **usual) as (cpu, _), loaded(path, **usual, **placement) as (gpu, _):
         assert gpu.placement.gpus and not cpu.placement.gpus
         decoders = [decoder_for(task).steps() for task in tasks(describe(path))]
@@ -112,6 +130,23 @@ def cases(quick):
 def test_every_step_equals_the_cpus(tmp_path, assert_close, family, placement):
     path = RANDOM_CANVAS if family == CANVAS else write_masked(tmp_path / "m.gguf", family)
     assert_close(errors_of_each_step(path, PLACEMENTS[placement]), family)
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [pytest.param(each, marks=[pytest.mark.quick] * (each == "full")) for each in PLACEMENTS],
+)
+@pytest.mark.parametrize("kind", BLOCK)
+def test_every_step_of_a_block_model_equals_the_cpus(
+    tmp_path, monkeypatch, assert_close, kind, placement
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    write, options = blocks.write_llada2, {}
+    if kind == "mistral3":
+        write, options = blocks.write_nemotron, {"draft_adapter": tmp_path}
+        blocks.write_adapter(tmp_path)
+    path = write(tmp_path / "m.gguf", kind)
+    assert_close(errors_of_each_step(path, PLACEMENTS[placement], step_rows=256, **options), kind)
 
 
 def write_narrow(path, family):

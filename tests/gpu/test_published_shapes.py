@@ -28,7 +28,7 @@ def test_no_operation_falls_back_to_the_cpu(published_file, name, flash):
     ids=str,
 )
 @pytest.mark.parametrize(
-    "name", [pytest.param(published.GEMMA, marks=pytest.mark.quick), *published.MASKED]
+    "name", [pytest.param(published.GEMMA, marks=pytest.mark.quick), *published.NAMES[1:]]
 )
 def test_an_imagined_gpu_needs_no_less_than_this_one(gpu, published_file, name, options):
     def needs(device):

@@ -51,7 +51,7 @@ def test_every_route_but_the_probes_and_the_page_needs_a_key(locked):
     ]:
         for headers in ({}, bearer("key-on"), bearer("key-one1"), {"authorization": "key-one"}):
             status = locked.http.request(method, path, headers=headers).status_code
-            is_open = path in ("/health", "/livez", "/") or path.startswith("/page/")
+            is_open = path in ("/health", "/v1/health", "/livez", "/") or path.startswith("/page/")
             assert status == (200 if is_open else 401), path
         assert locked.http.request(method, path, headers=bearer("key-two")).status_code != 401
 

@@ -30,9 +30,7 @@ def test_temperature_zero_and_a_seed_on_a_canvas_model(toy):
 
 def test_text_parts_give_the_same_prompt_in_any_role(toy):
     messages = [{"role": "system", "content": "Be brief."}, *CASES["result"]["request"]["messages"]]
-    parts = [
-        m | {"content": [{"type": "text", "text": c} for c in m["content"] or ""]} for m in messages
-    ]
+    parts = [m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]
     assert prompt_of(toy, parts) == prompt_of(toy, messages)
 
 
@@ -95,9 +93,9 @@ def test_a_model_with_a_qwen_template_gets_its_tools_as_they_are(serve, tmp_path
     )
 
 
-def test_developer_and_late_system_messages_are_folded(toy):
-    late = [user("Hi"), {"role": "developer", "content": "Be brief."}]
-    assert prompt_of(toy, late) == prompt_of(toy, CASES["system"]["request"]["messages"])
+def test_a_developer_message_is_a_system_message(toy):
+    messages = [{"role": "developer", "content": "Be brief."}, user("Hi")]
+    assert prompt_of(toy, messages) == prompt_of(toy, CASES["system"]["request"]["messages"])
 
 
 def test_nulls_and_unknown_fields_are_accepted(toy):

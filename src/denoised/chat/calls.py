@@ -16,6 +16,9 @@ _STRING = re.compile(rf"""{_JSON_STRING}|'(?:[^'\\]++|\\.)*+'""", re.DOTALL)
 _WORD = re.compile(r"[\w.+-]+")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _GEMMA_START = re.compile(rf"\s*call:({_NAME})\s*(?=\{{)")
+ARGUMENTS_BEGIN = "<|tool_call_argument_begin|>"
+_FUNCTION = re.compile(r"<function=([^>]*)>(.*)</function>", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _BARE_KEY = re.compile(r"[^:,{}\[\]]+")
 _SPACE = re.compile(r"\s*")
 # A number that Python cannot hold passes through `json` as a string that starts with this.
@@ -61,6 +64,12 @@ def inside_json_string(text: str, quote: str) -> bool:
     return re.sub(r"\\.", "", text, flags=re.DOTALL).count(quote) % 2 == 1
 
 
+def inside_tagged_string(text: str, quote: str) -> bool:
+    if text.lstrip().startswith("{"):
+        return inside_json_string(text, quote)
+    return text.rfind("<parameter=") > text.rfind("</parameter>")
+
+
 def inside_gemma_string(text: str, quote: str) -> bool:
     start = _GEMMA_START.match(text)
     try:
@@ -77,6 +86,34 @@ def read_gemma_call(text: str, quote: str) -> ToolCall | None:
     try:
         return _call(start[1], _Values(text[start.end() :], quote).whole())
     except (ValueError, RecursionError):
+        return None
+
+
+def read_sectioned_call(text: str, quote: str) -> ToolCall | None:
+    """Parses LLaDA2.2's form: functions.f:0<|tool_call_argument_begin|>{"city": "Oslo"}"""
+    label, _, arguments = text.partition(ARGUMENTS_BEGIN)
+    name = re.sub(r"^functions\.|:\d+$", "", label.strip())
+    try:
+        return _call(name, _read_json(arguments))
+    except (ValueError, RecursionError):
+        return None
+
+
+def read_tagged_call(text: str, is_text: Callable[[str, str], bool]) -> ToolCall | None:
+    """Parses Nemotron's form: <function=f><parameter=city>Oslo</parameter></function>
+
+    Its strings have no quotes. `is_text` takes a function and a parameter, and says if it is one.
+    """
+    if not (found := _FUNCTION.fullmatch(text.strip())) or _PARAMETER.sub("", found[2]).strip():
+        return None
+    arguments = dict(_PARAMETER.findall(found[2]))
+    for key, value in arguments.items():
+        with suppress(ValueError, RecursionError):
+            if not is_text(found[1], key):
+                (arguments[key],) = _read_json(f"[{value}]")
+    try:
+        return _call(found[1], arguments)
+    except ValueError:  # a NaN
         return None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from denoised.chat.calls import ToolCall, read_json_call
+from denoised.chat.calls import ToolCall, read_json_call, read_tagged_call
 from denoised.chat.scanner import scan
 from denoised.chat.syntax import THINK_TAGS, CallForm, Channel, Syntax
 from denoised.chat.tokenizer import Tokenizer
@@ -47,6 +47,7 @@ class ParseOptions:
     thoughts: Literal["apart", "inline", "both"] = "apart"
     verbatim: bool = False  # once the answer has begun, nothing in it is a marker
     in_thought: bool = False  # the prompt ends in the middle of one
+    text_parameters: Collection[tuple[str, str]] = ()  # by tool and name, where calls are tagged
 
 
 class ReplyParser:
@@ -227,7 +228,9 @@ class ReplyParser:
         spelled = {
             ord(sign): marker for marker, sign in self._signs.items() if marker != form.quote
         }
-        return form.read(text.translate(spelled), self._sign(form.quote))
+        text, texts = text.translate(spelled), self._parsing.text_parameters
+        tagged = read_tagged_call(text, lambda *key: key in texts) if form.tagged else None
+        return tagged or form.read(text, self._sign(form.quote))
 
     def _add_call(self, call: ToolCall | None) -> bool:
         if call:

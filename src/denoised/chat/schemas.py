@@ -26,6 +26,22 @@ def resolve(root: Schema, reference: str) -> Schema:
     return found if isinstance(found, dict) else {}
 
 
+def text_parameters(tools: list[Schema]) -> set[tuple[str, str]]:
+    """The parameters that take strings, by their tool's name and their own."""
+    simplifier = Simplifier()
+    return {
+        (tool["name"], name)
+        for tool in tools
+        for name, schema in _properties(simplifier.simplify(tool["parameters"])).items()
+        if schema.get("type") == "string"
+    }
+
+
+def _properties(plain: Schema) -> Schema:
+    found = plain.get("properties")
+    return found if isinstance(found, dict) else {}
+
+
 class Simplifier:
     def __init__(self) -> None:
         self._nodes = self._characters = 0

@@ -1,14 +1,17 @@
 """How a model sets its thinking and its tool calls apart from its answer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from denoised.chat.calls import (
+    ARGUMENTS_BEGIN,
     ToolCall,
     inside_gemma_string,
     inside_json_string,
+    inside_tagged_string,
     read_gemma_call,
     read_json_call,
+    read_sectioned_call,
 )
 
 
@@ -28,6 +31,8 @@ class CallForm:
     # Both take the text between the markers, and the quote as it stands in that text.
     read: Callable[[str, str], ToolCall | None]
     inside_string: Callable[[str, str], bool]
+    section: tuple[str, ...] = ()  # markers before all calls, before arguments, and after all calls
+    tagged: bool = False  # a call may also be written as tags, with a tag for each parameter
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,21 @@ class Syntax:
     @property
     def markers(self) -> list[str]:
         calls = [self.calls.open, self.calls.close, self.calls.quote] if self.calls else []
+        calls += self.calls.section if self.calls else ()
         return [marker for each in self.thoughts for marker in (each.open, each.close)] + calls
 
 
 THINK_TAGS = Channel("<think>", "</think>", label="\n", padding="\n\n")
 JSON_IN_TAGS = CallForm("<tool_call>", "</tool_call>", '"', read_json_call, inside_json_string)
+TAGGED = replace(JSON_IN_TAGS, inside_string=inside_tagged_string, tagged=True)
+SECTIONED = CallForm(
+    "<|tool_call_begin|>",
+    "<|tool_call_end|>",
+    '"',
+    read_sectioned_call,
+    inside_json_string,
+    section=("<|tool_calls_section_begin|>", ARGUMENTS_BEGIN, "<|tool_calls_section_end|>"),
+)
 
 GEMMA = Syntax(
     thoughts=(Channel("<|channel>", "<channel|>", label="thought\n"), THINK_TAGS),
@@ -62,7 +77,8 @@ GEMMA = Syntax(
 
 def syntax_of(template: str) -> Syntax:
     """Infers the syntax from a chat template, for a family that declares none."""
+    forms = [SECTIONED, TAGGED if "<function=" in template else JSON_IN_TAGS]
     return Syntax(
         thoughts=(THINK_TAGS,) if THINK_TAGS.open in template else (),
-        calls=JSON_IN_TAGS if JSON_IN_TAGS.open in template else None,
+        calls=next((form for form in forms if form.open in template), None),
     )

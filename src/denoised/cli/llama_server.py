@@ -66,7 +66,7 @@ _REFUSED = {
         "-C -Cr -Cb -Crb --cpu-mask* --cpu-range* --cpu-strict* --prio* --numa"
     ),
     "the model's shape and RoPE come from its file": "--rope-* --yarn-* --override-kv",
-    "adapters are not applied to the whole model; merge it into the file": (
+    "merge an adapter into the model's file; --draft-adapter takes one for drafts only": (
         "--lora* --control-vector*"
     ),
     "a model comes from -m or -hf, one for each server": (

@@ -90,6 +90,14 @@ class Method(ABC):
         """Whether its self-conditioning is a product with the whole embedding table."""
         return False
 
+    @property
+    def may_be_shifted(self) -> bool:
+        return True
+
+    def prefilled_part(self, prompt: Ints) -> Ints:
+        """The start of a prompt whose K/V is exact once it is prefilled, and is never rewritten."""
+        return prompt[: len(prompt) // self.prefix_unit * self.prefix_unit]
+
     def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
         """Returns it with the defaults that suit this file and device."""
         return self

@@ -1,10 +1,56 @@
 """What every method needs around the sampling of a step."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
 import numpy as np
 
 from denoised.decoding.task import Task
 from denoised.errors import GenerationFailed
-from denoised.steps import NEVER, Adjustment, Floats, Ints, SampleResult
+from denoised.steps import NEVER, Adjustment, Floats, Ints, SampleResult, draw, entropy_of
+
+# Filters choose among the likeliest tokens, so that whole rows never leave the device.
+CANDIDATES, MOST_CANDIDATES = 256, 1024
+COLDEST = 1e-4  # below this, dividing by the temperature could overflow
+HOST_COPIES = 8  # of a chunk of logits, while NumPy samples it
+CANDIDATE_BYTES = 64  # its token and probabilities, with the copies that a filter makes
+
+
+class Filters(Protocol):
+    @property
+    def top_p(self) -> float: ...
+    @property
+    def top_k(self) -> int: ...
+    @property
+    def min_p(self) -> float: ...
+
+
+def most_candidates(params: Filters) -> int:
+    """Returns how many tokens the filters choose among, or 0 if there is no filter."""
+    filters = params.top_p < 1 or params.top_k > 0 or params.min_p > 0
+    return min(params.top_k or CANDIDATES, MOST_CANDIDATES) if filters else 0
+
+
+def filtered(result: SampleResult, params: Filters, draws: Floats | None) -> SampleResult:
+    """The same numbers for the distribution that top-p, top-k and min-p leave."""
+    probability = result.candidate_probability
+    keep = probability.cumsum(axis=1) - probability <= params.top_p
+    keep[:, params.top_k or MOST_CANDIDATES :] = False
+    keep &= probability >= params.min_p * probability[:, :1]
+    keep[:, 0] = True
+    probability = probability * keep
+    probability /= probability.sum(axis=1, keepdims=True)
+    rows = np.arange(len(probability))
+    chosen = np.zeros_like(rows) if draws is None else draw(probability, draws)
+    return replace(
+        result,
+        drawn=result.candidates[rows, chosen],
+        confidence=result.candidate_confidence[rows, chosen],
+        probability=probability[rows, chosen],
+        entropy=entropy_of(probability),
+        candidate_probability=probability,
+    )
 
 
 def uniforms(rng: np.random.Generator, count: int) -> Floats:
@@ -20,8 +66,11 @@ def finite(result: SampleResult) -> SampleResult:
     return result
 
 
-def adjustment(task: Task, written: Ints) -> Adjustment | None:
-    """Returns the penalties and biases for a step. `written` are the committed tokens."""
+def adjustment(task: Task, written: Ints, banned: Sequence[int] | None = None) -> Adjustment | None:
+    """Returns the penalties and biases for a step. `written` are the committed tokens.
+
+    Unless `banned` is given, it bans the mask: one that won a slot would keep its block open.
+    """
     penalties, mask = task.penalties, task.traits.mask_token
     bias = dict(penalties.bias)
     # A reply is padded with end tokens, and must not be punished for wanting to end.
@@ -30,8 +79,9 @@ def adjustment(task: Task, written: Ints) -> Adjustment | None:
         tokens, counts = np.unique(written[~np.isin(written, spared)], return_counts=True)
         for token, count in zip(tokens.tolist(), counts.tolist(), strict=True):
             bias[token] = bias.get(token, 0.0) - penalties.presence - penalties.frequency * count
-    if mask >= 0:
-        bias[mask] = NEVER  # a mask that won a slot would keep its block open
+    bias |= dict.fromkeys([mask] * (mask >= 0) if banned is None else banned, NEVER)
+    if not bias and penalties.repetition == 1:
+        return None
     repeated = np.empty(0, np.int32)
     if penalties.repetition != 1:
         repeated = np.setdiff1d(np.concatenate([task.prompt, written]), spared)

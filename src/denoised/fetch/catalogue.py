@@ -9,6 +9,9 @@ SHORT_NAMES = {
     "llada-1.5": "mradermacher/LLaDA-1.5-GGUF:Q4_K_M",
     "dream": "bartowski/Dream-org_Dream-v0-Instruct-7B-GGUF:Q4_K_M",
     "dream-coder": "mradermacher/Dream-Coder-v0-Instruct-7B-GGUF:Q4_K_M",
+    "llada2": "wsbagnsv1/LLaDA2.0-mini-preview-GGUF:Q4_0",
+    "nemotron": "IntellAgents/Nemotron-Labs-Diffusion-3B-GGUF:Q4_K_M",
+    "nemotron-14b": "spiritbuun/Nemotron-Labs-Diffusion-14B-Q8_0-GGUF:Q8_0",
     "rnd1": "vikramkr/RND1-Base-0910-Q8_0-GGUF:Q8_0",
 }
 _GIB = 1024 * MIB

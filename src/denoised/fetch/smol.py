@@ -1,15 +1,13 @@
-"""Merges a diffusion adapter into SmolLM2-135M-Instruct, and writes it as a `llada` GGUF."""
+"""Writes SmolLM2-135M-Instruct as a diffusion model: in Nemotron's layout, or as a masked one."""
 
 import json
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import gguf
 import numpy as np
-import safetensors
-from safetensors.numpy import load_file
 
+from denoised.checkpoints import GGUF_NAMES, finish_gguf, paired_up, read_safetensors
 from denoised.steps import Floats
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,62 +25,80 @@ CHAT_TEMPLATE = (
 )
 # Each LoRA matrix of the adapter applies to these base weights, stacked in this order.
 FUSED = {
-    "qkv": {
-        "self_attn.q_proj": "attn_q",
-        "self_attn.k_proj": "attn_k",
-        "self_attn.v_proj": "attn_v",
-    },
-    "o": {"self_attn.o_proj": "attn_output"},
-    "gu": {"mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up"},
-    "d": {"mlp.down_proj": "ffn_down"},
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "o": ("self_attn.o_proj",),
+    "gu": ("mlp.gate_proj", "mlp.up_proj"),
+    "d": ("mlp.down_proj",),
 }
+_OUTPUTS = {"q_proj": HEADS * HEAD_SIZE, "k_proj": KV_HEADS * HEAD_SIZE}
+_OUTER = {"embed_tokens": "token_embd", "norm": "output_norm"}
+_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+
+
+def write_speculating(path: Path, base_folder: Path, quant: str = "Q8_0") -> None:
+    """The base weights are unchanged, so llama.cpp runs the file as the model that it was."""
+    writer = gguf.GGUFWriter(path, "mistral3")
+    writer.add_bool("nemotron_labs.diffusion.shift_logits", True)
+    _write(writer, base_folder, _renamed(_base(base_folder)), quant)
 
 
 def write_gguf(path: Path, base_folder: Path, adapter: Path, quant: str = "Q8_0") -> None:
+    """Merges an adapter into the base weights, which makes a masked model of them."""
     writer = gguf.GGUFWriter(path, "llada")
+    writer.add_causal_attention(False)
+    writer.add_bool("diffusion.shift_logits", True)
+    merged = _merged(_base(base_folder), dict(read_safetensors(adapter)))
+    _write(writer, base_folder, _renamed(merged), quant)
+
+
+def _write(
+    writer: gguf.GGUFWriter, base_folder: Path, tensors: Iterable[tuple[str, Floats]], quant: str
+) -> None:
     _describe(writer)
     _add_vocabulary(writer, base_folder)
-    changes = {name: values.astype(np.float32) for name, values in load_file(adapter).items()}
-    for name, values in _merged(base_folder / "model.safetensors", changes):
+    for name, values in tensors:
         kind = gguf.GGMLQuantizationType["F32" if values.ndim == 1 else quant]
-        writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+    finish_gguf(writer)
 
 
-def _merged(checkpoint: Path, changes: dict[str, Floats]) -> Iterator[tuple[str, Floats]]:
-    stored = dict(safetensors.deserialize(checkpoint.read_bytes()))  # type: ignore[no-untyped-call]
-
-    def base(name: str) -> Floats:
-        tensor = stored.pop(f"model.{name}.weight")
-        bfloat16 = np.frombuffer(tensor["data"], np.uint16)  # the upper half of a float32
-        return (bfloat16.astype(np.uint32) << 16).view(np.float32).reshape(tensor["shape"])
-
-    embeddings = base("embed_tokens")
-    embeddings[MASK] = changes["mask"]
-    yield "token_embd", embeddings
-    yield "output_norm", base("norm")
-    for layer in range(LAYERS):
-        yield f"blk.{layer}.attn_norm", base(f"layers.{layer}.input_layernorm")
-        yield f"blk.{layer}.ffn_norm", base(f"layers.{layer}.post_attention_layernorm")
-        for fused, parts in FUSED.items():
-            change = ADAPTER_SCALE * changes[f"{layer}.{fused}.b"] @ changes[f"{layer}.{fused}.a"]
-            for source, name in parts.items():
-                weight = base(f"layers.{layer}.{source}")
-                weight, change = weight + change[: len(weight)], change[len(weight) :]
-                has_rope = name in ("attn_q", "attn_k")
-                yield f"blk.{layer}.{name}", _pair_up(weight) if has_rope else weight
+def _base(folder: Path) -> Iterator[tuple[str, Floats]]:
+    for name, values in read_safetensors(folder / "model.safetensors"):
+        yield name.removeprefix("model.").removesuffix(".weight"), values
 
 
-def _pair_up(weight: Floats) -> Floats:
-    """Permutes Q or K for RoPE: the checkpoint pairs i with i + 32, `llada` pairs neighbours."""
-    within_head = np.arange(HEAD_SIZE).reshape(2, -1).T.ravel()
-    order = np.arange(0, len(weight), HEAD_SIZE)[:, None] + within_head
-    return np.take(weight, order.ravel(), axis=0)
+def _merged(
+    base: Iterable[tuple[str, Floats]], changes: dict[str, Floats]
+) -> Iterator[tuple[str, Floats]]:
+    for name, values in base:
+        if name == "embed_tokens":
+            values[MASK] = changes["mask"]
+        elif name.endswith("_proj"):
+            _, layer, matrix = name.split(".", 2)
+            values = values + ADAPTER_SCALE * _own_rows(changes, layer, matrix, "b") @ _own_rows(
+                changes, layer, matrix, "a"
+            )
+        yield name, values
+
+
+def _own_rows(adapter: dict[str, Floats], layer: str, matrix: str, half: str) -> Floats:
+    """One matrix's part of an adapter. Fused matrices share their first half."""
+    ((fused, parts),) = (each for each in FUSED.items() if matrix in each[1])
+    values = adapter[f"{layer}.{fused}.{half}"]
+    if half == "a":
+        return values
+    ends = np.cumsum([_OUTPUTS.get(part[-6:], _INNER) for part in parts[:-1]], dtype=int)
+    return np.split(values, ends)[parts.index(matrix)]
+
+
+def _renamed(tensors: Iterable[tuple[str, Floats]]) -> Iterator[tuple[str, Floats]]:
+    for name, values in tensors:
+        if name.startswith("layers."):
+            _, layer, part = name.split(".", 2)
+            has_rope = part.endswith(("q_proj", "k_proj"))
+            name = f"blk.{layer}.{(GGUF_NAMES | _NORMS)[part]}"
+            values = paired_up(values, HEAD_SIZE) if has_rope else values
+        yield f"{_OUTER.get(name, name)}.weight", values
 
 
 def _describe(writer: gguf.GGUFWriter) -> None:
@@ -97,8 +113,6 @@ def _describe(writer: gguf.GGUFWriter) -> None:
     writer.add_rope_dimension_count(HEAD_SIZE)
     writer.add_rope_freq_base(ROPE_BASE)
     writer.add_layer_norm_rms_eps(NORM_EPSILON)
-    writer.add_causal_attention(False)
-    writer.add_bool("diffusion.shift_logits", True)
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:

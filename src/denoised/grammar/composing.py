@@ -59,12 +59,16 @@ def _compose(
         for name, constraint in constraints.tools.items()
     )
     call = rules.define(f"{one_of(each_tool)} {rules.marker(form.close)}")
-    opening, between = rules.marker(form.open), literal("\n" * (form == JSON_IN_TAGS))
+    opening, between = rules.marker(form.open), literal("\n" * (form.open == JSON_IN_TAGS.open))
     calls = f"{opening} {call}" + f" ({between} {opening} {call})*" * constraints.many_calls
+    if form.section:
+        calls = f"{rules.marker(form.section[0])} {calls} {rules.marker(form.section[2])}"
     if constraints.must_call:
         rules.define(calls, "body")
     elif constraints.answer:
         rules.define(f"{answer} | {calls}", "body")
+    elif form.section:
+        rules.define(f"TEXT? ({calls})?", "body")
     else:
         rules.define(f"({rules.text_then(form.open)} {call})* TEXT?", "body")
     return rules.grammar()
@@ -80,7 +84,10 @@ def _schema(constraint: Constraint | None) -> Schema:
 
 def _call(rules: LarkRules, form: CallForm, name: str, schema: Schema, own_values: bool) -> str:
     """Matches one tool call, without its opening and closing markers."""
-    if form == JSON_IN_TAGS:
+    if form.section:
+        label = f"{literal(f'functions.{name}:')} /[0-9]{{1,3}}/ {rules.marker(form.section[1])}"
+        return f"{label} {rules.part({'json_schema': schema})}"
+    if form.open == JSON_IN_TAGS.open:  # also where calls may be tagged: a schema binds only JSON
         return rf'"\n" {_json_call(rules, name, schema)} "\n"'
     if own_values and rules.is_token(form.quote):
         return f"{literal(f'call:{name}')} {Arguments(rules, form.quote, schema).rule()}"

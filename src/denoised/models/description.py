@@ -7,7 +7,7 @@ from functools import cached_property
 from denoised.decoding.method import Method
 from denoised.decoding.task import Traits
 from denoised.errors import StartupError
-from denoised.models import diffusion_gemma, dream, llada, llada_moe, rnd1
+from denoised.models import diffusion_gemma, dream, llada, llada2, llada_moe, nemotron, rnd1
 from denoised.models.family import Family
 from denoised.models.hyperparameters import Hyperparameters
 from denoised.runtime.gguf_file import GgufFile, Source, read_gguf
@@ -99,7 +99,11 @@ class Description:
                 "give its id with --mask-token"
             )
         if shifted is None:
-            shifted = metadata.get("diffusion.shift_logits", True) not in (False, "false")
+            shifted = metadata.get("diffusion.shift_logits", self.family.shifted)
+            shifted = shifted not in (False, "false")
+        if shifted and not self.family.method.may_be_shifted:
+            name = self.family.architecture
+            raise StartupError(f"the logits of {name} are never shifted; use --no-shift-logits")
         return Traits(vocabulary.size, vocabulary.ends | ends, mask_token, shifted)
 
 
@@ -110,11 +114,16 @@ def _running(settings: Settings) -> int:
 def describe(source: Source) -> Description:
     file = read_gguf(source)
     path = file.path
-    if file.architecture in FAMILIES:
-        return Description(file, FAMILIES[file.architecture])
+    # The first two need more than the architecture: one has versions, and one has others' labels.
+    if (
+        family := llada2.family_of(file)
+        or nemotron.family_of(file)
+        or FAMILIES.get(file.architecture)
+    ):
+        return Description(file, family)
     causal = file.metadata.get(f"{file.architecture}.attention.causal", True)
     named_diffusion = any(word in file.architecture for word in ("diffus", "llada", "dream"))
-    known = ", ".join(FAMILIES)
+    known = ", ".join([*FAMILIES, "llada2", "Nemotron-Labs-Diffusion"])
     if named_diffusion or not causal or not file.architecture:
         raise StartupError(
             f"{path} has the unknown architecture {file.architecture!r}; use a file of: {known}"

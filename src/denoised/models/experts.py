@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
-from denoised.errors import StartupError
+from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.models.layers import Scope
 from denoised.runtime.ggml import Tensor
 from denoised.runtime.graph import Graph, shape
@@ -12,6 +12,9 @@ from denoised.runtime.graph import Graph, shape
 RunExperts = Callable[[Tensor, Tensor], Tensor]
 # The last two differ only in rounding. One rounds as llama.cpp does, and one has fewer launches.
 Shares = Literal["softmax", "renormalised", "softmax of chosen"]
+
+_SIGMOID = 2  # among llama.cpp's gating functions
+_NOT_ELIGIBLE = -1e4
 
 
 class Router:
@@ -50,11 +53,59 @@ class Router:
         return g.weighted_sum(results, g.reshape(shares, 1, self.used, rows))
 
 
-class GatedExperts:
-    """The SwiGLU mixture of experts that the masked families use."""
+class SigmoidRouter(Router):
+    """DeepSeek-V3's: a bias shifts the choice but not the shares, and only some are eligible."""
 
-    def __init__(self, scope: Scope, *, renormalise: bool) -> None:
-        self._router = router = Router(scope, shares="renormalised" if renormalise else "softmax")
+    def __init__(self, scope: Scope, penalty: Callable[[Graph, Tensor], Tensor]) -> None:
+        """`penalty` takes [experts, rows] of scores, and lowers those that are not eligible."""
+        super().__init__(scope, shares="renormalised")
+        if scope.hyper.get("expert_gating_func", _SIGMOID) != _SIGMOID:
+            raise UnsupportedByGraph(
+                f"{scope.weights.file.path}: expert_gating_func is not sigmoid"
+            )
+        self._bias = scope.vector("exp_probs_b.bias", self.count)
+        self._renormalises = scope.hyper.get("expert_weights_norm", True)
+        self._scale, self._penalty = scope.hyper.get("expert_weights_scale"), penalty
+
+    def mix(self, g: Graph, routed_by: Tensor, x: Tensor, experts: RunExperts) -> Tensor:
+        width, rows = shape(x)[:2]
+        scores = g.sigmoid(g.matmul_f32(self._weight.tensor, routed_by))
+        chosen = g.columns(g.ranked(self._penalty(g, g.add(scores, self._bias))), 0, self.used)
+        shares = g.reshape(g.gather(scores, chosen), self.used, rows)
+        shares = g.div(shares, g.sum_rows(shares)) if self._renormalises else shares
+        results = experts(g.reshape(x, width, 1, rows), chosen)
+        return g.weighted_sum(results, g.reshape(g.scale(shares, self._scale), 1, self.used, rows))
+
+
+def best_groups(groups: int, used: int, g: Graph, scores: Tensor) -> Tensor:
+    """Only the best groups of experts are eligible for a row. A group scores its two best."""
+    count, rows = shape(scores)[:2]
+    by_group = g.reshape(scores, count // groups, groups * rows)
+    two_best = g.reshape(g.gather(by_group, g.columns(g.ranked(by_group), 0, 2)), 2, groups, rows)
+    penalties = _unless_among_best(g, g.reshape(g.sum_rows(two_best), groups, rows), used)
+    return g.reshape(g.add(by_group, g.reshape(penalties, 1, groups * rows)), count, rows)
+
+
+def best_of_block(block: int, capacity: int, g: Graph, scores: Tensor) -> Tensor:
+    """Only `capacity` experts are eligible in a block of rows. Each scores its best row."""
+    count, rows = shape(scores)[:2]
+    penalties = _unless_among_best(g, g.largest_of_rows(scores, block), capacity)
+    by_block = g.reshape(scores, count, block, rows // block)
+    return g.reshape(g.add(by_block, g.reshape(penalties, count, 1, rows // block)), count, rows)
+
+
+def _unless_among_best(g: Graph, scores: Tensor, count: int) -> Tensor:
+    """0 for the `count` best scores of each row, and far less for the others."""
+    best = g.gather(scores, g.columns(g.ranked(scores), 0, count))
+    least = g.contiguous(g.columns(g.reshape(best, count, shape(scores)[1]), count - 1, 1))
+    return g.scale(g.step(g.scale(g.sub(scores, least), -1.0)), _NOT_ELIGIBLE)
+
+
+class GatedExperts:
+    """A SwiGLU mixture of experts."""
+
+    def __init__(self, scope: Scope, router: Router) -> None:
+        self._router = router
         usual = scope.hyper.get("feed_forward_length", 0, scope.layer) // router.used
         width, inner = scope.hyper.width, scope.count("expert_feed_forward_length", usual)
         self._gate = scope.matrix("ffn_gate_exps.weight", width, inner, router.count)

@@ -18,6 +18,8 @@ class Family:
     end_markers: tuple[str, ...] = ()  # beyond those that llama.cpp knows
     syntax: Syntax | None = None  # None infers it from the chat template
     vocabulary_as: str | None = None  # a stand-in, if llama.cpp does not know the architecture
+    shifted: bool = True  # for a file that does not say; this is llama.cpp's default
+    adapter_rope: int | None = None  # how its files pair Q and K, if it can take a draft adapter
 
     @property
     def known_to_llama(self) -> bool:

@@ -54,10 +54,11 @@ class Hyperparameters:
             if key.startswith((self._prefix, _FOREIGN_PREFIX)) and value and key not in self._read
         ]
 
-    def head_size(self, suffix: str = "", layer: int = 0) -> int:
+    def head_size(self, suffix: str = "", layer: int = 0, *, partial_rope: bool = False) -> int:
         usual = self.width // self.count("attention.head_count", layer=layer)
         size = self.count(f"attention.key_length{suffix}", usual)
-        for key in (f"attention.value_length{suffix}", f"rope.dimension_count{suffix}"):
+        turning = [] if partial_rope else [f"rope.dimension_count{suffix}"]
+        for key in (f"attention.value_length{suffix}", *turning):
             if self.get(key, size) != size:
                 raise UnsupportedByGraph(f"{self._file.path}: {key} is not the head size, {size}")
         return size

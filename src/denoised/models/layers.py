@@ -1,6 +1,8 @@
 """Layers that families share. Each takes its weights in `__init__`; a call adds to the graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 from denoised.errors import UnsupportedByGraph
@@ -9,6 +11,7 @@ from denoised.runtime.batch import Batch
 from denoised.runtime.ggml import Tensor
 from denoised.runtime.graph import Graph, Matrix, Rope
 from denoised.runtime.weights import Weights
+from denoised.steps import Floats, Segment
 
 
 @dataclass(frozen=True)
@@ -49,20 +52,35 @@ class Linear:
         self._weight = scope.matrix(f"{name}.weight", inputs, outputs)
         biased = may_have_bias and scope.has(f"{name}.bias")
         self._bias = scope.vector(f"{name}.bias", outputs) if biased else None
+        self._adapter: tuple[Matrix, Matrix] | None = None
+        if found := scope.weights.file.tensors.get(f"{scope.prefix}{name}.weight.lora_a"):
+            rank = found.shape[1]
+            down = scope.matrix(f"{name}.weight.lora_a", inputs, rank)
+            self._adapter = down, scope.matrix(f"{name}.weight.lora_b", rank, outputs)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         product = self._weight(g, x)
+        if self._adapter and g.drafts:
+            down, up = self._adapter
+            low = g.mul(down(g, x), g.draft_rows) if g.draft_rows else down(g, x)
+            product = g.add(product, up(g, low))
         return g.add(product, self._bias) if self._bias else product
 
 
 class FeedForward:
     def __init__(
-        self, scope: Scope, activation: Literal["silu", "gelu"] = "silu", name: str = "ffn"
+        self,
+        scope: Scope,
+        activation: Literal["silu", "gelu"] = "silu",
+        name: str = "ffn",
+        *,
+        suffix: str = "",
+        inner: int = 0,
     ) -> None:
-        width, inner = scope.hyper.width, scope.count("feed_forward_length")
-        self._gate = Linear(scope, f"{name}_gate", width, inner)
-        self._up = Linear(scope, f"{name}_up", width, inner)
-        self._down = Linear(scope, f"{name}_down", inner, width)
+        width, inner = scope.hyper.width, inner or scope.count("feed_forward_length")
+        self._gate = Linear(scope, f"{name}_gate{suffix}", width, inner)
+        self._up = Linear(scope, f"{name}_up{suffix}", width, inner)
+        self._down = Linear(scope, f"{name}_down{suffix}", inner, width)
         self._activation = activation
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
@@ -71,24 +89,45 @@ class FeedForward:
 
 
 class SelfAttention:
-    def __init__(self, scope: Scope, rope: Rope, *, norm_heads: bool = False) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        rope: Rope,
+        *,
+        norm_heads: bool = False,
+        fused: bool = False,
+        query_scale: Callable[[Segment], Floats] | None = None,
+    ) -> None:
+        """`fused` has Q, K and V in one matrix. `query_scale` gives a factor for each row."""
         width, heads = scope.hyper.width, scope.count("attention.head_count")
-        if scope.has("attn_qkv.weight"):
+        if scope.has("attn_qkv.weight") and not fused:
             raise UnsupportedByGraph(f"{scope.weights.file.path} has its attn_qkv in one tensor")
-        self._layer = scope.layer
-        self._rope = rope
-        self._size = size = scope.hyper.head_size(layer=scope.layer)
-        self.kv_width = size * scope.count("attention.head_count_kv", heads)
-        self._q = Linear(scope, "attn_q", width, size * heads, may_have_bias=True)
-        self._k = Linear(scope, "attn_k", width, self.kv_width, may_have_bias=True)
-        self._v = Linear(scope, "attn_v", width, self.kv_width, may_have_bias=True)
+        self._layer, self._rope, self._query_scale = scope.layer, rope, query_scale
+        size = scope.hyper.head_size(layer=scope.layer, partial_rope=rope.dimensions > 0)
+        if rope.dimensions > size or rope.dimensions % 2:
+            path = scope.weights.file.path
+            raise UnsupportedByGraph(f"{path}: rope.dimension_count does not suit heads of {size}")
+        self._size, self.kv_width = size, size * scope.count("attention.head_count_kv", heads)
+        self._widths = widths = {"q": size * heads, "k": self.kv_width, "v": self.kv_width}
+        self._projections = [
+            Linear(scope, f"attn_{name}", width, outputs, may_have_bias=True)
+            for name, outputs in ({"qkv": sum(widths.values())} if fused else widths).items()
+        ]
         self._output = Linear(scope, "attn_output", size * heads, width)
         self._norms = [Norm(scope, f"attn_{name}_norm", size) for name in "qk" if norm_heads]
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         g = batch.graph
-        q, k, v = (g.split_heads(each(g, x), self._size) for each in (self._q, self._k, self._v))
+        parts = [each(g, x) for each in self._projections]
+        if len(parts) == 1:
+            places = zip(
+                accumulate([0, *self._widths.values()]), self._widths.values(), strict=False
+            )
+            parts = [g.contiguous(g.columns(parts[0], *place)) for place in places]
+        q, k, v = (g.split_heads(each, self._size) for each in parts)
         if self._norms:
             q, k = self._norms[0](g, q), self._norms[1](g, k)
         q, k = (g.rope(each, batch.positions, self._rope) for each in (q, k))
+        if self._query_scale:
+            q = g.mul(q, g.reshape(batch.factors(self._query_scale), 1, 1, batch.size))
         return self._output(g, batch.attend(self._layer, q, k, v, self._size**-0.5))

@@ -3,6 +3,7 @@
 import platform
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 
@@ -11,6 +12,7 @@ import structlog
 from denoised.cpus import usable_cores
 from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.footprint import Footprint, GpuReading
+from denoised.models.adapter import with_adapter
 from denoised.models.description import Description, describe
 from denoised.runtime import kernels
 from denoised.runtime.amx import amx_is_broken
@@ -38,7 +40,7 @@ def plan_backend(
     gpus: list[Device] | None = None,
 ) -> Backend:
     """Returns a back end that is sized but not yet allocated. `fits` decides `-ngl auto`."""
-    model = describe(source)
+    model = _with_adapter(describe(source), settings)
     shares = _shares(settings, gpus_in_use(settings, gpus))
     host_experts = model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
     host_experts *= model.has_experts
@@ -70,6 +72,15 @@ def plan_backend(
     if wanted == "auto" and shares:
         return offloading(bisect_left(range(1, everything + 1), True, key=too_many))
     return offloading(wanted if isinstance(wanted, int) and wanted >= 0 else everything)
+
+
+def _with_adapter(model: Description, settings: Settings) -> Description:
+    if not (path := settings.draft_adapter):
+        return model
+    if (rope := model.family.adapter_rope) is None:
+        name = model.family.architecture
+        raise StartupError(f"--draft-adapter is for self-speculation, which {name} cannot do")
+    return replace(model, file=with_adapter(model.file, path, rope))
 
 
 def gpus_in_use(settings: Settings, offered: list[Device] | None = None) -> list[Device]:
@@ -105,7 +116,7 @@ def _shares(settings: Settings, gpus: list[Device]) -> dict[Device, float]:
 
 
 def _backend_name(model: Description, settings: Settings) -> str:
-    architecture, known_to_llama = model.file.architecture, model.family.known_to_llama
+    architecture, known_to_llama = model.family.architecture, model.family.known_to_llama
     if settings.backend == "llama":
         if not known_to_llama:
             raise StartupError(f"llama.cpp cannot run {architecture}; use --backend graph")

@@ -3,7 +3,7 @@
 from functools import partial
 
 from denoised.decoding.masked.method import MaskedMethod
-from denoised.models.experts import GatedExperts
+from denoised.models.experts import GatedExperts, Router
 from denoised.models.family import Family
 from denoised.models.layers import Scope, SelfAttention
 from denoised.models.transformer import Layer, Transformer
@@ -12,7 +12,7 @@ from denoised.runtime.graph import ROPE_HALVES
 
 def _layer(scope: Scope) -> Layer:
     attention = SelfAttention(scope, scope.hyper.rope(ROPE_HALVES), norm_heads=True)
-    return Layer(scope, attention, GatedExperts(scope, renormalise=True))
+    return Layer(scope, attention, GatedExperts(scope, Router(scope, shares="renormalised")))
 
 
 FAMILY = Family(

@@ -1,4 +1,4 @@
-"""The pre-norm stack that all masked families share."""
+"""The pre-norm stack that the masked and the block families share."""
 
 from collections.abc import Callable
 
@@ -19,7 +19,11 @@ class Layer:
         scope: Scope,
         attention: SelfAttention,
         feed_forward: Callable[[Graph, Tensor], Tensor],
+        *,
+        mixes_rows: bool = False,
     ) -> None:
+        """`mixes_rows` says that the feed-forward's result for a row depends on its neighbours."""
+        self._mixes_rows = mixes_rows
         self.attention = attention
         self._feed_forward = feed_forward
         self._attention_norm = Norm(scope, "attn_norm")
@@ -28,7 +32,7 @@ class Layer:
     def __call__(self, batch: Batch, x: Tensor, *, last: bool) -> Tensor:
         g = batch.graph
         x = g.add(self.attention(batch, self._attention_norm(g, x)), x)
-        x = batch.narrow(x) if last else x
+        x = batch.narrow(x) if last and not self._mixes_rows else x
         return g.add(self._feed_forward(g, self._feed_forward_norm(g, x)), x)
 
 
@@ -44,7 +48,8 @@ class Transformer:
         scopes = (Scope(weights, hyper, i, f"blk.{i}.") for i in range(hyper.layers))
         self._layers = [make_layer(scope) for scope in scopes]
         caches = [LayerCache(layer.attention.kv_width) for layer in self._layers]
-        self.layout = CacheLayout(caches, step_rows)
+        has_adapter = any(name.endswith(".lora_a") for name in weights.file.tensors)
+        self.layout = CacheLayout(caches, step_rows, has_adapter=has_adapter)
         head = Scope(weights, hyper, OUTPUT)
         self._norm = Norm(head, "output_norm")
         tied = not head.has("output.weight")

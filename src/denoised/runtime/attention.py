@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from denoised.footprint import ROW_MULTIPLE, padded
-from denoised.runtime.ggml import F16, I32, Tensor
+from denoised.runtime.ggml import F16, F32, I32, Tensor
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.groups import Group, GroupShape
 from denoised.runtime.kv_cache import Halves
-from denoised.steps import Attention, Ints
+from denoised.steps import Attention, Floats, Ints
 
 # Makes an input of this type and these sizes, which is filled from the group at each step.
 NewInput = Callable[[int, tuple[int, ...], Callable[[Group], NDArray[np.generic]]], Tensor]
@@ -72,6 +72,12 @@ class GroupAttention:
         first = self._input(F16, (keys, 1, 1, of.streams), partial(_first_rows, window))
         mask = g.beside_inputs(g.repeat(first, keys, of.rows, 1, of.streams))
         g.run(mask)
+        if of.attention is Attention.BLOCK:
+            count = of.streams * of.rows * of.rows
+            places = self._input(I32, (count,), _own_places)
+            values = self._input(F32, (1, count), _own_values)
+            flat = g.reshape(mask, 1, keys * of.rows * of.streams)
+            g.run(g.beside_inputs(g.set_rows(flat, values, places)))
         if end:
             g.run(
                 g.beside_inputs(g.copy_into(end, g.columns(mask, differing.start, len(differing))))
@@ -91,6 +97,26 @@ def _first_rows(window: int, group: Group) -> Halves:
 def _causal(window: int, keys: range, group: Group) -> Halves:
     (member,) = group.members
     return member.cache.mask(member.segment, window, range(group.shape.rows), keys)
+
+
+def _own_places(group: Group) -> Ints:
+    """Where in the mask each row meets the keys of its own segment. Padding names key 0."""
+    of = group.shape
+    rows = np.arange(of.streams * of.rows, dtype=np.int32).reshape(of.streams, of.rows, 1)
+    places = np.repeat(rows * of.keys_in(0), of.rows, axis=2)
+    for member in group.members:
+        count = len(member.segment.tokens)
+        places[member.stream, :count, :count] += member.segment.positions
+    return places
+
+
+def _own_values(group: Group) -> Floats:
+    values = np.zeros((group.shape.streams, group.shape.rows, group.shape.rows), np.float32)
+    for member in group.members:
+        if (last := member.segment.last_visible) is not None:
+            own = values[member.stream, : len(last), : len(last)]
+            own[np.arange(len(last)) > last[:, None]] = -np.inf
+    return values
 
 
 def _key_rows(window: int, group: Group) -> Ints:

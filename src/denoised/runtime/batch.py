@@ -3,18 +3,18 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, groupby
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from denoised.footprint import rounded_up
 from denoised.runtime.attention import GroupAttention
-from denoised.runtime.ggml import I32, Tensor
+from denoised.runtime.ggml import F32, I32, Tensor
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.groups import Group, GroupShape, Member
 from denoised.runtime.kv_cache import CacheLayout
-from denoised.steps import Attention, Ints
+from denoised.steps import Attention, Floats, Ints, Segment
 
 Groups = Sequence[Group]
 Fill = Callable[[Groups], NDArray[np.generic]]
@@ -35,6 +35,7 @@ class BatchShape(NamedTuple):
         shapes = tuple(group.shape for group in groups)
         outputs = sum(len(each.segment.outputs) for group in groups for each in group.members)
         kept = rounded_up(outputs, _NARROWING)
+        may_narrow &= not any(each.drafting for each in shapes)
         narrows = may_narrow and 2 * kept <= sum(each.size for each in shapes)
         return cls(shapes, layers, outputs > 0, kept * narrows)
 
@@ -48,6 +49,9 @@ class Batch:
         self._inputs: list[tuple[Tensor, Fill]] = []
         self._narrowed = False
         self.positions = self._by_row(slice(None), lambda each: each.segment.positions, 0)
+        graph.drafts = any(group.drafting for group in of.groups)
+        if graph.drafts and any(not each.drafting or each.storage.on_gpus for each in of.groups):
+            graph.draft_rows = self.factors(_drafting)
         self._attentions = [
             GroupAttention(graph, group, partial(self._for_group, index), flash=flash)
             for index, group in enumerate(of.groups)
@@ -66,6 +70,16 @@ class Batch:
         tokens = self.graph.input(I32, self.size, on_host=on_host)
         self._inputs.append((tokens, partial(_joined, lambda each: each.segment.tokens, 0)))
         return self.graph.get_rows(table, tokens)
+
+    def factors(self, values: Callable[[Segment], Floats]) -> Tensor:
+        """An input of one number for each row, which all that give the same function share."""
+
+        def fill(groups: Groups) -> NDArray[Any]:
+            return _joined(lambda member: values(member.segment), 0, groups, np.float32)
+
+        if values not in self.graph.shared:
+            self.graph.shared[values] = self._input(F32, (1, self.size), fill)
+        return self.graph.shared[values]
 
     def narrow(self, x: Tensor) -> Tensor:
         """After the last attention, only the rows that need logits need to go on."""
@@ -172,8 +186,15 @@ class Batch:
         return self._inputs[-1][0]
 
 
-def _joined(values: Callable[[Member], Ints], padding: int, groups: Groups) -> Ints:
-    rows, start = np.full(sum(group.shape.size for group in groups), padding, np.int32), 0
+def _drafting(segment: Segment) -> Floats:
+    return np.full(len(segment.tokens), segment.drafting, np.float32)
+
+
+def _joined(
+    values: Callable[[Member], NDArray[Any]], padding: int, groups: Groups, kind: type = np.int32
+) -> NDArray[Any]:
+    rows: NDArray[Any] = np.full(sum(group.shape.size for group in groups), padding, kind)
+    start = 0
     for group in groups:
         for member in group.members:
             own = values(member)

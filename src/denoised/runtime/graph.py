@@ -13,7 +13,7 @@ Binary = Callable[[Tensor, Tensor], Tensor]
 Ternary = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 ROPE_NEIGHBOURS, ROPE_HALVES = 0, 2  # which elements of a head turn together
-_DESCENDING, _ALL_THREADS = 1, -1
+_DESCENDING, _ALL_THREADS, _MAXIMUM = 1, -1, 0
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Rope:
     magnitude: float = 1.0
     yarn_context: int = 0  # the length before scaling, where YaRN is used
     divisors: Tensor | None = None
+    dimensions: int = 0  # the first elements of a head that turn; 0 is all
+    yarn_betas: tuple[float, float] = 32.0, 1.0
 
 
 def shape(tensor: Tensor) -> tuple[int, ...]:
@@ -45,6 +47,8 @@ class Graph:
         self.on_input_device: list[Tensor] = []
         self.on_cpu: list[Tensor] = []
         self.shared: dict[Hashable, Tensor] = {}  # nodes that several others may want
+        self.drafts = False  # the draft adapter applies to some rows
+        self.draft_rows: Tensor | None = None  # 1 for those and 0 for the others, if there are any
 
         self.argmax: Unary = partial(ggml.argmax, context)
         self.contiguous: Unary = partial(ggml.cont, context)
@@ -52,6 +56,7 @@ class Graph:
         self.geglu_halves: Unary = partial(ggml.geglu, context)
         self.log: Unary = partial(ggml.log, context)
         self.relu: Unary = partial(ggml.relu, context)
+        self.sigmoid: Unary = partial(ggml.sigmoid, context)
         self.step: Unary = partial(ggml.step, context)
         self.sum_rows: Unary = partial(ggml.sum_rows, context)
         self.transpose: Unary = partial(ggml.transpose, context)
@@ -191,6 +196,10 @@ class Graph:
         """The indices of each row, from its largest element down. It suits only short rows."""
         return Tensor(ggml.argsort(self._context, x, _DESCENDING))
 
+    def largest_of_rows(self, x: Tensor, count: int) -> Tensor:
+        """Returns a row for each `count` rows of a matrix, with their largest elements."""
+        return Tensor(ggml.pool_2d(self._context, x, _MAXIMUM, 1, count, 1, count, 0.0, 0.0))
+
     def matmul_f32(self, a: Tensor, b: Tensor) -> Tensor:
         """A product that a GPU must not accumulate in F16."""
         product = self.matmul(a, b)
@@ -204,8 +213,14 @@ class Graph:
         return Tensor(ggml.soft_max_ext(self._context, x, mask, scale, 0.0))
 
     def rope(self, x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
-        yarn = float(rope.yarn_context > 0), rope.magnitude, 32.0, 1.0
-        turning = header(x).ne[0], rope.mode, rope.yarn_context, rope.base, rope.scale
+        yarn = float(rope.yarn_context > 0), rope.magnitude, *rope.yarn_betas
+        turning = (
+            rope.dimensions or header(x).ne[0],
+            rope.mode,
+            rope.yarn_context,
+            rope.base,
+            rope.scale,
+        )
         return Tensor(ggml.rope_ext(self._context, x, positions, rope.divisors, *turning, *yarn))
 
     def flash_attention(

@@ -42,6 +42,7 @@ class GroupShape(NamedTuple):
     keys: int  # that each stream has in view, in a global layer
     first_slot: int | None  # None copies the keys in view, so that the slots are inputs
     masked: bool
+    drafting: bool  # the draft adapter applies to its rows, or if it is padded may apply to some
 
     @property
     def is_packed(self) -> bool:
@@ -85,7 +86,8 @@ def _exact(work: Work, index: int) -> Group:
     rows, masked = len(segment.tokens), segment.attention is not Attention.BIDIRECTIONAL
     keys = padded(segment.kv_length) if masked else segment.kv_length
     kind = cache.storage, segment.attention, segment.conditioned
-    shape = GroupShape(*kind, rows, 1, rows, keys, cache.slot, masked)
+    drafting = segment.drafting and cache.layout.has_adapter
+    shape = GroupShape(*kind, rows, 1, rows, keys, cache.slot, masked, drafting)
     return Group(shape, [Member(index, cache, segment, 0, 0)])
 
 
@@ -133,7 +135,8 @@ def _shared(work: Work, indices: list[int], most_rows: int, most_keys: int) -> I
     size = min(bucket(sum(counts), max(unit, streams * rows // 4 // unit * unit)), streams * rows)
     conditioned = attention is Attention.CANVAS and bool(storage.soft)
     kind = storage, attention, conditioned
-    shape = GroupShape(*kind, size, streams, rows, keys, first_slot, masked=True)
+    drafting = attention is Attention.BLOCK and storage.layout.has_adapter
+    shape = GroupShape(*kind, size, streams, rows, keys, first_slot, True, drafting)
     starts = [sum(counts[:at]) if shape.is_packed else p * rows for at, p in enumerate(places)]
     yield Group(shape, list(map(Member, indices, caches, segments, places, starts)))
 

@@ -33,6 +33,7 @@ class CacheLayout:
     layers: list[LayerCache]
     step_rows: int = 0  # the most that one sequence has in a step; 0 is all of it
     soft_width: int = 0  # of the soft embeddings that a step keeps for the next
+    has_adapter: bool = False  # so that the rows of a draft need a graph that applies it
 
     @cached_property
     def windows(self) -> list[int]:

@@ -20,7 +20,7 @@ Built = TypeVar("Built")
 Inputs = Iterable[tuple[Tensor, Callable[[], NDArray[Any]]]]
 
 _TYPES = {F32: np.float32, I32: np.int32}
-KEPT_ON_CPU, KEPT_ON_GPU = 8, 32  # graphs
+KEPT_ON_CPU, KEPT_ON_GPU = 16, 32  # graphs
 
 
 class Backends:

@@ -12,6 +12,8 @@ import numpy as np
 from denoised.admission.sizing import Size, Sizer
 from denoised.chat.parser import ReplyParser
 from denoised.chat.prompts import Chat
+from denoised.chat.schemas import text_parameters
+from denoised.chat.syntax import TAGGED
 from denoised.decoding.method import Method
 from denoised.decoding.task import Penalties, Task, Traits
 from denoised.engine.decoders import ThinkingBudget
@@ -110,6 +112,10 @@ class Preparer:
         param = "messages" if isinstance(request.prompts[0], Chat) else "prompt"
         job = partial(self._tokenise, request)
         prompts, suffix, echoes = await self.workers.run(job, param, large=request.large)
+        if isinstance(chat := request.prompts[0], Chat) and model.syntax.calls == TAGGED:
+            look_up = partial(text_parameters, chat.tools)
+            texts = await self.workers.run(look_up, "tools", large=request.large)
+            request = replace(request, parsing=replace(request.parsing, text_parameters=texts))
         trace.tokenising_seconds = time.monotonic() - began
         trace.facts, trace.seed = method.audit_facts(), seed
         trace.prompt_tokens = sum(len(tokens) + len(suffix) for tokens in prompts)

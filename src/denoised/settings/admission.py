@@ -22,12 +22,12 @@ class ContextOptions(Options):
     processing_tokens: Annotated[Length, Also("--allocated-tokens --alloc-tokens")] = 0
     """The same, unless `--n-ctx` is given."""
     ctx_headroom_tokens: Annotated[int, Also("--ctx-headroom"), Field(le=MOST_TOKENS)] = 2048
-    """Canvas models: a fresh context holds at least this many tokens beyond its canvases."""
+    """Canvas and block models: a fresh context has at least this many tokens to spare."""
     n_batch: Annotated[Length, Also("-b --batch-size", env="LLAMA_ARG_BATCH")] = 0
     """An upper bound on the next option."""
     n_ubatch: Annotated[Length, Also("-ub --ubatch-size", env="LLAMA_ARG_UBATCH")] = 0
-    """Canvas models prefill a prompt this many tokens at a time, up to 4096; 0 is 512. The `llama`
-    back end refuses a request that is longer than this."""
+    """Canvas and block models prefill this many tokens at a time, up to 4096; 0 is 512. The
+    `llama` back end refuses a request that is longer than this."""
 
 
 class PoolOptions(Options):
@@ -38,7 +38,7 @@ class PoolOptions(Options):
     ] = None
     """Warm contexts. Unset is `--max-concurrent`, else 4, or as many as the budget allows."""
     context_pool_n_ctx: Annotated[Length, Also("--ctx-pool-n-ctx")] = 0
-    """Their length. 0 is `--n-ctx`, else 2048 for a masked model and 8192 for a canvas model."""
+    """Their length. 0 is `--n-ctx`, else 2048 for a masked model and 8192 for any other."""
     context_pool_n_batch: Annotated[Length, Also("--ctx-pool-n-batch")] = 0
     """Counts only towards `--bytes-per-token`: a warm context has no batch size of its own."""
     context_pool_n_ubatch: Annotated[Length, Also("--ctx-pool-n-ubatch")] = 0
@@ -60,8 +60,8 @@ class MemoryOptions(Options):
     cache_ram: Annotated[
         int, Also("-cram", env="LLAMA_ARG_CACHE_RAM"), Field(ge=-1, le=1 << 40)
     ] = 8192
-    """Canvas models: the most host memory, in MB, for the prompt cache. 0 is off, and -1 is all
-    that requests leave."""
+    """Canvas and block models: the most host memory, in MB, for the prompt cache. 0 is off, and -1
+    is all that requests leave."""
     model_memory_mb: Amount = 0
     """Reserve this much for the model. 0 computes it."""
     bytes_per_token: Amount = 0

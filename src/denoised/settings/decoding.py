@@ -20,13 +20,13 @@ class DecodingOptions(Options):
     seed: Annotated[int | None, Also("-s"), Field(ge=-(1 << 63), lt=1 << 64)] = None
     """The same seed gives the same reply. Unset or -1 is a fresh one for each request."""
     temperature: Annotated[float | None, Also("--temp"), Field(ge=0, le=10)] = None
-    """Masked models: 0 takes the likeliest token. Unset is the family's own."""
+    """Masked and block models: 0 takes the likeliest token. Unset is the family's own."""
     top_p: Annotated[float | None, Field(ge=0, le=1)] = None
-    """Masked models: draw from the likeliest tokens that hold this much probability."""
+    """Masked and block models: draw from the likeliest tokens that hold this much probability."""
     top_k: Annotated[int | None, Field(ge=-1, le=MOST_TOKENS)] = None
-    """Masked models: draw from this many likeliest tokens. 0 or -1 is all."""
+    """Masked and block models: draw from this many likeliest tokens. 0 or -1 is all."""
     min_p: Annotated[float | None, Field(ge=0, le=1)] = None
-    """Masked models: leave out tokens that are less likely than this share of the best."""
+    """Masked and block models: leave out tokens less likely than this share of the best."""
     presence_penalty: Annotated[float | None, Field(ge=-2, le=2)] = None
     """Taken from the logit of each token that the reply already has. Unset is 0."""
     frequency_penalty: Annotated[float | None, Field(ge=-2, le=2)] = None
@@ -40,10 +40,11 @@ class DecodingOptions(Options):
     guidance_scale: Annotated[float | None, Field(ge=0, le=20)] = None
     """Masked models: classifier-free guidance. It takes two full passes a step."""
     block_length: Annotated[int | None, Field(ge=1, le=MOST_TOKENS)] = None
-    """Masked models: slots that are filled together. Unset is 16 on a CPU and 32 on a GPU, or
-    the family's own when the dual cache and the short tail are both off."""
+    """Slots that are filled together. For a block model, unset is 32. For a masked model it is 16
+    on a CPU and 32 on a GPU, or the family's own when the dual cache and the short tail are off."""
     confidence_threshold: Annotated[float | None, Field(ge=0, le=1)] = None
-    """Masked models: commit every slot that is this sure. 0 turns it off. Unset is 0.9."""
+    """Masked and block models: commit every slot that is this sure. 0 turns it off. Unset is 0.9,
+    or LLaDA2's own."""
     confidence_factor: Annotated[float | None, Field(ge=0, le=10)] = None
     """Masked models: also commit the n surest slots while each has 1 - this / (n + 1). Unset is
     0, which is off."""
@@ -62,8 +63,19 @@ class DecodingOptions(Options):
     on a GPU."""
     early_stop: bool | None = None
     """Masked models: stop once all before the first end token is settled. Unset is on."""
+    block_steps: Annotated[int | None, Field(ge=1, le=1024)] = None
+    """Block models: the most steps in which a block's masks are filled. Unset is one a token."""
+    edit_threshold: Annotated[float | None, Field(ge=0, le=1)] = None
+    """LLaDA2: overwrite a token of the open block with another that is more than this sure. 1
+    turns it off. Unset is the version's own."""
+    self_speculation: bool | None = None
+    """Nemotron: draft some tokens, and keep those that a causal pass confirms. Off denoises
+    blocks, and checks nothing. Unset is on."""
+    draft_length: Annotated[int | None, Field(ge=0, le=255)] = None
+    """Self-speculation: the tokens in each draft. 0 decodes a token at a time. Unset follows the
+    device, the load and the share of drafts that is accepted."""
     cache_prompt: bool | None = None
-    """Canvas models: read and fill the prompt cache. Unset is on."""
+    """Canvas and block models: read and fill the prompt cache. Unset is on."""
     canvas_length: Annotated[int | None, Field(ge=1, le=4096)] = None
     """Canvas models: tokens that are denoised together. Unset is the file's, 256."""
     canvas_steps: Annotated[int | None, Field(ge=1, le=1024)] = None

@@ -24,6 +24,9 @@ class ModelOptions(Options):
     """A repository on the Hugging Face hub, or a short name such as `diffusiongemma`."""
     hf_file: Annotated[str | None, Also("-hff", env="LLAMA_ARG_HF_FILE", metavar="NAME")] = None
     """A file of that repository, in place of a quantisation."""
+    draft_adapter: Path | None = None
+    """A LoRA that applies to the draft pass of self-speculation only: PEFT's folder, or its
+    `.safetensors` file beside its `adapter_config.json`."""
     alias: Annotated[str | None, Also("-a", env="LLAMA_ARG_ALIAS")] = None
     """The model's name in the API. Unset is the name in its file."""
     chat_template: bool = True
@@ -45,8 +48,8 @@ class ModelOptions(Options):
     max_tokens: Annotated[int | None, Also("-n --n-predict --predict"), Field(le=MOST_TOKENS)] = (
         None
     )
-    """The output limit of a request that sets none. Unset is 256 for a masked model; a canvas
-    model writes until it ends or its context does."""
+    """The output limit of a request that sets none. Unset is 256 for a masked model; any
+    other writes until it ends or its context does."""
     raw: Annotated[bool, Also("-sp --special")] = False
     """Leave thoughts and markers in the reply's text."""
     reasoning: Annotated[Literal["on", "off", "auto"], Also("-rea", env="LLAMA_ARG_REASONING")] = (

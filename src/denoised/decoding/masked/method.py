@@ -14,9 +14,9 @@ import numpy as np
 from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.masked.decoder import MaskedDecoder
 from denoised.decoding.masked.params import MaskedParams
-from denoised.decoding.masked.picking import most_candidates
 from denoised.decoding.masked.schedule import blocks
 from denoised.decoding.method import Decoder, Method, Setup, every_row
+from denoised.decoding.sampling import CANDIDATE_BYTES, HOST_COPIES, most_candidates
 from denoised.decoding.task import Task
 from denoised.steps import HOST_CHUNK, MOST_HOST_OUTPUTS, Attention, Ints, Segment
 
@@ -39,9 +39,6 @@ _ON_CPU: dict[str, Any] = {
     "cheap_rows": 16,
     "when_crowded": {"window_length": 2, "tail_length": 8},
 }
-
-_COPIES = 8  # of a chunk of logits, while NumPy samples it
-_CANDIDATE_BYTES = 64  # its token and probabilities, with the copies that a filter makes
 
 
 @dataclass(frozen=True)
@@ -71,9 +68,9 @@ class MaskedMethod(MaskedParams, Method):
 
     def array_bytes(self, max_tokens: int, logits_row: int, *, logits_on_host: bool) -> int:
         rows = next(blocks(self, max_tokens)).end
-        whole_rows = (rows + _COPIES * min(rows, HOST_CHUNK)) * bool(self.guidance_scale)
+        whole_rows = (rows + HOST_COPIES * min(rows, HOST_CHUNK)) * bool(self.guidance_scale)
         whole_rows += 2 * rows * (logits_on_host and rows > MOST_HOST_OUTPUTS)
-        return whole_rows * logits_row + rows * most_candidates(self) * _CANDIDATE_BYTES
+        return whole_rows * logits_row + rows * most_candidates(self) * CANDIDATE_BYTES
 
     def largest_step(self, tokens: int, step_rows: int) -> Segment:
         every = every_row(tokens)

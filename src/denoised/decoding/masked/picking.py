@@ -1,28 +1,18 @@
 """A token for each masked slot, and how good a bet each one is."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from denoised.decoding.masked.params import MaskedParams
-from denoised.decoding.sampling import finite, uniforms
-from denoised.steps import Adjustment, Floats, SampleResult, SampleSpec, draw, entropy_of
-
-# Filters choose among the likeliest tokens, so that whole rows never leave the device.
-CANDIDATES, MOST_CANDIDATES = 256, 1024
-_COLDEST = 1e-4  # below this, dividing by the temperature could overflow
+from denoised.decoding.sampling import COLDEST, filtered, finite, most_candidates, uniforms
+from denoised.steps import Adjustment, Floats, SampleResult, SampleSpec
 
 
 @dataclass(frozen=True)
 class Picks:
     result: SampleResult  # after any filter, but for its confidences
     rank: Floats  # the highest is committed first
-
-
-def most_candidates(params: MaskedParams) -> int:
-    """Returns how many tokens the filters choose among, or 0 if there is no filter."""
-    filters = params.top_p < 1 or params.top_k > 0 or params.min_p > 0
-    return min(params.top_k or CANDIDATES, MOST_CANDIDATES) if filters else 0
 
 
 class Picker:
@@ -36,7 +26,7 @@ class Picker:
         alternatives: int,
         rng: np.random.Generator,
     ) -> None:
-        greedy = params.temperature < _COLDEST
+        greedy = params.temperature < COLDEST
         self._params, self._rng = params, rng
         self._draws = None if greedy else uniforms(rng, rows)
         # A filter changes neither the best token nor its untempered confidence.
@@ -55,29 +45,8 @@ class Picker:
     def pick(self, samples: SampleResult) -> Picks:
         result = finite(samples)
         if self._filtered:
-            result = _filter(result, self._params, self._draws)
+            result = filtered(result, self._params, self._draws)
         return Picks(result, _rank(result, self._params, self._rng))
-
-
-def _filter(result: SampleResult, params: MaskedParams, draws: Floats | None) -> SampleResult:
-    """The same numbers for the distribution that top-p, top-k and min-p leave."""
-    probability = result.candidate_probability
-    keep = probability.cumsum(axis=1) - probability <= params.top_p
-    keep[:, params.top_k or MOST_CANDIDATES :] = False
-    keep &= probability >= params.min_p * probability[:, :1]
-    keep[:, 0] = True
-    probability = probability * keep
-    probability /= probability.sum(axis=1, keepdims=True)
-    rows = np.arange(len(probability))
-    chosen = np.zeros_like(rows) if draws is None else draw(probability, draws)
-    return replace(
-        result,
-        drawn=result.candidates[rows, chosen],
-        confidence=result.candidate_confidence[rows, chosen],
-        probability=probability[rows, chosen],
-        entropy=entropy_of(probability),
-        candidate_probability=probability,
-    )
 
 
 def _rank(result: SampleResult, params: MaskedParams, rng: np.random.Generator) -> Floats:

@@ -29,6 +29,7 @@ class Job:
         """Makes the decoder. If a grammar forces the whole reply, this already finishes it."""
         task, began, self._names = self.start.task, time.monotonic(), names
         cached_tokens = self._cache.restore(names, self.context)
+        cached_tokens -= cached_tokens % (task.method.prefix_unit or 1)
         self._stats.prefill_seconds = time.monotonic() - began if names else 0.0
         setup = Setup(cached_tokens) if task.repeatable else Setup(cached_tokens, None, batch_size)
         self._decoder = (

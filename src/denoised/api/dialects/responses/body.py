@@ -177,7 +177,7 @@ class ResponsesBody(Conversation, GenerationBody):
                 case "web_search_call":
                     pass
                 case "item_reference":
-                    param = f"input[{index}]"
+                    param = f"input[{index}].type"
                     advice = "set `store: false`, so that the client sends the items themselves"
                     raise InvalidRequest(
                         f"{param}: this server stores no items; {advice}", param=param

@@ -1,0 +1,125 @@
+"""Block diffusion as a method.
+
+The samplers follow LLaDA2's own (github.com/inclusionAI/LLaDA2.X), and Nemotron-Labs-Diffusion's.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from denoised.decoding.block.decoder import SHOWN_SUFFIX, BlockDecoder
+from denoised.decoding.block.params import BlockParams
+from denoised.decoding.block.speculation import SpeculativeDecoder
+from denoised.decoding.infill import InfillDecoder
+from denoised.decoding.method import Decoder, Method, Setup, every_row, prefill
+from denoised.decoding.sampling import CANDIDATE_BYTES, HOST_COPIES, most_candidates
+from denoised.decoding.task import Task
+from denoised.errors import InvalidRequest
+from denoised.footprint import rounded_up
+from denoised.steps import Attention, Ints, Segment
+
+_ROW_COST_ON_CPU = 0.08
+
+
+@dataclass(frozen=True)
+class BlockMethod(BlockParams, Method):
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    fixed_block_length: int = 0  # where the network itself works in blocks
+
+    uses_mask_token = True
+    usual_context = 8192
+    default_limit = None
+    has_narrow_steps = True
+
+    @property
+    def prefix_unit(self) -> int:
+        return 1 if self.causal else self.block_length
+
+    @property
+    def growth_unit(self) -> int:
+        return 1 if self.self_speculation else self.block_length
+
+    @property
+    def may_be_shifted(self) -> bool:
+        return self.seeded
+
+    def prefilled_part(self, prompt: Ints) -> Ints:
+        return prompt[:-1] if self.causal else super().prefilled_part(prompt)
+
+    def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
+        return self if on_gpu else replace(self, row_cost=_ROW_COST_ON_CPU)
+
+    def with_options(self, given: Mapping[str, Any]) -> Self:
+        top_k = max(given.get("top_k", self.top_k), 0)
+        return super().with_options(
+            {**self.presets.get(given.get("preset", ""), {}), **given, "top_k": top_k}
+        )
+
+    def validate(self, step_rows: int) -> None:
+        if self.fixed_block_length not in (0, self.block_length):
+            raise _refusal(
+                "block_length", f"this model routes by blocks of {self.fixed_block_length}"
+            )
+        if self.block_length <= self.seeded or self._block_rows > step_rows:
+            most = (step_rows - SHOWN_SUFFIX * self.causal) // 2
+            raise _refusal("block_length", f"this server takes from {1 + self.seeded} to {most}")
+        if (self.draft_length or 0) >= self.block_length:
+            raise _refusal(
+                "draft_length", f"it must be below the block length, {self.block_length}"
+            )
+        if self.self_speculation and not self.causal:
+            raise _refusal("self_speculation", "this model has no causal pass to verify a draft")
+        if self.edits and self.causal:
+            raise _refusal("edit_threshold", "this model was not trained to edit its tokens")
+
+    def step_rows(self, prefill_chunk: int) -> int:
+        return rounded_up(max(prefill_chunk, self._block_rows), self.fixed_block_length or 1)
+
+    def extra_tokens(self, suffix: int, *, may_be_cut: bool) -> int:
+        if suffix and not self.causal:
+            raise _refusal("suffix", "this model never sees what follows its block")
+        # The last block may reach past the output limit.
+        return min(suffix, SHOWN_SUFFIX) or self.growth_unit - 1
+
+    def array_bytes(self, max_tokens: int, logits_row: int, *, logits_on_host: bool) -> int:
+        candidates = self.block_length * most_candidates(self) * CANDIDATE_BYTES
+        return 3 * HOST_COPIES * logits_row + candidates  # infill samples three rows on the host
+
+    def largest_step(self, tokens: int, step_rows: int) -> Segment:
+        every = every_row(rounded_up(min(tokens, step_rows), self.fixed_block_length or 1))
+        end = max(tokens, len(every))
+        return Segment(
+            np.zeros_like(every), end - len(every), end, Attention.BLOCK, every, drafting=True
+        )
+
+    def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
+        start = len(text) - outputs
+        block = text[start:].copy()
+        block[1::4] = mask_token
+        step = Segment(block, start, len(text), Attention.BLOCK, every_row(outputs), drafting=True)
+        return [*prefill(text[:start], 0, len(text), min(self.prefix_unit, start)), step, step]
+
+    def decoder(self, task: Task, setup: Setup) -> Decoder:
+        if not len(task.suffix):
+            return (SpeculativeDecoder if self.self_speculation else BlockDecoder)(
+                task, self, setup
+            )
+        prefilled = setup.prefilled
+
+        def filler(task: Task) -> BlockDecoder:
+            nonlocal prefilled
+            known, prefilled = prefilled, len(task.prompt)  # a later hole finds the prompt there
+            return BlockDecoder(task, self, replace(setup, prefilled=known))
+
+        return InfillDecoder(task, filler, task.traits.step_rows - SHOWN_SUFFIX)
+
+    @property
+    def _block_rows(self) -> int:
+        """A finished block, the next one, and the start of a suffix."""
+        return 2 * self.block_length + SHOWN_SUFFIX * self.causal
+
+
+def _refusal(param: str, reason: str) -> InvalidRequest:
+    return InvalidRequest(f"{param}: {reason}", param=param)

@@ -1,0 +1,140 @@
+"""What both decoders of block diffusion share: the tokens so far, their K/V, and sampling."""
+
+from collections.abc import Generator, Sequence
+
+import numpy as np
+
+from denoised.decoding.block.params import BlockParams
+from denoised.decoding.constrained import Matcher, allowed_only, forced_start
+from denoised.decoding.method import Setup, every_row, prefill
+from denoised.decoding.reply import Reply, TokenLogprobs
+from denoised.decoding.sampling import (
+    COLDEST,
+    adjustment,
+    filtered,
+    finite,
+    most_candidates,
+    uniforms,
+)
+from denoised.decoding.task import Task
+from denoised.errors import GenerationFailed
+from denoised.steps import (
+    Attention,
+    Floats,
+    Ints,
+    Output,
+    SampleResult,
+    SampleSpec,
+    Segment,
+    sample,
+)
+
+Steps = Generator[Segment, Output, None]
+
+_DRAWN_AT_ONCE = 256
+
+
+class TokenSequence:
+    def __init__(self, task: Task, params: BlockParams, setup: Setup) -> None:
+        self.reply = Reply(task)
+        self._task, self._params, self._matcher = task, params, setup.matcher
+        self._rng, self._slot_rng = np.random.default_rng(task.seed).spawn(2)
+        self._slot_draws = np.empty(0, np.float32)
+        # The positions whose K/V is exact. The last token's row is needed again, for its logits.
+        self._stored = min(setup.prefilled, len(task.prompt) - params.causal)
+
+    @property
+    def _length(self) -> int:
+        return len(self._task.prompt) + len(self.reply.tokens)
+
+    def _tokens_from(self, start: int) -> Ints:
+        prompt = self._task.prompt
+        written = np.array(self.reply.tokens[max(start - len(prompt), 0) :], np.int32)
+        return np.concatenate([prompt[start:], written])
+
+    def _prefill(self, end: int, spare: int = 0) -> Steps:
+        """Stores the K/V up to `end`, unless only `spare` tokens lack it, and none of the prompt's.
+
+        The caller's next step then has those rows too, which saves a pass.
+        """
+        params, prompt = self._params, len(self._task.prompt)
+        unit = 1 if params.causal else params.block_length
+        if self._stored < (prompt - params.causal) // unit * unit or end - self._stored > spare:
+            tokens = self._tokens_from(0)[:end]
+            yield from prefill(tokens, self._stored, self._task.traits.step_rows, unit)
+            self._stored = max(self._stored, end)
+
+    def _write_forced(self) -> None:
+        if self._matcher and not self.reply.finish:
+            path = forced_start(self._matcher, self.reply.room)
+            self.reply.extend(np.array(path.tokens), path.supplied, complete=self._matcher.complete)
+
+    def _verify(self, draft: Ints) -> Generator[Segment, Output, int]:
+        """A causal pass. It writes the model's own tokens until one differs from the draft.
+
+        Each slot has its own random number, so the reply does not depend on the drafts. Returns
+        how many tokens of the draft were accepted.
+        """
+        yield from self._prefill(self._length - 1, self._params.block_length)
+        tokens = np.concatenate([self._tokens_from(self._stored), draft])
+        rows, draws = every_row(len(tokens)), self._draws_for_slots(len(draft) + 1)
+        spec = self._spec(draws, banned=())
+        place = self._stored, self._stored + len(tokens), Attention.BLOCK
+        output = yield Segment(tokens, *place, rows[-len(draws) :], spec, last_visible=rows)
+        result = self._picked(output.samples, draws)
+        for row in range(len(draws)):
+            own, at = result, row
+            if row and self._task.penalties.follow_the_reply:  # the device knew only earlier tokens
+                logits, draw = output.logits(rows[row : row + 1]), draws[row : row + 1]
+                own, at = self._picked(sample(logits, self._spec(draw, banned=())), draw), 0
+            token, logprobs = int(own.drawn[at]), self._logprobs(own, at)
+            if (matcher := self._matcher) and not matcher.accept(token):
+                token, logprobs = self._allowed(output, row, matcher)
+                if not matcher.accept(token):
+                    raise GenerationFailed("the model has no token that the grammar allows")
+            self._stored, complete = self._length, bool(matcher and matcher.complete)
+            self.reply.extend(
+                np.array([token]), {0: logprobs} if logprobs else None, complete=complete
+            )
+            if self.reply.finish or row == len(draft) or token != draft[row]:
+                break
+        return row
+
+    def _draws_for_slots(self, count: int) -> Floats:
+        first = len(self.reply.tokens)
+        while len(self._slot_draws) < first + count:
+            self._slot_draws = np.append(self._slot_draws, uniforms(self._slot_rng, _DRAWN_AT_ONCE))
+        return self._slot_draws[first : first + count]
+
+    @property
+    def _candidates(self) -> int:
+        """How many tokens the filters choose among. They never change the best one."""
+        return most_candidates(self._params) if self._params.temperature >= COLDEST else 0
+
+    def _spec(self, draws: Floats, banned: Sequence[int] | None = None) -> SampleSpec:
+        task, is_greedy = self._task, self._params.temperature < COLDEST
+        written = self.reply.tokens if task.penalties.follow_the_reply else []
+        return SampleSpec(
+            temperature=1.0 if is_greedy else self._params.temperature,
+            uniforms=None if is_greedy or self._candidates else draws,
+            adjustment=adjustment(task, np.array(written, np.int32), banned),
+            confidence=True,
+            candidates=max(self._candidates, task.top_logprobs or 0),
+        )
+
+    def _picked(self, samples: SampleResult, draws: Floats) -> SampleResult:
+        result = finite(samples)
+        return filtered(result, self._params, draws) if self._candidates else result
+
+    def _logprobs(self, result: SampleResult, row: int) -> TokenLogprobs | None:
+        if (count := self._task.top_logprobs) is None:
+            return None
+        return TokenLogprobs.of(result, row, result.confidence[row], count)
+
+    def _allowed(self, output: Output, row: int, matcher: Matcher) -> tuple[int, TokenLogprobs]:
+        """Draws again, among the tokens that the grammar allows."""
+        draw = uniforms(self._rng, 1)
+        spec = self._spec(draw)
+        result = self._picked(sample(allowed_only(output, row, matcher), spec), draw)
+        count = self._task.top_logprobs or 0
+        return int(result.drawn[0]), TokenLogprobs.of(result, 0, result.confidence[0], count)

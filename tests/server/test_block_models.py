@@ -1,0 +1,132 @@
+"""The block families over HTTP: tiny random models, and SmolLM2 in Nemotron's layout."""
+
+import json
+from contextlib import closing
+
+import llama_cpp
+import pytest
+
+from denoised.fetch import smol
+from denoised.fetch.starter import base_folder
+from scripts.ggufs import blocks
+from scripts.ggufs.tiny import CHATML
+from scripts.support.server import Server, events_of, run_command
+from tests.server.test_prompt_caching import LONG, cached
+
+SECTION = ["<|tool_calls_section_begin|>", "<|tool_call_begin|>", "<|tool_call_argument_begin|>"]
+SECTION += ["<|tool_call_end|>", "<|tool_calls_section_end|>"]
+# For each: its writer, the markers of its calls, and the server's flags.
+KINDS = {
+    "2.0": (blocks.write_llada2, ["<tool_call>", "</tool_call>"], []),
+    "2.1": (blocks.write_llada2, ["<tool_call>", "</tool_call>"], []),
+    "2.2": (blocks.write_llada2, SECTION, []),
+    "mistral3": (blocks.write_nemotron, ["<tool_call>", "</tool_call>", "<function="], []),
+    "dream": (blocks.write_nemotron, ["<tool_call>", "</tool_call>"], ["--no-self-speculation"]),
+}
+SCHEMA = {
+    "properties": {"ok": {"type": "boolean"}, "size": {"enum": ["s", "xl"]}},
+    "required": ["ok", "size"],
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def process(request, tmp_path_factory):
+    (write, markers, flags), folder = KINDS[request.param], tmp_path_factory.mktemp("block")
+    template = {"tokenizer.chat_template": CHATML + "{# tools " + " ".join(markers) + " #}"}
+    path = write(folder / "m.gguf", request.param, keys=template, user_defined=markers)
+    with Server(folder, "-m", path, "-n", 40, "-t", 1, *flags) as server:
+        server.kind, server.path = request.param, path
+        yield server
+
+
+@pytest.fixture
+def server(process):
+    yield process
+    process.assert_all_released()
+
+
+def text_of(response):
+    return response.raise_for_status().json()["choices"][0]["text"]
+
+
+def test_the_prompt_cache_and_a_shared_step_leave_the_reply_alone(server, threads):
+    first, again = (server.complete(LONG, max_tokens=8, seed=1) for _ in range(2))
+    assert (cached(first), cached(again)) == (0, 128)
+    together = list(threads.map(lambda _: server.complete(LONG, max_tokens=8, seed=1), range(3)))
+    assert {text_of(each) for each in (again, *together)} == {text_of(first)}
+
+
+def test_every_token_has_its_logprobs_and_the_limit_holds(server):
+    bias = {str(token): 30 for token in range(40, 60)}
+    reply = server.complete(logprobs=2, temperature=0.7, top_p=0.9, logit_bias=bias).json()
+    (choice,), found = reply["choices"], reply["choices"][0]["logprobs"]
+    assert (choice["finish_reason"], reply["usage"]["completion_tokens"]) == ("length", 40)
+    assert "".join(found["tokens"]) == choice["text"] and len(found["top_logprobs"][0]) == 2
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_a_schema_and_a_forced_call_hold(server, temperature):
+    fields = {"max_tokens": 200, "temperature": temperature, "seed": 1}
+    answer = server.chat(json_schema=SCHEMA | {"type": "object"}, **fields).json()["choices"][0]
+    tool = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
+    forced = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
+    (call,) = server.chat(**forced, **fields).json()["choices"][0]["message"]["tool_calls"]
+    for text in (answer["message"]["content"], call["function"]["arguments"]):
+        assert json.loads(text)["size"] in ("s", "xl")
+
+
+def test_the_live_canvas_ends_with_the_plain_reply(server):
+    body = {"prompt": "Hi", "seed": 1, "stream": True, "diffusing": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        *frames, last, _ = events_of(response)
+    assert last["choices"][0]["text"] == text_of(server.complete("Hi", seed=1))
+    assert frames
+
+
+def test_infill_works_or_is_refused_by_name(server):
+    reply = server.complete("a = ", suffix=" + 2", max_tokens=40).json()
+    if server.kind.startswith("2."):
+        assert reply["error"]["param"] == "suffix"
+    else:
+        assert reply["usage"]["steps"] > 16
+
+
+def test_what_a_model_cannot_do_is_refused_by_name(server):
+    fields = [{"block_length": 4000}, {"draft_length": 32}]
+    fields += [
+        {"self_speculation": True} if server.kind.startswith("2.") else {"edit_threshold": 0.5}
+    ]
+    fields += [{"block_length": 16}] * (server.kind == "2.2")
+    assert [[server.complete(**each).json()["error"]["param"]] for each in fields] == list(
+        map(list, fields)
+    )
+
+
+@pytest.mark.parametrize("process", ["2.2", "mistral3"], indirect=True)
+def test_plan_and_check(process):
+    assert run_command("plan", "-m", process.path).returncode == 0
+    assert "All checks passed" in run_command("check", "-m", process.path).stdout
+
+
+def test_self_speculation_on_real_weights_gives_libllamas_greedy_reply(serve, tmp_path, threads):
+    smol.write_speculating(path := tmp_path / "m.gguf", base_folder(), "F32")
+    questions = [
+        "Why is the sky blue?",
+        "Count from one to twenty.",
+        "Write a Python function that adds.",
+    ]
+    system = "<|im_start|>system\nYou answer in plain words that a child would know.<|im_end|>\n"
+    prompts = [
+        f"{system}<|im_start|>user\n{each}<|im_end|>\n<|im_start|>assistant\n" for each in questions
+    ]
+    with closing(llama_cpp.Llama(str(path), verbose=False)) as model:
+        greedy = {"temperature": 0, "repeat_penalty": 1, "max_tokens": 24}
+        expected = [model(each, **greedy)["choices"][0]["text"] for each in prompts]
+    server = serve("-n", 24, "--draft-length", 3, "-c", 256, model=path)
+    alone = server.complete(prompts[0])
+    together = list(threads.map(server.complete, prompts))
+    path.unlink()
+    assert [text_of(each) for each in (alone, *together)] == [expected[0], *expected]
+    assert cached(alone) == 0 and all(map(cached, together))
+    assert server.closing_record(together[1])["batch_size"] > 1
+    assert alone.json()["usage"]["steps"] < 2 * alone.json()["usage"]["completion_tokens"] - 2
