@@ -4,6 +4,7 @@ Usage: .venv/bin/python -m scripts.rehearse MODEL FOLDER [flags for the server]
 The file, of up to 17 GB, is written in FOLDER and deleted afterwards. Linux only.
 """
 
+import os
 import sys
 import tempfile
 import time
@@ -25,7 +26,9 @@ STEPS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def rehearse(model: str, folder: Path, flags: tuple[str, ...]) -> None:
-    path, began = published.model_file(model, folder), time.perf_counter()
+    path = published.model_file(model, folder)
+    os.sync()  # or writing it out would slow the steps
+    began = time.perf_counter()
     print(f"wrote {path.stat().st_size:,} bytes", flush=True)
     with Server(folder, "-m", path, *flags) as server:
         print(f"load: {time.perf_counter() - began:.0f} s", flush=True)

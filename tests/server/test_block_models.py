@@ -75,6 +75,12 @@ def test_a_schema_and_a_forced_call_hold(server, temperature):
         assert json.loads(text)["size"] in ("s", "xl")
 
 
+@pytest.mark.parametrize("prompt", [4033, 4063])
+def test_a_reply_may_end_with_the_context(server, prompt):
+    usage = server.complete([9] * prompt, max_tokens=99, block_steps=2).json()["usage"]
+    assert 4096 - 32 < usage["total_tokens"] <= 4096
+
+
 def test_the_live_canvas_ends_with_the_plain_reply(server):
     body = {"prompt": "Hi", "seed": 1, "stream": True, "diffusing": True}
     with server.http.stream("POST", "/v1/completions", json=body) as response:

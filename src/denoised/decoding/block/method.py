@@ -17,7 +17,7 @@ from denoised.decoding.method import Decoder, Method, Setup, every_row, prefill
 from denoised.decoding.sampling import CANDIDATE_BYTES, HOST_COPIES, most_candidates
 from denoised.decoding.task import Task
 from denoised.errors import InvalidRequest
-from denoised.footprint import rounded_up
+from denoised.footprint import ROW_MULTIPLE, rounded_up
 from denoised.steps import Attention, Ints, Segment
 
 _ROW_COST_ON_CPU = 0.08
@@ -80,8 +80,10 @@ class BlockMethod(BlockParams, Method):
     def extra_tokens(self, suffix: int, *, may_be_cut: bool) -> int:
         if suffix and not self.causal:
             raise _refusal("suffix", "this model never sees what follows its block")
-        # The last block may reach past the output limit.
-        return min(suffix, SHOWN_SUFFIX) or self.growth_unit - 1
+        if self.causal:  # a cut block shifts all later ones
+            return min(suffix, SHOWN_SUFFIX) or (self.growth_unit - 1) * may_be_cut
+        # The last block ends at a multiple of its length, as a padded context usually does too.
+        return self.block_length - 1 if ROW_MULTIPLE % self.block_length else 0
 
     def array_bytes(self, max_tokens: int, logits_row: int, *, logits_on_host: bool) -> int:
         candidates = self.block_length * most_candidates(self) * CANDIDATE_BYTES
