@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from denoised.fetch.starter import starter_path
+from denoised.fetch.starter import masked_starter_path
 from scripts.ggufs import gemma
 from scripts.ggufs.gemma_layout import Sizes
 from scripts.support.server import Server, peak_resident_mib
@@ -51,7 +51,7 @@ def main(flags):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         gemma.write(folder / "canvas.gguf", CANVAS)
-        for kind, path in (("masked", starter_path()), ("canvas", folder / "canvas.gguf")):
+        for kind, path in (("masked", masked_starter_path()), ("canvas", folder / "canvas.gguf")):
             for context in CONTEXTS[kind]:
                 for prompt in ("short", "full"):
                     reserved, taken = measure(folder, path, kind, context, prompt == "full", flags)

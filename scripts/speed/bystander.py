@@ -32,8 +32,8 @@ def beside_requests(folder: Path) -> Iterator[list[object]]:
     for name, extreme in extremes.KNOWN.items():
         with extremes.server_for(folder, extreme.vocabulary) as server:
             yield _row(name, server, extreme)
-    with Server(folder) as server:
-        yield _row("a 2,000-token prompt, on the starter", server, _LONG_PROMPT)
+    with Server(folder, "-m", "smol-masked") as server:
+        yield _row("a 2,000-token prompt, on smol-masked", server, _LONG_PROMPT)
 
 
 def _reply_seconds(server: Server) -> float:
@@ -44,7 +44,7 @@ def _reply_seconds(server: Server) -> float:
 
 def beside_a_busy_core(folder: Path) -> Iterator[list[object]]:
     for name, flags in {"the default": [], "-t 1": ["-t", 1]}.items():
-        with Server(folder, *flags) as server, ExitStack() as stack:
+        with Server(folder, "-m", "smol-masked", *flags) as server, ExitStack() as stack:
             idle = _reply_seconds(server)
             hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             stack.callback(hog.kill)

@@ -21,7 +21,7 @@ from denoised.decoding.task import Task
 from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import Load, Start
-from denoised.fetch.starter import starter_path
+from denoised.fetch.starter import masked_starter_path
 from denoised.models.description import describe
 from denoised.runtime.ggml import ggml
 from denoised.serving.model import Model
@@ -35,7 +35,9 @@ ROWS, OUTPUTS, REPEATS = 256, 16, 9
 def requantised(folder):
     params, path = llama_cpp.llama_model_quantize_default_params(), folder / "Q4_0.gguf"
     params.ftype, params.allow_requantize = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0, True
-    llama_cpp.llama_model_quantize(*map(os.fsencode, (starter_path(), path)), ctypes.byref(params))
+    llama_cpp.llama_model_quantize(
+        *map(os.fsencode, (masked_starter_path(), path)), ctypes.byref(params)
+    )
     return path
 
 
@@ -55,7 +57,7 @@ def full_pass(path):
 
 def outside_ggml(clients):
     """All of a step but ggml's computing, allocating and clearing."""
-    description, inside = describe(starter_path()), []
+    description, inside = describe(masked_starter_path()), []
     model, sampler = Model(description, Settings()), description.method(Settings())
     names = (
         "backend_sched_graph_compute_async",
@@ -73,7 +75,7 @@ def outside_ggml(clients):
 
         return call
 
-    with loaded(starter_path()) as (backend, _):
+    with loaded(masked_starter_path()) as (backend, _):
         loop, total = Loop(backend, ContextPool(backend, Load(clients, 2048)), id, batching=True), 0
         vars(ggml).update({name: timed(function) for name, function in real.items()})
         for number, question in enumerate(QUESTIONS):
@@ -91,7 +93,7 @@ def outside_ggml(clients):
 if __name__ == "__main__":
     configure_logs("warning")
     with tempfile.TemporaryDirectory() as name:
-        print("A full pass, Q8_0:", full_pass(starter_path()))
+        print("A full pass, Q8_0:", full_pass(masked_starter_path()))
         print("A full pass, Q4_0:", full_pass(requantised(Path(name))))
     for count in (1, 8):
         print(f"Outside ggml, {count} at once: {outside_ggml(count):.1%}")

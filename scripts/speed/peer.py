@@ -13,7 +13,7 @@ from statistics import mean
 
 from denoised import cpus
 from denoised.cli.bench.prompts import QUESTIONS, prompt
-from denoised.fetch.starter import starter_path
+from denoised.fetch.starter import masked_starter_path
 from scripts.support.server import Server
 
 PEER = Path(sys.prefix) / "peer" / "llama-diffusion-cli"
@@ -46,11 +46,14 @@ def main(names):
     for name in names:
         before, limit, presets = CASES[name]
         texts = [prompt(number, before) for number in range(len(QUESTIONS))]
-        with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Server(Path(folder), "-m", "smol-masked") as server,
+        ):
             found = {each: [ask(server, text, limit, each) for text in texts] for each in presets}
         # The peer's time depends on the length alone, so it gets the shortest prompt, once.
         length, shortest = min(zip((each[3] for each in found["balanced"]), texts, strict=True))
-        peer = peer_seconds(starter_path(), shortest, length, limit, limit)
+        peer = peer_seconds(masked_starter_path(), shortest, length, limit, limit)
         print(f"| {name}, {length} + {limit} | peer | {peer:.2f} | | {limit} | |")
         for preset, replies in found.items():
             seconds, tokens, steps, _ = map(mean, zip(*replies, strict=True))

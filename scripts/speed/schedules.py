@@ -1,6 +1,6 @@
-"""Each block, window and tail: its cost at LLaDA-8B's widths, and the starter's answers.
+"""Each block, window and tail: its cost at LLaDA-8B's widths, and smol-masked's answers.
 
-The starter decides the rows of each step, and scripts.speed.steps gives their price.
+That model decides the rows of each step, and scripts.speed.steps gives their price.
 Usage: .venv/bin/python -m scripts.speed.schedules
 """
 
@@ -10,7 +10,7 @@ from statistics import mean
 
 from denoised.chat.prompts import Chat
 from denoised.decoding.task import Task
-from denoised.fetch.starter import starter_path
+from denoised.fetch.starter import masked_starter_path
 from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
@@ -25,10 +25,10 @@ SCHEDULES = [(16, 4, 24), (16, 8, 24), (16, 4, 8), (32, 4, 24), (32, 4, 8), (32,
 
 
 def rows() -> Iterator[list[object]]:
-    model = Model(description := describe(starter_path()), Settings())
+    model = Model(description := describe(masked_starter_path()), Settings())
     chats = (Chat([{"role": "user", "content": each}], [], {}) for each in FACTS)
     prompts = [model.encode(chat, 256) for chat in chats]
-    with loaded(starter_path(), threads=1) as (backend, context):
+    with loaded(masked_starter_path(), threads=1) as (backend, context):
         for block, window, tail in SCHEDULES:
             options = Settings(block_length=block, window_length=window, tail_length=tail)
             right, tokens, ms = [], 0, 0.0

@@ -67,6 +67,6 @@ def tenfold(server):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         next_turn(Path(name))
-        with Server(Path(name), "-np", 8) as starter:
+        with Server(Path(name), "-m", "smol-masked", "-np", 8) as starter:
             probes(starter)
             tenfold(starter)

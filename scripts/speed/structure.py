@@ -1,4 +1,4 @@
-"""Steps for the same reply, free and under a schema, on the starter. Then the cost of compiling.
+"""Steps for the same reply, free and under a schema, on smol-masked. Then the cost of compiling.
 
 Usage: .venv/bin/python -m scripts.speed.structure
 """
@@ -54,6 +54,9 @@ def compiling(server):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as starter:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(Path(folder), "-m", "smol-masked") as starter,
+    ):
         compiling(starter)
         compare(starter)

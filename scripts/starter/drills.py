@@ -1,4 +1,4 @@
-"""Copying, counting and JSON. The base model often fails at these, so the answers are computed."""
+"""Copying, counting and JSON. Each question comes with an answer, whose start can begin a reply."""
 
 import json
 

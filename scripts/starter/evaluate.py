@@ -1,124 +1,144 @@
-"""Scores starters through the running server, and their base model through `transformers`.
+"""Measures the starter through the server, against its base model under llama.cpp.
 
-Usage: .venv/bin/python -m scripts.starter.evaluate [base] [shipped] [PRESET] [ADAPTER_FILE] ...
-`base` needs the `train` extra. A preset scores the shipped starter on the short facts alone.
+Usage: .venv/bin/python -m scripts.starter.evaluate [equal] [drafts] [speed] [infill] [PRESET] ...
+A preset scores smol-masked on the short facts.
 """
 
+import colorsys
+import random
 import re
 import sys
 import tempfile
-from contextlib import contextmanager
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from difflib import SequenceMatcher
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
+import llama_cpp
+import numpy as np
+
+from denoised import cpus
 from denoised.fetch import smol
 from denoised.fetch.starter import ADAPTER, base_folder
-from scripts.starter.held_out import CONVERSATION, FACTS, OPEN, PREDICTABLE
+from scripts.starter.held_out import FACTS, OPEN, PREDICTABLE
 from scripts.support.server import Server
 
-LIMIT = 192
-PRESETS = "exact", "balanced", "fast"
+LIMIT = 96
 FACT_LIMIT, FACT_CHARACTERS = 40, 120  # an answer counts only near the start of the reply
-# A word four times running, or a phrase of up to twelve words three times running.
-LOOP = re.compile(r"(?<!\S)(?:(\S+ )\1{3}|((?:\S+ ){2,12}?)\2{2})")
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    ended: bool
-    tokens: int
-    steps: int
+_KINDS = {"Copying, counting and JSON": PREDICTABLE, "Open questions": OPEN}
 
 
 @contextmanager
-def served(adapter, *flags):
+def _both(quant: str) -> Iterator[tuple[Server, llama_cpp.Llama]]:
     with tempfile.TemporaryDirectory() as name:
-        smol.write_gguf(path := Path(name) / "starter.gguf", base_folder(), adapter)
-        with Server(Path(name), "-m", path, *flags) as server:
-
-            def reply(messages, limit):
-                response = server.chat(messages=messages, max_tokens=limit).raise_for_status()
-                (choice,), record = response.json()["choices"], server.closing_record(response)
-                ended = choice["finish_reason"] == "stop"
-                return Reply(
-                    choice["message"]["content"], ended, record["output_tokens"], record["steps"]
-                )
-
-            yield lambda chats, limit: [reply(messages, limit) for messages in chats]
+        starter, base = Path(name) / "starter.gguf", Path(name) / "base.gguf"
+        smol.write_speculating(starter, base_folder(), ADAPTER, quant)
+        smol.write_speculating(base, base_folder(), None, quant)
+        threads = dict.fromkeys(("n_threads", "n_threads_batch"), cpus.usable_cores())
+        with (
+            Server(Path(name), "-m", starter, "--no-cache-prompt") as server,
+            closing(llama_cpp.Llama(str(base), flash_attn=True, verbose=False, **threads)) as model,
+        ):
+            yield server, model
 
 
-@contextmanager
-def base_model():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(smol.BASE_MODEL, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(smol.BASE_MODEL, dtype="float32")
-
-    def replies(chats, limit):
-        # The starter's template, which adds no system message of its own.
-        inputs = tokenizer.apply_chat_template(
-            chats, chat_template=smol.CHAT_TEMPLATE, add_generation_prompt=True,
-            padding=True, return_tensors="pt", return_dict=True,
-        )  # fmt: skip
-        written = model.generate(**inputs, max_new_tokens=limit, do_sample=False)
-        for tokens in written[:, inputs["input_ids"].shape[1] :].tolist():
-            ended = tokenizer.eos_token_id in tokens
-            own = tokens[: tokens.index(tokenizer.eos_token_id)] if ended else tokens
-            yield Reply(tokenizer.decode(own), ended, len(own), len(own) + ended)
-
-    yield lambda chats, limit: list(replies(chats, limit))
-
-
-def right(replies):
-    pairs = zip(FACTS.values(), replies, strict=True)
-    return mean(bool(re.search(wanted, r.text[:FACT_CHARACTERS], re.I)) for wanted, r in pairs)
-
-
-def score_preset(name):
-    """The rest of the evaluation would take `exact` an hour on a CPU."""
-    with served(ADAPTER, "--preset", name) as answer:
-        replies = answer([[{"role": "user", "content": each}] for each in FACTS], FACT_LIMIT)
-    print(f"{name}: {right(replies):.0%} of the factual questions answered rightly", flush=True)
-
-
-def measure(answer):
-    def ask(prompts, limit=LIMIT, before=()):
-        return answer([[*before, {"role": "user", "content": each}] for each in prompts], limit)
-
-    def tokens_a_step(replies):
-        return sum(r.tokens for r in replies) / sum(r.steps for r in replies)
-
-    facts, predictable, free = ask(FACTS), ask(PREDICTABLE), ask(OPEN)
-    every = facts + predictable + free
-    loops = mean(bool(LOOP.search(" ".join(r.text.split()) + " ")) for r in every)
-    return {
-        "Factual questions answered rightly": f"{right(facts):.0%}",
-        "The same, after a long conversation": f"{right(ask(FACTS, FACT_LIMIT, CONVERSATION)):.0%}",
-        f"Replies that end within {LIMIT} tokens": f"{mean(r.ended for r in every):.0%}",
-        "Replies with a repetition loop": f"{loops:.0%}",
-        "Tokens a step: copying, counting and JSON": f"{tokens_a_step(predictable):.2f}",
-        "Tokens a step: open questions": f"{tokens_a_step(free):.2f}",
-    }
-
-
-def main(names):
-    for name in [name for name in names if name in PRESETS]:
-        score_preset(name)
-    names, columns = [name for name in names if name not in PRESETS], []
-    if not names:
-        return
-    for name in names:
-        model = (
-            base_model() if name == "base" else served(ADAPTER if name == "shipped" else Path(name))
+def _greedy(model: llama_cpp.Llama, question: str, limit: int) -> Iterator[tuple[int, Any]]:
+    """Yields each token and its logits, with nothing around libllama but an argmax."""
+    prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    tokens = model.tokenize(prompt.encode(), add_bos=False, special=True)
+    model.reset()
+    for _ in range(limit):
+        model.eval(tokens)
+        logits = np.ctypeslib.as_array(
+            llama_cpp.llama_get_logits_ith(model.ctx, -1), [model.n_vocab()]
         )
-        with model as answer:
-            columns.append(measure(answer))
-    print(f"| Measure | {' | '.join(names)} |\n|---|{'---|' * len(names)}")
-    for row in columns[0]:
-        print(f"| {row} | {' | '.join(column[row] for column in columns)} |")
+        yield (tokens := [int(logits.argmax())])[0], logits
+        if tokens == [smol.END]:
+            return
+
+
+def _ask(server: Server, question: str, limit: int, **fields: object) -> tuple[str, dict[str, int]]:
+    reply = server.chat(question, max_tokens=limit, **fields).raise_for_status().json()
+    return reply["choices"][0]["message"]["content"], reply["usage"]
+
+
+def _right(replies: list[str]) -> str:
+    pairs = zip(FACTS.values(), replies, strict=True)
+    share = mean(bool(re.search(wanted, text[:FACT_CHARACTERS], re.I)) for wanted, text in pairs)
+    return f"{share:.0%} of the factual questions are answered rightly"
+
+
+def equal() -> None:
+    replies, gaps = {}, []
+    with _both("F32") as (server, model):
+        for question in [*FACTS, *PREDICTABLE, *OPEN]:
+            replies[question], written = _ask(server, question, FACT_LIMIT)[0], b""
+            for token, logits in _greedy(model, question, FACT_LIMIT):
+                written += model.detokenize([token])
+                if not replies[question].encode().startswith(written):
+                    gaps.append(float(np.diff(np.sort(logits)[-2:])[0]))
+                    break
+    print(f"{len(replies) - len(gaps)} of {len(replies)} replies equal libllama's in F32")
+    print("Where the others part, its two best logits differ by", np.round(gaps, 4).tolist())
+    print(_right([replies[question] for question in FACTS]))
+
+
+def drafts() -> None:
+    with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
+        for kind, questions in _KINDS.items():
+            usages = [_ask(server, each, LIMIT, draft_length=7)[1] for each in questions]
+            tokens, steps = (
+                sum(each[key] for each in usages) for key in ("completion_tokens", "steps")
+            )
+            print(f"{kind}: {2 * tokens / steps:.2f} tokens for each draft of 7 and its verifying")
+
+
+def speed() -> None:
+    """The two take turns at each question. Both times include the prefill."""
+    with _both("Q8_0") as (server, model):
+        for kind, questions in _KINDS.items():
+            totals = np.zeros(5)
+            for question in questions:
+                time.sleep(0.5)  # or the server would still leave a core to libllama
+                began = time.perf_counter()
+                usage, between = _ask(server, question, LIMIT)[1], time.perf_counter()
+                tokens = sum(token != smol.END for token, _ in _greedy(model, question, LIMIT))
+                ours = usage["completion_tokens"], between - began, usage["steps"]
+                totals += *ours, tokens, time.perf_counter() - between
+            ours, theirs = totals[0] / totals[1], totals[3] / totals[4]
+            rates = f"{ours:.0f} tokens a second against {theirs:.0f}, {ours / theirs:.2f} times"
+            print(f"{kind}: {rates}; {totals[0] / totals[2]:.2f} tokens a step")
+
+
+def infill() -> None:
+    """Holes of two words, in text that no model here wrote: the licence, and Python's own code."""
+    rng, holes = random.Random(0), []
+    for path in (Path(__file__).parents[2] / "LICENSE", Path(colorsys.__file__)):
+        words = re.findall(r"\s*\S+", re.sub(r" *\n {3,}(?=[a-z]+ [a-z]+ )", " ", path.read_text()))
+        for at in rng.sample(range(40, len(words) - 10), 12):
+            holes.append(["".join(words[a:b]) for a, b in pairwise((at - 40, at, at + 2, at + 10))])
+    with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
+        for is_causal in (True, False):
+            fields, pairs = {"max_tokens": 12, "self_speculation": is_causal}, []
+            for before, middle, after in holes:
+                (choice,) = server.complete(before, suffix=after, **fields).json()["choices"]
+                pairs.append((choice["text"], middle))
+            alike = mean(SequenceMatcher(None, *pair).ratio() for pair in pairs)
+            exact = f"{sum(a == b for a, b in pairs)} of {len(pairs)} holes are filled exactly"
+            print(f"self_speculation {is_causal}: {exact}, with a mean similarity of {alike:.2f}")
+
+
+def preset(name: str) -> None:
+    flags = "-m", "smol-masked", "--preset", name
+    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), *flags) as server:
+        print(f"{name}: {_right([_ask(server, each, FACT_LIMIT)[0] for each in FACTS])}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["shipped"])
+    parts = {part.__name__: part for part in (equal, drafts, speed, infill)}
+    for name in sys.argv[1:] or parts:
+        parts[name]() if name in parts else preset(name)

@@ -1,55 +1,72 @@
-"""SmolLM2 with a LoRA adapter, over a flat list of rows. The caller says how rows attend."""
+"""SmolLM2 with a LoRA, over a flat list of rows. The caller says how rows attend.
+
+Products are in BF16, which is twice as fast on a CPU that has it. The residual stream is F32.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 from torch.nn import functional as F
 
 from denoised.fetch import smol
 
+# Takes a layer, and its queries, keys and values as rows by heads, before RoPE.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
-class Network(torch.nn.Module):
-    def __init__(self, base_folder, adapter=None):
-        super().__init__()
+# Each adapted matrix slows a draft, and a rank of 32 is one block of Q8_0.
+ADAPTED, RANK = ("self_attn.q_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"), 32
+
+
+class Network:
+    def __init__(self, base_folder: Path) -> None:
         stored = load_file(base_folder / "model.safetensors")
-        self.base = {name[len("model.") : -len(".weight")]: t.float() for name, t in stored.items()}
+        self.base = {name[len("model.") : -len(".weight")]: each for name, each in stored.items()}
+        table = self.base["embed_tokens"].float()
+        self.head = table - table.mean(0)  # the same probabilities, from logits that round less
+        self.adapter: dict[str, Tensor] = {}
+
+    def add_adapter(self) -> None:
+        for name in (f"layers.{layer}.{each}" for layer in range(smol.LAYERS) for each in ADAPTED):
+            outputs, inputs = self.base[name].shape
+            self.adapter[f"{name}.a"] = (torch.randn(RANK, inputs) / inputs**0.5).requires_grad_()
+            self.adapter[f"{name}.b"] = torch.zeros(outputs, RANK, requires_grad=True)
+
+    def __call__(self, tokens: Tensor, attend: Attend) -> Tensor:
+        """Returns the rows as the head takes them."""
+        x = self.base["embed_tokens"][tokens].float()
         for layer in range(smol.LAYERS):
-            for fused, parts in smol.FUSED.items():
-                stacked = [self.base.pop(f"layers.{layer}.{part}") for part in parts]
-                self.base[f"{layer}.{fused}"] = torch.cat(stacked)
-        self.adapter = {name: t.float().requires_grad_() for name, t in (adapter or {}).items()}
+            at = f"layers.{layer}"
+            normed = self._norm(f"{at}.input_layernorm", x)
+            qkv = (self.linear(f"{at}.self_attn.{each}_proj", normed) for each in "qkv")
+            mixed = attend(layer, *(each.unflatten(1, (-1, smol.HEAD_SIZE)) for each in qkv))
+            x = x + self.linear(f"{at}.self_attn.o_proj", mixed.flatten(1))
+            normed = self._norm(f"{at}.post_attention_layernorm", x)
+            gate, up = (self.linear(f"{at}.mlp.{each}_proj", normed) for each in ("gate", "up"))
+            x = x + self.linear(f"{at}.mlp.down_proj", F.silu(gate) * up)
+        return self._norm("norm", x)
 
-    def forward(self, tokens, attend):
-        """`attend(layer, q, k, v)` gets rows by heads, before RoPE."""
-        x = self.base["embed_tokens"][tokens]
-        if self.adapter:
-            x = torch.where(tokens[:, None] == smol.MASK, self.adapter["mask"], x)
-        for layer in range(smol.LAYERS):
-            qkv = self.linear(f"{layer}.qkv", self._norm(f"layers.{layer}.input_layernorm", x))
-            heads = qkv.unflatten(1, (-1, smol.HEAD_SIZE))
-            mixed = attend(layer, *heads.split([smol.HEADS, smol.KV_HEADS, smol.KV_HEADS], 1))
-            x = x + self.linear(f"{layer}.o", mixed.flatten(1))
-            normed = self._norm(f"layers.{layer}.post_attention_layernorm", x)
-            gate, up = self.linear(f"{layer}.gu", normed).chunk(2, 1)
-            x = x + self.linear(f"{layer}.d", F.silu(gate) * up)
-        return x
-
-    def logits(self, hidden):
-        return F.linear(self._norm("norm", hidden), self.base["embed_tokens"])
-
-    def linear(self, name, x):
+    def linear(self, name: str, x: Tensor) -> Tensor:
         y = F.linear(x, self.base[name])
-        if not self.adapter:
+        if f"{name}.a" not in self.adapter:
             return y
-        low = F.linear(x, self.adapter[f"{name}.a"]) * smol.ADAPTER_SCALE
-        return y.addmm_(low, self.adapter[f"{name}.b"].T)
+        down, up = (self.adapter[f"{name}.{half}"].bfloat16() for half in "ab")
+        return y.addmm_(F.linear(x, down), up.T)
 
-    def _norm(self, name, x):
-        return F.rms_norm(x, x.shape[-1:], self.base[name], smol.NORM_EPSILON)
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        scale = (
+            torch.linalg.vector_norm(x, dim=1, keepdim=True).square() / x.shape[1]
+            + smol.NORM_EPSILON
+        ).rsqrt()
+        return (x * scale).bfloat16() * self.base[name]
 
 
-def rotation(positions):
+def rotation(positions: Tensor) -> Callable[[Tensor], Tensor]:
     """RoPE at these positions, as a function of rows by heads."""
     half = smol.HEAD_SIZE // 2
     angles = positions[:, None, None] * smol.ROPE_BASE ** (-torch.arange(half) / half)
-    cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+    cos = angles.cos().repeat(1, 1, 2).bfloat16()
+    sin = torch.cat([-angles.sin(), angles.sin()], -1).bfloat16()
     return lambda x: torch.addcmul(x * cos, x.roll(half, -1), sin)

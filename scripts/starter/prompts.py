@@ -61,9 +61,12 @@ LONG = lines("""
     Write a long story about {name} and a {animal}. | Give a full recipe for {food}.
     Describe the life of {person} at length. | Write a detailed guide to {city}.
 """)
-FOLLOW_UPS = lines("""
-    Tell me more. | Why is that? | Can you give an example? | Put it more simply. | Are you sure?
-    Make it shorter. | What else should I know? | What did I just ask you? | Thank you!
+CODE = lines("""
+    Write a Python class for a {thing}. | Write a Python function that sorts a list of {animal}s.
+    Write a JavaScript function that greets {name}. | Show an SQL query that finds each {job}.
+    Write a Python loop that prints {digit} lines. | Write a small HTML page about {food}.
+    Write a function that multiplies a number by {digit}. | Show a shell script that prints {city}.
+    Return a nested JSON document about {country}. | Give a JSON list of {digit} kinds of {food}.
 """)
 SYSTEM = lines("""
     You are a helpful assistant. | You are a friendly tutor. | Answer briefly.

@@ -63,7 +63,7 @@ class Segment:
     conditioned: bool = False  # add the soft embeddings that the last step kept
     causal_block: int = 1  # with causal attention, rows see each other in blocks of this many
     last_visible: Ints | None = None  # for each row, an index into `tokens`; None is the last
-    drafting: bool = False  # the draft adapter applies, if the model has one
+    draft_rows: int = 0  # the draft adapter, if there is one, applies to this many last rows
 
     @property
     def positions(self) -> Ints:

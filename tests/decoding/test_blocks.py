@@ -118,10 +118,12 @@ def causal_run(method):
     def run(segment):
         seen = cache.take(segment)
         rows = [next_token_logits(seen[row]) for row in segment.outputs]
-        if segment.drafting or MASK in segment.tokens:  # it guesses that the counting goes on
-            token, rows = cache.tokens[segment.start - (segment.tokens[0] == MASK)], []
-            for _ in segment.outputs:
-                rows.append(9 * np.eye(40, dtype=np.float32)[token := (token + 1) % 36 + 4])
+        token = cache.tokens[segment.start - 1]
+        for index, row in enumerate(segment.outputs):
+            if segment.tokens[row] == MASK:  # it guesses that the counting goes on
+                if row and segment.tokens[row - 1] != MASK:
+                    token = rows[index - 1].argmax() if index else segment.tokens[row - 1]
+                rows[index] = 9 * np.eye(40, dtype=np.float32)[token := (token + 1) % 36 + 4]
         return host_output(np.array(rows, np.float32).reshape(-1, 40), segment.sampling)
 
     return run

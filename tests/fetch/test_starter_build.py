@@ -31,7 +31,7 @@ def test_a_full_disk_is_named_and_the_unfinished_file_is_removed(tmp_path, monke
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(starter, "base_folder", lambda: tmp_path)
-    monkeypatch.setattr(starter.smol, "write_gguf", write)
+    monkeypatch.setattr(starter.smol, "write_speculating", write)
     with pytest.raises(StartupError, match="No space left on device"):
         starter.starter_path()
     assert not list(tmp_path.glob("*/*.partial"))

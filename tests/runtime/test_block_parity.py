@@ -26,14 +26,14 @@ ROWS = every_row(len(TOKENS))
 BY_BLOCK, LAST_BLOCK = ROWS | (BLOCK - 1), np.where(ROWS < 64, ROWS, ROWS[-1]).astype(np.int32)
 
 
-def logits(path, last_visible, start=0, unit=1, drafting=False, **options):
+def logits(path, last_visible, start=0, unit=1, **options):
     """Of the rows from `start` on. Those before are prefilled."""
     with loaded(path, step_rows=128, **options) as (backend, context):
         for segment in prefill(TOKENS[:start], 0, BLOCK, unit):
             backend.run([(context, segment)])
         place = start, len(TOKENS), Attention.BLOCK, ROWS[: len(TOKENS) - start]
         segment = Segment(TOKENS[start:], *place, last_visible=last_visible[start:] - start)
-        return logits_of(backend, context, replace(segment, drafting=drafting))
+        return logits_of(backend, context, segment)
 
 
 def error(found, expected):
@@ -162,7 +162,8 @@ def test_an_adapter_applies_to_the_rows_of_a_draft_only(tmp_path, monkeypatch, l
     with loaded(path, step_rows=256, draft_adapter=tmp_path) as (backend, _):
         contexts = backend.new_contexts(2, 256)
         work = [
-            (contexts[drafting], replace(segment, drafting=drafting)) for drafting in (False, True)
+            (contexts[drafting], replace(segment, draft_rows=len(TOKENS) * drafting))
+            for drafting in (False, True)
         ]
         alone = [logits_of(backend, *each) for each in work]
         together = [output.logits(ROWS) for output in backend.run(work)]

@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from denoised.decoding.task import Task
 from denoised.errors import StartupError
 from denoised.fetch import smol
-from denoised.fetch.starter import ADAPTER, base_folder
+from denoised.fetch.starter import MASKED_ADAPTER, base_folder, masked_starter_path
 from denoised.models.description import describe
 from denoised.settings import Settings
 from scripts.ggufs.tiny import LAYERS, MASK, write_masked
@@ -157,12 +157,12 @@ def test_what_our_graph_does_not_know_goes_to_llama_with_a_warning(
         full_pass(path, some_tokens(2), backend="graph")
 
 
-def test_the_starter(starter_file):
-    assert_parity(starter_file, tokens=some_tokens(40, 49152))
+def test_the_masked_starter():
+    assert_parity(masked_starter_path(), tokens=some_tokens(40, 49152))
 
 
-def test_the_starter_in_f32_without_flash_attention(tmp_path):
-    smol.write_gguf(path := tmp_path / "f32.gguf", base_folder(), ADAPTER, "F32")
+def test_the_masked_starter_in_f32_without_flash_attention(tmp_path):
+    smol.write_masked(path := tmp_path / "f32.gguf", base_folder(), MASKED_ADAPTER, "F32")
     tokens = some_tokens(40, 49152)
     ours = full_pass(path, tokens, backend="graph", flash_attn="off")
     on, off = (full_pass(path, tokens, backend="llama", flash_attn=each) for each in ("on", "off"))

@@ -7,7 +7,7 @@ import llama_cpp
 import pytest
 
 from denoised.fetch import smol
-from denoised.fetch.starter import base_folder
+from denoised.fetch.starter import ADAPTER, base_folder
 from scripts.ggufs import blocks
 from scripts.ggufs.tiny import CHATML
 from scripts.support.server import Server, events_of, run_command
@@ -98,14 +98,13 @@ def test_infill_works_or_is_refused_by_name(server):
 
 
 def test_what_a_model_cannot_do_is_refused_by_name(server):
-    fields = [{"block_length": 4000}, {"draft_length": 32}]
+    fields = [{"block_length": 4000, "self_speculation": False}, {"draft_length": 32}]
     fields += [
         {"self_speculation": True} if server.kind.startswith("2.") else {"edit_threshold": 0.5}
     ]
     fields += [{"block_length": 16}] * (server.kind == "2.2")
-    assert [[server.complete(**each).json()["error"]["param"]] for each in fields] == list(
-        map(list, fields)
-    )
+    for each in fields:
+        assert server.complete(**each).json()["error"]["param"] == next(iter(each))
 
 
 @pytest.mark.parametrize("process", ["2.2", "mistral3"], indirect=True)
@@ -114,8 +113,15 @@ def test_plan_and_check(process):
     assert "All checks passed" in run_command("check", "-m", process.path).stdout
 
 
-def test_self_speculation_on_real_weights_gives_libllamas_greedy_reply(serve, tmp_path, threads):
-    smol.write_speculating(path := tmp_path / "m.gguf", base_folder(), "F32")
+@pytest.mark.parametrize(
+    ("adapter", "flags"),
+    [(None, ["--no-shift-logits"]), (ADAPTER, [])],
+    ids=["Nemotron's", "the starter's"],
+)
+def test_self_speculation_on_real_weights_gives_libllamas_greedy_reply(
+    serve, tmp_path, threads, adapter, flags
+):
+    smol.write_speculating(path := tmp_path / "m.gguf", base_folder(), None, "F32")
     questions = [
         "Why is the sky blue?",
         "Count from one to twenty.",
@@ -128,11 +134,13 @@ def test_self_speculation_on_real_weights_gives_libllamas_greedy_reply(serve, tm
     with closing(llama_cpp.Llama(str(path), verbose=False)) as model:
         greedy = {"temperature": 0, "repeat_penalty": 1, "max_tokens": 24}
         expected = [model(each, **greedy)["choices"][0]["text"] for each in prompts]
-    server = serve("-n", 24, "--draft-length", 3, "-c", 256, model=path)
+    smol.write_speculating(path, base_folder(), adapter, "F32")
+    server = serve("-n", 24, *flags, "--draft-length", 3, "-c", 256, model=path)
     alone = server.complete(prompts[0])
     together = list(threads.map(server.complete, prompts))
     path.unlink()
     assert [text_of(each) for each in (alone, *together)] == [expected[0], *expected]
     assert cached(alone) == 0 and all(map(cached, together))
     assert server.closing_record(together[1])["batch_size"] > 1
-    assert alone.json()["usage"]["steps"] < 2 * alone.json()["usage"]["completion_tokens"] - 2
+    usage = together[1].json()["usage"]
+    assert (usage["steps"] < usage["completion_tokens"]) == bool(adapter)

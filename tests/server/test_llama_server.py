@@ -88,7 +88,7 @@ def test_a_command_line_of_llama_server(serve):
     flags = (
         "--jinja --no-mmap -ctk f16 --no-context-shift -bs -fa -s 3 --api-prefix /llm --api-key k"
     )
-    template = "{{ mood }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    template = "{{ mood }}{% for m in messages %}{{ m.content }}{% endfor %}|"
     server = serve(
         *flags.split(), "--prefill-assistant", "--repeat-penalty", 5, "--temp", 1,
         "--chat-template", template, "--chat-template-kwargs", '{"mood": "glad"}',
@@ -100,9 +100,8 @@ def test_a_command_line_of_llama_server(serve):
         401,
     ]
     server.http.headers["x-api-key"] = "k"
-    assert server.http.post("/llm/apply-template", json={"messages": HI}).json() == {
-        "prompt": "gladHi"
-    }
+    begun = {"messages": [*HI, {"role": "assistant", "content": "Yo"}]}
+    assert server.http.post("/llm/apply-template", json=begun).json() == {"prompt": "gladHi|Yo"}
     texts = [
         server.complete(max_tokens=30, **fields).json()["choices"][0]["text"]
         for fields in ({}, {"seed": 3, "repeat_penalty": 5}, {"repeat_penalty": 1})

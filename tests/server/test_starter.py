@@ -2,10 +2,11 @@
 
 import pytest
 
-from scripts.support.server import REFERENCE, events_of
+from scripts.support.server import REFERENCE, SLOWEST, Server, events_of
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Tell me a story about a dragon."}]
+SENTENCE = "They are highly intelligent and can learn new skills and agility, from their owners."
 
 
 def ask(server, messages=QUESTION, **fields):
@@ -55,10 +56,43 @@ def test_the_same_seed_gives_the_same_reply(starter):
     assert story(1) == story(1) != story(2)
 
 
+@pytest.fixture(scope="module")
+def masked(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("masked"), "-m", "smol-masked") as server:
+        yield server
+
+
 @pytest.mark.parametrize("switch", [*REFERENCE, "early_stop"])
-def test_it_answers_with_each_part_of_the_fast_path_off(starter, switch):
+def test_the_masked_one_answers_with_each_part_of_the_fast_path_off(masked, switch):
     off = {switch: REFERENCE.get(switch, False)}
-    assert "Paris" in ask(starter, max_tokens=12, extra_body=off).choices[0].message.content
+    assert "Paris" in ask(masked, max_tokens=12, extra_body=off).choices[0].message.content
+
+
+@pytest.mark.parametrize(
+    "fields", [SLOWEST, {"block_length": 4000}, {"preset": "fast", "ranking": "origin"}]
+)
+def test_the_fields_of_masked_models_are_still_accepted(starter, fields):
+    assert "Paris" in ask(starter, max_tokens=12, extra_body=fields).choices[0].message.content
+
+
+def test_drafts_save_steps_and_show_on_the_live_canvas(starter):
+    copy = [{"role": "user", "content": f"Please repeat: {SENTENCE}"}]
+    plain, drafted = (ask(starter, copy, extra_body={"draft_length": each}) for each in (0, None))
+    assert plain.choices == drafted.choices and SENTENCE in plain.choices[0].message.content
+    assert drafted.usage.steps < 0.7 * plain.usage.steps
+    frames = ask(starter, copy, stream=True, extra_body={"diffusing": True})
+    spans = [
+        span for frame in frames for span in getattr(frame, "diffusion_meta", {}).get("spans", [])
+    ]
+    assert {span["settled"] for span in spans} == {False, True}
+
+
+def test_without_a_limit_it_stops_at_256_tokens(starter):
+    assert (
+        starter.http.get("/props").json()["default_generation_settings"]["params"]["n_predict"]
+        == 256
+    )
+    assert ask(starter, STORY, logit_bias={2: -100}).usage.completion_tokens == 256
 
 
 def test_a_raw_prompt_may_hold_markers(starter):
@@ -72,8 +106,8 @@ def test_a_raw_prompt_may_hold_markers(starter):
     assert (chunks[0]["object"], done) == ("text_completion.chunk", "[DONE]")
 
 
-def test_the_llama_back_end_gives_the_same_reply(starter, serve):
+def test_the_llama_back_end_gets_the_masked_one_and_gives_the_same_reply(masked, serve):
     other = serve("--backend", "llama", model=None)
-    replies = [ask(each, max_tokens=10, extra_body=REFERENCE) for each in (starter, other)]
-    assert "llama back end" in other.log
+    replies = [ask(each, max_tokens=10, extra_body=REFERENCE) for each in (masked, other)]
+    assert "llama back end" in other.log and "so the starter is smol-masked" in other.log
     assert replies[0].choices == replies[1].choices

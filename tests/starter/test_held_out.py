@@ -13,7 +13,7 @@ def runs(text, length=4):
 
 def training_prompts():
     rng = random.Random(0)
-    templates = prompts.BRIEF + prompts.OPEN + prompts.LONG + prompts.FOLLOW_UPS + prompts.SYSTEM
+    templates = prompts.BRIEF + prompts.OPEN + prompts.LONG + prompts.CODE + prompts.SYSTEM
     sentences = ["Its words come from the answers."]
     yield from (prompts.fill([template], rng) for template in templates * 20)
     yield from (drills.draw(rng, sentences)[0]["content"] for _ in range(2000))

@@ -18,7 +18,7 @@ _CLEAR_GAIN = 1.0  # in nats
 
 
 class Filler(Decoder, Protocol):
-    """A decoder that shows the model the suffix, behind as many slots as its task's limit."""
+    """A decoder that fills its task's limit, with the suffix in view if it can."""
 
     def junction(self, middle: Ints, hidden: int) -> Segment:
         """Predicts up to `hidden` of the suffix's first tokens, after this middle."""

@@ -56,9 +56,17 @@ class Method(ABC):
     """A subclass's fields are its parameters. Those that a user may set are named as options."""
 
     uses_mask_token: ClassVar[bool]
-    usual_context: ClassVar[int]  # the length of a warm context
-    default_limit: ClassVar[int | None]  # None writes to the end of the context
     has_narrow_steps: ClassVar[bool]  # which gain from repacked weights on a CPU
+
+    @property
+    @abstractmethod
+    def usual_context(self) -> int:
+        """The length of a warm context."""
+
+    @property
+    @abstractmethod
+    def default_limit(self) -> int | None:
+        """None writes to the end of the context."""
 
     @property
     @abstractmethod

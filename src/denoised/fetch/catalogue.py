@@ -2,6 +2,7 @@
 
 from denoised.footprint import MIB
 
+MASKED_STARTER = "smol-masked"  # it is built here, and is not on the hub
 SHORT_NAMES = {
     "diffusiongemma": "unsloth/diffusiongemma-26B-A4B-it-GGUF:Q4_K_M",
     "llada-moe": "mradermacher/LLaDA-MoE-7B-A1B-Instruct-GGUF:Q4_K_M",

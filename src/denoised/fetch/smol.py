@@ -16,35 +16,56 @@ BASE_FILES = ("model.safetensors", "vocab.json", "merges.txt")
 LAYERS, HEADS, KV_HEADS, HEAD_SIZE, _INNER = 30, 9, 3, 64, 1536
 _START, END, MASK, _CONTROL_TOKENS = 1, 2, 16, 17
 ROPE_BASE, NORM_EPSILON = 100_000, 1e-5
-ADAPTER_SCALE = 2
+_MASKED_SCALE = 2
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# Each LoRA matrix of the adapter applies to these base weights, stacked in this order.
-FUSED = {
+# Each matrix of the masked model's adapter applies to these base weights, stacked in this order.
+_FUSED = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "o": ("self_attn.o_proj",),
     "gu": ("mlp.gate_proj", "mlp.up_proj"),
     "d": ("mlp.down_proj",),
 }
+_ADAPTER_TYPE = gguf.GGMLQuantizationType.Q8_0
 _OUTPUTS = {"q_proj": HEADS * HEAD_SIZE, "k_proj": KV_HEADS * HEAD_SIZE}
 _OUTER = {"embed_tokens": "token_embd", "norm": "output_norm"}
 _NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
 
 
-def write_speculating(path: Path, base_folder: Path, quant: str = "Q8_0") -> None:
-    """The base weights are unchanged, so llama.cpp runs the file as the model that it was."""
+def write_speculating(
+    path: Path, base_folder: Path, adapter: Path | None, quant: str = "Q8_0"
+) -> None:
+    """The base weights are unchanged. Without an adapter, llama.cpp can run the file too."""
     writer = gguf.GGUFWriter(path, "mistral3")
+    writer.add_name("smol-diffusion")
     writer.add_bool("nemotron_labs.diffusion.shift_logits", True)
+    # So small a model can repeat itself for ever.
+    writer.add_uint32("diffusion.default_limit", 256)
+    writer.add_uint32("diffusion.usual_context", 2048)
+    for tensor in gguf.GGUFReader(adapter).tensors if adapter else ():
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     _write(writer, base_folder, _renamed(_base(base_folder)), quant)
 
 
-def write_gguf(path: Path, base_folder: Path, adapter: Path, quant: str = "Q8_0") -> None:
+def write_adapter(path: Path, halves: dict[str, Floats]) -> None:
+    """Takes the halves of a LoRA, named like `layers.0.mlp.up_proj.a`."""
+    writer = gguf.GGUFWriter(path, "adapter")
+    for name, values in halves.items():
+        _, layer, part = name[:-2].split(".", 2)
+        values = paired_up(values, HEAD_SIZE) if name.endswith(("q_proj.b", "k_proj.b")) else values
+        stored = f"blk.{layer}.{GGUF_NAMES[part]}.weight.lora_{name[-1]}"
+        writer.add_tensor(stored, gguf.quantize(values, _ADAPTER_TYPE), raw_dtype=_ADAPTER_TYPE)
+    finish_gguf(writer)
+
+
+def write_masked(path: Path, base_folder: Path, adapter: Path, quant: str = "Q8_0") -> None:
     """Merges an adapter into the base weights, which makes a masked model of them."""
     writer = gguf.GGUFWriter(path, "llada")
+    writer.add_name("smol-masked")
     writer.add_causal_attention(False)
     writer.add_bool("diffusion.shift_logits", True)
     merged = _merged(_base(base_folder), dict(read_safetensors(adapter)))
@@ -75,7 +96,7 @@ def _merged(
             values[MASK] = changes["mask"]
         elif name.endswith("_proj"):
             _, layer, matrix = name.split(".", 2)
-            values = values + ADAPTER_SCALE * _own_rows(changes, layer, matrix, "b") @ _own_rows(
+            values = values + _MASKED_SCALE * _own_rows(changes, layer, matrix, "b") @ _own_rows(
                 changes, layer, matrix, "a"
             )
         yield name, values
@@ -83,7 +104,7 @@ def _merged(
 
 def _own_rows(adapter: dict[str, Floats], layer: str, matrix: str, half: str) -> Floats:
     """One matrix's part of an adapter. Fused matrices share their first half."""
-    ((fused, parts),) = (each for each in FUSED.items() if matrix in each[1])
+    ((fused, parts),) = (each for each in _FUSED.items() if matrix in each[1])
     values = adapter[f"{layer}.{fused}.{half}"]
     if half == "a":
         return values
@@ -102,7 +123,6 @@ def _renamed(tensors: Iterable[tuple[str, Floats]]) -> Iterator[tuple[str, Float
 
 
 def _describe(writer: gguf.GGUFWriter) -> None:
-    writer.add_name("smol-diffusion")
     writer.add_license("apache-2.0")
     writer.add_context_length(8192)
     writer.add_block_count(LAYERS)

@@ -1,6 +1,7 @@
-"""The starter model: built once into the user's cache, from its base model and our adapter."""
+"""The starter models: each is built once into the user's cache, from a base and our adapter."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,28 +11,38 @@ from filelock import FileLock
 from denoised import system
 from denoised.errors import StartupError
 from denoised.fetch import smol
+from denoised.fetch.catalogue import MASKED_STARTER
 from denoised.fetch.hub import download
 
 log = structlog.get_logger()
 
-ADAPTER = Path(__file__).with_name("smol-adapter.safetensors")
-_RECIPE = b"1"  # bump it when the same adapter would build a different GGUF
+ADAPTER = Path(__file__).with_name("smol-draft.gguf")
+MASKED_ADAPTER = Path(__file__).with_name("smol-masked.safetensors")
+_RECIPE = b"2"  # bump it when the same adapter would build a different GGUF
 
 
 def starter_path() -> Path:
-    digest = hashlib.sha256(_RECIPE + ADAPTER.read_bytes()).hexdigest()[:12]
-    path = system.cache_folder() / f"smol-diffusion-{digest}-Q8_0.gguf"
+    return _built("smol-diffusion", ADAPTER, smol.write_speculating)
+
+
+def masked_starter_path() -> Path:
+    return _built(MASKED_STARTER, MASKED_ADAPTER, smol.write_masked)
+
+
+def _built(name: str, adapter: Path, write: Callable[[Path, Path, Path], None]) -> Path:
+    digest = hashlib.sha256(_RECIPE + adapter.read_bytes()).hexdigest()[:12]
+    path = system.cache_folder() / f"{name}-{digest}-Q8_0.gguf"
     if path.exists():
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name("starter.lock")):
             if not path.exists():
-                _build(path)
+                _build(path, lambda unfinished: write(unfinished, base_folder(), adapter))
     except OSError as error:
         raise StartupError(
             f"cannot build the starter model in {path.parent}: {system.reason(error)}; "
-            "set XDG_CACHE_HOME to a folder with 150 MB free"
+            "set XDG_CACHE_HOME to a folder with 160 MB free"
         ) from None
     return path
 
@@ -41,11 +52,11 @@ def base_folder() -> Path:
     return paths[0].parent
 
 
-def _build(path: Path) -> None:
+def _build(path: Path, write: Callable[[Path], None]) -> None:
     log.info(f"building the starter model, once, from {smol.BASE_MODEL} (a 270 MB download)")
     unfinished = path.with_name("starter.partial")  # the next build overwrites one left behind
     try:
-        smol.write_gguf(unfinished, base_folder(), ADAPTER)
+        write(unfinished)
         unfinished.replace(path)
     except OSError as error:
         if not error.errno:  # NumPy hides why a write fell short, so we meet the cause ourselves

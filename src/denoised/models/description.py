@@ -81,7 +81,7 @@ class Description:
 
     @property
     def usual_context(self) -> int:
-        return min(self.family.method.usual_context, self.context_length)
+        return min(self.method(Settings()).usual_context, self.context_length)
 
     def traits(
         self, vocabulary: Vocabulary, mask_token: int | None = None, shifted: bool | None = None

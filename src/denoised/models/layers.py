@@ -60,10 +60,9 @@ class Linear:
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         product = self._weight(g, x)
-        if self._adapter and g.drafts:
+        if self._adapter and g.adapter_gate:
             down, up = self._adapter
-            low = g.mul(down(g, x), g.draft_rows) if g.draft_rows else down(g, x)
-            product = g.add(product, up(g, low))
+            product = g.add(product, up(g, g.mul(down(g, x), g.adapter_gate)))
         return g.add(product, self._bias) if self._bias else product
 
 

@@ -49,9 +49,8 @@ class Batch:
         self._inputs: list[tuple[Tensor, Fill]] = []
         self._narrowed = False
         self.positions = self._by_row(slice(None), lambda each: each.segment.positions, 0)
-        graph.drafts = any(group.drafting for group in of.groups)
-        if graph.drafts and any(not each.drafting or each.storage.on_gpus for each in of.groups):
-            graph.draft_rows = self.factors(_drafting)
+        if any(group.drafting for group in of.groups):
+            graph.adapter_gate = self.factors(_drafting)
         self._attentions = [
             GroupAttention(graph, group, partial(self._for_group, index), flash=flash)
             for index, group in enumerate(of.groups)
@@ -187,7 +186,7 @@ class Batch:
 
 
 def _drafting(segment: Segment) -> Floats:
-    return np.full(len(segment.tokens), segment.drafting, np.float32)
+    return (np.arange(len(segment.tokens))[::-1] < segment.draft_rows).astype(np.float32)
 
 
 def _joined(

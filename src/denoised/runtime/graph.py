@@ -47,8 +47,7 @@ class Graph:
         self.on_input_device: list[Tensor] = []
         self.on_cpu: list[Tensor] = []
         self.shared: dict[Hashable, Tensor] = {}  # nodes that several others may want
-        self.drafts = False  # the draft adapter applies to some rows
-        self.draft_rows: Tensor | None = None  # 1 for those and 0 for the others, if there are any
+        self.adapter_gate: Tensor | None = None  # 1 for each row that the draft adapter applies to
 
         self.argmax: Unary = partial(ggml.argmax, context)
         self.contiguous: Unary = partial(ggml.cont, context)

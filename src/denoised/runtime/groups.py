@@ -42,7 +42,7 @@ class GroupShape(NamedTuple):
     keys: int  # that each stream has in view, in a global layer
     first_slot: int | None  # None copies the keys in view, so that the slots are inputs
     masked: bool
-    drafting: bool  # the draft adapter applies to its rows, or if it is padded may apply to some
+    drafting: bool  # the draft adapter applies to some of its rows, or if it is padded, may
 
     @property
     def is_packed(self) -> bool:
@@ -86,7 +86,7 @@ def _exact(work: Work, index: int) -> Group:
     rows, masked = len(segment.tokens), segment.attention is not Attention.BIDIRECTIONAL
     keys = padded(segment.kv_length) if masked else segment.kv_length
     kind = cache.storage, segment.attention, segment.conditioned
-    drafting = segment.drafting and cache.layout.has_adapter
+    drafting = segment.draft_rows > 0 and cache.layout.has_adapter
     shape = GroupShape(*kind, rows, 1, rows, keys, cache.slot, masked, drafting)
     return Group(shape, [Member(index, cache, segment, 0, 0)])
 

@@ -24,6 +24,7 @@ from denoised.steps import Ints
 class Model:
     def __init__(self, description: Description, settings: Settings) -> None:
         self.description = description
+        self._continues = settings.prefill_assistant
         self.name = settings.alias or description.name
         self.created = int(description.file.parts[0].opened.st_mtime)
         vocabulary = description.load_vocabulary()
@@ -52,11 +53,17 @@ class Model:
         load = partial(_tokenizer, self.description.file.parts, self.template.source)
         return Decoders(load, self.syntax, self.traits)
 
+    def with_defaults(self, chat: Chat) -> Chat:
+        return chat if chat.continues is not None else replace(chat, continues=self._continues)
+
+    def render(self, chat: Chat) -> list[str]:
+        return self.renderer.render(self.with_defaults(chat))
+
     def encode(self, prompt: Prompt, at_most: int) -> Ints:
         if isinstance(prompt, list):
             tokens = self.known(prompt, "prompt")
         else:
-            texts = self.renderer.render(prompt) if isinstance(prompt, Chat) else [prompt]
+            texts = self.render(prompt) if isinstance(prompt, Chat) else [prompt]
             tokens = self.tokenizer.encode(*texts, at_most=at_most)
         if not tokens and (bos := self.tokenizer.vocabulary.bos) is not None:
             tokens = [bos]

@@ -89,8 +89,7 @@ class Preparer:
 
     def _for_chat(self, request: Request, chat: Chat) -> Request:
         renderer, parsing = self.model.renderer, request.parsing
-        if chat.continues is None:
-            chat = replace(chat, continues=self.settings.prefill_assistant)
+        chat = self.model.with_defaults(chat)
         parsing = replace(parsing, in_thought=renderer.continues_thought(chat))
         answer = request.constraints and request.constraints.answer
         if answer and chat.prefill and chat.prefill["content"] and not parsing.in_thought:

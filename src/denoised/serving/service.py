@@ -168,7 +168,9 @@ def _greet(settings: Settings, state: ServerState, url: str) -> None:
     if not settings.model and not settings.hf_repo:
         gpu_bytes = sum(gpu.total for gpu in planned.gpus)
         advice = suggestion(gpu_bytes, budget.totals[HOST])
-        log.info(f"smol-diffusion is a small demonstration, and often wrong. {advice}")
+        log.info(
+            f"{state.model.description.name} is a small demonstration, and often wrong. {advice}"
+        )
     kernels = "" if planned.kernels == "ggml" else f", with our {planned.kernels} kernels"
     log.info(
         f"{state.model.name} is ready at {url} ({planned.backend} back end on "

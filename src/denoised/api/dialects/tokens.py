@@ -57,7 +57,7 @@ class ApplyTemplateBody(ChatPromptBody):
     param: ClassVar[str] = "messages"
 
     def answer(self, model: Model, settings: Settings) -> Answer:
-        parts = model.renderer.render(self.to_chat())
+        parts = model.render(self.to_chat())
         prompt = Joined(map(model.tokenizer.markers.unescape, windows(*parts)))
         return {"prompt": prompt}, sum(map(sys.getsizeof, parts))
 

@@ -32,7 +32,6 @@ class BlockDecoder(TokenSequence):
         self._slots = Slots.masked(0, task.traits.mask_token)
         self._guesses, self._confidence = self._slots.tokens, np.zeros(0, np.float32)
         self._first = self._length  # the position of the first slot
-        self._junction_stored = len(task.prompt) - 1
 
     def steps(self) -> Steps:
         params = self._params
@@ -57,14 +56,6 @@ class BlockDecoder(TokenSequence):
         settled = ~masks & (not self._params.edits and not self._matcher)
         columns = tokens, self._confidence[shown], settled[shown]
         return Draft(*(each[is_text].tolist() for each in columns))
-
-    def junction(self, middle: Ints, hidden: int) -> Segment:
-        """A causal pass, which gives the suffix's true likelihood. Each middle extends the last."""
-        prompt, suffix = self._task.prompt, self._task.suffix[:hidden]
-        start, self._junction_stored = self._junction_stored, len(prompt) + len(middle) - 1
-        tokens = np.concatenate([prompt[-1:], middle, suffix[:-1]])[start - len(prompt) + 1 :]
-        rows, place = every_row(len(tokens)), (start, start + len(tokens), Attention.BLOCK)
-        return Segment(tokens, *place, rows[-len(suffix) :], last_visible=rows)
 
     def _denoise(self, start: int) -> Steps:
         params, task, self._first = self._params, self._task, self._length
@@ -113,7 +104,9 @@ class BlockDecoder(TokenSequence):
         # A model that is shifted is a causal one, and can denoise only with its adapter.
         shifted = self._task.traits.shifted
         place, rows = (first, first + len(tokens), Attention.BLOCK), finished + outputs - shifted
-        return Segment(tokens, *place, rows, spec, last_visible=last_visible, drafting=shifted)
+        return Segment(
+            tokens, *place, rows, spec, last_visible=last_visible, draft_rows=len(block) * shifted
+        )
 
     def _least(self, step: int) -> int:
         """The fewest masks that this step fills."""

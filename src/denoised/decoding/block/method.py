@@ -11,8 +11,8 @@ import numpy as np
 
 from denoised.decoding.block.decoder import SHOWN_SUFFIX, BlockDecoder
 from denoised.decoding.block.params import BlockParams
-from denoised.decoding.block.speculation import SpeculativeDecoder
-from denoised.decoding.infill import InfillDecoder
+from denoised.decoding.block.speculation import ShiftedDecoder, SpeculativeDecoder
+from denoised.decoding.infill import Filler, InfillDecoder
 from denoised.decoding.method import Decoder, Method, Setup, every_row, prefill
 from denoised.decoding.sampling import CANDIDATE_BYTES, HOST_COPIES, most_candidates
 from denoised.decoding.task import Task
@@ -20,17 +20,21 @@ from denoised.errors import InvalidRequest
 from denoised.footprint import ROW_MULTIPLE, rounded_up
 from denoised.steps import Attention, Ints, Segment
 
-_ROW_COST_ON_CPU = 0.08
+_FILE_KEYS = {
+    "usual_context": "diffusion.usual_context",
+    "default_limit": "diffusion.default_limit",
+}
+_ON_CPU: dict[str, Any] = {"row_cost": 0.07}
 
 
 @dataclass(frozen=True)
 class BlockMethod(BlockParams, Method):
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     fixed_block_length: int = 0  # where the network itself works in blocks
+    usual_context: int = 8192
+    default_limit: int | None = None
 
     uses_mask_token = True
-    usual_context = 8192
-    default_limit = None
     has_narrow_steps = True
 
     @property
@@ -49,7 +53,8 @@ class BlockMethod(BlockParams, Method):
         return prompt[:-1] if self.causal else super().prefilled_part(prompt)
 
     def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
-        return self if on_gpu else replace(self, row_cost=_ROW_COST_ON_CPU)
+        stored = {name: metadata[key] for name, key in _FILE_KEYS.items() if key in metadata}
+        return replace(self, **stored, **{} if on_gpu else _ON_CPU)
 
     def with_options(self, given: Mapping[str, Any]) -> Self:
         top_k = max(given.get("top_k", self.top_k), 0)
@@ -62,7 +67,9 @@ class BlockMethod(BlockParams, Method):
             raise _refusal(
                 "block_length", f"this model routes by blocks of {self.fixed_block_length}"
             )
-        if self.block_length <= self.seeded or self._block_rows > step_rows:
+        if not self.self_speculation and (
+            self.block_length <= self.seeded or self._block_rows > step_rows
+        ):
             most = (step_rows - SHOWN_SUFFIX * self.causal) // 2
             raise _refusal("block_length", f"this server takes from {1 + self.seeded} to {most}")
         if (self.draft_length or 0) >= self.block_length:
@@ -93,27 +100,34 @@ class BlockMethod(BlockParams, Method):
         every = every_row(rounded_up(min(tokens, step_rows), self.fixed_block_length or 1))
         end = max(tokens, len(every))
         return Segment(
-            np.zeros_like(every), end - len(every), end, Attention.BLOCK, every, drafting=True
+            np.zeros_like(every), end - len(every), end, Attention.BLOCK, every, draft_rows=1
         )
 
     def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
         start = len(text) - outputs
         block = text[start:].copy()
         block[1::4] = mask_token
-        step = Segment(block, start, len(text), Attention.BLOCK, every_row(outputs), drafting=True)
+        step = Segment(
+            block, start, len(text), Attention.BLOCK, every_row(outputs), draft_rows=outputs
+        )
         return [*prefill(text[:start], 0, len(text), min(self.prefix_unit, start)), step, step]
 
     def decoder(self, task: Task, setup: Setup) -> Decoder:
+        if self.self_speculation:  # there the block's length only bounds a draft, so any will do
+            most = (task.traits.step_rows - SHOWN_SUFFIX) // 2
+            self = replace(self, block_length=min(max(self.block_length, 2), most))
         if not len(task.suffix):
-            return (SpeculativeDecoder if self.self_speculation else BlockDecoder)(
-                task, self, setup
-            )
+            drafting = ShiftedDecoder if task.traits.shifted else SpeculativeDecoder
+            return (drafting if self.self_speculation else BlockDecoder)(task, self, setup)
         prefilled = setup.prefilled
 
-        def filler(task: Task) -> BlockDecoder:
+        # An adapter fills holes less well than its causal model continues a text.
+        kind = ShiftedDecoder if task.traits.shifted and self.self_speculation else BlockDecoder
+
+        def filler(task: Task) -> Filler:
             nonlocal prefilled
             known, prefilled = prefilled, len(task.prompt)  # a later hole finds the prompt there
-            return BlockDecoder(task, self, replace(setup, prefilled=known))
+            return kind(task, self, replace(setup, prefilled=known))
 
         return InfillDecoder(task, filler, task.traits.step_rows - SHOWN_SUFFIX)
 

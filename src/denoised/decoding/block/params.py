@@ -21,6 +21,7 @@ class BlockParams:
     self_speculation: bool = False
     draft_length: int | None = None
     row_cost: float = 0.01  # what a row adds to a step, as a share of a step with none
+    adapter_cost: float = 0.08  # and what the draft adapter adds
 
     @property
     def edits(self) -> bool:

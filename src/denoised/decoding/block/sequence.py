@@ -1,13 +1,14 @@
 """What both decoders of block diffusion share: the tokens so far, their K/V, and sampling."""
 
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from denoised.decoding.block.params import BlockParams
 from denoised.decoding.constrained import Matcher, allowed_only, forced_start
 from denoised.decoding.method import Setup, every_row, prefill
-from denoised.decoding.reply import Reply, TokenLogprobs
+from denoised.decoding.reply import Draft, Reply, TokenLogprobs
 from denoised.decoding.sampling import (
     COLDEST,
     adjustment,
@@ -42,6 +43,15 @@ class TokenSequence:
         self._slot_draws = np.empty(0, np.float32)
         # The positions whose K/V is exact. The last token's row is needed again, for its logits.
         self._stored = min(setup.prefilled, len(task.prompt) - params.causal)
+        self._junction_stored = len(task.prompt) - 1
+
+    def junction(self, middle: Ints, hidden: int) -> Segment:
+        """A causal pass, which gives the suffix's true likelihood. Each middle extends the last."""
+        prompt, suffix = self._task.prompt, self._task.suffix[:hidden]
+        start, self._junction_stored = self._junction_stored, len(prompt) + len(middle) - 1
+        tokens = np.concatenate([prompt[-1:], middle, suffix[:-1]])[start - len(prompt) + 1 :]
+        rows, place = every_row(len(tokens)), (start, start + len(tokens), Attention.BLOCK)
+        return Segment(tokens, *place, rows[-len(suffix) :], last_visible=rows)
 
     @property
     def _length(self) -> int:
@@ -69,20 +79,27 @@ class TokenSequence:
             path = forced_start(self._matcher, self.reply.room)
             self.reply.extend(np.array(path.tokens), path.supplied, complete=self._matcher.complete)
 
-    def _verify(self, draft: Ints) -> Generator[Segment, Output, int]:
+    def _verify(self, draft: Ints, masks: int = 0) -> Generator[Segment, Output, tuple[int, Draft]]:
         """A causal pass. It writes the model's own tokens until one differs from the draft.
 
-        Each slot has its own random number, so the reply does not depend on the drafts. Returns
-        how many tokens of the draft were accepted.
+        Each slot has its own random number, so the reply does not depend on the drafts. `masks`
+        more rows draft what follows, which holds only if the whole draft is accepted. Returns how
+        many tokens were accepted, and that next draft.
         """
         yield from self._prefill(self._length - 1, self._params.block_length)
-        tokens = np.concatenate([self._tokens_from(self._stored), draft])
-        rows, draws = every_row(len(tokens)), self._draws_for_slots(len(draft) + 1)
-        spec = self._spec(draws, banned=())
-        place = self._stored, self._stored + len(tokens), Attention.BLOCK
-        output = yield Segment(tokens, *place, rows[-len(draws) :], spec, last_visible=rows)
+        blanks = np.full(masks, self._task.traits.mask_token, np.int32)
+        tokens = np.concatenate([self._tokens_from(self._stored), draft, blanks])
+        rows, draws = every_row(len(tokens)), self._draws_for_slots(len(draft) + 1 + masks)
+        spec, last_visible = (
+            self._spec(draws, banned=()),
+            np.where(rows < len(rows) - masks, rows, rows[-1]),
+        )
+        if masks and spec.uniforms is not None:  # a draft is of the likeliest tokens, not the drawn
+            spec = replace(spec, candidates=max(spec.candidates, 1))
+        place = self._stored, self._stored + len(tokens), Attention.BLOCK, rows[-len(draws) :]
+        output = yield Segment(tokens, *place, spec, last_visible=last_visible, draft_rows=masks)
         result = self._picked(output.samples, draws)
-        for row in range(len(draws)):
+        for row in range(len(draft) + 1):
             own, at = result, row
             if row and self._task.penalties.follow_the_reply:  # the device knew only earlier tokens
                 logits, draw = output.logits(rows[row : row + 1]), draws[row : row + 1]
@@ -98,7 +115,10 @@ class TokenSequence:
             )
             if self.reply.finish or row == len(draft) or token != draft[row]:
                 break
-        return row
+        chances = result.candidate_probability[:, 0] if spec.candidates else result.probability
+        ahead = slice(row + 1, None if row == len(draft) else 0)
+        following = result.best[ahead].tolist()
+        return row, Draft(following, chances[ahead].tolist(), [False] * len(following))
 
     def _draws_for_slots(self, count: int) -> Floats:
         first = len(self.reply.tokens)

@@ -24,18 +24,30 @@ _HOPED_RATE, _HOPE = 0.75, 0.1  # without drafts, the rates drift back, so that 
 class DraftLength:
     """Chooses the length that promises the most tokens for their cost."""
 
-    def __init__(self, row_cost: float) -> None:
-        self._row_cost = row_cost
+    def __init__(self, row_cost: float, adapter_cost: float = 0) -> None:
+        self._row_cost, self._adapter_cost = row_cost, adapter_cost
         # Of a draft's first token, and of each later one if all before it were accepted.
         self._accepted, self._tried = np.full(2, 2 * _HOPED_RATE), np.full(2, 2.0)
 
     def choose(self, most: int, batch_size: int) -> int:
-        first, later = self._accepted / self._tried
-        return self._best(first * later ** np.arange(most), batch_size, None)
+        return self._best(self._chances(most), batch_size, None)
 
-    def worth_verifying(self, confidence: Floats, batch_size: int) -> int:
+    def worth_adding(self, most: int, chance: float, batch_size: int) -> int:
+        """The masks to add to a causal pass, whose own draft must hold for theirs to count."""
+        chances, token = chance * self._chances(most), self._cost(0, batch_size)
+
+        def gain(length: int) -> float:
+            verified = np.minimum(2 * chances[:length], 1).sum()  # unsure tokens are not
+            cost = self._row_cost * (length + verified) + self._adapter_cost * token * (length > 0)
+            return float(token * chances[:length].sum() - cost)
+
+        return max(sorted({min(each, most) for each in _LENGTHS}), key=gain)
+
+    def worth_verifying(self, confidence: Floats, batch_size: int, *, own_pass: bool) -> int:
         """The draft is paid for by now, and says itself how far it can be trusted."""
-        return self._best(confidence.cumprod(), batch_size, self._cost(len(confidence), batch_size))
+        return self._best(
+            confidence.cumprod(), batch_size, own_pass * self._cost(len(confidence), batch_size)
+        )
 
     def record(self, drafted: int, accepted: int) -> None:
         tried = min(drafted, accepted + 1)
@@ -47,6 +59,11 @@ class DraftLength:
             if all_ > 0:
                 self._accepted[index] = _MEMORY * self._accepted[index] + good
                 self._tried[index] = _MEMORY * self._tried[index] + all_
+
+    def _chances(self, length: int) -> Floats:
+        first, later = self._accepted / self._tried
+        chances: Floats = first * later ** np.arange(length)
+        return chances
 
     def _best(self, chances: Floats, batch_size: int, paid: float | None) -> int:
         def speed(length: int) -> float:
@@ -63,7 +80,12 @@ class DraftLength:
 class SpeculativeDecoder(TokenSequence):
     def __init__(self, task: Task, params: BlockParams, setup: Setup) -> None:
         super().__init__(task, params, setup)
-        self._batch_size, self._lengths = setup.batch_size, DraftLength(params.row_cost)
+        self._batch_size, self._lengths = (
+            setup.batch_size,
+            DraftLength(params.row_cost, params.adapter_cost),
+        )
+        self._longest = min(params.block_length - 1, params.draft_length or params.block_length)
+        self._longest *= params.draft_length != 0
         self._shown = Draft([], [], [])
 
     def steps(self) -> Steps:
@@ -71,7 +93,7 @@ class SpeculativeDecoder(TokenSequence):
         while not self.reply.finish:
             yield from self._prefill(self._length - 1, self._params.block_length)
             draft = yield from self._draft()
-            accepted = yield from self._verify(draft)
+            accepted, _ = yield from self._verify(draft)
             self._lengths.record(len(draft), accepted)
             self._shown = Draft([], [], [])
             self.reply.blocks += 1
@@ -82,21 +104,56 @@ class SpeculativeDecoder(TokenSequence):
 
     def _draft(self) -> Generator[Segment, Output, Ints]:
         task, given, start = self._task, self._params.draft_length, self._length - 1
-        most = min(self.reply.room - 1, self._params.block_length - 1 if given is None else given)
+        most = min(self.reply.room - 1, self._longest)
         length = self._lengths.choose(most, self._batch_size()) if given is None else most
         if not length or self._stored < start:  # forced tokens need their causal pass first
             return np.empty(0, np.int32)
-        masks = np.full(length - task.traits.shifted, task.traits.mask_token, np.int32)
+        masks = np.full(length, task.traits.mask_token, np.int32)
         tokens = np.concatenate([self._tokens_from(start), masks])
         written = np.array(self.reply.tokens if task.penalties.follow_the_reply else [], np.int32)
         spec = SampleSpec(adjustment=adjustment(task, written, banned=()))
         place, rows = (start, start + len(tokens), Attention.BLOCK), every_row(len(tokens))
         result = finite(
-            (yield Segment(tokens, *place, rows[-length:], spec, drafting=True)).samples
+            (yield Segment(tokens, *place, rows[1:], spec, draft_rows=len(tokens))).samples
         )
         self._shown = Draft(result.best.tolist(), result.probability.tolist(), [False] * length)
         if given is None:
-            length = self._lengths.worth_verifying(result.probability, self._batch_size())
+            length = self._lengths.worth_verifying(
+                result.probability, self._batch_size(), own_pass=True
+            )
             if not length:
                 self._lengths.record(1, 0)
         return result.best[:length]
+
+
+class ShiftedDecoder(SpeculativeDecoder):
+    """For a causal model whose adapter turns only the rows of masks into a draft.
+
+    The other rows stay the causal model's. So a drafting pass also writes a token, and the pass
+    that verifies one draft can make the next.
+    """
+
+    def steps(self) -> Steps:
+        self._write_forced()
+        while not self.reply.finish:
+            offered, written = self._shown, len(self.reply.tokens)
+            length, masks = self._plan(np.array(offered.confidence, np.float32))
+            _, following = yield from self._verify(
+                np.array(offered.tokens[:length], np.int32), masks
+            )
+            if offered.tokens or not masks:
+                pairs = list(zip(offered.tokens, self.reply.tokens[written:], strict=False))
+                self._lengths.record(len(pairs), sum(a == b for a, b in pairs))
+            self.reply.blocks += not length
+            self._write_forced()
+            self._shown = following if self._stored == self._length - 1 else Draft([], [], [])
+
+    def _plan(self, confidence: Floats) -> tuple[int, int]:
+        """How many of the drafted tokens the next pass verifies, and how many more it drafts."""
+        room, batch_size = self.reply.room, self._batch_size()
+        if self._params.draft_length is not None:  # drafting and verifying then take turns
+            length = min(len(confidence), room - 1)
+            return length, 0 if length else max(min(self._longest, room - 2), 0)
+        length = self._lengths.worth_verifying(confidence[: room - 1], batch_size, own_pass=False)
+        most = max(min(self._longest - length, room - length - 2), 0)
+        return length, self._lengths.worth_adding(most, confidence[:length].prod(), batch_size)
