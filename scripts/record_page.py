@@ -15,7 +15,7 @@ from scripts.support.browser import chromium
 from scripts.support.server import Server
 
 TARGET = Path(__file__).parents[1] / "docs" / "playground.gif"
-QUESTION = "Explain how rain forms."
+QUESTION = "What is the capital of Iceland?"
 SHORTEST_FRAME, LAST_FRAME = 0.05, 3.0
 
 

@@ -2,7 +2,6 @@ import pytest
 
 from scripts.support.server import events_of
 
-# The starter knows no text outside a chat.
 TURN = "<|im_start|>user\nWrite something.<|im_end|>\n<|im_start|>assistant\n"
 
 
