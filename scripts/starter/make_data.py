@@ -1,7 +1,7 @@
 """Has the base model answer the training prompts. Run it again to carry on after a stop.
 
 Usage: .venv/bin/python -m scripts.starter.make_data FOLDER
-The replies are kept with their keys and values, which take 9 GB.
+The replies are kept with their keys and values, which take 8 GB.
 """
 
 import random
