@@ -4,11 +4,11 @@ That model decides the rows of each step, and scripts.speed.steps gives their pr
 Usage: .venv/bin/python -m scripts.speed.schedules
 """
 
-import re
 from collections.abc import Iterator
 from statistics import mean
 
 from denoised.chat.prompts import Chat
+from denoised.cli.eval.grading import is_right
 from denoised.decoding.task import Task
 from denoised.fetch.starter import masked_starter_path
 from denoised.models.description import describe
@@ -16,11 +16,11 @@ from denoised.serving.model import Model
 from denoised.settings import Settings
 from denoised.tables import table
 from denoised.telemetry.logs import configure_logs
-from scripts.starter.evaluate import FACT_CHARACTERS, FACT_LIMIT
-from scripts.starter.held_out import FACTS
+from scripts.starter.held_out import FACT_LIMIT, FACTS
 from scripts.support.backends import decode, decoder_for, loaded
 
 MS_A_STEP, MS_A_ROW, LONGER_PROMPT = 24, 2.9, 180  # the last is added to each full pass
+_FACT_CHARACTERS = 120
 SCHEDULES = [(16, 4, 24), (16, 8, 24), (16, 4, 8), (32, 4, 24), (32, 4, 8), (32, 8, 24)]
 
 
@@ -41,7 +41,7 @@ def rows() -> Iterator[list[object]]:
                         len(step.tokens) + LONGER_PROMPT * (not step.start)
                     )
                 text = model.tokenizer.decode(decoder.reply.tokens)
-                right.append(bool(re.search(wanted, text[:FACT_CHARACTERS], re.I)))
+                right.append(is_right(text[:_FACT_CHARACTERS], wanted, "contains"))
                 tokens += len(decoder.reply.tokens)
             yield [block, window, tail, f"{mean(right):.0%}", f"{ms / tokens:.0f}"]
 

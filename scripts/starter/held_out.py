@@ -3,69 +3,13 @@
 They and their accepted answers are model-written.
 """
 
-# Each question, and a pattern that a right answer holds and the question does not.
-FACTS = {
-    "Which planet is known for its rings?": "saturn",
-    "Which planet do we live on?": "earth",
-    "Which planet is nearest to the Sun?": "mercury",
-    "Tell me which planet is nicknamed the red one.": "mars",
-    "The Earth has one natural satellite. What do we call it?": "moon",
-    "Our solar system lies in a galaxy. Give its name.": "milky way",
-    "Which force pulls a dropped stone to the ground?": "gravit",
-    "Which gas do people need to breathe in to live?": "oxygen",
-    "Which gas do plants take from the air?": "carbon dioxide|co2",
-    "Write the chemical formula of water.": "h2o|h₂o",
-    "Which metal has the symbol Fe?": "iron",
-    "Which metal has the symbol Au?": "gold",
-    "When water freezes, what does it become?": r"\bice\b",
-    "At how many degrees Celsius does water boil?": "100|hundred",
-    "Which organ pumps blood around the body?": "heart",
-    "Which organs fill with air when we breathe?": "lung",
-    "Which organ sits inside the skull?": "brain",
-    "Which molecule carries our genes?": "dna",
-    "Which green pigment lets leaves use sunlight?": "chlorophyll",
-    "By which process do plants make food from light?": "photosynthesis",
-    "Who is the author of Romeo and Juliet?": "shakespeare",
-    "Who is the author of Pride and Prejudice?": "austen",
-    "Who created the detective Sherlock Holmes?": "doyle",
-    "The Harry Potter books are by whom?": "rowling",
-    "The Mona Lisa is the work of which painter?": "leonardo|vinci",
-    "The Starry Night is the work of which painter?": "gogh",
-    "Which physicist came up with relativity?": "einstein",
-    "Which naturalist proposed natural selection?": "darwin",
-    "Who first walked on the Moon?": "armstrong",
-    "Who was the first president of the United States?": "washington",
-    "Who is credited with inventing the telephone?": r"\bbell\b",
-    "In which year did the Second World War end?": "1945",
-    "Which ship sank in 1912 after hitting an iceberg?": "titanic",
-    "The pyramids of Giza stand in which country?": "egypt",
-    "The Taj Mahal stands in which country?": "india",
-    "Mount Fuji stands in which country?": "japan",
-    "The Colosseum stands in which city?": r"\brome\b",
-    "The Statue of Liberty stands in which city?": "new york",
-    "Big Ben rings in which city?": "london",
-    "No mountain is higher than this one. Which is it?": "everest",
-    "No ocean is larger than this one. Which is it?": "pacific",
-    "The Sahara lies on which continent?": "africa",
-    "Which river flows through Cairo?": "nile",
-    "Which language do most people in Brazil speak?": "portuguese",
-    "Which language do most people in Mexico speak?": "spanish",
-    "Which money is used in Japan?": r"\byen\b",
-    "Which day follows Friday?": "saturday",
-    "Which month opens the year?": "january",
-    "Which season follows winter?": "spring",
-    "An hour has how many minutes?": "60|sixty",
-    "A week has how many days?": r"\b7\b|seven",
-    "A triangle has how many sides?": r"\b3\b|three",
-    "A chessboard has how many squares?": "64|sixty-four",
-    "Which instrument has 88 black and white keys?": "piano",
-    "In which sport is Wimbledon held?": "tennis",
-    "Wine is made from which fruit?": "grape",
-    "Chocolate is made from which bean?": "cocoa|cacao",
-    "Which tool measures temperature?": "thermometer",
-    "Spell out the abbreviation CPU.": "central processing",
-    "Which company makes the iPhone?": "apple",
-}
+from pathlib import Path
+
+from denoised.cli.examples import read_examples
+
+FACTS_FILE = Path(__file__).with_name("facts.jsonl")
+FACTS = {str(each.prompt): each.expected for each in read_examples(FACTS_FILE)}
+FACT_LIMIT = 40  # tokens; an answer counts only near the start of the reply
 
 # Replies whose next tokens are nearly certain: copying, counting and JSON.
 PREDICTABLE = [

@@ -70,6 +70,10 @@ def valid(payload):
     elif payload.get("object") == "text_completion":
         # The SDK has one type for replies and chunks, which wrongly demands a reason in each.
         choices = [c | {"finish_reason": c["finish_reason"] or "stop"} for c in payload["choices"]]
+        # It also lacks the null that an echoed prompt's first token has, at OpenAI too.
+        for choice in choices:
+            if found := choice["logprobs"]:
+                choice["logprobs"] = {k: [x for x in v if x is not None] for k, v in found.items()}
         Completion.model_validate(payload | {"choices": choices})
     elif kind := _SDK_TYPES.get(payload.get("object")):
         kind.model_validate(payload)

@@ -1,6 +1,6 @@
 """What a decoder asks of a step, and what it gets back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from enum import Enum, auto
 from typing import Literal
@@ -32,6 +32,15 @@ class Adjustment:
     tokens: Ints
     bias: Floats
     repetition: Floats
+    ends: Collection[int] = ()  # among `tokens`, and banned from the first `early_rows` rows
+    early_rows: int = 0
+
+    def biases(self, rows: int) -> Floats:
+        """Returns the bias, with a row for each row of logits if they differ."""
+        if self.early_rows <= 0:
+            return self.bias
+        banned = (np.arange(rows) < self.early_rows)[:, None] & np.isin(self.tokens, [*self.ends])
+        return np.where(banned, np.float32(NEVER), self.bias)
 
 
 @dataclass(frozen=True)
@@ -45,9 +54,14 @@ class SampleSpec:
     entropy: bool = False
     candidates: int = 0
     soft_embeddings: SoftEmbeddings | None = None  # to keep for the next step
+    given: Ints | None = None  # a token for each row, which counts as drawn, and so is scored
 
     def __getitem__(self, rows: slice) -> "SampleSpec":
-        return self if self.uniforms is None else replace(self, uniforms=self.uniforms[rows])
+        spec = self if self.uniforms is None else replace(self, uniforms=self.uniforms[rows])
+        if (change := self.adjustment) and change.early_rows > 0:
+            change = replace(change, early_rows=change.early_rows - rows.start)
+            spec = replace(spec, adjustment=change)
+        return spec if self.given is None else replace(spec, given=self.given[rows])
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,7 @@ class SampleResult:
     candidates: Ints  # likeliest first
     candidate_probability: Floats  # tempered
     candidate_confidence: Floats  # untempered
+    rank: Floats  # of a given token: how many are likelier
 
 
 @dataclass(frozen=True)
@@ -137,11 +152,15 @@ def _sample(logits: Floats, spec: SampleSpec) -> SampleResult:
     if change := spec.adjustment:
         chosen = logits[:, change.tokens]
         scale = np.where(chosen > 0, 1 / change.repetition, change.repetition)
-        logits[:, change.tokens] = chosen * scale + change.bias
+        logits[:, change.tokens] = chosen * scale + change.biases(len(logits))
     plain = _softmax(logits, 1.0)
     tempered = plain if spec.temperature == 1 else _softmax(logits, spec.temperature)
     best = logits.argmax(axis=1).astype(np.int32)
     drawn = best if spec.uniforms is None else draw(tempered, spec.uniforms)
+    rank = np.zeros(len(best), np.float32)
+    if spec.given is not None:
+        drawn = spec.given
+        rank += (logits > np.take_along_axis(logits, drawn[:, None], axis=1)).sum(axis=1)
     candidates = _likeliest(logits, spec.candidates)
     return SampleResult(
         best=best,
@@ -152,6 +171,7 @@ def _sample(logits: Floats, spec: SampleSpec) -> SampleResult:
         candidates=candidates,
         candidate_probability=np.take_along_axis(tempered, candidates, axis=1),
         candidate_confidence=np.take_along_axis(plain, candidates, axis=1),
+        rank=rank,
     )
 
 

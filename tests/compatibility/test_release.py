@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,11 @@ def by_index(text):
     return payload | {"choices": dict(enumerate(payload.get("choices", [])))}
 
 
+def without_new_keys(exchange):
+    status, kind, body = json.loads(exchange)
+    return json.dumps([status, kind, re.sub(r'"preset":"\w+",|,"models":\[.*?\]', "", body)])
+
+
 def test_the_comparison_allows_more_and_nothing_else():
     assert lost({"a": [1], "b": 2}, {"a": [0, 1], "b": 2, "c": 3}) == []
     assert len(lost({"a": [1], "b": {"c": 2}, "d": 3}, {"a": [], "b": {"c": 1}})) == 3
@@ -47,7 +53,9 @@ def test_flags_variables_and_the_builder():
 def test_routes_bytes_keys_and_metrics(tmp_path, form, flags):
     recorded, found = copy.deepcopy(RECORDED[form]), observe.of_the_api(tmp_path, *flags)
     for exchanges in filter(None, (each.get("exchanges") for each in (recorded, found))):
-        for name in ("fim", "plain stream"):  # these have gained keys, so their bytes differ
+        for name, exchange in exchanges.items():
+            exchanges[name] = without_new_keys(exchange)
+        for name in ("fim", "plain stream"):  # these have gained more, so we compare them by key
             status, kind, body = json.loads(exchanges[name])
             frames = [
                 by_index(each) for each in body.removesuffix("data: [DONE]\n\n").split("data: ")

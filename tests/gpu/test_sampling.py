@@ -41,6 +41,9 @@ def logits_and_specs(rows, vocabulary):
         SampleSpec(0.6, uniforms, confidence=True, entropy=True),
         SampleSpec(1.0, uniforms, confidence=True, candidates=5),
         SampleSpec(0.7, uniforms, change, confidence=True, entropy=True, candidates=256),
+        SampleSpec(
+            confidence=True, candidates=1, given=rng.integers(0, vocabulary, rows, np.int32)
+        ),
     ]
 
 
@@ -54,6 +57,7 @@ def test_sampling_equals_numpys(gpu, rows, vocabulary):
             plain.drawn.tolist(),
         )
         assert np.array_equal(np.sort(found.candidates), np.sort(plain.candidates))
+        assert spec.given is None or np.array_equal(found.rank, plain.rank)
         for name in ("confidence", "probability", "entropy", "candidate_probability"):
             np.testing.assert_allclose(getattr(found, name), getattr(plain, name), 2e-3, 1e-5)
 

@@ -21,7 +21,9 @@ def some_spec(rng, rows):
     change = Adjustment(
         tokens, 3 * rng.standard_normal(count, np.float32), 1 + rng.random(count, np.float32)
     )
+    change = replace(change, ends=tokens[:2].tolist(), early_rows=rng.choice([0, 2, 40]))
     return SampleSpec(
+        given=rng.integers(0, 320, rows, np.int32) if rng.random() < 0.3 else None,
         temperature=rng.choice([0.3, 1.0, 2.0]),
         uniforms=rng.random(rows, np.float32) if rng.random() < 0.6 else None,
         adjustment=change if count else None,
@@ -50,6 +52,7 @@ def test_each_segment_of_a_step_is_sampled_as_numpy_would_by_its_own_spec(tiny_f
                 found, plain = output.samples, sample(output.logits(segment.outputs), spec)
                 drew_another |= (found.drawn != found.best).any()
                 unasked = {"confidence": not spec.confidence, "entropy": not spec.entropy}
+                unasked["rank"] = spec.given is None
                 for name in (name for name in vars(plain) if not unasked.get(name)):
                     np.testing.assert_allclose(vars(found)[name], vars(plain)[name], atol=1e-4)
         for context in contexts:

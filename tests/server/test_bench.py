@@ -77,3 +77,14 @@ def test_a_refusal_is_passed_on(tiny):
     assert result.returncode == 1
     assert "400" in result.stderr
     assert "preset" in result.stderr
+
+
+def test_a_file_gives_the_prompts(tmp_path, tiny):
+    (path := tmp_path / "own.csv").write_text("text\nHi\n" + "Hello " * 20)
+    lengths = [
+        tiny.chat(t, max_tokens=1).json()["usage"]["prompt_tokens"]
+        for t in ("Hi", "Hello " * 19 + "Hello")
+    ]
+    flags = "--url", tiny.url, "--concurrency", 1, "-n", 2, "--prompt-column", "text"
+    _, (found,) = bench(tmp_path, *flags, "--prompts", path)
+    assert found["prompt_tokens"] == sum(lengths) / 2

@@ -1,6 +1,7 @@
 import random
 import re
 
+from denoised.cli.eval.grading import is_right
 from scripts.starter import drills, held_out, prompts, subjects
 
 HELD_OUT = [*held_out.FACTS, *held_out.PREDICTABLE, *held_out.OPEN]
@@ -26,6 +27,6 @@ def test_no_four_words_of_the_evaluation_are_in_a_training_prompt():
 
 def test_no_factual_answer_of_the_evaluation_is_a_training_subject():
     listed = [each for name, items in vars(subjects).items() if name.isupper() for each in items]
-    answers = re.compile(rf"\b(?:{'|'.join(held_out.FACTS.values())})\b", re.IGNORECASE)
+    answers = [each for expected in held_out.FACTS.values() for each in expected]
     assert len(listed) > 400
-    assert not [each for each in listed if answers.search(each)]
+    assert not [each for each in listed if is_right(each, answers, "contains")]

@@ -1,6 +1,7 @@
 """The routes."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -24,11 +25,12 @@ from denoised.api.dialects.llama_server import (
 )
 from denoised.api.dialects.responses.body import ResponsesBody
 from denoised.api.dialects.responses.writer import ResponsesWriter
+from denoised.api.dialects.systemone import DecisionBody, DecisionWriter
 from denoised.api.errors import add_error_handlers
 from denoised.api.exchange import exchange
 from denoised.api.http.access import Access, Keys
 from denoised.api.http.console import Console
-from denoised.api.http.identity import RequestIds, caller_of
+from denoised.api.http.identity import ID_HEADERS, RequestIds, caller_of
 from denoised.api.http.limiter import BodyLimiter, BodyReader, UntilSent
 from denoised.api.http.prefix import Prefix
 from denoised.api.http.replies import json_response
@@ -66,6 +68,10 @@ DIALECTS = {
         Dialect(PlainCompletionBody, PlainCompletionWriter, _OBJECT),
     ),
     "/infill": ("The text between two others", Dialect(InfillBody, LlamaServerWriter, _OBJECT)),
+    "/v1/systemone": (
+        "Probabilities for typed questions",
+        Dialect(DecisionBody, DecisionWriter, shape(answers="object", usage="object")),
+    ),
 }
 _COUNT, _COUNT_MESSAGES = shape(input_tokens="integer"), "/v1/messages/count_tokens"
 _TOKENISING: list[tuple[str, str, Any, Json]] = [
@@ -110,7 +116,7 @@ def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
             allow_origins=settings.cors_origin,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "request-id", "retry-after"],
+            expose_headers=[*ID_HEADERS, "retry-after"],
         )
     app.add_middleware(RequestIds)
     if on_terminal():
@@ -146,7 +152,11 @@ def _add_readings(app: FastAPI, document: Document, service: Service) -> None:
     @app.get("/models", **document.route("The same", listing))
     @app.get("/v1/models", **document.route("The one model", listing))
     async def models() -> Json:
-        return {"object": "list", "data": [_model_entry(service.state)]}
+        entry = _model_entry(service.state)
+        day = datetime.fromtimestamp(entry["created"], UTC).date().isoformat()
+        # TypeSafe's SDK reads `models`.
+        card = {"name": entry["id"], "description": entry["architecture"], "release_date": day}
+        return {"object": "list", "data": [entry], "models": [card]}
 
     @app.get(
         "/v1/models/{name:path}",

@@ -8,7 +8,7 @@ from fastapi import Request as HttpRequest
 from fastapi.responses import Response
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.dialect import Dialect
+from denoised.api.dialects.dialect import Dialect, Writer
 from denoised.api.dialects.live import LiveWriter
 from denoised.api.http.bodies import within
 from denoised.api.http.departure import while_connected
@@ -54,7 +54,7 @@ async def exchange(
     run.on_part = unsent.add
     http.scope["until_sent"].callback(unsent.close)
     http.scope["until_sent"].callback(run.cancel)
-    if request.stream:
+    if request.stream and isinstance(writer, Writer):
         await while_connected(http, _admission(run))
         return Stream(run, request, writer, unsent, service.settings.sse_ping_interval)
     events = await while_connected(http, _collect(run))

@@ -13,7 +13,7 @@ from denoised.api.dialects.dialect import Frame, Writer
 from denoised.api.http.replies import paced
 from denoised.errors import RequestError
 from denoised.serving.backlog import Unsent
-from denoised.serving.events import Event, Part, Usage
+from denoised.serving.events import Admitted, Event, Part, PromptRead, Usage
 from denoised.serving.request import Request
 from denoised.serving.run import Run
 
@@ -42,22 +42,28 @@ class Stream(EventSourceResponse):
     async def _frames(self, ping: float) -> AsyncIterator[Frame | None]:
         """Yields None after each `ping` seconds of silence."""
         writer, silences, ended = self._writer, 0, False
-        frames = writer.opening()
-        while True:
-            for frame in frames:
-                yield frame
-            if ended:
-                return
+        # Load tools time the first chunk, so what comes before the first text waits for it.
+        waiting = writer.opening()
+        while not ended:
             try:
                 async with asyncio.timeout(ping):
                     event = await self._run.next_event()
                 frames, silences, ended = self._frames_of(event), 0, isinstance(event, Usage)
+                if isinstance(event, Admitted | PromptRead):
+                    waiting = chain(waiting, frames)
+                    continue
             except TimeoutError:
                 yield None
-                silences = (silences + 1) % _PINGS_BEFORE_A_CHUNK
-                frames = iter([] if silences else [writer.keep_alive()])
+                if silences := (silences + 1) % _PINGS_BEFORE_A_CHUNK:
+                    continue
+                frames = self._keep_alive()
             except RequestError as error:
                 frames, ended = writer.failure(error), True
+            for frame in chain(waiting, frames):
+                yield frame
+
+    def _keep_alive(self) -> Iterator[Frame]:
+        yield self._writer.keep_alive()  # made only when its turn comes, as frames are numbered
 
     def _frames_of(self, event: Event) -> Iterator[Frame]:
         writer, request = self._writer, self._request

@@ -48,6 +48,7 @@ class ParseOptions:
     verbatim: bool = False  # once the answer has begun, nothing in it is a marker
     in_thought: bool = False  # the prompt ends in the middle of one
     text_parameters: Collection[tuple[str, str]] = ()  # by tool and name, where calls are tagged
+    min_tokens: int = 0  # no stop text counts in these first tokens
 
 
 class ReplyParser:
@@ -261,7 +262,8 @@ class ReplyParser:
             if self._parsing.calls == "bare":
                 self._bare_call += text
                 return
-            plain, self.stop, self._held = scan(self._held + text, self._parsing.stops)
+            stops = self._parsing.stops if self.tokens >= self._parsing.min_tokens else ()
+            plain, self.stop, self._held = scan(self._held + text, stops)
             self.stopped = self.stop is not None
             self._add(Text, plain)
 

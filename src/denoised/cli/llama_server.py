@@ -78,7 +78,7 @@ _REFUSED = {
     "denoised check tests a file's tensors": "--check-tensors",
     "this sampler is not here; there are --temp, --top-k, --top-p, --min-p and the penalties": (
         "--samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --xtc-* --typical* "
-        "--dry-* --adaptive-* --dynatemp-* --mirostat* --repeat-last-n --ignore-eos"
+        "--dry-* --adaptive-* --dynatemp-* --mirostat* --repeat-last-n"
     ),
     "each request gives its own, as `logit_bias`, `grammar`, `json_schema` or `stop`": (
         "-l --logit-bias --grammar* -j -jf --json-schema* -r --reverse-prompt"

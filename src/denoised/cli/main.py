@@ -5,26 +5,31 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NoReturn
 
 from denoised import __version__
 from denoised.cli.llama_server import translated
-from denoised.cli.options import AuditOptions, BenchOptions, PlanOptions
+from denoised.cli.options import AuditOptions, BenchOptions, EvalOptions, PlanOptions
 from denoised.errors import StartupError, UsageError
 from denoised.settings import Settings
 from denoised.settings.flags import Group, add_flags, flags, groups, off_flags
 from denoised.settings.option import Options
 from denoised.settings.sources import Own, load_settings, nearest, own_options
 
-_USAGE = "%(prog)s [options]"
 _COMMANDS = {
     "serve": "serve a model",
     "check": "test a model on this machine's devices, with the options of serve",
     "bench": "time a model, or any OpenAI-compatible server, under several loads",
+    "eval": "compare the presets on your own prompts: their accuracy and their speed",
     "plan": "say whether a model fits, and for how many, with the options of serve",
     "audit": "sum up audit logs",
 }
-_OWN_OPTIONS: dict[str, type[Options]] = {"bench": BenchOptions, "plan": PlanOptions}
+_OWN_OPTIONS: dict[str, type[Options]] = {
+    "bench": BenchOptions,
+    "eval": EvalOptions,
+    "plan": PlanOptions,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,6 +42,8 @@ def main() -> int:
         match sys.argv[1:]:
             case ["bench", *arguments]:
                 return _bench(arguments)
+            case ["eval", *arguments]:
+                return _eval(arguments)
             case ["plan", *arguments]:
                 return _plan(arguments)
             case ["audit", *arguments]:
@@ -75,6 +82,19 @@ def _bench(arguments: list[str]) -> int:
     from denoised.cli.bench.command import bench
 
     return bench(options, settings, for_server)
+
+
+def _eval(arguments: list[str]) -> int:
+    # Only its place tells the file from a flag's value, so it is the first or the last word.
+    is_first = bool(arguments) and not arguments[0].startswith("-")
+    if not is_first and (len(arguments) < 3 or arguments[-1].startswith("-")):
+        _with_own(EvalOptions, "eval", arguments)  # for --help
+        raise UsageError("name a file of prompts: denoised eval FILE [options]")
+    name, *rest = arguments if is_first else [arguments[-1], *arguments[:-1]]
+    options, settings, for_server = _with_own(EvalOptions, "eval", rest)
+    from denoised.cli.eval.command import evaluate
+
+    return evaluate(Path(name), options, settings, for_server)
 
 
 def _plan(arguments: list[str]) -> int:
@@ -142,7 +162,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"denoised {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose in _COMMANDS.items():
-        own = commands.add_parser(name, help=purpose, usage=_USAGE, allow_abbrev=False)
+        usage = "%(prog)s FILE [options]" if name == "eval" else "%(prog)s [options]"
+        own = commands.add_parser(name, help=purpose, usage=usage, allow_abbrev=False)
         add_flags(own, _groups_of(name))
     return parser
 

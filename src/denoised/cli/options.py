@@ -1,24 +1,42 @@
-"""The options of `bench`, `plan` and `audit`. `--help` needs them, so keep the imports light."""
+"""The options of the commands other than `serve`. `--help` needs them, so keep imports light."""
 
 import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, Json
 
+from denoised.settings.decoding import Preset
 from denoised.settings.option import LISTED, Also, Options
 
 _SHIFTS = {"m": 20, "g": 30, "t": 40}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
-class BenchOptions(Options):
-    """The benchmark"""
+Match = Literal["contains", "equals", "number", "regex"]
+
+
+class ClientOptions(Options):
+    """The server and the results"""
 
     url: Annotated[str | None, Also(metavar="URL"), Field(pattern=r"^https?://[^\s/]")] = None
     """A running server, with or without `/v1`. `--api-key` and `--alias` then give its key and the
-    model's name. Unset starts a server with the options below."""
+    model's name. Unset starts a server with the options of `serve`."""
+    extra_body: Annotated[Json[dict[str, Any]] | None, Also(metavar="JSON")] = None
+    """More fields for each request."""
+    prompt_column: Annotated[str | None, Also(metavar="NAME")] = None
+    """The column or key that holds the prompts. Unset is `prompt`, `question`, `input` or
+    `messages`."""
+    json_file: Annotated[Path | None, Also("--json")] = None
+    """Also write the results to this file, as JSON."""
+    plot: Path | None = None
+    """Also draw them, to a .png, .svg or .pdf. It needs the `plot` extra."""
+
+
+class BenchOptions(ClientOptions):
+    """The benchmark"""
+
     concurrency: Annotated[
         list[Annotated[int, Field(ge=1, le=256)]],
         Also(metavar="N,..."),
@@ -30,12 +48,29 @@ class BenchOptions(Options):
     """Requests in each round, and at least one for each client."""
     prompt_tokens: Annotated[int, Field(ge=0, le=1 << 20)] = 0
     """Put about this many tokens of prose before each question."""
-    extra_body: Annotated[Json[dict[str, Any]] | None, Also(metavar="JSON")] = None
-    """More fields for each request."""
-    json_file: Annotated[Path | None, Also("--json")] = None
-    """Also write the results to this file, as JSON."""
-    plot: Path | None = None
-    """Also draw them, to a .png, .svg or .pdf. It needs the `plot` extra."""
+    prompts: Path | None = None
+    """A JSONL or CSV file of your own prompts, in the form that `eval` reads. Unset asks short
+    questions."""
+
+
+class EvalOptions(ClientOptions):
+    """The evaluation"""
+
+    presets: Annotated[list[Preset], Also(metavar="NAME,..."), LISTED, Field(min_length=1)] = Field(
+        default_factory=lambda: list(get_args(Preset))
+    )
+    """The presets to compare. Unset is all three."""
+    expected_column: Annotated[str | None, Also(metavar="NAME")] = None
+    """The column or key that holds the expected answers. Unset is `expected`, `answer` or
+    `target`."""
+    match: Match = "contains"
+    """When a reply is right: it has the answer as whole words, it is the answer, its last number is
+    the answer, or the answer is a pattern that it has. Case never counts."""
+    limit: Annotated[int | None, Field(ge=1)] = None
+    """Use only this many prompts, from the top of the file."""
+    replies: Path | None = None
+    """Where each reply is saved, so that a run can be resumed. Unset is the file's name with
+    `.replies.jsonl`, in the current folder."""
 
 
 def _size(text: Any) -> int:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 import numpy as np
 
 from denoised.decoding.constrained import Matcher
+from denoised.decoding.predictor import Predictor
 from denoised.decoding.reply import Draft, Reply
 from denoised.errors import InvalidRequest
 from denoised.steps import Attention, Ints, Output, Segment
@@ -92,6 +93,30 @@ class Method(ABC):
 
     @abstractmethod
     def decoder(self, task: "Task", setup: Setup) -> Decoder: ...
+
+    def predictor(self, task: "Task", prefilled: int) -> Predictor:
+        """Returns what runs its decisions and likelihoods."""
+        raise InvalidRequest("this model gives no scores, only text")
+
+    @property
+    def predicts_causally(self) -> bool:
+        """Whether it has a causal pass that was trained to predict the next token."""
+        return False
+
+    @property
+    def has_likelihoods(self) -> bool:
+        """Whether it can predict a token from those before it, if only with a step for each."""
+        return self.uses_mask_token
+
+    @property
+    def prediction_tail(self) -> int:
+        """The context that its predictor needs beyond a text and one `growth_unit`."""
+        return 0
+
+    @property
+    def longest_form(self) -> int | None:
+        """The most tokens in the reply of a joint decision. None is as many as fit the context."""
+        return None
 
     @property
     def needs_transposed_table(self) -> bool:

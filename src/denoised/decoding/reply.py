@@ -22,6 +22,7 @@ class TokenLogprobs:
 
     logprob: float
     top: list[tuple[int, float]]
+    rank: int = 0  # of a prompt's token, from 1
 
     @classmethod
     def of(cls, result: SampleResult, row: int, confidence: float, count: int) -> "TokenLogprobs":
@@ -29,6 +30,18 @@ class TokenLogprobs:
             logs = np.log([confidence, *result.candidate_confidence[row, :count]])
         own, *others = np.clip(logs, _LEAST_LOGPROB, 0).tolist()
         return cls(own, list(zip(result.candidates[row, :count].tolist(), others, strict=True)))
+
+
+@dataclass(frozen=True)
+class OptionScores:
+    """The answer to one question of a decision."""
+
+    probabilities: list[float]  # of its options; they sum to 1
+    label_mass: float  # the share of the whole vocabulary's probability that the options had
+    best_is_label: bool
+
+
+Score = TokenLogprobs | OptionScores
 
 
 @dataclass(frozen=True)
@@ -44,9 +57,11 @@ class Reply:
     def __init__(self, task: "Task") -> None:
         self._task = task
         self._taken = 0
-        self.tokens: list[int] = []  # never an end token, and never more than the limit
+        self.tokens: list[int] = []  # never the token that ends it, and never more than the limit
         self.logprobs: dict[int, TokenLogprobs] = {}  # by slot, where the task asks for them
         self.finish: FinishReason | None = None
+        self.end: tuple[int, TokenLogprobs | None] | None = None  # the token that ended it
+        self.scores: list[Score] = []  # of the prompt's tokens, or of a decision's questions
         self.blocks = 0
         self.retries = 0  # of an empty first canvas
 
@@ -68,8 +83,9 @@ class Reply:
         for token in tokens.tolist():
             if self.finish:
                 break
-            if token in self._task.traits.end_tokens:
-                self.finish = "stop"
+            # End tokens are banned from early slots, but a deletion can move one there.
+            if token in self._task.traits.end_tokens and len(self.tokens) >= self._task.min_tokens:
+                self.finish, self.end = "stop", (token, self.logprobs.get(len(self.tokens)))
                 break
             self.tokens.append(token)
             if not self.room:
@@ -80,3 +96,7 @@ class Reply:
     def take_new(self) -> list[tuple[int, TokenLogprobs | None]]:
         slots, self._taken = range(self._taken, len(self.tokens)), len(self.tokens)
         return [(self.tokens[slot], self.logprobs.pop(slot, None)) for slot in slots]
+
+    def take_scores(self) -> list[Score]:
+        scores, self.scores = self.scores, []
+        return scores

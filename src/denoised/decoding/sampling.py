@@ -66,13 +66,18 @@ def finite(result: SampleResult) -> SampleResult:
     return result
 
 
-def adjustment(task: Task, written: Ints, banned: Sequence[int] | None = None) -> Adjustment | None:
+def adjustment(
+    task: Task, written: Ints, slots: Ints, banned: Sequence[int] | None = None
+) -> Adjustment | None:
     """Returns the penalties and biases for a step. `written` are the committed tokens.
 
-    Unless `banned` is given, it bans the mask: one that won a slot would keep its block open.
+    `slots` are the places in the reply that the rows predict, in rising order. Unless `banned` is
+    given, it bans the mask: one that won a slot would keep its block open.
     """
     penalties, mask = task.penalties, task.traits.mask_token
-    bias = dict(penalties.bias)
+    early_rows = int((slots < task.min_tokens).sum())
+    ends = task.traits.end_tokens if early_rows else frozenset()
+    bias = dict.fromkeys(ends, 0.0) | penalties.bias
     # A reply is padded with end tokens, and must not be punished for wanting to end.
     spared = [mask, *task.traits.end_tokens]
     if penalties.presence or penalties.frequency:
@@ -92,4 +97,6 @@ def adjustment(task: Task, written: Ints, banned: Sequence[int] | None = None) -
         tokens,
         np.array([bias.get(token, 0.0) for token in tokens.tolist()], np.float32),
         np.where(np.isin(tokens, repeated), penalties.repetition, 1).astype(np.float32),
+        ends,
+        early_rows,
     )

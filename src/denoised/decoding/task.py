@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from denoised.decoding.forms import Form
 from denoised.decoding.method import Method
 from denoised.steps import Ints
 
@@ -33,6 +34,14 @@ class Penalties:
 
 
 @dataclass(frozen=True)
+class Likelihood:
+    """Asks for the log-probabilities of the prompt's own tokens."""
+
+    first: int  # the position of the first that is scored; never 0
+    alternatives: int
+
+
+@dataclass(frozen=True)
 class Task:
     prompt: Ints
     max_tokens: int
@@ -48,3 +57,12 @@ class Task:
     drafts: bool = False  # report what is not final too
     # A first canvas that has only these before its end is denoised again. None is no retries.
     blank_tokens: frozenset[int] | None = None
+    min_tokens: int = 0  # no end token stands in these first slots
+    likelihood: Likelihood | None = None
+    forms: tuple[Form, ...] = ()  # make it a decision, whose prompt is what they have in common
+
+    @property
+    def cacheable(self) -> Ints:
+        """The start of the prompt that may come from the prompt cache, which holds no logits."""
+        end = self.likelihood.first if self.likelihood else None
+        return self.method.prefilled_part(self.prompt[:end])

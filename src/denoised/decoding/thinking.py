@@ -52,6 +52,7 @@ class BudgetDecoder:
             task,
             prompt=np.concatenate([task.prompt, np.array(reply.tokens, np.int32)]),
             max_tokens=reply.room,
+            min_tokens=task.min_tokens - len(reply.tokens),
             blank_tokens=None if reply.tokens else task.blank_tokens,
         )
         self._decoder = task.method.decoder(rest, self._setup)
@@ -64,7 +65,7 @@ class BudgetDecoder:
                 if self._counter.ending():
                     return
             if not segment:
-                reply.finish = written.finish
+                reply.finish, reply.end = written.finish, written.end
                 return
             output = yield segment
             if segment.is_prefill:

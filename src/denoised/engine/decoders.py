@@ -9,6 +9,7 @@ from denoised.chat.parser import ParseOptions, ReplyParser
 from denoised.chat.syntax import Syntax
 from denoised.chat.tokenizer import Tokenizer
 from denoised.decoding.method import Decoder, Setup
+from denoised.decoding.scoring import DecisionDecoder, LikelihoodDecoder
 from denoised.decoding.task import Task, Traits
 from denoised.decoding.thinking import BudgetDecoder
 from denoised.grammar.matchers import GrammarMatcher, Matchers
@@ -45,6 +46,14 @@ class Decoders:
             _ = self.matchers
 
     def new(self, task: Task, setup: Setup, budget: ThinkingBudget | None) -> Decoder:
+        if task.forms:
+            return DecisionDecoder(task, setup)
+        if task.likelihood:
+            for_reply = partial(self._for_reply, task, budget)
+            return LikelihoodDecoder(task, task.likelihood, setup, for_reply)
+        return self._for_reply(task, budget, setup)
+
+    def _for_reply(self, task: Task, budget: ThinkingBudget | None, setup: Setup) -> Decoder:
         setup = replace(setup, matcher=self._matcher(task.grammar))
         if not budget:
             return task.method.decoder(task, setup)

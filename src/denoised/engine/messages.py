@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from denoised.decoding.reply import Draft, FinishReason, TokenLogprobs
+from denoised.decoding.reply import Draft, FinishReason, Score, TokenLogprobs
 from denoised.decoding.task import Task
 from denoised.engine.decoders import Decoders, ThinkingBudget
 from denoised.errors import DenoisedError, RequestError
@@ -74,6 +74,8 @@ class Progress:
     finish: FinishReason | None = None
     cached_tokens: int = 0  # in the first message only
     draft: Draft | None = None
+    scores: Sequence[Score] = ()
+    end: tuple[int, TokenLogprobs | None] | None = None  # the token that ended the reply
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ def write_speculating(
     # So small a model can repeat itself for ever.
     writer.add_uint32("diffusion.default_limit", 256)
     writer.add_uint32("diffusion.usual_context", 2048)
+    # Shown a list of options, it takes the first, whatever the question.
+    writer.add_bool("diffusion.reads_option_lists", False)
     for tensor in gguf.GGUFReader(adapter).tensors if adapter else ():
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     _write(writer, base_folder, _renamed(_base(base_folder)), quant)

@@ -315,4 +315,5 @@ def _hardest_spec(rows: int, soft_embeddings: SoftEmbeddings) -> SampleSpec:
         entropy=True,
         candidates=256,
         soft_embeddings=soft_embeddings,
+        given=np.zeros(rows, np.int32),
     )

@@ -31,6 +31,7 @@ class SamplerShape(NamedTuple):
     adjusted: int  # logits, rounded up to a power of two so that few graphs serve
     tempered: bool
     draws: bool
+    scores: bool
     confidence: bool
     entropy: bool
     candidates: int
@@ -49,6 +50,7 @@ class SamplerShape(NamedTuple):
             adjusted=adjusted and power_of_two(adjusted),
             tempered=any(spec.temperature != 1 for spec in specs),
             draws=any(spec.uniforms is not None for spec in specs),
+            scores=any(spec.given is not None for spec in specs),
             confidence=any(spec.confidence for spec in specs),
             entropy=any(spec.entropy for spec in specs),
             candidates=max(spec.candidates for spec in specs),
@@ -71,8 +73,12 @@ class SamplerGraph:
             scores = g.scale_rows(logits, self._input("inverse_temperature", of.rows), origins)
         tempered = g.softmax(scores)
         plain = g.softmax(logits) if of.tempered else tempered
-        drawn = self._token(self._draw(tempered, index)) if of.draws else best
-        found = {"best": best} if of.draws else {}
+        chosen = self._draw(tempered, index) if of.draws else index
+        if of.scores:
+            unless_given = g.mul(chosen, self._input("not_given", of.rows))
+            chosen = g.add(unless_given, self._input("given", of.rows))
+        drawn = best if chosen is index else self._token(chosen)
+        found = {} if drawn is best else {"best": best}
         found |= {"drawn": drawn, "probability": g.gather(tempered, drawn)}
         if of.entropy:
             columns = (g.reshape(x, self._vocabulary_size, 1, of.rows) for x in (scores, tempered))
@@ -84,6 +90,9 @@ class SamplerGraph:
             found["candidates"] = top = self._likeliest(logits, of.candidates)
             found["candidate_probability"] = g.gather(tempered, top)
             found["candidate_confidence"] = g.gather(plain, top)
+        if of.scores:
+            own = g.reshape(g.gather(logits, drawn), 1, of.rows)
+            found["rank"] = g.sum_rows(g.step(g.sub(logits, own)))
         self.outputs = {name: g.output(tensor) for name, tensor in found.items()}
         self.soft: dict[SoftEmbeddings | None, Tensor] = {}
         if table and "likeliest" in of.soft_embeddings:
@@ -93,12 +102,15 @@ class SamplerGraph:
             self.soft["all"] = g.output(table.product(g, tempered))
 
     def inputs(self, shares: Sequence[Share]) -> Inputs:
-        inverse, greedy = np.ones((2, self._shape.rows), np.float32)
-        uniforms = np.zeros_like(greedy)
+        inverse, greedy, not_given = np.ones((3, self._shape.rows), np.float32)
+        uniforms, given = np.zeros((2, self._shape.rows), np.float32)
         for spec, rows in shares:
             inverse[rows], greedy[rows] = 1 / spec.temperature, spec.uniforms is None
             uniforms[rows] = 0 if spec.uniforms is None else spec.uniforms
+            if spec.given is not None:
+                given[rows], not_given[rows] = spec.given, 0
         values = {"inverse_temperature": inverse, "uniforms": uniforms, "greedy": greedy}
+        values |= {"given": given, "not_given": not_given}
         values |= self._adjustments(shares) if self._shape.adjusted else {}
         return [(tensor, values[name].view) for name, tensor in self._inputs.items()]
 
@@ -116,7 +128,9 @@ class SamplerGraph:
             for name in ("candidates", "candidate_probability", "candidate_confidence")
         ]
         parts = [
-            [each[rows, 0] for each in columns] + [each[rows, : spec.candidates] for each in ranked]
+            [each[rows, 0] for each in columns]
+            + [each[rows, : spec.candidates] for each in ranked]
+            + [found.get("rank", zeros)[rows, 0]]
             for spec, rows in shares
         ]
         return [SampleResult(*part) for part in parts]
@@ -168,7 +182,11 @@ class SamplerGraph:
         for spec, rows in shares:
             if change := spec.adjustment:
                 starts = np.arange(rows.start, rows.stop, dtype=np.int32) * self._vocabulary_size
-                each = starts[:, None] + change.tokens, change.bias, change.repetition
+                each = (
+                    starts[:, None] + change.tokens,
+                    change.biases(len(starts)),
+                    change.repetition,
+                )
                 parts.append(np.broadcast_arrays(*each))
         # The padding repeats earlier entries, which write the same values again.
         places, bias, repetition = (

@@ -2,15 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Piece, Text, add_piece
 from denoised.chat.tokenizer import Tokenizer
-from denoised.decoding.reply import FinishReason, TokenLogprobs
+from denoised.decoding.reply import FinishReason, OptionScores, TokenLogprobs
 from denoised.engine.messages import Progress
 from denoised.errors import GenerationFailed
-from denoised.serving.events import Finish, Logprob, Part, PreviewUpdate, PromptRead
+from denoised.serving.events import Answered, Event, Finish, Logprob, Part, PromptRead, Scored
 from denoised.serving.prepare import Prepared
 from denoised.serving.preview import Preview
 from denoised.serving.request import Request
@@ -25,7 +25,7 @@ class Choice:
         request: Request,
         tokenizer: Tokenizer,
         trace: ChoiceTrace,
-        publish: Callable[[Part | PreviewUpdate | PromptRead], None],
+        publish: Callable[[Event], None],
     ) -> None:
         self._task, self._parser = prepared.task, prepared.parser
         self._tokenizer, self._trace, self._publish = tokenizer, trace, publish
@@ -33,6 +33,7 @@ class Choice:
         self._outbox = _Outbox(index, request.chunk_chars, publish)
         ends = self._task.traits.end_tokens
         self._preview = Preview(index, self._parser, ends, publish) if request.diffusing else None
+        self._index, self._request, self._scored = index, request, 0
         self.tokens: list[int] = []
         self._add([Text(prepared.echo)])
 
@@ -61,22 +62,49 @@ class Choice:
                 is_first, trace.cached_tokens = False, progress.cached_tokens
                 self._publish(PromptRead(len(self._task.prompt), trace.cached_tokens))
             trace.stats = progress.stats
+            self._read_scores(progress)
             for token, logprobs in progress.tokens:
                 self._read(token, logprobs)
                 if self._parser.stopped:
                     return "stop"
             self._outbox.flush()
+            if progress.end and self._request.echoes_logprobs:
+                self._send_scores([progress.end], of_prompt=False)
             if self._preview and progress.draft:
                 share = len(self.tokens) / (self._task.max_tokens + 1)
                 self._preview.update(progress.draft, progress.stats.steps, round(share, 4))
             trace.parsing_seconds += time.monotonic() - began
         return progress.finish
 
+    def _read_scores(self, progress: Progress) -> None:
+        scores: list[TokenLogprobs | None] = []
+        if self._task.likelihood and self._request.scores_prompt and not self._scored:
+            scores += [None] * self._task.likelihood.first
+        for each in progress.scores:
+            if isinstance(each, OptionScores):
+                self._publish(Answered(each))
+            else:
+                scores.append(each)
+        if scores:
+            tokens = self._task.prompt[self._scored :][: len(scores)].tolist()
+            self._send_scores(zip(tokens, scores, strict=True), of_prompt=True)
+            self._scored += len(scores)
+
+    def _send_scores(
+        self, scores: Iterable[tuple[int, TokenLogprobs | None]], *, of_prompt: bool
+    ) -> None:
+        self._outbox.flush()
+        logprobs = tuple(Logprob(*each, self._tokenizer.piece) for each in scores)
+        self._publish(Part(self._index, Scored(of_prompt), logprobs))
+
     def _read(self, token: int, logprobs: TokenLogprobs | None) -> None:
         parser, piece, logprob = self._parser, self._tokenizer.piece, None
         was_answer, pieces = parser.in_answer, parser.feed([token])
-        if logprobs and was_answer and parser.in_answer and token not in self._tokenizer.silent:
-            logprob = Logprob([(token, logprobs.logprob), *logprobs.top], piece)
+        if self._request.echoes_logprobs:
+            # Harnesses count entries from the end, so every token has one, even if it has no text.
+            self._send_scores([(token, logprobs)], of_prompt=False)
+        elif logprobs and was_answer and parser.in_answer and token not in self._tokenizer.silent:
+            logprob = Logprob(token, logprobs, piece)
         self._add(pieces, logprob)
         self.tokens.append(token)
         self._trace.output_tokens = parser.tokens

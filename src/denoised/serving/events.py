@@ -1,5 +1,6 @@
 """What a running request tells the API. Every dialect reads this one stream."""
 
+import math
 import struct
 import sys
 from collections.abc import Callable, Iterator
@@ -7,9 +8,10 @@ from dataclasses import dataclass
 
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Piece
+from denoised.decoding.reply import OptionScores, TokenLogprobs
 
 _PAIR = struct.Struct("=id")  # a token, and its log-probability
-_PART_BYTES, _LOGPROB_BYTES = 176, 104  # of the objects around the text and the pairs
+_PART_BYTES, _LOGPROB_BYTES = 176, 112  # of the objects around the text and the pairs
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,45 @@ class Finish:
     stop: str | None = None  # the stop text that ended the answer
 
 
+@dataclass(frozen=True)
+class Scored:
+    """The content of a part that has no text, only log-probabilities."""
+
+    of_prompt: bool
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A decision's next question has its answer."""
+
+    scores: OptionScores
+
+
 class Logprob:
     """A token's log-probability and its alternatives, packed: as objects they take 3 KiB."""
 
-    __slots__ = ("_pairs", "_piece")
+    __slots__ = ("_pairs", "piece", "rank")
 
-    def __init__(self, pairs: list[tuple[int, float]], piece: Callable[[int], bytes]) -> None:
-        """The token's own pair comes first."""
+    def __init__(
+        self, token: int, found: TokenLogprobs | None, piece: Callable[[int], bytes]
+    ) -> None:
+        """A token that was not scored has NaN."""
+        pairs = [(token, found.logprob), *found.top] if found else [(token, math.nan)]
         self._pairs = b"".join(_PAIR.pack(*pair) for pair in pairs)
-        self._piece = piece
+        self.piece, self.rank = piece, found.rank if found else 0
+
+    @property
+    def is_scored(self) -> bool:
+        return not math.isnan(self.logprob)
+
+    @property
+    def pairs(self) -> list[tuple[int, float]]:
+        """The token's id and log-probability, and then those of the likeliest tokens."""
+        return list(_PAIR.iter_unpack(self._pairs))
 
     @property
     def token(self) -> bytes:
-        return self._piece(_PAIR.unpack_from(self._pairs)[0])
+        return self.piece(_PAIR.unpack_from(self._pairs)[0])
 
     @property
     def logprob(self) -> float:
@@ -51,8 +79,7 @@ class Logprob:
 
     @property
     def top(self) -> list[tuple[bytes, float]]:
-        others = _PAIR.iter_unpack(self._pairs[_PAIR.size :])
-        return [(self._piece(token), logprob) for token, logprob in others]
+        return [(self.piece(token), logprob) for token, logprob in self.pairs[1:]]
 
     @property
     def memory(self) -> int:
@@ -62,19 +89,19 @@ class Logprob:
 @dataclass(frozen=True, slots=True)
 class Part:
     choice: int
-    content: Piece | Finish
+    content: Piece | Scored | Finish
     logprobs: tuple[Logprob, ...] = ()
 
     @property
     def memory(self) -> int:
         if isinstance(content := self.content, Finish):
             return 0
-        text = content.arguments if isinstance(content, ToolCall) else content.text
+        text = content.arguments if isinstance(content, ToolCall) else getattr(content, "text", "")
         return _PART_BYTES + sys.getsizeof(text) + sum(each.memory for each in self.logprobs)
 
     def chunks(self, characters: int) -> Iterator["Part"]:
         """Cuts its text. One with logprobs was cut when it was made."""
-        if isinstance(content := self.content, ToolCall | Finish) or self.logprobs:
+        if isinstance(content := self.content, ToolCall | Scored | Finish) or self.logprobs:
             yield self
             return
         for start in range(0, len(content.text), characters):
@@ -119,4 +146,4 @@ class Usage:
     denoising_seconds: float
 
 
-Event = Admitted | PromptRead | Part | PreviewUpdate | Usage
+Event = Admitted | PromptRead | Answered | Part | PreviewUpdate | Usage

@@ -25,6 +25,9 @@ class Model:
     def __init__(self, description: Description, settings: Settings) -> None:
         self.description = description
         self._continues = settings.prefill_assistant
+        self.reads_option_lists = description.file.metadata.get(
+            "diffusion.reads_option_lists", True
+        )
         self.name = settings.alias or description.name
         self.created = int(description.file.parts[0].opened.st_mtime)
         vocabulary = description.load_vocabulary()

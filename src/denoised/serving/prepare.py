@@ -10,18 +10,21 @@ from typing import Any
 import numpy as np
 
 from denoised.admission.sizing import Size, Sizer
+from denoised.chat.decisions import Decision
 from denoised.chat.parser import ReplyParser
 from denoised.chat.prompts import Chat
 from denoised.chat.schemas import text_parameters
 from denoised.chat.syntax import TAGGED
 from denoised.decoding.method import Method
-from denoised.decoding.task import Penalties, Task, Traits
+from denoised.decoding.task import Likelihood, Penalties, Task, Traits
 from denoised.engine.decoders import ThinkingBudget
 from denoised.errors import InvalidRequest
 from denoised.footprint import Bytes
 from denoised.grammar.constraints import Grammar
+from denoised.serving.forms import FormWriter
 from denoised.serving.model import Model
 from denoised.serving.request import Prompt, Request
+from denoised.serving.scoring import likelihood_of, with_logits
 from denoised.serving.workers import Workers
 from denoised.settings import Settings
 from denoised.settings.server import CHUNK_CHARS
@@ -35,6 +38,9 @@ _SHARED_OPTIONS = (
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
+    "min_tokens",
+    "ignore_eos",
+    "logprob_start_len",
 )
 
 
@@ -67,13 +73,17 @@ class Preparer:
         if not parsing.verbatim and flags.reasoning_format in ("none", "deepseek-legacy"):
             inline = flags.reasoning_format == "none"
             parsing = replace(parsing, thoughts="inline" if inline else "both")
+        options = {name: getattr(flags, name) for name in _SHARED_OPTIONS} | {**request.options}
+        if request.constraints or request.suffix:  # these end a reply themselves
+            options |= {"min_tokens": 0, "ignore_eos": False}
         return replace(
             request,
-            options={name: getattr(flags, name) for name in _SHARED_OPTIONS} | {**request.options},
+            options=options,
+            preset=None if request.decision else self._preset(request),
             thinking_budget=min((each for each in budgets if each >= 0), default=-1),
             max_tokens=request.max_tokens or max(flags.max_tokens or 0, 0),
             chunk_chars=request.chunk_chars or max(flags.stream_chunk_chars, 0) or CHUNK_CHARS,
-            parsing=parsing,
+            parsing=replace(parsing, min_tokens=options["min_tokens"] or 0),
             timeout=min(filter(None, (request.timeout, flags.request_timeout)), default=0),
             allocation=replace(
                 asked,
@@ -86,6 +96,12 @@ class Preparer:
                 else asked.headroom,
             ),
         )
+
+    def _preset(self, request: Request) -> str:
+        """Names the preset, or says `custom` where other options have changed what it sets."""
+        name: str = request.options.get("preset") or self.settings.preset or "balanced"
+        method = self.method.with_options(request.options)
+        return name if method.with_options({"preset": name}) == method else "custom"
 
     def _for_chat(self, request: Request, chat: Chat) -> Request:
         renderer, parsing = self.model.renderer, request.parsing
@@ -104,6 +120,10 @@ class Preparer:
         model, options = self.model, request.options
         method = self.method.with_options(options)
         method.validate(self.traits.step_rows)
+        caches = method.prefix_unit and self.settings.cache_ram
+        owner = cache_owner if caches and options["cache_prompt"] is not False else None
+        if request.decision:
+            return [await self._decision(request, request.decision, owner, trace)]
         repeatable = options["seed"] not in (None, -1)
         seed = options["seed"] % (1 << 64) if repeatable else secrets.randbits(32)
         grammar = await model.compiler.compile(request.constraints) if request.constraints else None
@@ -127,26 +147,26 @@ class Preparer:
         )
         may_be_cut = bool(grammar) or request.thinking_budget >= 0
         extra, room = method.extra_tokens(len(suffix), may_be_cut=may_be_cut), self.room()
-        caches = (
-            method.prefix_unit and self.settings.cache_ram and options["cache_prompt"] is not False
-        )
+        extra += method.prediction_tail * request.scores_prompt
         choices = []
         for prompt, tokens, echo in zip(request.prompts, prompts, echoes, strict=True):
-            limit, allocation = request.max_tokens, request.allocation
-            size = self.sizer.size(len(tokens) + extra, limit, method, allocation, room)
+            limit, allocation = request.echo_only or request.max_tokens, request.allocation
+            size = self.sizer.size(len(tokens) + extra, int(limit), method, allocation, room)
             task = Task(
                 tokens,
-                size.max_tokens,
+                0 if request.echo_only else size.max_tokens,
                 seed,
                 method,
                 self.traits,
                 penalties,
                 request.top_logprobs,
                 repeatable=repeatable,
-                cache_owner=cache_owner if caches else None,
+                cache_owner=owner,
                 suffix=suffix,
                 drafts=request.diffusing,
                 blank_tokens=model.blank_tokens if isinstance(prompt, Chat) else None,
+                min_tokens=_min_tokens(request, size.max_tokens),
+                likelihood=self._likelihood(request, len(tokens), method),
             )
             first = replace(self._choice(request, prompt, task, size, grammar), echo=echo)
             choices += [
@@ -155,11 +175,35 @@ class Preparer:
             ]
         return choices
 
+    @property
+    def _at_most(self) -> int:
+        """Enough tokens to tell by how much a prompt is too long, without reading megabytes."""
+        return 2 * max(self.sizer.longest, self.sizer.model_tokens)
+
+    async def _decision(
+        self, request: Request, decision: Decision, owner: str | None, trace: Trace
+    ) -> Prepared:
+        method, began = self.method, time.monotonic()
+        job = partial(FormWriter(self.model, method, self._at_most).write, decision)
+        common, forms = await self.workers.run(job, "state", large=request.large)
+        trace.tokenising_seconds = time.monotonic() - began
+        trace.facts, trace.seed = method.audit_facts(), max(request.options["seed"] or 0, 0)
+        copies = 1 if method.prefix_unit else len(forms)
+        trace.prompt_tokens = copies * len(common) + sum(len(form.rest) for form in forms)
+        longest = len(common) + max(form.length for form in forms) + method.prediction_tail
+        task = Task(common, 0, trace.seed, method, self.traits, cache_owner=owner, forms=forms)
+        size = self.sizer.size(longest, 1, method, request.allocation, self.room())
+        parser = ReplyParser(self.model.tokenizer, None, request.parsing)
+        return Prepared(task, with_logits(size, task), None, parser)
+
+    def _likelihood(self, request: Request, tokens: int, method: Method) -> Likelihood | None:
+        if request.scores_prompt:
+            return likelihood_of(request, tokens, method, self.settings.max_scoring_steps)
+        return Likelihood(tokens, 0) if request.echo_only else None
+
     def _tokenise(self, request: Request) -> tuple[list[Ints], Ints, list[str]]:
         """Returns the prompts, the suffix, and the text that each prompt's replies start with."""
-        model, tokenizer = self.model, self.model.tokenizer
-        # Enough to tell by how much a prompt is too long, without reading megabytes of it.
-        at_most = 2 * max(self.sizer.longest, self.sizer.model_tokens)
+        model, tokenizer, at_most = self.model, self.model.tokenizer, self._at_most
         texts: list[Any] = [*request.prompts, request.suffix]
         *given, after = tokenizer.markers.escape(texts) if request.is_text else texts
         prompts = [model.encode(prompt, at_most) for prompt in given]
@@ -191,3 +235,13 @@ class Preparer:
             answer = grammar.starting() if grammar else None
             thinking = ThinkingBudget(*budget, request.parsing, answer)
         return Prepared(task, size, thinking, parser)
+
+
+def _min_tokens(request: Request, limit: int) -> int:
+    least: int = request.options["min_tokens"] or 0
+    if least > limit and not request.echo_only:
+        raise InvalidRequest(
+            f"min_tokens: {least} is above this request's output limit of {limit}",
+            param="min_tokens",
+        )
+    return limit if request.options["ignore_eos"] else least

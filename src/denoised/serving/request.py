@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from denoised.admission.sizing import Allocation
+from denoised.chat.decisions import Decision
 from denoised.chat.parser import ParseOptions
 from denoised.chat.prompts import Chat
 from denoised.grammar.constraints import Constraints
@@ -34,3 +35,15 @@ class Request:
     diffusing: bool = False
     timeout: float = 0  # seconds from its arrival; 0 is no limit
     large: bool = False  # its body is, and so is worked on alone
+    preset: str | None = None  # the one that runs, once the request has its defaults
+    echo_only: bool = False  # it wants no reply after the echo
+    prompt_logprobs: int | None = None  # the alternatives for each of the prompt's tokens
+    decision: Decision | None = None  # its one prompt is then the state
+
+    @property
+    def echoes_logprobs(self) -> bool:
+        return self.echo and self.top_logprobs is not None
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echoes_logprobs or self.prompt_logprobs is not None

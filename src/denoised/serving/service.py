@@ -120,7 +120,9 @@ class Service:
         state, usual = self.state, self.state.accounting.server
         limit = request.max_tokens or usual.usual_limit
         temperature = request.options.get("temperature", usual.decoding.temperature)
-        asked = Asked(limit, temperature, request.stream, request.allocation, request.choices)
+        asked = Asked(
+            limit, temperature, request.stream, request.allocation, request.choices, request.preset
+        )
         self.recorder.began(trace, asked)
         if self._draining:
             raise self._refusal()

@@ -8,13 +8,14 @@ from denoised.settings.option import Also, Options
 
 MOST_TOKENS = 1 << 31
 
+Preset = Literal["exact", "balanced", "fast"]
 RepetitionPenalty = Annotated[float | None, Also("--repeat-penalty"), Field(ge=0.01, le=10)]
 
 
 class DecodingOptions(Options):
     """Decoding"""
 
-    preset: Literal["exact", "balanced", "fast"] | None = None
+    preset: Preset | None = None
     """`exact` is the reference sampler, and the others trade some quality for
     speed. Options that are given with it win. Unset is `balanced`."""
     seed: Annotated[int | None, Also("-s"), Field(ge=-(1 << 63), lt=1 << 64)] = None
@@ -33,6 +34,13 @@ class DecodingOptions(Options):
     """The same, once for each time that it has the token. Unset is 0."""
     repetition_penalty: RepetitionPenalty = None
     """Divides the logits of the tokens in the prompt and the reply. Unset is 1."""
+    min_tokens: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
+    """Neither an end token nor a stop text can end a reply within this many tokens. Unset is 0."""
+    ignore_eos: bool | None = None
+    """Never choose an end token, so that a reply runs to its limit. Unset is off."""
+    logprob_start_len: Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)] = None
+    """The position of the first token of a prompt that gets a log-probability. A negative one
+    counts from the prompt's end. Unset scores every token but the first."""
     diffusion_steps: Annotated[int | None, Field(ge=1, le=1 << 16)] = None
     """Masked models: the most steps for a whole reply. Unset is one a token (RND1: 256)."""
     ranking: Literal["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"] | None = None

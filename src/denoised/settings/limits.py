@@ -38,3 +38,7 @@ class LimitOptions(Options):
     """Prompts in a list."""
     max_choices: Positive = 128
     """`n` times the number of prompts."""
+    max_questions: Positive = 64
+    """Questions in a decision."""
+    max_scoring_steps: Positive = 256
+    """The tokens to score in one prompt, on a model that needs a step for each."""

@@ -132,8 +132,9 @@ def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
         metrics.first_token.observe(trace.first_text_seconds)
     if not error:
         metrics.latency.observe(trace.seconds)
-        metrics.tokens_a_step.observe(trace.output_tokens / max(steps, 1))
         metrics.batch_size.observe(trace.stats.batch_size)
+        if trace.asked and trace.asked.preset:  # a decision writes no tokens
+            metrics.tokens_a_step.observe(trace.output_tokens / max(steps, 1))
 
 
 def _waiting(trace: Trace) -> Json:
@@ -149,6 +150,7 @@ def _account(trace: Trace) -> Json:
     stats = trace.stats
     return {
         **_waiting(trace),
+        "preset": trace.asked and trace.asked.preset,
         "steps": stats.steps,
         "canvas_retries": stats.retries,
         "batch_size": round(stats.batch_size, 2),

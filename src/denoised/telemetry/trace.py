@@ -30,6 +30,7 @@ class Asked:
     stream: bool
     allocation: Allocation
     choices: int  # for each prompt
+    preset: str | None
 
 
 @dataclass(frozen=True)

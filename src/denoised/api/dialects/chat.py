@@ -8,14 +8,21 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.dialect import Frame, Json, logprob_entries, logprobs_in, text_in
+from denoised.api.dialects.dialect import (
+    Frame,
+    Json,
+    logprob_entries,
+    logprobs_in,
+    prompt_logprobs,
+    text_in,
+)
 from denoised.api.dialects.fields import ChoicesBody, TopCount
 from denoised.api.dialects.messages import Conversation, Effort, Message, Tool, require_content
 from denoised.api.http.bodies import Items
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought
 from denoised.chat.prompts import Chat
-from denoised.serving.events import Part
+from denoised.serving.events import Event, Part
 from denoised.serving.request import Request
 
 
@@ -49,6 +56,12 @@ class ChatWriter(ChoicesWriter):
     def __init__(self, body: Any, request: Request, model: str) -> None:
         super().__init__(body, request, model)
         self._calls: Counter[int] = Counter()
+
+    def whole(self, events: list[Event]) -> Json:
+        if (count := self.request.prompt_logprobs) is None:
+            return super().whole(events)
+        parts = [event for event in events if isinstance(event, Part) and not event.choice]
+        return super().whole(events) | {"prompt_logprobs": prompt_logprobs(parts, count)}
 
     def opening(self) -> Iterator[Frame]:
         for index in range(self.request.choices):

@@ -27,6 +27,7 @@ class ChoicesWriter(Writer):
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
+            "preset": request.preset,
         }
         self._unfinished = set(range(len(request.prompts) * request.choices))
         self.last_chunk: Json = {}

@@ -8,13 +8,13 @@ from typing import Annotated, Any, ClassVar
 from pydantic import PlainValidator
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.dialect import Json, logprobs_in, spelled, text_in
+from denoised.api.dialects.dialect import Json, logprobs_in, prompt_logprobs, spelled, text_in
 from denoised.api.dialects.fields import ChoicesBody, TopCount
 from denoised.api.http.bodies import is_tokens
 from denoised.api.http.replies import Mapped
 from denoised.chat.parser import Text
 from denoised.errors import InvalidRequest
-from denoised.serving.events import Part
+from denoised.serving.events import Logprob, Part
 from denoised.serving.request import Prompt, Request
 
 
@@ -42,24 +42,29 @@ class CompletionBody(ChoicesBody):
     suffix: str = ""
     """The text after the reply, which then is what is missing between the two."""
     echo: bool = False
-    """The reply starts with the prompt."""
+    """The reply starts with the prompt, which `logprobs` then covers too. With `max_tokens` 0, the
+    prompt is the whole reply."""
     logprobs: TopCount = None
     """Return log-probabilities, with this many alternatives."""
     best_of: int | None = None
     """Only the value of `n` is accepted."""
 
     def to_request(self) -> Request:
-        if self.echo and self.logprobs is not None:
-            raise InvalidRequest(
-                "echo: a diffusion model gives no logprobs for its prompt", param="echo"
-            )
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of: this server cannot rank choices", param="best_of")
         prompts: list[Prompt] = self.prompt
         request = self.request_for(prompts, top_logprobs=self.logprobs, echo=self.echo)
         if self.suffix and request.constraints:
             raise InvalidRequest("suffix: the middle cannot be constrained too", param="suffix")
-        return replace(request, suffix=self.suffix)
+        if self.suffix:
+            self.refuse_lengths("the middle ends where the suffix fits")
+        for name in ("suffix", "diffusing"):
+            if request.scores_prompt and getattr(self, name):
+                raise InvalidRequest(f"{name}: not with logprobs of the prompt", param=name)
+        limit = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
+        return replace(request, suffix=self.suffix, echo_only=self.echo and limit == 0)
 
 
 class CompletionWriter(ChoicesWriter):
@@ -70,8 +75,10 @@ class CompletionWriter(ChoicesWriter):
         self._offsets: Counter[int] = Counter()
 
     def message(self, parts: list[Part]) -> Json:
-        text = {"text": text_in(parts, Text)}
-        return text if self.request.top_logprobs is None else text | self._logprobs(parts)
+        choice: Json = {"text": text_in(parts, Text)}
+        if (count := self.request.prompt_logprobs) is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(parts, count)
+        return choice if self.request.top_logprobs is None else choice | self._logprobs(parts)
 
     def delta(self, part: Part | None) -> Json:
         return self.message([part] if part else [])
@@ -80,21 +87,25 @@ class CompletionWriter(ChoicesWriter):
         return self.message(parts) | {"text": answer}
 
     def _logprobs(self, parts: list[Part]) -> Json:
-        logprobs, offsets = logprobs_in(parts), array("q")
+        logprobs, offsets = list[Logprob](), array("q")
         for part in parts:
-            for each in part.logprobs:
+            for each in part.logprobs if self.request.echo else logprobs_in([part]):
+                logprobs.append(each)
                 offsets.append(self._offsets[part.choice])
                 # A character counts at its first byte.
                 self._offsets[part.choice] += sum(byte & 0xC0 != 0x80 for byte in each.token)
         found = {
             "tokens": Mapped(lambda each: spelled(each.token), logprobs),
-            "token_logprobs": Mapped(lambda each: each.logprob, logprobs),
-            "top_logprobs": Mapped(
-                lambda each: {spelled(t): p for t, p in reversed(each.top)}, logprobs
-            ),
+            "token_logprobs": Mapped(lambda e: e.logprob if e.is_scored else None, logprobs),
+            "top_logprobs": Mapped(self._top, logprobs),
             "text_offset": Mapped(int, offsets),
         }
         return {"logprobs": found}
+
+    def _top(self, each: Logprob) -> dict[str, float] | None:
+        own = [(each.token, each.logprob)] * self.request.echo  # as vLLM has it
+        top = [*each.top[: self.request.top_logprobs], *own]
+        return {spelled(token): p for token, p in reversed(top)} if each.is_scored else None
 
 
 class FimWriter(CompletionWriter):

@@ -6,18 +6,19 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from denoised.api.dialects.fields import GenerationBody
+from denoised.api.dialects.fields import RequestBody
 from denoised.api.errors import error_body
 from denoised.api.http.replies import Mapped, json_pieces
 from denoised.chat.parser import Text, Thought
 from denoised.errors import RequestError
-from denoised.serving.events import Event, Logprob, Part
+from denoised.serving.events import Event, Logprob, Part, Scored
 from denoised.serving.request import Request
 
 Json = dict[str, Any]
 
 # ASCII only: some clients split lines at U+2028 and its like.
 _ASCII = json.JSONEncoder(separators=(",", ":"))
+_OF_PROMPT = Scored(of_prompt=True)
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,15 @@ class Frame:
         yield "\n\n"
 
 
-class Writer(ABC):
-    keeps_parts: ClassVar[bool] = False  # after it has streamed them, to repeat them at the end
-
+class WholeWriter(ABC):
     @abstractmethod
     def whole(self, events: list[Event]) -> Json: ...
+
+
+class Writer(WholeWriter):
+    """It can also write a reply as a stream."""
+
+    keeps_parts: ClassVar[bool] = False  # after it has streamed them, to repeat them at the end
 
     @abstractmethod
     def opening(self) -> Iterator[Frame]: ...
@@ -55,8 +60,8 @@ class Writer(ABC):
 
 @dataclass(frozen=True)
 class Dialect:
-    body: type[GenerationBody]
-    writer: Callable[[Any, Request, str], Writer]  # from the body, request and model name
+    body: type[RequestBody]
+    writer: Callable[[Any, Request, str], WholeWriter]  # from the body, request and model name
     reply: Json  # the schema of a whole reply
     error_body: Callable[[RequestError], Json] = error_body
 
@@ -70,7 +75,30 @@ def spelled(token: bytes) -> str:
 
 
 def logprobs_in(parts: list[Part]) -> list[Logprob]:
-    return [each for part in parts for each in part.logprobs]
+    """Returns those of the reply."""
+    return [each for part in parts if part.content != _OF_PROMPT for each in part.logprobs]
+
+
+def prompt_logprobs(parts: list[Part], count: int) -> Mapped:
+    """For each token of the prompt, itself and the likeliest tokens by id, as vLLM has them."""
+
+    def entry(each: Logprob) -> Json | None:
+        own, *top = each.pairs[: count + 1]
+        ranked = [(each.rank, own), *enumerate(top, 1)]
+        return (
+            {
+                str(token): {
+                    "logprob": logprob,
+                    "rank": rank,
+                    "decoded_token": spelled(each.piece(token)),
+                }
+                for rank, (token, logprob) in ranked
+            }
+            if each.is_scored
+            else None
+        )
+
+    return Mapped(entry, [e for part in parts if part.content == _OF_PROMPT for e in part.logprobs])
 
 
 def logprob_entries(logprobs: Collection[Logprob]) -> Mapped:

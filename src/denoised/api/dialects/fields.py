@@ -63,13 +63,33 @@ class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class GenerationBody(Constrained, DecodingOptions):
+class RequestBody(RequestModel):
+    """A body that asks the engine for work."""
+
+    unsupported: ClassVar[dict[str, str]]
+
+    model: str | None = None
+    """Any name is accepted: the server has one model."""
+    request_timeout: Annotated[float, Field(ge=0, le=1e9)] = 0
+    """Seconds after which an unfinished request ends with a 504. The server's own limit holds."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name, reason in cls.unsupported.items():
+            if data.get(name) not in (None, False, "", [], "none"):
+                raise InvalidRequest(f"{name}: {reason}", param=name)
+        return data
+
+    @abstractmethod
+    def to_request(self) -> Request: ...
+
+
+class GenerationBody(RequestBody, Constrained, DecodingOptions):
     """The fields of every generating route."""
 
     unsupported: ClassVar[dict[str, str]] = _UNSUPPORTED
 
-    model: str | None = None
-    """Any name is accepted: the server has one model."""
     max_completion_tokens: TokenCount = None
     """The output limit. It is lowered to what fits the context."""
     max_tokens: TokenCount = named("max_tokens", "n_predict")
@@ -88,8 +108,6 @@ class GenerationBody(Constrained, DecodingOptions):
     stream: bool = False
     stream_chunk_chars: TokenCount = named("stream_chunk_chars", "stream_chunk_size")
     """The most characters in one chunk."""
-    request_timeout: Annotated[float, Field(ge=0, le=1e9)] = 0
-    """Seconds after which an unfinished request ends with a 504. The server's own limit holds."""
     n_ctx: TokenCount = named("n_ctx", "ctx_size", "context_size")
     """The context to allocate. One that cannot hold the prompt and the output limit is a 400."""
     processing_tokens: TokenCount = named("processing_tokens", "allocated_tokens", "alloc_tokens")
@@ -99,14 +117,6 @@ class GenerationBody(Constrained, DecodingOptions):
     ctx_headroom_tokens: TokenCount = named(
         "ctx_headroom_tokens", "context_headroom", "processing_headroom"
     )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _nothing_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name, reason in cls.unsupported.items():
-            if data.get(name) not in (None, False, "", [], "none"):
-                raise InvalidRequest(f"{name}: {reason}", param=name)
-        return data
 
     @property
     def choices(self) -> int:
@@ -120,8 +130,10 @@ class GenerationBody(Constrained, DecodingOptions):
             raise ValueError("Input should be a number")
         return value
 
-    @abstractmethod
-    def to_request(self) -> Request: ...
+    def refuse_lengths(self, reason: str) -> None:
+        for name in ("min_tokens", "ignore_eos"):
+            if getattr(self, name):
+                raise InvalidRequest(f"{name}: {reason}", param=name)
 
     def request_for(
         self,
@@ -133,6 +145,8 @@ class GenerationBody(Constrained, DecodingOptions):
     ) -> Request:
         newer = self.max_completion_tokens
         constraints = replace(tools, answer=self.answer_constraint())
+        if constraints.binds:
+            self.refuse_lengths("a constrained reply ends where its constraint does")
         budget = self.thinking_budget_tokens
         sizes = self.n_ctx, self.processing_tokens, self.n_batch, self.n_ubatch
         n_ctx, processing, n_batch, n_ubatch = map(_positive, sizes)
@@ -169,6 +183,8 @@ class ChoicesBody(GenerationBody):
     modalities: Items[Literal["text"]] | None = None
     diffusing: bool = False
     """Each chunk holds the whole text so far, with what is not settled yet. It needs `stream`."""
+    prompt_logprobs: TopCount = None
+    """Return the log-probabilities of the prompt's tokens, with this many alternatives."""
 
     @property
     def choices(self) -> int:
@@ -181,7 +197,11 @@ class ChoicesBody(GenerationBody):
     def request_for(self, prompts: list[Prompt], **rest: Any) -> Request:
         if self.diffusing and not self.stream:
             raise InvalidRequest("diffusing: it needs `stream` to be true", param="diffusing")
-        return replace(super().request_for(prompts, **rest), diffusing=self.diffusing)
+        if self.prompt_logprobs is not None and self.stream:
+            message = "prompt_logprobs: a stream has no place for them; use `echo` with `logprobs`"
+            raise InvalidRequest(message, param="prompt_logprobs")
+        request = super().request_for(prompts, **rest)
+        return replace(request, diffusing=self.diffusing, prompt_logprobs=self.prompt_logprobs)
 
 
 def _positive(value: int | None) -> int:

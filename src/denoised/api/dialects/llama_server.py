@@ -46,6 +46,9 @@ class InfillBody(_Fields, ChoicesBody):
             raise InvalidRequest(
                 "input_suffix: the middle cannot be constrained", param="input_suffix"
             )
+        if request.scores_prompt:
+            raise InvalidRequest("prompt_logprobs: use /v1/completions", param="prompt_logprobs")
+        self.refuse_lengths("the middle ends where the suffix fits")
         if self.max_tokens == 0:  # llama.vim sends this only to fill the prompt cache
             return replace(request, is_text=True, max_tokens=1)
         return replace(request, is_text=True, suffix=self.input_suffix)

@@ -1,12 +1,14 @@
 """From the bytes of a request to a validated body, whatever its Content-Type says."""
 
 import codecs
+from collections.abc import Collection
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from denoised.api.http.json_text import read_json, shape_of
+from denoised.api.http.misspellings import warn_of_misspellings
 from denoised.errors import InvalidRequest, LimitExceeded
 from denoised.settings import Settings
 from denoised.settings.flags import flag
@@ -25,6 +27,7 @@ _LISTS = {
     "stop": "max_stops",
     "stop_sequences": "max_stops",
     "prompt": "max_prompts",
+    "questions": "max_questions",
 }
 
 
@@ -82,8 +85,10 @@ def parse_body(raw: bytes, shape: type[Body], json_budget: JsonBudget) -> Body:
     if not isinstance(data, dict):
         raise InvalidRequest("the body must be a JSON object")
     for key in _LISTS.keys() & shape.model_fields.keys():
-        if isinstance(items := data.get(key), list) and not (key == "prompt" and is_tokens(items)):
+        items = data.get(key)
+        if isinstance(items, list | dict) and not (key == "prompt" and is_tokens(items)):
             within(json_budget.settings, _LISTS[key], len(items), key)
+    warn_of_misspellings(data, shape)
     return validated(shape, data, json_budget=json_budget)
 
 
@@ -96,7 +101,7 @@ def validated(
         raise _refusal(error.errors(include_url=False)[0], place) from None
 
 
-def is_tokens(items: list[Any]) -> bool:
+def is_tokens(items: Collection[Any]) -> bool:
     return bool(items) and all(type(item) is int for item in items)
 
 

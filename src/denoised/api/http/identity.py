@@ -8,6 +8,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from denoised.telemetry.trace import Caller
 
+# As the SDKs of OpenAI, Anthropic and TypeSafe read it.
+ID_HEADERS = "x-request-id", "request-id", "x-typesafe-request-id"
+
 _SANE = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
 _LONGEST_USER_AGENT = 200
 
@@ -36,8 +39,7 @@ class RequestIds:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                # Anthropic's SDK reads the second.
-                MutableHeaders(scope=message).update({"x-request-id": name, "request-id": name})
+                MutableHeaders(scope=message).update(dict.fromkeys(ID_HEADERS, name))
             await send(message)
 
         return await self._app(scope, receive, send_with_id)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import mean, median
 
-from denoised.cli.bench.client import Client, TimedReply
+from denoised.cli.client.replies import Client, Messages, TimedReply
 from denoised.footprint import MIB
 
 Gauge = Callable[[], Awaitable[int | None]]
@@ -30,7 +30,11 @@ class Round:
 
 
 async def run_round(
-    client: Client, clients: int, prompts: Sequence[str], memory: Gauge, done: Callable[[], object]
+    client: Client,
+    clients: int,
+    prompts: Sequence[Messages],
+    memory: Gauge,
+    done: Callable[[], object],
 ) -> Round:
     replies, readings, waiting = list[TimedReply](), [await memory()], iter(prompts)
 

@@ -73,7 +73,7 @@ class BlockDecoder(TokenSequence):
             wanted = every_row(count) if params.edits else every_row(count)[masks]
             draws = uniforms(self._rng, len(wanted))
             banned = [slots.mask, *params.edit_tokens * (is_last or not params.edits)]
-            spec = self._spec(draws, banned)
+            spec = self._spec(draws, banned, wanted + self._first - self._length)
             spec = replace(spec, candidates=max(spec.candidates, len(params.edit_tokens)))
             tokens = np.concatenate([given, before, suffix])
             output = yield self._segment(start, tokens, len(given) + wanted, spec)

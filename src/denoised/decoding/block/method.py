@@ -11,9 +11,11 @@ import numpy as np
 
 from denoised.decoding.block.decoder import SHOWN_SUFFIX, BlockDecoder
 from denoised.decoding.block.params import BlockParams
+from denoised.decoding.block.predictor import BlockPredictor, CausalPredictor
 from denoised.decoding.block.speculation import ShiftedDecoder, SpeculativeDecoder
 from denoised.decoding.infill import Filler, InfillDecoder
 from denoised.decoding.method import Decoder, Method, Setup, every_row, prefill
+from denoised.decoding.predictor import Predictor
 from denoised.decoding.sampling import CANDIDATE_BYTES, HOST_COPIES, most_candidates
 from denoised.decoding.task import Task
 from denoised.errors import InvalidRequest
@@ -130,6 +132,13 @@ class BlockMethod(BlockParams, Method):
             return kind(task, self, replace(setup, prefilled=known))
 
         return InfillDecoder(task, filler, task.traits.step_rows - SHOWN_SUFFIX)
+
+    def predictor(self, task: Task, prefilled: int) -> Predictor:
+        return (CausalPredictor if self.causal else BlockPredictor)(task, prefilled)
+
+    @property
+    def predicts_causally(self) -> bool:
+        return self.causal
 
     @property
     def _block_rows(self) -> int:

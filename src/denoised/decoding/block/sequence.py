@@ -131,13 +131,17 @@ class TokenSequence:
         """How many tokens the filters choose among. They never change the best one."""
         return most_candidates(self._params) if self._params.temperature >= COLDEST else 0
 
-    def _spec(self, draws: Floats, banned: Sequence[int] | None = None) -> SampleSpec:
+    def _spec(
+        self, draws: Floats, banned: Sequence[int] | None = None, ahead: Ints | None = None
+    ) -> SampleSpec:
+        """`ahead` is how far past the reply's end each row's slot lies. Unset is the next slots."""
+        slots = len(self.reply.tokens) + (every_row(len(draws)) if ahead is None else ahead)
         task, is_greedy = self._task, self._params.temperature < COLDEST
         written = self.reply.tokens if task.penalties.follow_the_reply else []
         return SampleSpec(
             temperature=1.0 if is_greedy else self._params.temperature,
             uniforms=None if is_greedy or self._candidates else draws,
-            adjustment=adjustment(task, np.array(written, np.int32), banned),
+            adjustment=adjustment(task, np.array(written, np.int32), slots, banned),
             confidence=True,
             candidates=max(self._candidates, task.top_logprobs or 0),
         )

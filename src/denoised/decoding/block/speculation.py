@@ -111,7 +111,8 @@ class SpeculativeDecoder(TokenSequence):
         masks = np.full(length, task.traits.mask_token, np.int32)
         tokens = np.concatenate([self._tokens_from(start), masks])
         written = np.array(self.reply.tokens if task.penalties.follow_the_reply else [], np.int32)
-        spec = SampleSpec(adjustment=adjustment(task, written, banned=()))
+        slots = len(self.reply.tokens) + every_row(length)
+        spec = SampleSpec(adjustment=adjustment(task, written, slots, banned=()))
         place, rows = (start, start + len(tokens), Attention.BLOCK), every_row(len(tokens))
         result = finite(
             (yield Segment(tokens, *place, rows[1:], spec, draft_rows=len(tokens))).samples

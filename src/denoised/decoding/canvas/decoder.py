@@ -91,7 +91,8 @@ class CanvasDecoder:
         params, count = self._params, self._task.top_logprobs
         length, steps = self._length, params.canvas_steps
         canvas = best = self._noise()
-        unchanged, change = 0, adjustment(self._task, np.array(self.reply.tokens, np.int32))
+        written = np.array(self.reply.tokens, np.int32)
+        unchanged, change = 0, adjustment(self._task, written, len(written) + every_row(length))
         for left in range(steps, 0, -1):
             canvas[: len(pinned)], canvas[self._suffix_slots] = pinned[:length], self._suffix
             first = left == steps

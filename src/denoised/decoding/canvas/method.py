@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from denoised.decoding.canvas.decoder import CanvasDecoder, CanvasParams
+from denoised.decoding.canvas.predictor import CanvasPredictor
 from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.method import Decoder, Method, Setup, every_row, prefill
 from denoised.decoding.task import Task
@@ -97,3 +98,10 @@ class CanvasMethod(CanvasParams, Method):
             return plain(task)
         largest_hole = self.canvas_length - min(len(task.suffix), self.canvas_length // 2)
         return InfillDecoder(task, plain, largest_hole)
+
+    def predictor(self, task: Task, prefilled: int) -> CanvasPredictor:
+        return CanvasPredictor(task, prefilled)
+
+    @property
+    def longest_form(self) -> int:
+        return self.canvas_length - 2  # the end of the turn, and one token of padding

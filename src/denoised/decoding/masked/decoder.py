@@ -33,7 +33,6 @@ class MaskedDecoder:
         masks = np.full(task.max_tokens, self._mask, np.int32)
         self._sequence = np.concatenate([task.prompt, masks, task.suffix])
         self._slots = Slots(task, self._sequence[len(task.prompt) :][: len(masks)], setup.matcher)
-        self._change = adjustment(task, masks)
         # Guidance runs two sequences through one context, so neither can keep its K/V.
         self._caching = params.dual_cache and task.traits.has_cache and not params.guidance_scale
         self.reply = self._slots.reply
@@ -73,11 +72,10 @@ class MaskedDecoder:
             elif not least:
                 continue  # the pass would change nothing
             segment = self._segment(block, masked, stale, least, refresh)
-            if self._task.penalties.follow_the_reply:
-                self._change = adjustment(self._task, slots.tokens)
-            picker = self._picker(len(segment.outputs))
+            sampled = masked[: len(segment.outputs)]
+            picker = self._picker(slots.tokens, sampled)
             output = yield from self._predict(replace(segment, sampling=picker.spec))
-            picks, sampled = picker.pick(output.samples), masked[: len(segment.outputs)]
+            picks = picker.pick(output.samples)
             may_end = not params.end_needs_full_pass or len(segment.tokens) == segment.kv_length
             changed, withheld = self._commit(sampled, picks, output, least, may_end)
             del output  # it may hold whole rows of logits
@@ -135,7 +133,7 @@ class MaskedDecoder:
         def choose(ahead: int, matcher: Matcher) -> tuple[int, TokenLogprobs] | None:
             nonlocal withheld
             for row in np.flatnonzero(masked == len(self.reply.tokens) + ahead).tolist():
-                picker = self._picker(1)
+                picker = self._picker(before, masked[row : row + 1])
                 own = picker.pick(sample(allowed_only(output, row, matcher), picker.spec)).result
                 if own.drawn[0] in barred:
                     withheld = True
@@ -147,8 +145,9 @@ class MaskedDecoder:
         slots.advance(choose)
         return np.flatnonzero(slots.tokens != before).astype(np.int32), withheld
 
-    def _picker(self, rows: int) -> Picker:
-        return Picker(rows, self._params, self._change, self._task.top_logprobs or 0, self._rng)
+    def _picker(self, written: Ints, slots: Ints) -> Picker:
+        change, alternatives = adjustment(self._task, written, slots), self._task.top_logprobs or 0
+        return Picker(len(slots), self._params, change, alternatives, self._rng)
 
     def _chosen(self, picks: Picks, least: int) -> np.ndarray:
         confidence, rank = picks.result.confidence, picks.rank

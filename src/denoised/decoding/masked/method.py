@@ -14,6 +14,7 @@ import numpy as np
 from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.masked.decoder import MaskedDecoder
 from denoised.decoding.masked.params import MaskedParams
+from denoised.decoding.masked.predictor import TAIL, MaskedPredictor
 from denoised.decoding.masked.schedule import blocks
 from denoised.decoding.method import Decoder, Method, Setup, every_row
 from denoised.decoding.sampling import CANDIDATE_BYTES, HOST_COPIES, most_candidates
@@ -49,6 +50,7 @@ class MaskedMethod(MaskedParams, Method):
     has_narrow_steps = True
     prefix_unit = 0  # the prompt attends to the reply
     growth_unit = 1
+    prediction_tail = TAIL
 
     def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
         return self if on_gpu else replace(self, **_ON_CPU)
@@ -89,3 +91,6 @@ class MaskedMethod(MaskedParams, Method):
             return MaskedDecoder(task, self, rng, setup)
 
         return InfillDecoder(task, plain, task.max_tokens) if len(task.suffix) else plain(task)
+
+    def predictor(self, task: Task, prefilled: int) -> MaskedPredictor:
+        return MaskedPredictor(task, prefilled)

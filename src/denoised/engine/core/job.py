@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from denoised.decoding.method import Setup, advance
 from denoised.engine.core.prompt_cache import PromptCache
@@ -63,7 +64,10 @@ class Job:
     def _progress(self, following: Segment | None, *, with_draft: bool = False) -> Progress:
         reply = self._decoder.reply
         stats = replace(self._stats, blocks=reply.blocks, retries=reply.retries)
+        news = partial(
+            Progress, self.start.job, stats, reply.take_new(), scores=reply.take_scores()
+        )
         if not following:
-            return Progress(self.start.job, stats, reply.take_new(), reply.finish)
-        self.segment, draft = following, self._decoder.draft() if with_draft else None
-        return Progress(self.start.job, stats, reply.take_new(), draft=draft)
+            return news(reply.finish, end=reply.end)
+        self.segment = following
+        return news(draft=self._decoder.draft() if with_draft else None)

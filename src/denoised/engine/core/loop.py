@@ -53,8 +53,7 @@ class Loop:
         self.cache.limit_to(message.cache_room)
         task, names = message.task, list[bytes]()
         if task.cache_owner is not None:
-            exact = task.method.prefilled_part(task.prompt)
-            names = block_names(task.cache_owner, exact, task.method.prefix_unit)
+            names = block_names(task.cache_owner, task.cacheable, task.method.prefix_unit)
         try:
             context = self._pool.lease(message, partial(self.cache.choose, names))
         except Exception as error:

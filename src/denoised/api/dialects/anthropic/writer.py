@@ -35,11 +35,12 @@ def messages_error(error: RequestError) -> Json:
 
 class MessagesWriter(Writer):
     def __init__(self, body: MessagesBody, request: Request, model: str) -> None:
-        self._heading = {
+        self._heading: Json = {
             "id": _new_id("msg"),
             "type": "message",
             "role": "assistant",
             "model": model,
+            "preset": request.preset,
         }
         self._shows_thoughts = not body.thinking or body.thinking.display != "omitted"
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
@@ -56,7 +57,7 @@ class MessagesWriter(Writer):
             for part in run:
                 if isinstance(part.content, Finish):
                     self._ending = _ending(part.content)
-                else:
+                elif isinstance(part.content, ToolCall):
                     blocks.append(self._block(part.content))
         usage = next(_usage(event) for event in events if isinstance(event, Usage))
         return self._heading | {"content": blocks, **self._ending, "usage": usage}

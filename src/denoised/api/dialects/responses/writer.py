@@ -31,6 +31,7 @@ class ResponsesWriter(Writer):
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
+            "preset": request.preset,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

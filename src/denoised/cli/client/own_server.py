@@ -1,4 +1,4 @@
-"""A `denoised serve` that lives as long as the benchmark."""
+"""A `denoised serve` that lives as long as the command that needs it."""
 
 import os
 import re
@@ -54,7 +54,7 @@ def _await_ready(lines: Iterable[str]) -> str:
         sys.stderr.write(line)
         if found := re.search(r"is ready at (\S+)", line):
             return found[1]
-    raise StartupError("the server to benchmark did not start")
+    raise StartupError("the server did not start")
 
 
 def _pass_on(lines: Iterable[str]) -> None:

@@ -1,7 +1,6 @@
 """Measures the starter through the server, against its base model under llama.cpp.
 
-Usage: .venv/bin/python -m scripts.starter.evaluate [equal] [drafts] [speed] [infill] [PRESET] ...
-A preset scores smol-masked on the short facts.
+Usage: .venv/bin/python -m scripts.speed.starter [equal] [drafts] [speed] [infill]
 """
 
 import colorsys
@@ -24,11 +23,10 @@ import numpy as np
 from denoised import cpus
 from denoised.fetch import smol
 from denoised.fetch.starter import ADAPTER, base_folder
-from scripts.starter.held_out import FACTS, OPEN, PREDICTABLE
+from scripts.starter.held_out import FACT_LIMIT, FACTS, OPEN, PREDICTABLE
 from scripts.support.server import Server
 
 LIMIT = 96
-FACT_LIMIT, FACT_CHARACTERS = 40, 120  # an answer counts only near the start of the reply
 _KINDS = {"Copying, counting and JSON": PREDICTABLE, "Open questions": OPEN}
 
 
@@ -66,12 +64,6 @@ def _ask(server: Server, question: str, limit: int, **fields: object) -> tuple[s
     return reply["choices"][0]["message"]["content"], reply["usage"]
 
 
-def _right(replies: list[str]) -> str:
-    pairs = zip(FACTS.values(), replies, strict=True)
-    share = mean(bool(re.search(wanted, text[:FACT_CHARACTERS], re.I)) for wanted, text in pairs)
-    return f"{share:.0%} of the factual questions are answered rightly"
-
-
 def equal() -> None:
     replies, gaps = {}, []
     with _both("F32") as (server, model):
@@ -84,7 +76,6 @@ def equal() -> None:
                     break
     print(f"{len(replies) - len(gaps)} of {len(replies)} replies equal libllama's in F32")
     print("Where the others part, its two best logits differ by", np.round(gaps, 4).tolist())
-    print(_right([replies[question] for question in FACTS]))
 
 
 def drafts() -> None:
@@ -132,13 +123,7 @@ def infill() -> None:
             print(f"self_speculation {is_causal}: {exact}, with a mean similarity of {alike:.2f}")
 
 
-def preset(name: str) -> None:
-    flags = "-m", "smol-masked", "--preset", name
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), *flags) as server:
-        print(f"{name}: {_right([_ask(server, each, FACT_LIMIT)[0] for each in FACTS])}")
-
-
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (equal, drafts, speed, infill)}
     for name in sys.argv[1:] or parts:
-        parts[name]() if name in parts else preset(name)
+        parts[name]()

@@ -9,13 +9,23 @@ from typing import Any
 import httpx
 
 from denoised.errors import StartupError
+from denoised.tables import printable
+
+Messages = list[dict[str, Any]]
 
 _TEXT_FIELDS = ("reasoning_content", "reasoning", "content")
 
 
+class BadRequest(StartupError):
+    """The server will never take this request."""
+
+
 @dataclass
 class TimedReply:
-    text: str = ""
+    text: str = ""  # with its thought
+    answer: str = ""
+    finish_reason: str | None = None
+    preset: str | None = None
     first_text_seconds: float | None = None
     seconds: float = 0.0
     usage: dict[str, Any] | None = None
@@ -27,14 +37,17 @@ class Client:
         self._root = root
         self.fields = fields
 
-    async def find_model(self) -> None:
-        if "model" not in self.fields:
-            listed = await self._optional("/v1/models")
-            self.fields["model"] = (listed.get("data") or [{}])[0].get("id", "default")
+    async def find_model(self) -> dict[str, Any]:
+        """Returns what the server says of its first model, which is the default for requests."""
+        listed = await self._optional("/v1/models")
+        entry: dict[str, Any] = (listed.get("data") or [{}])[0]
+        self.fields.setdefault("model", entry.get("id", "default"))
+        return entry
 
-    async def ask(self, prompt: str) -> TimedReply:
+    async def ask(self, messages: Messages, **fields: Any) -> TimedReply:
         body = self.fields | {
-            "messages": [{"role": "user", "content": prompt}],
+            **fields,
+            "messages": messages,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -65,7 +78,9 @@ class Client:
         reply, began, chunks = TimedReply(), time.perf_counter(), 0
         async with self._http.stream("POST", url, json=body) as response:
             if not response.is_success:
-                raise ValueError(f"{response.status_code} {(await response.aread())[:300]!r}")
+                await response.aread()
+                kind = BadRequest if response.status_code in (400, 413) else StartupError
+                raise kind(f"{url} failed: {response.status_code} {printable(response.text[:400])}")
             async for line in response.aiter_lines():
                 if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
                     _take(reply, json.loads(data), time.perf_counter() - began)
@@ -88,8 +103,11 @@ def _take(reply: TimedReply, chunk: dict[str, Any], seconds: float) -> None:
     if chunk.get("error"):
         raise ValueError(repr(chunk["error"])[:300])
     reply.usage = chunk.get("usage") or reply.usage
+    reply.preset = chunk.get("preset")
     for choice in chunk.get("choices") or []:
         delta = choice.get("delta") or {}
+        reply.answer += delta.get("content") or ""
+        reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
         if text := "".join(delta.get(name) or "" for name in _TEXT_FIELDS):
             reply.text += text
             reply.first_text_seconds = reply.first_text_seconds or seconds

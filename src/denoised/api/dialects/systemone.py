@@ -1,0 +1,159 @@
+"""POST /v1/systemone: typed questions about a state, answered with probabilities."""
+
+import json
+import time
+import uuid
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from denoised.admission.sizing import Allocation
+from denoised.api.dialects.dialect import Json, WholeWriter
+from denoised.api.dialects.fields import RequestBody
+from denoised.api.dialects.messages import Variables
+from denoised.api.http.bodies import RequestModel, validated
+from denoised.chat.decisions import MOST_OPTIONS, Decision, Question
+from denoised.chat.parser import ParseOptions
+from denoised.decoding.reply import OptionScores
+from denoised.errors import InvalidRequest
+from denoised.serving.events import Answered, Event, Usage
+from denoised.serving.request import Request
+
+_LEVELS = range(2, 11)
+_SIDES = {"yes": "true", "no": "false"}
+
+
+class QuestionFields(RequestModel):
+    type: Literal["choice", "noul", "score"]
+    instructions: Any = ""
+    criteria: Any = None
+    """For a choice, each option's name and description. For a noul, descriptions of `true` and
+    `false`. For a score, its levels from the lowest up."""
+
+    def to_question(self) -> Question:
+        options = {name: _as_text(each) for name, each in self._options().items()}
+        return Question(self.type, _as_text(self.instructions), options)
+
+    def _options(self) -> dict[str, Any]:
+        given = self.criteria
+        if self.type == "score":
+            if not isinstance(given, list) or len(given) not in _LEVELS or None in given:
+                raise ValueError(f"a score takes a list of {_LEVELS[0]} to {_LEVELS[-1]} levels")
+            return {str(index): level for index, level in enumerate(given)}
+        if self.type == "noul":
+            if not isinstance(given := given or {}, dict) or given.keys() - _SIDES.values():
+                raise ValueError("a noul takes an object with `true` and `false`, or nothing")
+            return {name: given.get(key) for name, key in _SIDES.items()}
+        if not isinstance(given, dict) or not 0 < len(given) <= MOST_OPTIONS:
+            raise ValueError(f"a choice takes an object with 1 to {MOST_OPTIONS} options")
+        # Models favour some places in a list, so the client's order must not reach the prompt.
+        return dict(sorted(given.items()))
+
+
+class DecisionBody(RequestBody):
+    unsupported: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("assets", "images", "audio", "videos"), "this model reads text only"),
+        "stream": "a decision comes whole",
+        "read_kwargs": "this server has one way to read a decision",
+    }
+
+    state: Any
+    """What the questions are about: a text, or any JSON."""
+    questions: Annotated[dict[str, Any], Field(min_length=1)]
+    """By an id of your choice, each with a `type`, `instructions` and `criteria`."""
+    instructions: Any = ""
+    """The system message."""
+    joint: bool = False
+    """Ask all questions in one prompt. It takes fewer steps, and they can sway each other."""
+    seed: Annotated[int | None, Field(ge=-1, lt=1 << 64)] = None
+    """Canvas models: another seed gives other noise."""
+    cache_prompt: bool | None = None
+    chat_template_kwargs: Variables = Field(default_factory=dict)
+
+    def to_request(self) -> Request:
+        questions = [_question(*each) for each in enumerate(self.questions.items())]
+        state, instructions = _as_text(self.state), _as_text(self.instructions)
+        return Request(
+            prompts=[state],
+            options=self.model_dump(include={"seed", "cache_prompt"}, exclude_none=True),
+            allocation=Allocation(),
+            max_tokens=1,
+            choices=1,
+            logit_bias={},
+            top_logprobs=None,
+            echo=False,
+            parsing=ParseOptions(),
+            stream=False,
+            chunk_chars=0,
+            timeout=self.request_timeout,
+            decision=Decision(
+                state, questions, instructions, self.joint, self.chat_template_kwargs
+            ),
+        )
+
+
+def _question(index: int, entry: tuple[str, Any]) -> Question:
+    """An error's message is logged, so it names the question by its place, and its detail by id."""
+    name, fields = entry
+    detail, param = f"see the question {name[:80]!r}", f"questions[{index}].criteria"
+    try:
+        return validated(QuestionFields, fields, "questions", index).to_question()
+    except ValueError as error:
+        raise InvalidRequest(f"{param}: {error}", param=param, detail=detail) from None
+    except InvalidRequest as error:
+        raise InvalidRequest(error.message, param=error.param, detail=detail) from None
+
+
+def _as_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
+
+
+class DecisionWriter(WholeWriter):
+    def __init__(self, body: DecisionBody, request: Request, model: str) -> None:
+        assert request.decision
+        self._given, self._questions, self._model = (
+            body.questions,
+            request.decision.questions,
+            model,
+        )
+
+    def whole(self, events: list[Event]) -> Json:
+        scores = [event.scores for event in events if isinstance(event, Answered)]
+        usage = next(event for event in events if isinstance(event, Usage))
+        answers, diagnostics = {}, {}
+        for name, question, each in zip(self._given, self._questions, scores, strict=True):
+            answers[name] = _answer(question, self._given[name].get("criteria"), each)
+            diagnostics[name] = {
+                "label_mass": each.label_mass,
+                "argmax_is_label": each.best_is_label,
+            }
+        return {
+            "id": f"decision-{uuid.uuid4().hex}",
+            "object": "structured_decision",
+            "created": int(time.time()),
+            "model": self._model,
+            "answers": answers,
+            "diagnostics": diagnostics,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "output_tokens": 0,
+                "cached_tokens": usage.cached_tokens,
+                "steps": usage.steps,
+            },
+        }
+
+
+def _answer(question: Question, criteria: Any, scores: OptionScores) -> Json:
+    chances = dict(zip(question.options, scores.probabilities, strict=True))
+    best = max(chances, key=chances.__getitem__)
+    answer: Json = {"type": question.kind}
+    if question.kind == "choice":
+        answer["choice"], chances = best, {name: chances[name] for name in criteria}
+    elif question.kind == "noul":
+        answer["noul"] = chances["yes"]
+    else:
+        answer["score"] = sum(int(level) * chance for level, chance in chances.items())
+        answer["legend"] = dict(zip(chances, criteria, strict=True))
+    return answer | {"probabilities": chances, "confidence": chances[best] * scores.label_mass}

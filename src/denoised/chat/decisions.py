@@ -1,0 +1,60 @@
+"""Words a decision as chats, and each reply as lines with one slot for a label."""
+
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Literal
+
+from denoised.chat.prompts import Chat
+
+MOST_OPTIONS = len(string.ascii_uppercase)
+
+
+@dataclass(frozen=True)
+class Question:
+    kind: Literal["choice", "noul", "score"]
+    instructions: str
+    options: dict[str, str]  # each one's name and description, in the order of the prompt
+
+    def labellings(self, *, by_name: bool) -> Iterator[Sequence[str]]:
+        """Yields ways to label the options, the best first."""
+        if by_name or self.kind != "choice":
+            yield list(self.options)
+        yield string.ascii_uppercase[: len(self.options)]
+
+    def text(self, labels: Sequence[str], *, always_lists: bool) -> str:
+        if (
+            not always_lists
+            and list(labels) == list(self.options)
+            and not any(self.options.values())
+        ):
+            return self.instructions
+        lines = [self.instructions] * bool(self.instructions)
+        for label, (name, description) in zip(labels, self.options.items(), strict=True):
+            meaning = " - ".join(filter(None, [name * (name != label), description]))
+            lines.append(f"{label}: {meaning}" if meaning else label)
+        return "\n".join([*lines, f"Answer with one of these only: {', '.join(labels)}."])
+
+
+@dataclass(frozen=True)
+class Decision:
+    state: str
+    questions: list[Question]
+    instructions: str
+    joint: bool
+    variables: dict[str, Any]  # for the template
+
+    def alone(self, question: str) -> Chat:
+        return self._chat([f"Question: {question}"])
+
+    def together(self, questions: dict[int, str]) -> Chat:
+        """Takes the questions' texts by their numbers."""
+        numbered = [f"Question {number}: {text}" for number, text in questions.items()]
+        return self._chat([*numbered, 'Reply with a line for each question, as "number: answer".'])
+
+    def _chat(self, parts: list[str]) -> Chat:
+        # The state comes first, so that all prompts of a decision share it as their prefix.
+        system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
+        user = {"role": "user", "content": "\n\n".join(filter(None, chain([self.state], parts)))}
+        return Chat([*system, user], [], self.variables | {"enable_thinking": False})

@@ -1,0 +1,1 @@
+"""What `bench` and `eval` share: reaching a server, timing its replies, and saving results."""

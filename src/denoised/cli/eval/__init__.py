@@ -1,0 +1,1 @@
+"""`denoised eval`: what each preset costs, on a user's own model and prompts."""

@@ -1,0 +1,46 @@
+"""Says whether a reply has the expected answer."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from decimal import Decimal
+
+from denoised.cli.examples import Example
+from denoised.cli.options import Match
+
+_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)")
+# Scripts that put no spaces between their words, from Thai on, have no edge of a word to check.
+_WORD = r"[0-9a-z\u00c0-\u0dff]"
+_AROUND = " .!*`'\""
+
+
+def is_right(reply: str, expected: Iterable[str], match: Match) -> bool:
+    if match == "regex":
+        return any(re.search(pattern, reply, re.IGNORECASE) for pattern in expected)
+    reply = _folded(reply)
+    if match == "number":
+        last = [Decimal(each.replace(",", "")) for each in _NUMBER.findall(reply)[-1:]]
+        return any(Decimal(each) in last for each in expected)
+    if match == "equals":
+        return any(_folded(each).strip(_AROUND) == reply.strip(_AROUND) for each in expected)
+    # A number that goes on, as 7 does in 7.5, is another one.
+    before, after = rf"(?<!{_WORD})(?<!\d[.,](?=\d))", rf"(?!{_WORD})(?!(?<=\d)[.,]\d)"
+    return any(re.search(before + re.escape(_folded(each)) + after, reply) for each in expected)
+
+
+def check_expected(example: Example, match: Match) -> None:
+    """Raises `ValueError` for an answer that cannot be matched in this way."""
+    for each in example.expected:
+        place = f"line {example.line}: {each[:40]!r}"
+        if match == "number" and not re.fullmatch(r"-?\d*\.?\d+", each):
+            raise ValueError(f"{place} is no plain number; write it like 1234.5")
+        try:
+            re.compile(each if match == "regex" else "")
+        except re.error as error:
+            raise ValueError(f"{place} is no regular expression: {error}") from None
+
+
+def _folded(text: str) -> str:
+    """Spreadsheets and models differ in case, spaces, apostrophes and the forms of characters."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    return " ".join(text.replace("\u2019", "'").replace("\u2212", "-").split())

@@ -1,0 +1,36 @@
+"""A block model predicts with its causal pass if it has one, and otherwise a block at a time."""
+
+from denoised.decoding.method import every_row, prefill
+from denoised.decoding.predictor import Cloze, Predictor
+from denoised.steps import Attention, Ints, Segment
+
+
+class CausalPredictor(Predictor):
+    def fill(self, cloze: Cloze) -> list[Segment]:
+        blank = int(cloze.blanks[0])
+        return self._predict(cloze.tokens[:blank], blank)
+
+    def score(self, tokens: Ints, first: int) -> list[Segment]:
+        end = min(first + self.task.traits.step_rows, len(tokens))
+        return self._predict(tokens[: end - 1], first)
+
+    def _predict(self, tokens: Ints, first: int) -> list[Segment]:
+        """Has an output for each position from `first` to the one after these tokens."""
+        step_rows, known = self.task.traits.step_rows, min(self.keep(tokens), first - 1)
+        # Only a prefill reaches the prompt cache. What lies beyond that can share the last step.
+        start = max(known, len(self.task.cacheable))
+        start = start if start < first and len(tokens) - start <= step_rows else first - 1
+        rows = every_row(len(tokens) - start)
+        place, outputs = (start, len(tokens), Attention.BLOCK), rows[first - 1 - start :]
+        step = Segment(tokens[start:], *place, outputs, last_visible=rows)
+        return [*prefill(tokens[:start], known, step_rows), step]
+
+
+class BlockPredictor(Predictor):
+    def fill(self, cloze: Cloze) -> list[Segment]:
+        traits, length, blanks = self.task.traits, self.task.method.prefix_unit, cloze.blanks
+        start = int(blanks[0]) // length * length
+        tokens = cloze.padded(end := start + length, traits.mask_token)
+        known = self.keep(tokens[:start]) // length * length
+        step = Segment(tokens[start:], start, end, Attention.BLOCK, blanks[blanks < end] - start)
+        return [*prefill(tokens[:start], known, traits.step_rows, length), step]

@@ -1,0 +1,14 @@
+"""A masked model predicts all blanks in one full pass. No K/V outlasts it."""
+
+from denoised.decoding.predictor import Cloze, Predictor
+from denoised.steps import Attention, Segment
+
+TAIL = 8  # tokens of padding after the text; a model expects a text to end with its sequence
+
+
+class MaskedPredictor(Predictor):
+    def fill(self, cloze: Cloze) -> list[Segment]:
+        traits = self.task.traits
+        tokens = cloze.padded(len(cloze.tokens) + TAIL, traits.mask_token)
+        outputs = cloze.blanks - traits.shifted
+        return [Segment(tokens, 0, len(tokens), Attention.BIDIRECTIONAL, outputs)]
