@@ -75,7 +75,7 @@ def test_a_question_gets_the_answer_that_it_would_get_alone(rig):
         (alone,) = rig.scores(np.append(state, rest), forms=(form(rest[:0]),))
         assert np.log(found.probabilities) == pytest.approx(np.log(alone.probabilities), abs=0.05)
         assert np.log(found.label_mass) == pytest.approx(np.log(alone.label_mass), abs=0.05)
-    assert np.ptp([each.probabilities[0] for each in together]) > 0.01
+    assert np.ptp(np.log([each.probabilities[0] for each in together])) > 0.5
 
 
 @pytest.mark.parametrize("rig", ["llada2", "nemotron", "canvas"], indirect=True)

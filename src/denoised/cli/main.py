@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,7 +14,7 @@ from denoised.cli.llama_server import translated
 from denoised.cli.options import AuditOptions, BenchOptions, EvalOptions, PlanOptions
 from denoised.errors import StartupError, UsageError
 from denoised.settings import Settings
-from denoised.settings.flags import Group, add_flags, flags, groups, off_flags
+from denoised.settings.flags import Group, add_flags, flags, groups, is_switch, off_flags
 from denoised.settings.option import Options
 from denoised.settings.sources import Own, load_settings, nearest, own_options
 
@@ -85,13 +86,14 @@ def _bench(arguments: list[str]) -> int:
 
 
 def _eval(arguments: list[str]) -> int:
-    # Only its place tells the file from a flag's value, so it is the first or the last word.
-    is_first = bool(arguments) and not arguments[0].startswith("-")
-    if not is_first and (len(arguments) < 3 or arguments[-1].startswith("-")):
-        _with_own(EvalOptions, "eval", arguments)  # for --help
+    fields = [each for _, group in _groups_of("eval") for each in group.items()]
+    with_values = {flag for each in fields if not is_switch(each[1]) for flag in flags(*each)}
+    pairs = enumerate(pairwise(["", *arguments]))
+    places = [i for i, (last, word) in pairs if last not in with_values and word[:1] != "-"]
+    name = arguments.pop(places[0]) if places else ""
+    options, settings, for_server = _with_own(EvalOptions, "eval", arguments)
+    if not name:
         raise UsageError("name a file of prompts: denoised eval FILE [options]")
-    name, *rest = arguments if is_first else [arguments[-1], *arguments[:-1]]
-    options, settings, for_server = _with_own(EvalOptions, "eval", rest)
     from denoised.cli.eval.command import evaluate
 
     return evaluate(Path(name), options, settings, for_server)

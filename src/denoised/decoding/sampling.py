@@ -76,7 +76,9 @@ def adjustment(
     """
     penalties, mask = task.penalties, task.traits.mask_token
     early_rows = int((slots < task.min_tokens).sum())
-    ends = task.traits.end_tokens if early_rows else frozenset()
+    # A model that may not end would otherwise write the padding that follows an end.
+    pad = [] if task.traits.pad_token is None else [task.traits.pad_token]
+    ends = [*task.traits.end_tokens, *pad] if early_rows else []
     bias = dict.fromkeys(ends, 0.0) | penalties.bias
     # A reply is padded with end tokens, and must not be punished for wanting to end.
     spared = [mask, *task.traits.end_tokens]

@@ -19,6 +19,7 @@ class Traits:
     shifted: bool = False  # row i - 1 predicts slot i
     has_cache: bool = True
     step_rows: int = 0  # see `Method.step_rows`
+    pad_token: int | None = None  # what a canvas holds after its end token
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ class Description:
         metadata, special = self.file.metadata, vocabulary.control | vocabulary.user_defined
         ends = {special[marker] for marker in self.family.end_markers if marker in special}
         if not self.family.method.uses_mask_token:
-            return Traits(vocabulary.size, vocabulary.ends | ends)
+            return Traits(vocabulary.size, vocabulary.ends | ends, pad_token=special.get("<pad>"))
         if mask_token is None:
             mask_token = metadata.get("tokenizer.ggml.mask_token_id", self.family.mask_token)
         if mask_token is None or not 0 <= mask_token < vocabulary.size:

@@ -33,7 +33,7 @@ class FormWriter:
             common, lost = np.split(common, [shared_length(common, prompt)])
             forms = [replace(form, rest=np.append(lost, form.rest)) for form in forms]
             end = self._end_of_turn(prompt)
-            padding = self.model.tokenizer.vocabulary.control.get("<pad>", end)
+            padding = end if (pad := self.model.traits.pad_token) is None else pad
             forms.append(Form(prompt[len(common) :].copy(), lines, end, padding))
             if len(prompt) >= self.at_most:
                 break  # it will be refused as too long
