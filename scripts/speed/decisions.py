@@ -1,8 +1,8 @@
 """Eight questions as one decision, against eight chat calls that must each answer with a choice.
 
 Usage: .venv/bin/python -m scripts.speed.decisions FOLDER [MODEL]
-The model, by default DiffusionGemma, is written to the folder with random weights. Its vocabulary
-has a token for each character, so the texts here are as many characters as real ones have tokens.
+The model, by default DiffusionGemma, has random weights and a share of the published layers. It has
+a token for each character, so the texts here have as many characters as real ones have tokens.
 """
 
 import sys
@@ -15,7 +15,7 @@ from pathlib import Path
 from denoised.chat.decisions import Question
 from denoised.cli.bench.prompts import prompt
 from denoised.tables import table
-from scripts.ggufs import published
+from scripts.ggufs import published, shares
 from scripts.support.server import Server
 
 STATE_TOKENS, OPTIONS = 400, ["x", "y", "z"]
@@ -52,7 +52,7 @@ def main(folder: str, name: str = published.GEMMA) -> None:
         "A decision": partial(decision, joint=False),
         "A joint decision": partial(decision, joint=True),
     }
-    path, rows = published.model_file(name, Path(folder)), []
+    path, rows = shares.model_file(name, Path(folder)), []
     with tempfile.TemporaryDirectory() as logs, Server(Path(logs), "-m", path, "-np", 1) as server:
         server.chat(choice=["a", "b"], canvas_steps=1).raise_for_status()
         for number, (way, ask) in enumerate(ways.items()):
