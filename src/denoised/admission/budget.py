@@ -183,11 +183,16 @@ def hopeless(budget: Budget) -> str | None:
         model = budget.model[name] + budget.grammar_index[name]
         requests = budget.pool[name] + smallest[name]
         if model + requests + budget.margin > limit:
-            advice = "a smaller quant or pool" if name == HOST else "-ngl auto or --cpu-moe"
+            advice = (
+                "a smaller quantisation, a lower --context-pool-size or -c"
+                if name == HOST
+                else "-ngl auto or --cpu-moe"
+            )
             return (
                 f"{name} memory is limited to {limit // MIB} MiB, but the model takes "
-                f"{model // MIB}, contexts {requests // MIB} and the safety margin "
-                f"{budget.margin // MIB}; try {advice}, or see --memory-limit-mb"
+                f"{model // MIB} MiB, the contexts and compute buffer {requests // MIB} MiB, "
+                f"and the safety margin {budget.margin // MIB} MiB; try {advice}, "
+                "or raise --memory-limit-mb if you set it"
             )
     return None
 

@@ -19,20 +19,20 @@ _VERBOSE = ("-v", "--verbose", "--log-verbose")
 # Why each changes nothing here. A flag that ends in = takes a value: any, or one of those after it.
 _ACCEPTED = {
     "chat templates are always Jinja": "--jinja",
-    "a context is never shifted": "--no-context-shift --keep=",
+    "this server never uses context shift": "--no-context-shift --keep=",
     "tokens are sampled on the device where they can be": "-bs --backend-sampling",
     "the weights are always read in at start-up": "--mmap --no-mmap",
     "contexts are always warmed up": "--warmup --no-warmup",
     "the KV cache is always F16": "-ctk=f16 --cache-type-k=f16 -ctv=f16 --cache-type-v=f16",
     "a layer's KV cache is always on that layer's device": "-kvo --kv-offload",
-    "--threads serves for prompts too": "-tb= --threads-batch=",
-    "ggml's threads keep their own way of waiting": "--poll= --poll-batch=",
+    "--threads also sets the threads for prefill": "-tb= --threads-batch=",
+    "ggml's threads always use their default polling": "--poll= --poll-batch=",
     "each request has its own context, and the prompt cache decides what is kept": (
         "-kvu --kv-unified -no-kvu --no-kv-unified --swa-full --cache-reuse= -sps= "
         "--slot-prompt-similarity= -ctxcp= --ctx-checkpoints= --swa-checkpoints= -cms= "
         "--checkpoint-min-step= --cache-idle-slots --no-cache-idle-slots -dt= --defrag-thold="
     ),
-    "/memory tells what /slots would": "--slots --no-slots",
+    "there is no /slots endpoint; /memory has that information": "--slots --no-slots",
     "memory is always planned before loading, and -ngl auto fits the layers": "-fit= --fit=",
     "the model reads text only": (
         "--no-mmproj --mmproj-auto --no-mmproj-auto --mmproj-offload --no-mmproj-offload"
@@ -41,7 +41,7 @@ _ACCEPTED = {
         "--log-colors= --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps "
         "--no-log-jsonl --perf --no-perf"
     ),
-    "that feature is not here to turn off": (
+    "it turns off a feature that this server does not have": (
         "--no-escape -no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy "
         "--no-skip-chat-parsing --no-models-autoload --no-cors-credentials --no-reasoning-preserve "
         "--mirostat=0 --dry-multiplier=0|0.0 --xtc-probability=0|0.0 --typical=1|1.0 "
@@ -50,7 +50,7 @@ _ACCEPTED = {
 }
 # Why each cannot be honoured. A name that ends in * stands for all that start so.
 _REFUSED = {
-    "this server does not lock pages in memory; turn swap off to the same end": "--mlock",
+    "this server does not lock pages in memory; turn swap off for the same effect": "--mlock",
     "the KV cache is always F16; a smaller -c saves memory": "-ctk -ctv --cache-type-*",
     "a layer's KV cache is always on that layer's device": "-nkvo --no-kv-offload",
     "tensors are placed by layer; use -ngl, --cpu-moe or --n-cpu-moe": (
@@ -59,39 +59,39 @@ _REFUSED = {
     "memory is planned with -ngl auto, -c and --memory-safety-margin-mb": (
         "-fitt -fitc --fit-* --kv-unified-per-slot"
     ),
-    "the weights are loaded in one way only": "-lm --load-mode -lzm --lazy-mode -dio --direct-io",
-    "a prompt that is too long is refused, and never cut": "--context-shift",
-    "only Jinja templates are run; --chat-template takes a few names": "--no-jinja",
+    "there is only one loading mode": "-lm --load-mode -lzm --lazy-mode -dio --direct-io",
+    "a prompt that is too long is refused, and never truncated": "--context-shift",
+    "templates are always Jinja; --chat-template also takes a few built-in names": "--no-jinja",
     "set CPUs and priorities from outside, with taskset, numactl or nice": (
         "-C -Cr -Cb -Crb --cpu-mask* --cpu-range* --cpu-strict* --prio* --numa"
     ),
     "the model's shape and RoPE come from its file": "--rope-* --yarn-* --override-kv",
-    "merge an adapter into the model's file; --draft-adapter takes one for drafts only": (
+    "merge the adapter into the GGUF file; --draft-adapter applies a LoRA to drafts only": (
         "--lora* --control-vector*"
     ),
-    "a model comes from -m or -hf, one for each server": (
+    "each server runs one model, which you name with -m or -hf": (
         "-mu --model-url -dr --docker-repo --ple --shard --models-* --tags -cl --cache-list "
         "--fim-* --gpt-oss-* --vision-* --embd-gemma-default"
     ),
-    "set HF_TOKEN, as other users of the host can read a flag": "-hft --hf-token",
-    "set HF_HUB_OFFLINE=1": "--offline",
-    "denoised check tests a file's tensors": "--check-tensors",
-    "this sampler is not here; there are --temp, --top-k, --top-p, --min-p and the penalties": (
+    "set HF_TOKEN instead, as other users of this machine can see command lines": "-hft --hf-token",
+    "set HF_HUB_OFFLINE=1 instead": "--offline",
+    "run denoised check to test a file's tensors": "--check-tensors",
+    "this sampler is not here; use --temp, --top-k, --top-p, --min-p or the penalties": (
         "--samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --xtc-* --typical* "
         "--dry-* --adaptive-* --dynatemp-* --mirostat* --repeat-last-n"
     ),
-    "each request gives its own, as `logit_bias`, `grammar`, `json_schema` or `stop`": (
+    "set it in each request, with `logit_bias`, `grammar`, `json_schema` or `stop`": (
         "-l --logit-bias --grammar* -j -jf --json-schema* -r --reverse-prompt"
     ),
     "use --reasoning, --reasoning-format or --chat-template-kwargs": (
         "--reasoning-effort --reasoning-preserve --skip-chat-parsing"
     ),
-    "a diffusion model fills a hole in place, with no tokens for infill": "--spm-infill",
+    "a diffusion model does infill in place, without fill-in-the-middle tokens": "--spm-infill",
     "this server reads and writes text only": (
         "-mm -mmu -mmdev --mmproj* --image-* --mtmd-* --video-* --media-* --tts-* --pooling "
         "--embedding* --embd-* --rerank*"
     ),
-    "this server runs no tools; the client has to": (
+    "this server does not execute tool calls; the client has to": (
         "--tools* --allow-unauthenticated-tools --mcp-* -ag --agent --ui-mcp-* --webui-mcp-*"
     ),
     "the playground is built in, and has no settings on the server": (
@@ -103,7 +103,7 @@ _REFUSED = {
     "the log goes to stderr; see --log-level, --log-raw and --audit-log": (
         "--log-file --log-disable --log-jsonl --log-prompts-dir --log-verbosity -lv --verbosity"
     ),
-    "a server has its port to itself, keeps its model loaded, and is set up only at its start": (
+    "this server never shares its port or unloads its model, and is configured only at start-up": (
         "--reuse-port --sleep-idle-seconds --props --slot-save-path"
     ),
     "it is for llama.cpp's own command line": "-e --escape --completion-bash --usage",

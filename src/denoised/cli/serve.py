@@ -130,7 +130,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> int:
 async def _drain_on_signal(server: _Server, service: Service) -> int:
     """Drains after a first signal, stops at a second, and returns the exit status."""
     await server.signals.get()
-    log.info("finishing the running requests; a second signal ends them at once")
+    log.info("finishing the running requests; a second Ctrl-C or SIGTERM ends them at once")
     drained = asyncio.create_task(service.drain(service.settings.drain_timeout))
     second = asyncio.create_task(server.signals.get())
     await asyncio.wait([drained, second], return_when=asyncio.FIRST_COMPLETED)

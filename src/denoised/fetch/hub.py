@@ -35,7 +35,7 @@ def download_gguf(repository: str, quant: str | None, headers_into: Path | None 
     chosen = _choose(names, quant)
     if not chosen:
         offered = sorted({re.split(r"[.-]", _label(_stem(name)))[-1] for name in _weights(names)})
-        advice = f"name one of its own after a colon: {', '.join(offered)}"
+        advice = f"choose one of its quantisations with -hf REPO:QUANT: {', '.join(offered)}"
         raise StartupError(
             f"{repository} has no {quant or _DEFAULT_QUANTS[0]} GGUF file; "
             + (advice if offered else "use a repository of GGUF conversions")
@@ -120,7 +120,7 @@ def _reason(error: Exception) -> str:
 def _failure(repository: str, error: Exception) -> StartupError:
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return StartupError(
-            f"the hub has no repository {repository} that you may read; "
+            f"Hugging Face has no repository {repository} that you may read; "
             "check the name, or set HF_TOKEN if it is private or gated"
         )
     return StartupError(

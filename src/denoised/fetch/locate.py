@@ -37,7 +37,10 @@ def locate(options: Settings, headers_into: Path | None = None) -> Path:
 def _needs_a_masked_model(options: Settings) -> bool:
     given = [flag(name) for name in _FOR_MASKED_MODELS if getattr(options, name) is not None]
     if given := given + ["--backend llama"] * (options.backend == "llama"):
-        log.info(f"{given[0]} is for masked models, so the starter is {MASKED_STARTER}")
+        log.info(
+            f"no model was named and {given[0]} is for masked models, "
+            f"so the starter is {MASKED_STARTER}"
+        )
     return bool(given)
 
 

@@ -53,7 +53,10 @@ def base_folder() -> Path:
 
 
 def _build(path: Path, write: Callable[[Path], None]) -> None:
-    log.info(f"building the starter model, once, from {smol.BASE_MODEL} (a 270 MB download)")
+    log.info(
+        f"building the starter model from {smol.BASE_MODEL} (a 270 MB download); "
+        "this happens only once"
+    )
     unfinished = path.with_name("starter.partial")  # the next build overwrites one left behind
     try:
         write(unfinished)

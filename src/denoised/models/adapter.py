@@ -53,11 +53,17 @@ def _converted(
     head_size = Hyperparameters(file).head_size()
     for name, values in read_safetensors(weights):
         if not (found := _NAME.fullmatch(name)) or found[2] not in GGUF_NAMES:
-            raise StartupError(f"--draft-adapter {weights} has {name}, which is no LoRA of a layer")
+            raise StartupError(
+                f"--draft-adapter {weights} has {name}, which is no LoRA of a layer; "
+                "use an adapter that has LoRA weights for the model's layers only"
+            )
         matrix, half = f"blk.{found[1]}.{GGUF_NAMES[found[2]]}.weight", found[3].lower()
         base = file.tensors.get(matrix)
         if not base or values.ndim != 2 or values.shape[half == "a"] != base.shape[half == "b"]:
-            raise StartupError(f"--draft-adapter {weights} is for another model: see its {name}")
+            raise StartupError(
+                f"--draft-adapter {weights} is for another model: its tensor {name} matches "
+                "no weight of this one; use an adapter that was trained for this model"
+            )
         if half == "b":
             is_turned = found[2][-6:] in ("q_proj", "k_proj") and rope == ROPE_NEIGHBOURS
             values = scale * (paired_up(values, head_size) if is_turned else values)
@@ -79,7 +85,8 @@ def _scale(path: Path) -> float:
         config = json.loads(read_text(path, "--draft-adapter"))
         if config.get("alpha_pattern") or config.get("rank_pattern"):
             raise StartupError(
-                f"{path} has an alpha_pattern or a rank_pattern, which we cannot apply"
+                f"{path} has an alpha_pattern or a rank_pattern, which denoised cannot apply; "
+                "use an adapter with the same rank and alpha in every layer"
             )
         rank = math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]
         return float(config["lora_alpha"] / rank)

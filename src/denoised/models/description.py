@@ -103,7 +103,10 @@ class Description:
             shifted = shifted not in (False, "false")
         if shifted and not self.family.method.may_be_shifted:
             name = self.family.architecture
-            raise StartupError(f"the logits of {name} are never shifted; use --no-shift-logits")
+            raise StartupError(
+                f"--shift-logits or the GGUF file asks for shifted logits, but those of {name} "
+                "are never shifted; use --no-shift-logits"
+            )
         return Traits(vocabulary.size, vocabulary.ends | ends, mask_token, shifted)
 
 
@@ -126,9 +129,10 @@ def describe(source: Source) -> Description:
     known = ", ".join([*FAMILIES, "llada2", "Nemotron-Labs-Diffusion"])
     if named_diffusion or not causal or not file.architecture:
         raise StartupError(
-            f"{path} has the unknown architecture {file.architecture!r}; use a file of: {known}"
+            f"{path} has the unknown architecture {file.architecture!r}; "
+            f"use a model with one of these architectures: {known}"
         )
     raise StartupError(
         f"{path} has the architecture {file.architecture!r}, which is not a diffusion model that "
-        f"denoised knows; serve it with llama-server, or use a file of: {known}"
+        f"denoised knows; serve it with llama-server, or use one of these: {known}"
     )

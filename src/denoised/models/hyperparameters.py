@@ -66,7 +66,9 @@ class Hyperparameters:
     def rope(self, mode: int) -> Rope:
         kind = self.get("rope.scaling.type", "linear")
         if kind not in ("none", "linear", "yarn"):
-            raise UnsupportedByGraph(f"{self._file.path} has rope scaling of the kind {kind!r}")
+            raise UnsupportedByGraph(
+                f"{self._file.path} has rope scaling of the unsupported kind {kind!r}"
+            )
         factor = self.get("rope.scaling.factor", self.get("rope.scale_linear", 0.0)) or 1.0
         original = self.get("rope.scaling.original_context_length", self.get("context_length"))
         return Rope(

@@ -72,7 +72,8 @@ def family_of(file: GgufFile) -> Family | None:
         delete, split = map(file.required, _EDIT_KEYS)
         if max(delete, split) >= len(file.required("tokenizer.ggml.tokens")):
             raise StartupError(
-                f"{file.path}: {_EDIT_KEYS[0]} or its like is no token; convert it again"
+                f"{file.path}: {_EDIT_KEYS[0]} or {_EDIT_KEYS[1]} is not a token id "
+                "in the vocabulary; convert it again"
             )
         method = replace(_RESHAPING, edit_tokens=(delete, split))
     return Family(

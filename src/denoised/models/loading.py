@@ -56,7 +56,10 @@ def plan_backend(
         and model.file.is_quantised
         and not kernels.available()
     ):
-        log.info("using ggml's CPU kernels: ours need AVX2, and a C++ compiler at installation")
+        log.info(
+            "using ggml's CPU kernels: denoised's own need a processor with AVX2, "
+            "and a C++ compiler when the package is installed"
+        )
 
     def offloading(layers: int) -> Backend:
         placed = place(model.layers, layers, shares, host_experts, may_upload=settings.op_offload)
@@ -79,7 +82,9 @@ def _with_adapter(model: Description, settings: Settings) -> Description:
         return model
     if (rope := model.family.adapter_rope) is None:
         name = model.family.architecture
-        raise StartupError(f"--draft-adapter is for self-speculation, which {name} cannot do")
+        raise StartupError(
+            f"--draft-adapter is for self-speculation, which {name} cannot do; remove the option"
+        )
     return replace(model, file=with_adapter(model.file, path, rope))
 
 
@@ -126,7 +131,7 @@ def _backend_name(model: Description, settings: Settings) -> str:
         _backend(model, place(model.layers, 0, {}), unpacked).free()
     except UnsupportedByGraph as reason:
         if not known_to_llama:
-            raise StartupError(f"{reason}; use another conversion of the model") from None
+            raise StartupError(f"{reason}; use another GGUF conversion of the model") from None
         if settings.backend == "graph":
             raise StartupError(f"{reason}; use --backend llama") from None
         log.warning(f"{reason}; using the slower llama back end")

@@ -148,7 +148,10 @@ def cpu() -> Device:
     for device in all_devices():
         if device.kind == _CPU:
             return device
-    raise StartupError(f"no ggml CPU library in {LIBRARY_FOLDER} runs on this processor")
+    raise StartupError(
+        f"no ggml CPU library in {LIBRARY_FOLDER} runs on this processor; "
+        "build llama-cpp-python on this machine"
+    )
 
 
 def choose_gpus(names: Sequence[str], rpc_servers: Sequence[str]) -> list[Device]:
@@ -213,7 +216,10 @@ def _add_rpc_server(endpoint: str) -> None:
     try:
         socket.create_connection((host, int(port)), timeout=10).close()  # ggml would abort
     except (OSError, ValueError, OverflowError):
-        raise StartupError(f"--rpc: no ggml-rpc-server answers at {endpoint}") from None
+        raise StartupError(
+            f"--rpc: no ggml-rpc-server answers at {endpoint}; "
+            "check that it is running, and that the address is HOST:PORT"
+        ) from None
     add = _extension(registry, b"ggml_backend_rpc_add_server", ctypes.c_void_p, ctypes.c_char_p)
     ggml.backend_register(add(endpoint.encode()))
 

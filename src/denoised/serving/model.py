@@ -98,8 +98,8 @@ def _template_source(description: Description, settings: Settings) -> str:
         return description.chat_template or PLAIN_TEMPLATE
     if given not in NAMED_TEMPLATES and "{" not in given:
         raise StartupError(
-            f"--chat-template takes Jinja or one of {', '.join(NAMED_TEMPLATES)}, not {given!r}: "
-            "no diffusion model that we serve was trained on another"
+            f"--chat-template takes Jinja source or one of {', '.join(NAMED_TEMPLATES)}, "
+            f"not {given!r}: no supported model was trained on any other named template"
         )
     return NAMED_TEMPLATES.get(given, given)
 
@@ -107,7 +107,10 @@ def _template_source(description: Description, settings: Settings) -> str:
 def _variables(settings: Settings) -> dict[str, Any]:
     given = settings.chat_template_kwargs or {}
     if reserved := RESERVED_NAMES & given.keys():
-        raise StartupError(f"--chat-template-kwargs: {min(reserved)} is the server's own variable")
+        raise StartupError(
+            f"--chat-template-kwargs: {min(reserved)} is the server's own variable "
+            "and cannot be overridden; remove it"
+        )
     thinking = (
         {} if settings.reasoning == "auto" else {"enable_thinking": settings.reasoning == "on"}
     )

@@ -160,12 +160,15 @@ def _greet(settings: Settings, state: ServerState, url: str) -> None:
     if not settings.on_loopback and not (settings.api_key or settings.api_key_file):
         log.warning(f"anyone who can reach {url} can use it; set --api-key")
     if settings.chat_template and state.model.template.source == PLAIN_TEMPLATE:
-        log.warning("the model has no chat template; chats become lines of 'role: content'")
+        log.warning(
+            "the model has no chat template, so chats are formatted as 'role: content' lines; "
+            "--chat-template-file supplies a template"
+        )
     asked = min(settings.max_concurrent, LARGEST_POOL)
     if settings.context_pool_size is None and budget.pool_size < asked:
         log.warning(
             f"memory holds only {budget.pool_size} of the {asked} warm contexts that -np asks for; "
-            "-c makes each smaller, and denoised plan shows the sizes"
+            "lower -c to make each context smaller, or run denoised plan to see the sizes"
         )
     if not settings.model and not settings.hf_repo:
         gpu_bytes = sum(gpu.total for gpu in planned.gpus)
@@ -180,6 +183,6 @@ def _greet(settings: Settings, state: ServerState, url: str) -> None:
         f"{budget.pool_size} warm contexts of {budget.pool_tokens} tokens)"
     )
     if settings.kv_events and not state.preparer.method.prefix_unit:
-        log.warning("this model has no prompt cache, so --kv-events has no blocks to publish")
+        log.warning("this model has no prompt cache, so --kv-events has nothing to publish")
     if settings.playground and url.startswith("http"):  # a replica has only a name
-        log.info(f"open {url}/ in a browser to watch it write")
+        log.info(f"open {url}/ in a browser to watch the model write")

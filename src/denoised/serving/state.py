@@ -103,7 +103,7 @@ def _check_devices(settings: Settings) -> None:
     try:
         system.in_child(_find_gpus, settings)
     except ChildProcessError:
-        raise StartupError("the search for GPUs crashed; check their driver") from None
+        raise StartupError("GPU detection crashed; check the GPU driver") from None
 
 
 def _find_gpus(settings: Settings) -> None:

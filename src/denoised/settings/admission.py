@@ -18,16 +18,19 @@ class ContextOptions(Options):
     """Contexts"""
 
     n_ctx: Annotated[Length, Also("-c --ctx-size", env="LLAMA_ARG_CTX_SIZE")] = 0
-    """The context of each request, and so its longest length. 0 sizes each to its need."""
+    """The context size of each request, in tokens, which limits its prompt plus its reply. 0 sizes
+    each context to what its request needs."""
     processing_tokens: Annotated[Length, Also("--allocated-tokens --alloc-tokens")] = 0
-    """The same, unless `--n-ctx` is given."""
+    """Sets the context size as `--n-ctx` does. If both are given, `--n-ctx` wins."""
     ctx_headroom_tokens: Annotated[int, Also("--ctx-headroom"), Field(le=MOST_TOKENS)] = 2048
-    """Canvas and block models: a fresh context has at least this many tokens to spare."""
+    """Canvas and block models: a context that is allocated for one request, outside the pool, has
+    room for at least this many tokens besides the prompt."""
     n_batch: Annotated[Length, Also("-b --batch-size", env="LLAMA_ARG_BATCH")] = 0
-    """An upper bound on the next option."""
+    """The logical batch size, in tokens. It is an upper bound on `--n-ubatch`. 0 sets no bound."""
     n_ubatch: Annotated[Length, Also("-ub --ubatch-size", env="LLAMA_ARG_UBATCH")] = 0
-    """Canvas and block models prefill this many tokens at a time, up to 4096; 0 is 512. The
-    `llama` back end refuses a request that is longer than this."""
+    """The physical batch size. Canvas and block models prefill this many tokens at a time, up to
+    4096, and 0 means 512. The `llama` back end refuses a request that needs more tokens than
+    this."""
 
 
 class PoolOptions(Options):
@@ -36,46 +39,58 @@ class PoolOptions(Options):
     context_pool_size: Annotated[
         int | None, Also("--ctx-pool-size"), Field(ge=0, le=LARGEST_POOL)
     ] = None
-    """Warm contexts. Unset is `--max-concurrent`, else 4, or as many as the budget allows."""
+    """The number of warm contexts: contexts that are allocated at start-up and reused, one request
+    at a time, like llama-server's slots. The default is `--max-concurrent` if that is set, or else
+    4, and fewer if memory is short."""
     context_pool_n_ctx: Annotated[Length, Also("--ctx-pool-n-ctx")] = 0
-    """Their length. 0 is `--n-ctx`, else 2048 for a masked model and 8192 for any other."""
+    """The size of each warm context, in tokens. 0 uses `--n-ctx` if that is set, or else 2048 for a
+    masked model and 8192 for any other."""
     context_pool_n_batch: Annotated[Length, Also("--ctx-pool-n-batch")] = 0
-    """Counts only towards `--bytes-per-token`: a warm context has no batch size of its own."""
+    """Affects only memory accounting: with `--bytes-per-token`, each warm context is counted as at
+    least this many tokens. A warm context has no batch size of its own."""
     context_pool_n_ubatch: Annotated[Length, Also("--ctx-pool-n-ubatch")] = 0
-    """As `--context-pool-n-batch`."""
+    """Has the same effect as `--context-pool-n-batch`."""
     context_pool_strict: bool = False
-    """Refuse a request that no warm context can hold, rather than make it a fresh one."""
+    """Refuse a request that is too long for a warm context, instead of allocating a new context for
+    it."""
     context_pool_clear: bool = True
-    """Zero a context between requests, or, if it keeps a prompt for the prompt cache, before an
-    unrelated request gets it. Even when off, no request can see another's tokens."""
+    """Zero a context's KV cache between requests. A context that holds a cached prompt is zeroed
+    only before an unrelated request gets it. Even when this is off, no request can see another's
+    tokens."""
 
 
 class MemoryOptions(Options):
     """Memory"""
 
     memory_limit_mb: Annotated[Amount, Also("--mem-limit-mb")] = 0
-    """The budget on the model's GPU, else on the host. 0 is all that the device or cgroup has."""
+    """The most memory that the server may reserve on the model's GPU, or on the host if it uses no
+    GPU. 0 allows all that the device or cgroup has."""
     memory_safety_margin_mb: Annotated[Amount, Also("--mem-safety-margin-mb")] = 512
-    """Kept free on each device."""
+    """The memory to keep free on each device."""
     cache_ram: Annotated[
         int, Also("-cram", env="LLAMA_ARG_CACHE_RAM"), Field(ge=-1, le=1 << 40)
     ] = 8192
-    """Canvas and block models: the most host memory, in MB, for the prompt cache. 0 is off, and -1
-    is all that requests leave."""
+    """Canvas and block models: the most host memory, in MB, for the prompt cache. 0 turns it off,
+    and -1 lets it use all the memory that requests leave free."""
     model_memory_mb: Amount = 0
-    """Reserve this much for the model. 0 computes it."""
+    """Reserve this much memory for the model, instead of the computed size. 0 uses the computed
+    size."""
     bytes_per_token: Amount = 0
-    """Reserve this much for each token of a context. 0 computes it."""
+    """Reserve this many bytes for each token of a context, instead of the computed size. 0 uses the
+    computed size."""
     token_memory_kb: Amount = 0
-    """The same, in KiB."""
+    """The same as `--bytes-per-token`, but in KiB."""
     request_base_memory_mb: Amount = 0
-    """Reserve this much more for each request and each warm context."""
+    """Reserve this much extra memory for each request and each warm context."""
     gpu_memory_policy: Literal["largest", "sum"] = "largest"
-    """Whether these figures speak of the largest GPU in use, or of all in use together."""
+    """With several GPUs, whether `--memory-limit-mb`, the reservation options and the totals in
+    `/memory` refer to the largest GPU in use or to the sum of all in use."""
     gpu_memory_guard: bool = True
-    """Also check what is really free now, on GPUs and the host. Off trusts the accounting alone."""
+    """Before admitting a request, also check how much memory is actually free, on the GPUs and the
+    host. When off, the server relies only on its own count of reserved memory."""
     post_context_memory_check: bool = True
-    """Give up a fresh context that leaves a GPU with less than half the margin."""
+    """After allocating a new context for a request, release it again if a GPU is left with less
+    than half of `--memory-safety-margin-mb` free."""
 
 
 class QueueOptions(Options):
@@ -86,25 +101,31 @@ class QueueOptions(Options):
         Also("-np --parallel --max-concurrent-requests", env="LLAMA_ARG_N_PARALLEL"),
         Field(ge=-1),
     ] = 0
-    """Requests that run at once. 0 leaves it to the pool and to memory."""
+    """The most requests that run at once. With 0, only the context pool and the memory limit
+    them."""
     queue_timeout_ms: Amount = 0
-    """A request that is not admitted this long after it arrived gets a 503. 0 waits for ever."""
+    """Return HTTP 503 for a request that has not started this many milliseconds after it arrived. 0
+    waits for ever."""
     free_memory_timeout: Annotated[float, Field(ge=0, le=1e6)] = 30
-    """A request that other programs leave no memory for gets a 503 after this many seconds. Others
-    pass it meanwhile. 0 waits for ever."""
+    """Return HTTP 503 for a request that has waited this many seconds for memory that other
+    programs are using. Later requests may overtake it meanwhile. 0 waits for ever."""
     request_timeout: Annotated[float, Field(ge=0, le=1e9)] = 0
-    """A request that has not finished this many seconds after it arrived ends with a 504. 0 is no
-    limit. A request's own `request_timeout` can only be shorter."""
+    """End a request with HTTP 504 if it has not finished this many seconds after it arrived. 0
+    means no limit. A request's own `request_timeout` can only be shorter."""
     max_queue_requests: Amount = 128
-    """With this many waiting, the next to wait gets a 429. The choices of a request count as one.
-    0 is no limit."""
+    """The most requests that may wait in the queue. Further ones get HTTP 429. A request with
+    several choices (`n`) counts as one. 0 means no limit."""
     max_queue_memory_mb: Amount = 0
-    """The same, for the summed costs of those waiting."""
+    """The most memory that the waiting requests may need in total. Further requests that would have
+    to wait get HTTP 429. 0 means no limit."""
     fifo_queue: bool = True
-    """Nobody passes the head of the queue. When off, at most 8 requests may pass any one."""
+    """Start requests in the order of their arrival. When off, a waiting request can be overtaken by
+    at most 8 later ones."""
     cont_batching: Annotated[bool, Also("-cb", off="-nocb", env="LLAMA_ARG_CONT_BATCHING")] = True
-    """Running requests share each step. When off, they take turns at a step each."""
+    """Continuous batching: running requests are batched together in each step. When off, they take
+    turns, one step each."""
     serialize_generation: Annotated[bool, Also(off="--parallel-generation")] = False
     """Run one request at a time."""
     serialize_context_creation: bool = True
-    """Accepted, and changes nothing: the engine makes one context at a time anyway."""
+    """Has no effect, and is accepted for compatibility: the engine always creates one context at a
+    time."""

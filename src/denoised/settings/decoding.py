@@ -16,88 +16,117 @@ class DecodingOptions(Options):
     """Decoding"""
 
     preset: Preset | None = None
-    """`exact` is the reference sampler, and the others trade some quality for
-    speed. Options that are given with it win. Unset is `balanced`."""
+    """A set of decoding options. `exact` is the model's reference sampler; `balanced` and `fast`
+    trade some quality for speed. Options that you give with a preset override it. The default is
+    `balanced`."""
     seed: Annotated[int | None, Also("-s"), Field(ge=-(1 << 63), lt=1 << 64)] = None
-    """The same seed gives the same reply. Unset or -1 is a fresh one for each request."""
+    """The random seed. The same seed gives the same reply. With -1, or by default, each request
+    gets a new random seed."""
     temperature: Annotated[float | None, Also("--temp"), Field(ge=0, le=10)] = None
-    """Masked and block models: 0 takes the likeliest token. Unset is the family's own."""
+    """Masked and block models: the sampling temperature. 0 is greedy. The default depends on the
+    model family."""
     top_p: Annotated[float | None, Field(ge=0, le=1)] = None
-    """Masked and block models: draw from the likeliest tokens that hold this much probability."""
+    """Masked and block models: sample only from the likeliest tokens whose probabilities add up to
+    this."""
     top_k: Annotated[int | None, Field(ge=-1, le=MOST_TOKENS)] = None
-    """Masked and block models: draw from this many likeliest tokens. 0 or -1 is all."""
+    """Masked and block models: sample only from this many of the likeliest tokens. 0 or -1 turns it
+    off."""
     min_p: Annotated[float | None, Field(ge=0, le=1)] = None
-    """Masked and block models: leave out tokens less likely than this share of the best."""
+    """Masked and block models: leave out tokens whose probability is below this fraction of the
+    likeliest token's."""
     presence_penalty: Annotated[float | None, Field(ge=-2, le=2)] = None
-    """Taken from the logit of each token that the reply already has. Unset is 0."""
+    """Subtract this from the logit of each token that is already in the reply. The default is 0."""
     frequency_penalty: Annotated[float | None, Field(ge=-2, le=2)] = None
-    """The same, once for each time that it has the token. Unset is 0."""
+    """Subtract this from a token's logit once for each time that the token is already in the reply.
+    The default is 0."""
     repetition_penalty: RepetitionPenalty = None
-    """Divides the logits of the tokens in the prompt and the reply. Unset is 1."""
+    """Penalise tokens that are already in the prompt or the reply, by dividing their logits by
+    this. The default is 1, which is no penalty."""
     min_tokens: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
-    """Neither an end token nor a stop text can end a reply within this many tokens. Unset is 0."""
+    """Generate at least this many tokens before an end token or a stop string can end the reply.
+    The default is 0."""
     ignore_eos: bool | None = None
-    """Never choose an end token, so that a reply runs to its limit. Unset is off."""
+    """Never sample an end token, so that a reply runs to its token limit. The default is off."""
     logprob_start_len: Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)] = None
-    """The position of the first token of a prompt that gets a log-probability. A negative one
-    counts from the prompt's end. Unset scores every token but the first."""
+    """When a request asks for the prompt's log-probabilities, start at this token position. A
+    negative position counts from the end of the prompt. By default every token but the first is
+    scored."""
     diffusion_steps: Annotated[int | None, Field(ge=1, le=1 << 16)] = None
-    """Masked models: the most steps for a whole reply. Unset is one a token (RND1: 256)."""
+    """Masked models: the most denoising steps for a whole reply. The default is one step per token,
+    or 256 steps for RND1."""
     ranking: Literal["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"] | None = None
-    """Masked models: which slots a step commits first. Unset is the family's own."""
+    """Masked models: how a step chooses which masked positions to fill first. The default depends
+    on the model family."""
     guidance_scale: Annotated[float | None, Field(ge=0, le=20)] = None
-    """Masked models: classifier-free guidance. It takes two full passes a step."""
+    """Masked models: the scale of classifier-free guidance. With guidance, each step takes two full
+    forward passes."""
     block_length: Annotated[int | None, Field(ge=1, le=MOST_TOKENS)] = None
-    """Slots that are filled together. For a block model, unset is 32. For a masked model it is 16
-    on a CPU and 32 on a GPU, or the family's own when the dual cache and the short tail are off."""
+    """The number of tokens in a block, the part of the reply that is denoised together. The default
+    for a block model is 32. For a masked model it is 16 on a CPU and 32 on a GPU, or the model
+    family's own length if `--dual-cache` and `--short-tail` are both off."""
     confidence_threshold: Annotated[float | None, Field(ge=0, le=1)] = None
-    """Masked and block models: commit every slot that is this sure. 0 turns it off. Unset is 0.9,
-    or LLaDA2's own."""
+    """Masked and block models: each step fills every masked position whose predicted token has at
+    least this probability. 0 turns it off. The default is 0.9, except that LLaDA2 models have their
+    own."""
     confidence_factor: Annotated[float | None, Field(ge=0, le=10)] = None
-    """Masked models: also commit the n surest slots while each has 1 - this / (n + 1). Unset is
-    0, which is off."""
+    """Masked models: each step also fills the n most confident positions, for the largest n at
+    which each has a probability of at least 1 - X / (n + 1). The default is 0, which turns it
+    off."""
     dual_cache: bool | None = None
-    """Masked models: after a block's first step, recompute only the block. Unset is on."""
+    """Masked models: after a block's first step, recompute only that block, and use a KV cache for
+    the tokens before and after it. The default is on."""
     window_length: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
-    """Masked models: a cached step recomputes only the next few slots, a multiple of this. 0 is
-    the whole block. Unset is 4 on a CPU (2 under load) and 0 on a GPU."""
+    """Masked models: a step that uses the KV cache recomputes only the next few positions of the
+    block, in multiples of this number. 0 recomputes the whole block. The default is 4 on a CPU (2
+    under load) and 0 on a GPU."""
     vicinity_refresh: bool | None = None
-    """Masked models: start a block by recomputing from 16 slots before it, not from the start of
-    the prompt. It needs the dual cache. Unset is off."""
+    """Masked models: at the start of each block, refresh the KV cache only from 16 tokens before
+    the block, instead of from the start of the prompt. This needs `--dual-cache`. The default is
+    off."""
     short_tail: bool | None = None
-    """Masked models: leave out masks far beyond the block. Unset is on."""
+    """Masked models: leave mask tokens that are more than `--tail-length` past the current block
+    out of the forward pass. The default is on."""
     tail_length: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
-    """Masked models: masks that the short tail keeps. Unset is 24 on a CPU (8 under load) and 96
-    on a GPU."""
+    """Masked models: how many mask tokens `--short-tail` keeps after the current block. The default
+    is 24 on a CPU (8 under load) and 96 on a GPU."""
     early_stop: bool | None = None
-    """Masked models: stop once all before the first end token is settled. Unset is on."""
+    """Masked models: stop as soon as every position before the first end token is filled. The
+    default is on."""
     block_steps: Annotated[int | None, Field(ge=1, le=1024)] = None
-    """Block models: the most steps in which a block's masks are filled. Unset is one a token."""
+    """Block models: the most denoising steps for filling one block's masks. The default is one step
+    per token."""
     edit_threshold: Annotated[float | None, Field(ge=0, le=1)] = None
-    """LLaDA2: overwrite a token of the open block with another that is more than this sure. 1
-    turns it off. Unset is the version's own."""
+    """LLaDA2: replace a token already written in the current block when another token's probability
+    there is above this. 1 turns editing off. The default depends on the LLaDA2 version."""
     self_speculation: bool | None = None
-    """Nemotron: draft some tokens, and keep those that a causal pass confirms. Off denoises
-    blocks, and checks nothing. Unset is on."""
+    """Nemotron: use speculative decoding in which the model drafts several tokens itself, and keeps
+    those that a causal pass verifies. When off, it denoises blocks and does not verify them. The
+    default is on."""
     draft_length: Annotated[int | None, Field(ge=0, le=255)] = None
-    """Self-speculation: the tokens in each draft. 0 decodes a token at a time. Unset follows the
-    device, the load and the share of drafts that is accepted."""
+    """The number of tokens in each draft of `--self-speculation`. 0 decodes one token at a time. By
+    default it adapts to the device, the load and the acceptance rate."""
     cache_prompt: bool | None = None
-    """Canvas and block models: read and fill the prompt cache. Unset is on."""
+    """Canvas and block models: reuse the KV cache of earlier prompts that start the same way, and
+    store new prompts for reuse. The default is on."""
     canvas_length: Annotated[int | None, Field(ge=1, le=4096)] = None
-    """Canvas models: tokens that are denoised together. Unset is the file's, 256."""
+    """Canvas models: the number of tokens in a canvas, the part of the reply that is denoised
+    together. The default is the GGUF file's value, 256."""
     canvas_steps: Annotated[int | None, Field(ge=1, le=1024)] = None
-    """Canvas models: the most steps for a canvas. Unset is 48."""
+    """Canvas models: the most denoising steps for one canvas. The default is 48."""
     canvas_t_max: Annotated[float | None, Field(ge=0.01, le=10)] = None
-    """Canvas models: the temperature of the first step. Unset is 0.8."""
+    """Canvas models: the temperature of a canvas's first step. The default is 0.8."""
     canvas_t_min: Annotated[float | None, Field(ge=0, le=10)] = None
-    """Canvas models: the temperature that the steps fall towards. Unset is 0.4."""
+    """Canvas models: the temperature falls from `--canvas-t-max` towards this value over a canvas's
+    steps. The default is 0.4."""
     canvas_entropy_bound: Annotated[float | None, Field(ge=0, le=1e6)] = None
-    """Canvas models: the total entropy of the slots that a step keeps. Unset is 0.1."""
+    """Canvas models: each step keeps its most confident tokens until their entropies add up to
+    this, and turns the rest back into noise. The default is 0.1."""
     canvas_stability: Annotated[int | None, Field(ge=0, le=1024)] = None
-    """Canvas models: a canvas may end once it has not changed for this many steps. Unset is 1."""
+    """Canvas models: a canvas finishes early once its likeliest tokens have not changed for this
+    many steps, if `--canvas-confidence` is also met. The default is 1."""
     canvas_confidence: Annotated[float | None, Field(ge=0, le=100)] = None
-    """Canvas models: and once its mean entropy is below this. Unset is 0.005."""
+    """Canvas models: a canvas finishes early once its mean entropy is below this, if
+    `--canvas-stability` is also met. The default is 0.005."""
 
     def decoding_options(self) -> dict[str, Any]:
         """Returns the decoding options that are set."""

@@ -13,32 +13,37 @@ class LimitOptions(Options):
     """Limits of a request"""
 
     max_body_mb: Positive = 32
-    """The size of a body."""
+    """The largest request body."""
     max_intake_mb: Positive = 256
-    """The memory of all unanswered requests' bodies that are over 64 KiB. Past it: a 429."""
+    """The most memory for the bodies of all unanswered requests together, counting only bodies over
+    64 KiB. Beyond it, a request gets HTTP 429."""
     max_unsent_mb: Positive = 128
-    """The memory of all replies that are not yet sent. Past it, the largest one fails."""
+    """The most memory for all replies that are waiting to be sent to clients. Beyond it, the
+    request with the largest one fails."""
     prompt_timeout: Annotated[float, Field(gt=0, le=86400)] = 300
-    """Seconds of processor time to render and tokenise a request."""
+    """The most CPU time, in seconds, for applying the chat template to a request and tokenising
+    it."""
     max_json_depth: Annotated[int, Field(ge=4, le=128)] = 64
-    """How deeply a body may nest."""
+    """The deepest nesting allowed in a request's JSON body."""
     max_json_values: Positive = 1_000_000
-    """The values in a body, token ids included."""
+    """The most JSON values in a request body. Each token id counts as one."""
     max_messages: Positive = 4096
-    """Messages, or input items."""
+    """The most chat messages, or Responses API input items, in a request."""
     max_tools: Positive = 512
-    """Tools."""
+    """The most tool definitions in a request."""
     max_schema_kb: Positive = 512
-    """The schemas, pattern or grammar that one request has enforced."""
+    """The largest total size of the JSON schemas, regular expression or grammar that constrain one
+    request's output."""
     schema_timeout: Annotated[float, Field(gt=0, le=3600)] = 5
-    """Seconds to compile them."""
+    """The most seconds for compiling a request's schemas, regular expression or grammar."""
     max_stops: Positive = 64
-    """Stop texts, each of up to 1,024 characters."""
+    """The most stop strings in a request. Each may have up to 1,024 characters."""
     max_prompts: Positive = 128
-    """Prompts in a list."""
+    """The most prompts in a request that sends a list of them."""
     max_choices: Positive = 128
-    """`n` times the number of prompts."""
+    """The most choices in a request, counted as `n` times the number of prompts."""
     max_questions: Positive = 64
-    """Questions in a decision."""
+    """The most questions in one request to the decisions API."""
     max_scoring_steps: Positive = 256
-    """The tokens to score in one prompt, on a model that needs a step for each."""
+    """The most tokens of one prompt to compute log-probabilities for, on a model that needs a
+    separate step for each token."""

@@ -13,55 +13,65 @@ class ModelOptions(Options):
     """Model"""
 
     config: Path | None = None
-    """A TOML file of options. Flags and the environment override it."""
+    """Read options from this TOML file. Flags and environment variables override it."""
     model: Annotated[Path | None, Also("-m", env="LLAMA_ARG_MODEL")] = None
-    """A GGUF file, or any part of a split one. With no model named, the starter is served."""
+    """The GGUF file to serve, or any part of a split one. If you name no model, the server runs the
+    starter, a small demonstration model."""
     hf_repo: Annotated[
         str | None,
         Also("-hf -hfr", env="LLAMA_ARG_HF_REPO", metavar="REPO[:QUANT]"),
         Field(min_length=1),
     ] = None
-    """A repository on the Hugging Face hub, or a short name such as `diffusiongemma`."""
+    """Download and serve a model from this Hugging Face repository, or by a short name such as
+    `diffusiongemma`."""
     hf_file: Annotated[str | None, Also("-hff", env="LLAMA_ARG_HF_FILE", metavar="NAME")] = None
-    """A file of that repository, in place of a quantisation."""
+    """The file to download from `--hf-repo`, instead of choosing one by its quantisation."""
     draft_adapter: Path | None = None
-    """A LoRA that applies to the draft pass of self-speculation only: PEFT's folder, or its
-    `.safetensors` file beside its `adapter_config.json`."""
+    """A LoRA adapter that is applied only to the draft pass of self-speculation. Give a PEFT
+    folder, or a `.safetensors` file that has its `adapter_config.json` beside it."""
     alias: Annotated[str | None, Also("-a", env="LLAMA_ARG_ALIAS")] = None
-    """The model's name in the API. Unset is the name in its file."""
+    """The model's name in the API. The default is the name stored in the GGUF file."""
     chat_template: bool = True
-    """When off, a chat becomes lines of `role: content`, then `assistant: `."""
+    """Format chats with a chat template. When off, the prompt is one `role: content` line per
+    message, followed by `assistant: `."""
     chat_template_file: Path | None = None
     """A Jinja template to use in place of the model's own."""
     chat_template_text: Annotated[str | None, Also(env="LLAMA_ARG_CHAT_TEMPLATE")] = None
-    """Jinja text, or `chatml`, `llama3` or `bailing2`. `--chat-template` takes it too."""
+    """A chat template to use in place of the model's own: Jinja source, or one of the names
+    `chatml`, `llama3` and `bailing2`. `--chat-template VALUE` does the same."""
     chat_template_kwargs: Annotated[
         Json[dict[str, Any]] | None, Also(env="LLAMA_ARG_CHAT_TEMPLATE_KWARGS", metavar="JSON")
     ] = None
-    """Variables for the template. A request's own replace them."""
+    """Extra variables for the chat template, as a JSON object. Those that a request sends take
+    precedence."""
     prefill_assistant: bool = False
-    """Continue a last assistant message, unless the request says otherwise."""
+    """If a chat ends with an assistant message, continue that message instead of starting a new
+    one. A request can override this."""
     mask_token: Annotated[int | None, Field(ge=0)] = None
-    """The id of the mask token, for a conversion that has it wrong."""
+    """Override the id of the mask token. Use it if the GGUF file has a wrong one, or none."""
     shift_logits: bool | None = None
-    """Whether a row predicts the slot after it, for a conversion that has it wrong."""
+    """Override whether the logits at each position predict the next position's token (on) or its
+    own (off). Use it if the GGUF file has this wrong."""
     max_tokens: Annotated[int | None, Also("-n --n-predict --predict"), Field(le=MOST_TOKENS)] = (
         None
     )
-    """The output limit of a request that sets none. Unset is 256 for a masked model; any
-    other writes until it ends or its context does."""
+    """The most tokens to generate for a request that sets no limit of its own. By default, masked
+    models and the starter model stop at 256 tokens unless asked for more. Other models generate
+    until an end token or the end of their context."""
     raw: Annotated[bool, Also("-sp --special")] = False
-    """Leave thoughts and markers in the reply's text."""
+    """Leave the model's reasoning and its special tokens in the reply's text."""
     reasoning: Annotated[Literal["on", "off", "auto"], Also("-rea", env="LLAMA_ARG_REASONING")] = (
         "auto"
     )
-    """Whether the model thinks, unless a request says. `auto` leaves it to the chat template."""
+    """Whether the model reasons before it answers. `auto` leaves that to the chat template. A
+    request can override this."""
     reasoning_format: Annotated[
         Literal["auto", "deepseek", "deepseek-legacy", "none"], Also(env="LLAMA_ARG_THINK")
     ] = "auto"
-    """Where thoughts go: to `reasoning_content` (`auto`, `deepseek`), into the content with their
-    markers (`none`), or to both, in `<think>` tags (`deepseek-legacy`)."""
+    """Where the model's reasoning is returned. `auto` and `deepseek` put it in `reasoning_content`.
+    `none` leaves it in `content`, with the model's own markers. `deepseek-legacy` puts it in both,
+    with `<think>` tags in `content`."""
     reasoning_budget: Annotated[int, Also(env="LLAMA_ARG_THINK_BUDGET"), Field(ge=-1)] = -1
-    """End a thought after this many tokens. -1 is no limit."""
+    """End the model's reasoning after this many tokens. -1 means no limit."""
     reasoning_budget_message: Annotated[str, Also(env="LLAMA_ARG_THINK_BUDGET_MESSAGE")] = ""
-    """Text that is added to a thought when the budget ends it."""
+    """Text to append to the reasoning when `--reasoning-budget` cuts it short."""

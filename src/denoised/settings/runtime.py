@@ -17,16 +17,19 @@ class RuntimeOptions(Options):
     """Devices"""
 
     backend: Literal["auto", "graph", "llama"] = "auto"
-    """`graph` is ours and fast; `llama` is llama.cpp's own, for masked models only."""
+    """What runs the model. `graph` is denoised's own, faster implementation on ggml. `llama` is
+    llama.cpp's, and runs masked models only. `auto` uses `graph` if it supports the file."""
     n_gpu_layers: Annotated[
         Annotated[int, Field(ge=-1)] | Literal["auto", "all"],
         Also("-ngl --gpu-layers", env="LLAMA_ARG_N_GPU_LAYERS", metavar="N|auto|all"),
     ] = 99
-    """How many layers go to GPUs; the head counts as one. `auto` is as many as the budget holds."""
+    """The number of layers to offload to GPUs. The output layer counts as one. `auto` offloads as
+    many as fit in the memory budget."""
     device: Annotated[list[str], Also("-dev", env="LLAMA_ARG_DEVICE", metavar="A,B"), LISTED] = (
         Field(default_factory=list)
     )
-    """The GPUs to use, by name, or `none`. Unset is all."""
+    """The GPUs to use, by the names that `--list-devices` prints, or `none` for the CPU only. The
+    default is all GPUs."""
     require_gpu: bool = False
     """Refuse to start without a GPU, rather than run a hundred times slower."""
     list_devices: bool = False
@@ -34,7 +37,7 @@ class RuntimeOptions(Options):
     split_mode: Annotated[Literal["none", "layer"], Also("-sm", env="LLAMA_ARG_SPLIT_MODE")] = (
         "layer"
     )
-    """Share the layers among the GPUs, or with `none` use only `--main-gpu`."""
+    """`layer` splits the model's layers across the GPUs. `none` uses only `--main-gpu`."""
     main_gpu: Annotated[int, Also("-mg", env="LLAMA_ARG_MAIN_GPU"), Field(ge=0)] = 0
     """The index of the one GPU that `--split-mode none` uses."""
     tensor_split: Annotated[
@@ -42,35 +45,41 @@ class RuntimeOptions(Options):
         Also("-ts", env="LLAMA_ARG_TENSOR_SPLIT", metavar="X,Y"),
         LISTED,
     ] = Field(default_factory=list)
-    """Each GPU's share of the layers. Unset goes by their free memory."""
+    """The proportion of the layers to put on each GPU, such as `3,1`. By default they are split in
+    proportion to each GPU's free memory."""
     rpc: Annotated[list[str], Also(env="LLAMA_ARG_RPC", metavar="HOST:PORT,..."), LISTED] = Field(
         default_factory=list
     )
-    """`ggml-rpc-server`s to use as GPUs, in a build that has ggml's RPC back end."""
+    """Use these `ggml-rpc-server` instances as GPUs. This needs a build with ggml's RPC back
+    end."""
     cpu_moe: Annotated[bool, Also("-cmoe")] = False
-    """Keep all experts in host memory, for a GPU that cannot hold the whole model."""
+    """Keep all mixture-of-experts (MoE) expert weights in host memory. Use it if the GPU cannot
+    hold the whole model."""
     n_cpu_moe: Annotated[int, Also("-ncmoe"), Field(ge=0)] = 0
-    """Keep the experts of this many first layers in host memory."""
+    """Keep the MoE expert weights of the first N layers in host memory."""
     op_offload: bool = True
-    """Upload the weights that are in host memory for each step of 32 rows or more, so that the GPU
-    computes with them. Off computes with them on the CPU."""
+    """For each batch of 32 tokens or more, upload the weights that are in host memory and compute
+    with them on the GPU. When off, the CPU computes with those weights."""
     threads: Annotated[int, Also("-t", env="LLAMA_ARG_THREADS"), Field(ge=-1, le=1024)] = 0
-    """The most threads that compute on the CPU. Fewer run while other programs keep cores busy.
-    0 is one for each performance core, within the cgroup's quota."""
+    """The most CPU threads to compute with. Fewer are used while other programs keep cores busy. 0
+    uses one per performance core, within the cgroup's CPU quota."""
     flash_attn: Annotated[
         Literal["on", "off", "auto"],
         Also("-fa", env="LLAMA_ARG_FLASH_ATTN"),
         BeforeValidator(_on_or_off),
     ] = "auto"
-    """Flash attention. `auto` uses it where the device has it."""
+    """Whether to use flash attention. `auto` uses it on devices that support it."""
     cpu_kernels: Literal["auto", "avx512", "avx2", "ggml"] = "auto"
-    """The CPU's kernels for quantised weights. `auto` is the fastest of ours that the processor
-    has, and `ggml` turns ours off."""
+    """Which CPU kernels multiply quantised weights. `auto` picks the fastest of denoised's own
+    kernels that this processor supports. `ggml` uses only ggml's kernels."""
     repack: Annotated[bool | None, Also(off="-nr")] = None
-    """Copy weights in host memory into the layout that the CPU multiplies fastest. Unset does so
-    where that is faster. Off serves them from the mapped file, unpinned, with ggml's kernels."""
+    """Repack the weights in host memory into the layout that the CPU multiplies fastest. By default
+    this is done wherever it is faster. When off, they are read from the memory-mapped file, are not
+    pinned, and use ggml's kernels."""
     load_timeout: Annotated[float, Field(gt=0)] = 600
-    """Seconds that a loading engine may go without progress before it counts as hung. Reading from
-    a disk and taking memory are progress, so a large model needs no more."""
+    """Seconds that loading may go without progress before the engine process counts as hung.
+    Reading from disk and allocating memory count as progress, so a large model does not need a
+    longer timeout."""
     step_timeout: Annotated[float, Field(gt=0)] = 600
-    """Seconds that one step may take before the engine counts as hung, and is restarted."""
+    """Seconds that one decoding step may take before the engine process counts as hung, and is
+    restarted."""

@@ -28,27 +28,30 @@ class HttpOptions(Options):
     api_prefix: Annotated[
         str, Also(env="LLAMA_ARG_API_PREFIX", metavar="/PATH"), Field(pattern=r"^(/[\w.~-]+)*/?$")
     ] = ""
-    """Serve every route under this path too."""
+    """Also serve every route under this URL prefix."""
     http_worker_threads: Annotated[int, Also("--threads-http"), Field(ge=0, le=1024)] = 0
-    """Threads for tokenising and other blocking work. 0 is 4."""
+    """The number of threads for tokenising and other blocking work. 0 uses 4 threads."""
     playground: Annotated[bool, Also("--webui --ui", off="--no-webui --no-ui")] = True
-    """Serve the page at `/`."""
+    """Serve the playground, a web UI, at `/`."""
     streaming: bool = True
-    """When off, a request with `stream` gets a 400."""
+    """Allow streamed replies. When off, a request that sets `stream` gets HTTP 400."""
     stream_chunk_chars: int = CHUNK_CHARS
     """The most characters in one chunk of a stream."""
     sse_ping_interval: Annotated[float, Field(gt=0)] = 10
-    """Seconds between a stream's keep-alive comments. After three, it gets an empty chunk."""
+    """Seconds between the SSE comments that keep a silent stream alive. After three comments, the
+    server sends an empty chunk."""
     client_timeout: Annotated[float, Also("-to --timeout"), Field(gt=0)] = 60
-    """Seconds that a client has to send a whole request, or to take what we have written."""
+    """Seconds that a client has to send its whole request, or to read output that the server has
+    sent it."""
     keep_alive_timeout: Annotated[int, Field(ge=1)] = 75
-    """Seconds that an idle connection stays open. Keep it above your proxy's."""
+    """Seconds that an idle connection stays open. Keep it longer than the idle timeout of any proxy
+    in front of the server."""
     drain_timeout: Annotated[float, Field(ge=0)] = 30
     """Seconds that running requests get to finish after SIGTERM or Ctrl-C."""
     ssl_cert_file: Annotated[Path | None, Also(env="LLAMA_ARG_SSL_CERT_FILE")] = None
     """Serve HTTPS with this PEM certificate."""
     ssl_key_file: Annotated[Path | None, Also(env="LLAMA_ARG_SSL_KEY_FILE")] = None
-    """Its private key, unless the certificate's file holds it."""
+    """The private key for `--ssl-cert-file`. It is not needed if that file also holds the key."""
 
     @property
     def on_loopback(self) -> bool:
@@ -61,44 +64,48 @@ class AccessOptions(Options):
     api_key: Annotated[list[str], Also(env="LLAMA_API_KEY", metavar="KEY,..."), LISTED] = Field(
         default_factory=list, repr=False
     )
-    """Keys that clients must send. Other users of the host can read a flag, so prefer a file."""
+    """Require clients to send one of these API keys. Other users of this machine can see command
+    lines, so prefer `--api-key-file`."""
     api_key_file: Annotated[Path | None, Also(env="LLAMA_ARG_API_KEY_FILE")] = None
-    """A key on each line, and after a space the label that audit records give it."""
+    """Read API keys from this file, one per line. A key may be followed by a space and a label,
+    which identifies it in audit records."""
     cors_origin: Annotated[list[str], Also("--cors-origins", metavar="URL,..."), LISTED] = Field(
         default_factory=list
     )
-    """Origins whose pages may call the server, or `*`."""
+    """Allow browser requests (CORS) from these origins, or from any with `*`."""
     allowed_host: Annotated[list[str], Also(metavar="NAME,..."), LISTED] = Field(
         default_factory=list
     )
-    """Names in the Host header that a server on loopback answers to, such as a proxy's."""
+    """Extra names to accept in the Host header when the server listens on a loopback address, such
+    as the name of a reverse proxy."""
     public_metrics: bool = False
-    """Let `/metrics` be read without a key."""
+    """Allow `/metrics` to be read without an API key."""
     metrics: bool = True
-    """Accepted, and changes nothing: `/metrics` is always on."""
+    """Has no effect, and is accepted for compatibility: `/metrics` is always served."""
 
 
 class LogOptions(Options):
     """Logs"""
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """How much the server says on stderr. `debug` includes llama.cpp's own lines."""
+    """How much the server logs to stderr. `debug` includes llama.cpp's own log."""
     log_raw: bool = False
-    """Write each reply, markers included, to stderr. Nothing else ever logs users' text."""
+    """Log the text of each reply, with its special tokens, to stderr. No other option ever logs
+    users' text."""
     audit: bool = True
-    """Write audit records."""
+    """Write audit records: JSON lines that describe each request."""
     audit_full: Annotated[bool, Also("--audit-verbose", off="--audit-summary --audit-compact")] = (
         False
     )
-    """Write the long form of audit records."""
+    """Write full audit records instead of the shorter summaries."""
     audit_memory_pressure: bool = True
-    """Add readings of memory to each record of the long form."""
+    """Add memory readings to each audit record when `--audit-full` is on."""
     audit_log: Path | None = None
     """Append audit records to this file. They also go to stderr, unless that is a terminal."""
     kv_events: Annotated[str | None, Also(metavar="ENDPOINT")] = None
-    """Publish the prompt cache's events on this ZeroMQ endpoint, such as `tcp://*:5557`. They hold
-    the prompts' token ids. It needs the `events` extra."""
+    """Publish the prompt cache's KV events on this ZeroMQ endpoint, such as `tcp://*:5557`. The
+    events contain the prompts' token ids. This needs the package's `events` extra."""
     kv_events_topic: str = ""
-    """Their topic."""
+    """The ZeroMQ topic on which `--kv-events` publishes."""
     kv_events_replay: Annotated[str | None, Also(metavar="ENDPOINT")] = None
-    """Listen here for subscribers that ask for events which they have missed."""
+    """A ZeroMQ endpoint at which subscribers can ask for KV events that they missed."""

@@ -56,7 +56,7 @@ def load_settings(from_flags: Mapping[str, Any], environment: Mapping[str, str])
     if settings.kv_events_replay and not settings.kv_events:
         raise StartupError("--kv-events-replay needs --kv-events too")
     if settings.context_pool_strict and settings.context_pool_size == 0:
-        raise StartupError("--context-pool-strict needs a pool; raise --context-pool-size")
+        raise StartupError("--context-pool-strict needs a pool; set --context-pool-size above 0")
     return settings
 
 
@@ -110,15 +110,18 @@ def _from_file(path: Path) -> Source:
     try:
         data = tomllib.loads(read_text(path, "--config"))
     except tomllib.TOMLDecodeError as error:
-        advice = "put texts in 'single quotes', and write one `key = value` a line"
+        advice = "put strings in 'single quotes', and write one `key = value` per line"
         raise StartupError(f"{path} is not TOML: {error}; {advice}") from None
     if tables := [key for key, value in data.items() if isinstance(value, dict)]:
-        advice = "remove that line, as keys are flat"
+        advice = "remove that line, as all keys go at the top level of the file"
         raise StartupError(f"{path} has the table [{tables[0]}]; {advice}")
     options = options_named(data, str(path))
     source = {name: (value, f"{name} in {path}") for name, value in options.items()}
     if "config" in source:
-        raise StartupError(f"{path} names another file with config; put all keys in one")
+        raise StartupError(
+            f"{path} sets config, but one config file cannot include another; "
+            "put all keys in one file"
+        )
     # TOML has types, so "8081" and `true` are not taken for numbers.
     try:
         Settings.model_validate_json(json.dumps(options, default=str), strict=True)

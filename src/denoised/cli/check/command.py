@@ -77,7 +77,7 @@ def check_model(settings: Settings) -> bool:
     plain = trial(n_gpu_layers=0, flash_attn="off", repack=False).logits
     advice = "-fa off, then --cpu-kernels ggml, then --no-repack or --cpu-moe, then -ngl 0"
     verdicts.append(
-        _compare("the plain CPU path with ggml's kernels", ours.logits, plain, tolerance, advice)
+        _compare("a CPU-only run with ggml's kernels", ours.logits, plain, tolerance, advice)
     )
     if model.family.known_to_llama and ours.backend == "graph":
         theirs = trial(backend="llama").logits
@@ -88,18 +88,18 @@ def check_model(settings: Settings) -> bool:
 
 def _describe(trial: Trial, settings: Settings) -> list[bool]:
     layers = ", ".join(f"{count} on {name}" for name, count in trial.layers.items())
-    _say(f"Back end: {trial.backend}. Layers, with the head: {layers}")
-    _say(f"CPU kernels: {'ggml' if trial.kernels == 'ggml' else f'ours, for {trial.kernels}'}")
-    _say(f"A step with {ROWS} rows of logits: {1000 * trial.step_seconds:.1f} ms")
+    _say(f"Back end: {trial.backend}. Layers, counting the output layer: {layers}")
+    _say(f"CPU kernels: {'ggml' if trial.kernels == 'ggml' else f'denoised, for {trial.kernels}'}")
+    _say(f"Time for one step with logits for {ROWS} tokens: {1000 * trial.step_seconds:.1f} ms")
     _say(f"Operations that fall back to the CPU: {', '.join(trial.declined) or 'none'}")
     verdicts = []
     for name, predicted in trial.predicted.items():
         taken, margin = trial.taken[name], settings.memory_safety_margin_mb * MIB
-        line = f"Memory on {name}: predicted {predicted / MIB:.0f} MiB, took {taken / MIB:.0f} MiB"
+        line = f"Memory on {name}: predicted {predicted / MIB:.0f} MiB, used {taken / MIB:.0f} MiB"
         # The server measures a GPU's own libraries at warm-up, and reserves that too.
         allowed = predicted + margin * (1 if name == HOST else 2)
         verdicts.append(_verdict(line, taken <= allowed, "a larger --memory-safety-margin-mb"))
-    line = f"Sampling against NumPy: off by {trial.sampling_error:.1e}"
+    line = f"Sampler against a NumPy reference: differs by {trial.sampling_error:.1e}"
     advice = "--backend llama or -ngl 0, or download the file again"
     return [*verdicts, _verdict(line, trial.sampling_error < _SAMPLING_TOLERANCE, advice)]
 
@@ -108,8 +108,8 @@ def _compare(name: str, ours: Floats, theirs: Floats, tolerance: float, advice: 
     errors = (ours - theirs).std(axis=1) / theirs.std(axis=1)
     same = (ours.argmax(axis=1) == theirs.argmax(axis=1)).mean()
     line = (
-        f"Logits against {name}: median error {np.median(errors):.3f} (at most {tolerance}), "
-        f"worst {errors.max():.3f}, same best token in {same:.0%}"
+        f"Logits against {name}: median relative error {np.median(errors):.3f} "
+        f"(limit {tolerance}), worst {errors.max():.3f}, same top token at {same:.0%} of positions"
     )
     return _verdict(line, bool(np.median(errors) <= tolerance), advice)
 

@@ -19,18 +19,18 @@ Json = dict[str, Any]
 
 _COLUMNS = {
     "weights": "Weights",
-    "contexts": "Contexts",
-    "scratch": "Compute",
-    "margin": "Margin",
+    "contexts": "KV cache",
+    "scratch": "Compute buffer",
+    "margin": "Safety margin",
     "needed": "Needed",
     "available": "Available",
 }
 _PCIE_BYTES_A_SECOND = 25e9  # the best that PCIe 4.0 x16 gives
 _LIMITS = {
-    "concurrency": "--max-concurrent allows no more",
-    "context_pool": "one in each warm context; -np asks for more",
-    "memory_limit": "memory holds no more",
-    "free_memory": "free memory holds no more",
+    "concurrency": "the limit set by --max-concurrent",
+    "context_pool": "one per warm context; raise -np for more",
+    "memory_limit": "no more fit within the memory limit",
+    "free_memory": "no more fit in the memory that is free now",
 }
 
 
@@ -98,7 +98,7 @@ def _text(found: Json) -> str:
         [each["name"], each["layers"], *(round(each[f"{key}_bytes"] / MIB) for key in _COLUMNS)]
         for each in found["devices"]
     )
-    heading = printable(f"{found['model']} ({found['architecture']}), in MiB:")
+    heading = printable(f"Memory for {found['model']} ({found['architecture']}), in MiB:")
     devices = table(["Device", "Layers", *_COLUMNS.values()], rows)
     return f"{heading}\n\n{devices}\n\n{_verdict(found)}"
 
@@ -107,19 +107,23 @@ def _verdict(found: Json) -> str:
     if not found["fits"]:
         remedies = found["remedies"]
         if not remedies:
-            return "It does not fit. It needs more memory, or a smaller quant (-hf NAME:QUANT)."
+            return (
+                "The model does not fit. "
+                "It needs more memory, or a smaller quantisation (-hf NAME:QUANT)."
+            )
         ways = [f"  {each['flags']}  ({_gives(each)})" for each in remedies]
-        heading = "It does not fit. It would with any one of these lines:"
+        heading = "The model does not fit. It would fit with the flags on any one of these lines:"
         return "\n".join([heading, *ways, *_about_uploads(remedies)])
     count, reason = found["concurrency"], _LIMITS[found["binding_limit"]]
     if count < (found["concurrency_asked"] or 0):
-        reason = f"not the {found['concurrency_asked']} asked for; -c makes each context smaller"
+        reason = f"you asked for {found['concurrency_asked']}; lower -c to fit more contexts"
     lines = [
-        f"It fits. Requests at once: {count} ({reason}).",
-        f"Warm contexts: {found['context_pool_size']} of {found['context_pool_n_ctx']} tokens.",
+        f"The model fits. Concurrent requests: {count} ({reason}).",
+        f"Warm contexts (allocated at start-up and reused): {found['context_pool_size']}, "
+        f"of {found['context_pool_n_ctx']} tokens each.",
     ]
     if found["uploaded_bytes_per_step"]:
-        lines.append(f"Offloading is slow: {_upload(found)}.")
+        lines.append(f"Some weights stay in host memory, which is slow: {_upload(found)}.")
     return "\n".join([*lines, *_about_uploads([found])])
 
 
@@ -137,5 +141,6 @@ def _about_uploads(plans: list[Json]) -> list[str]:
     if not any(each["uploaded_bytes_per_step"] for each in plans):
         return []
     return [
-        "That is at the best speed of PCIe 4.0 x16. --no-op-offload computes on the CPU instead."
+        "Upload times assume the best speed of PCIe 4.0 x16. "
+        "With --no-op-offload, the CPU computes with those weights instead."
     ]

@@ -161,11 +161,16 @@ class Engine:
         except EngineLost as lost:
             advice = "check the free memory, or try -ngl 0 or --backend llama"
             if "no kernel image" in lost.message:  # CUDA has no other sign for it
-                advice = "this build has no code for the card; add that to CMAKE_CUDA_ARCHITECTURES"
+                advice = (
+                    "this build has no code for the card; rebuild llama-cpp-python with "
+                    "the GPU's compute capability in CMAKE_CUDA_ARCHITECTURES"
+                )
             raise StartupError(f"{lost} while loading; {advice}") from None
         if isinstance(message, kind):
             return message
         if isinstance(message, Refused) and isinstance(message.error, StartupError):
             raise message.error
         reason = message.error if isinstance(message, Refused) else message
-        raise StartupError(f"cannot load the model: {reason}; try a lower -ngl or a smaller pool")
+        raise StartupError(
+            f"cannot load the model: {reason}; try a lower -ngl, --context-pool-size or -c"
+        )

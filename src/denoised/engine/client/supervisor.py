@@ -52,8 +52,8 @@ class Supervisor:
             self._failures += 1
             if self._failures >= MOST_FAILURES:
                 raise StartupError(
-                    f"giving up after {MOST_FAILURES} failures in a row, the last: {reason}; "
-                    "run denoised check with the same options"
+                    f"giving up after {MOST_FAILURES} failures in a row of the engine process; "
+                    f"the last was: {reason}; run denoised check with the same options"
                 )
             pause = _FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1)
             log.error(f"{reason}; starting the engine again in {pause:g} s")

@@ -107,7 +107,9 @@ def _start(
         indexed.result()
     pool = ContextPool(backend, load)
     for operation in backend.declined_operations():
-        log.warning(f"no GPU in use can do {operation}, so it falls back to the CPU")
+        log.warning(
+            f"no GPU in use supports the operation {operation}, so it falls back to the CPU"
+        )
     send(Ready(_unreported(footprint, load, before, backend.placement.readings())))
     return load, pool
 
