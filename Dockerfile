@@ -5,12 +5,11 @@ ARG CUDA_VERSION=12.8.1
 FROM ubuntu:24.04 AS cpu-build
 WORKDIR /src
 COPY scripts/image scripts/image
-RUN scripts/image/install-packages build-essential g++-14 python3-venv
+RUN scripts/image/install-packages build-essential g++-14 git python3-venv
 COPY pyproject.toml ./
 RUN scripts/image/build-llama /opt/denoised
-COPY README.md LICENSE ./
-COPY scripts/build_hook.py scripts/
-COPY src src
+# With .git, if there is one, which gives the version.
+COPY . .
 RUN /opt/denoised/bin/pip install --no-cache-dir .
 
 FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS cuda-build
@@ -18,13 +17,12 @@ FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS cuda-build
 ARG CUDA_ARCHITECTURES="75;80;86;89;90;120a"
 WORKDIR /src
 COPY scripts/image scripts/image
-RUN scripts/image/install-packages build-essential g++-14 python3-venv
+RUN scripts/image/install-packages build-essential g++-14 git python3-venv
 COPY pyproject.toml ./
 RUN CMAKE_ARGS="-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}" \
     scripts/image/build-llama /opt/denoised
-COPY README.md LICENSE ./
-COPY scripts/build_hook.py scripts/
-COPY src src
+# With .git, if there is one, which gives the version.
+COPY . .
 RUN /opt/denoised/bin/pip install --no-cache-dir .
 
 FROM nvidia/cuda:${CUDA_VERSION}-runtime-ubuntu24.04 AS cuda

@@ -3,5 +3,7 @@
 The interface is the command, the HTTP routes and `denoised.replicas.build`. All else is private.
 """
 
+from denoised._version import find_version as _find_version
+
 __all__ = ["__version__"]
-__version__ = "0.1.0"
+__version__ = _find_version()

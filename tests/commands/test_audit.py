@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import subprocess
 import tracemalloc
 
@@ -50,9 +51,9 @@ def digest_of(folder, data):
 
 def test_our_log_and_our_stderr_tell_the_same(ours):
     found = json.loads(run_command("audit", ours.log_path, "--json").stdout)
-    assert found["outcomes"] == {"length": 2, "refused": 1, "cancelled": 1, "never_closed": 1}
+    assert found["outcomes"] == {"length": 2, "refused": 1, "cancelled": 1, "open": 1}
     assert (found["refusals"], found["output_tokens"]) == ({"context_length_exceeded": 1}, 12)
-    assert [each["request_id"] for each in found["never_closed"]] == [5]
+    assert [each["request_id"] for each in found["open"]] == [5]
     slowest = max(each["timing_s"]["total"] for each in ours.records("generation_complete"))
     assert (
         found["slowest"][0]["latency_s"]
@@ -120,11 +121,21 @@ def test_skipped_lines_are_counted_and_cost_no_record(tmp_path, data, damaged, o
     assert digest_of(tmp_path, data) == expected
 
 
+def test_a_request_never_closed_only_if_its_server_has_started_again(tmp_path, ours):
+    (later := tmp_path / "later").write_text(
+        re.sub(r'"timestamp":"\d+', '"timestamp":"2999', START)
+    )
+    assert digest(ours.audit_path)["never_closed"] == []
+    for found in (digest(ours.audit_path, later), digest(later, ours.audit_path)):
+        assert ([each["request_id"] for each in found["never_closed"]], found["open"]) == ([5], [])
+
+
 def test_an_id_that_comes_back_after_a_restart_is_another_request(tmp_path):
-    found = digest_of(tmp_path, START + BEGIN + ADMITTED + OLD)
+    later = re.sub(r'"timestamp":"\d+', '"timestamp":"2999', OLD)
+    found = digest_of(tmp_path, START + BEGIN + ADMITTED + later)
     assert found["outcomes"] == {"completed": 1, "refused": 1, "never_closed": 1}
     told = run_command("audit", tmp_path / "log", "--request", 1).stdout
-    assert (told.count("Request 1"), told.count("never closed")) == (2, 1)
+    assert (told.count("Request 1"), told.count("no closing record")) == (2, 1)
 
 
 def test_rotated_files_may_be_named_in_any_order(tmp_path):
@@ -161,5 +172,5 @@ def test_percentiles_and_memory_with_many_requests(tmp_path, monkeypatch):
     found, peak = digest(path), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found["latency_s"] == {"p50": 5, "p90": 9, "p99": 9.9, "max": 10}
-    assert found["outcomes"] == {"completed": 10_000, "never_closed": 10_000}
+    assert found["outcomes"] == {"completed": 10_000, "open": 10_000}
     assert peak < path.stat().st_size / 10

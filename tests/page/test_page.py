@@ -1,63 +1,19 @@
 """The page, in Chromium, against real servers."""
 
 import json
+import re
 import subprocess
 import threading
 
 import pytest
 from playwright.sync_api import expect
 
-from scripts.support.browser import chromium
 from scripts.support.cases import CASES
 from scripts.support.server import environment
 from tests.support.hub import hub_environment, stand_in_hub
+from tests.support.page import choose, finished, say
 
 MARKUP = "<img src=x onerror=alert(1)><b>it's</b>"
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as found:
-        yield found or pytest.skip("there is no Chromium; run scripts/fetch-browser")
-
-
-@pytest.fixture
-def visit(browser):
-    """A page may raise nothing, break no policy, and ask no other host."""
-    contexts, faults = [], []
-
-    def open_page(server, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda said: "Policy" in said.text and faults.append(said.text))
-        page.on("request", lambda sent: sent.url.startswith(server.url) or faults.append(sent.url))
-        page.goto(server.url)
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert not faults
-
-
-def say(page, text):
-    page.get_by_label("Message", exact=True).fill(text)
-    page.keyboard.press("Enter")
-    return page.locator("#turns .reply").last
-
-
-def finished(reply):
-    expect(reply.locator(".state")).to_contain_text("tokens a second")
-    return reply.locator(".answer").text_content()
-
-
-def choose(page, **settings):
-    page.locator("#settings summary").click()
-    for name, value in settings.items():
-        field = page.locator(f"[name={name}]")
-        (field.select_option if isinstance(value, str) else field.fill)(str(value))
 
 
 def test_a_chat_by_keyboard_alone_keeps_its_turns(visit, toy):
@@ -96,7 +52,7 @@ def test_thinking_is_folded_away(visit, toy):
 
 def test_markup_stays_text_and_the_curl_command_runs(visit, serve):
     page = visit(serve("--alias", MARKUP), permissions=["clipboard-read", "clipboard-write"])
-    page.get_by_text("JSON schema").click()
+    page.locator("#schema-box summary").click()
     page.locator("#schema").fill("{")
     expect(say(page, MARKUP)).to_contain_text("the schema is not JSON")
     page.locator("#schema").fill(json.dumps({"const": MARKUP}))
@@ -127,7 +83,8 @@ def test_queued_refused_stopped_and_failed_in_plain_words(visit, serve):
         other.get_by_role("tab", name="Status").click()
         expect(other.locator("#requests tbody tr")).to_contain_text(["Running", "Waits for"])
         expect(other.locator("#devices")).to_contain_text("Warm contexts")
-        expect(other.locator("#throughput")).to_contain_text("tokens a second")
+        expect(other.locator("#context-counts")).to_have_text("Warm contexts in use: 1 of 1.")
+        expect(other.locator("#throughput")).to_contain_text(re.compile(r"^(?!0\.0)[\d.]+ tokens"))
         page.get_by_role("button", name="Stop").click()
         expect(waiting).to_contain_text("Stopped")
         server.wait_for_memory(queued_requests=0)

@@ -4,7 +4,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from scripts.support.server import run_command
+from scripts.support.server import run_command, wait_until
+from tests.support.rpc import free_port
 
 
 def bench(tmp_path, *flags):
@@ -88,3 +89,13 @@ def test_a_file_gives_the_prompts(tmp_path, tiny):
     flags = "--url", tiny.url, "--concurrency", 1, "-n", 2, "--prompt-column", "text"
     _, (found,) = bench(tmp_path, *flags, "--prompts", path)
     assert found["prompt_tokens"] == sum(lengths) / 2
+
+
+def test_a_port_names_a_running_server_or_is_where_its_own_listens(tiny, tiny_file):
+    flags, port = ("--concurrency", 1, "--requests", 1, "-n", 2), free_port()
+    before = len(tiny.records("request_begin"))
+    assert run_command("bench", "--port", tiny.url.rpartition(":")[2], *flags).returncode == 0
+    wait_until(lambda: len(tiny.records("request_begin")) == before + 2)
+    own = run_command("bench", "--port", port, "-m", tiny_file, *flags)
+    assert own.returncode == 0 and f"ready at http://127.0.0.1:{port}" in own.stderr
+    assert "--url and --port" in run_command("bench", "--port", port, "--url", tiny.url).stderr

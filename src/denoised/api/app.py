@@ -121,7 +121,8 @@ def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
     app.add_middleware(RequestIds)
     if on_terminal():
         app.add_middleware(
-            Console, quiet={*page, "/health", "/v1/health", "/livez", "/memory", "/metrics"}
+            Console,
+            quiet={*page, "/health", "/v1/health", "/livez", "/memory", "/metrics", "/props"},
         )
     if settings.api_prefix:
         app.add_middleware(Prefix, settings.api_prefix)
@@ -186,6 +187,7 @@ def _add_readings(app: FastAPI, document: Document, service: Service) -> None:
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
+        service.recorder.count_running()
         return Response(service.metrics(), media_type=CONTENT_TYPE)
 
     @app.get(

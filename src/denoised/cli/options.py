@@ -22,7 +22,8 @@ class ClientOptions(Options):
 
     url: Annotated[str | None, Also(metavar="URL"), Field(pattern=r"^https?://[^\s/]")] = None
     """A running server, with or without `/v1`. `--api-key` and `--alias` then give its key and the
-    model's name. Unset starts a server with the options of `serve`."""
+    model's name. Unset uses a server that is running at `--port`, if you give that and name no
+    model, and otherwise starts one with the options of `serve`."""
     extra_body: Annotated[Json[dict[str, Any]] | None, Also(metavar="JSON")] = None
     """More fields for each request."""
     prompt_column: Annotated[str | None, Also(metavar="NAME")] = None
@@ -107,7 +108,7 @@ def _moment(text: Any) -> datetime:
 
 
 class AuditOptions(Options):
-    """The digest"""
+    """The report"""
 
     since: Annotated[datetime | None, Also(metavar="TIME"), BeforeValidator(_moment)] = None
     """Leave out earlier records: an age such as 2h, or a time such as 2026-12-24T18:00, which is

@@ -9,7 +9,20 @@ export class Refusal extends Error {
     super(error?.message ?? `the server answered ${status}`);
     this.status = status;
     this.code = error?.code;
+    this.param = error?.param;
   }
+}
+
+/** What the user entered cannot be sent. */
+export class Mistake extends Error {}
+
+/** Parses JSON so that it is sent again with the same numbers. JavaScript rounds those over 2^53. */
+export function parseExactly(text) {
+  return JSON.parse(text, (_, value, context) => {
+    if (typeof value !== "number" || Math.abs(value) <= Number.MAX_SAFE_INTEGER) return value;
+    if (!JSON.rawJSON) throw new Mistake("this browser would round so large a number.");
+    return JSON.rawJSON(context.source);
+  });
 }
 
 export const hasKey = () => Boolean(sessionStorage.getItem(KEY));
@@ -65,10 +78,31 @@ const PLAIN_WORDS = {
   invalid_api_key: "Refused: the server needs an API key.",
   queue_full: "Refused: the queue is full. Try again soon.",
   queue_timeout: "Refused: it waited too long in the queue. Try again soon.",
+  context_length_exceeded: "Refused: this is too long for the model. Shorten it, or start a new chat.",
+};
+// What the page calls each of the API's fields.
+const LABELS = {
+  max_tokens: "Max tokens",
+  messages: "Message",
+  preset: "Preset",
+  prompt: "Before the hole",
+  reasoning_effort: "Thinking",
+  response_format: "JSON schema",
+  seed: "Seed",
+  suffix: "After the hole",
+  temperature: "Temperature",
 };
 
+function withLabels({ message, param }) {
+  const label = LABELS[param?.match(/^\w+/)?.[0]];
+  const text = label && message.startsWith(`${param}: `) ? label + message.slice(param.length) : message;
+  return text.replace(", or turn strict off", "").replaceAll("max_tokens", LABELS.max_tokens);
+}
+
 export function inPlainWords(error) {
+  if (error instanceof Mistake) return `Not sent: ${error.message}`;
+  if (error.name === "TimeoutError") return "The server is not answering.";
   if (!(error instanceof Refusal)) return "Failed: the server cannot be reached.";
   const refused = error.status >= 400 && error.status < 500;
-  return PLAIN_WORDS[error.code] ?? `${refused ? "Refused" : "Failed"}: ${error.message}`;
+  return PLAIN_WORDS[error.code] ?? `${refused ? "Refused" : "Failed"}: ${withLabels(error)}`;
 }

@@ -1,36 +1,33 @@
 import { byId, element } from "./dom.js";
-import { onSubmit, settings } from "./forms.js";
+import { onSingleClick, onSubmit } from "./forms.js";
 import { Reply } from "./reply.js";
+import { responseFormat, settings } from "./settings.js";
 
 const form = byId("chat-form");
 const message = byId("message");
 let history = [];
 
-function responseFormat() {
-  const text = byId("schema").value.trim();
-  if (!text) return {};
-  const json_schema = { name: "reply", schema: JSON.parse(text) };
-  return { response_format: { type: "json_schema", json_schema } };
-}
-
+/** The model gets the conversation that is on the screen. A turn that it does not get says so. */
 async function send(signal) {
   const [chat, asked] = [history, { role: "user", content: message.value }];
+  const turn = element("div", "turn", element("p", "said text", asked.content));
   byId("welcome").hidden = true;
-  byId("turns").append(element("p", "said text", asked.content));
-  const reply = new Reply(byId("turns"));
-  let format;
-  try {
-    format = responseFormat();
-  } catch (error) {
-    byId("schema-box").open = true;
-    return reply.tell(`Not sent: the schema is not JSON. ${error.message}`, true);
-  }
+  byId("turns").append(turn);
   message.value = "";
-  scrollTo(0, document.documentElement.scrollHeight);
-  const body = { messages: [...chat, asked], ...settings(), ...format };
+  const reply = new Reply(turn);
+  const body = () => ({ messages: [...chat, asked], ...settings(), ...responseFormat() });
   const content = await reply.run("v1/chat/completions", body, signal);
-  if (content !== null) chat.push(asked, { role: "assistant", content });
-  else if (!signal.aborted) message.value ||= asked.content; // so that it can be sent again
+  if (content === null) {
+    turn.classList.add("left-out");
+    reply.note("This turn is left out of the conversation, so the model will not see it.");
+    message.value ||= asked.content; // so that it can be sent again
+  } else if (content) {
+    chat.push(asked, { role: "assistant", content });
+  } else {
+    chat.push(asked);
+    const reason = reply.hasThought ? "It ended while it was still thinking" : "There is no answer";
+    reply.note(`${reason}, so the model will see only your message.`);
+  }
 }
 
 export function startChat() {
@@ -47,11 +44,11 @@ export function startChat() {
       form.requestSubmit();
     };
   }
-  byId("new-chat").onclick = () => {
+  onSingleClick(byId("new-chat"), () => {
     form.elements.stop.click();
     history = [];
     byId("turns").replaceChildren();
     byId("welcome").hidden = false;
     message.focus();
-  };
+  });
 }

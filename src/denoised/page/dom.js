@@ -7,3 +7,11 @@ export function element(tag, className, ...children) {
   made.append(...children);
   return made;
 }
+
+export const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+
+/** A screen reader announces every change of a status, even to the same text. */
+export function setText(id, text) {
+  if (byId(id).textContent !== text) byId(id).textContent = text;
+  byId(id).hidden = !text;
+}

@@ -1,33 +1,29 @@
-// What the chat and the infill share: the settings, and a form that can be stopped.
+// A form whose work can be stopped.
 
-import { byId } from "./dom.js";
-
-/** Request fields. An empty one is left to the server. */
-export function settings() {
-  const fields = [...byId("settings-form").elements].filter((each) => each.value !== "");
-  return Object.fromEntries(
-    fields.map((each) => [each.name, each.type === "number" ? each.valueAsNumber : each.value]),
-  );
-}
+/** The page can move under a double click, whose second half must not press another button. */
+export const onSingleClick = (button, act) => (button.onclick = (event) => event.detail < 2 && act());
 
 export function onSubmit(form, work) {
   const { send, stop } = form.elements;
+  let running = null;
+  // Not `disabled`, which would drop the keyboard's focus.
+  const setRunning = (controller) => {
+    running = controller;
+    [send.ariaDisabled, stop.ariaDisabled] = [Boolean(running), !running];
+  };
+  setRunning(null);
+  onSingleClick(stop, () => running?.abort());
   form.onsubmit = async (event) => {
     event.preventDefault();
-    if (!stop.hidden) return;
-    const controller = new AbortController();
-    const swap = (from, to) => {
-      const focused = document.activeElement === from;
-      [from.hidden, to.hidden] = [true, false];
-      if (focused) to.focus();
-    };
-    stop.onclick = () => controller.abort();
-    swap(send, stop);
+    if (running) return;
+    setRunning(new AbortController());
     try {
-      await work(controller.signal);
+      await work(running.signal);
     } finally {
-      swap(stop, send);
+      setRunning(null);
     }
   };
-  document.addEventListener("keydown", (event) => event.key === "Escape" && stop.click());
+  document.addEventListener("keydown", ({ key, isComposing }) => {
+    if (key === "Escape" && !isComposing && !form.closest("[hidden]")) running?.abort();
+  });
 }

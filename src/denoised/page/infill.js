@@ -1,7 +1,8 @@
-import { call, inPlainWords } from "./api.js";
+import { call } from "./api.js";
 import { byId } from "./dom.js";
-import { onSubmit, settings } from "./forms.js";
+import { onSubmit } from "./forms.js";
 import { Reply } from "./reply.js";
+import { settings } from "./settings.js";
 
 async function opening(signal) {
   const content = byId("instruction").value;
@@ -13,14 +14,11 @@ async function opening(signal) {
 async function fill(signal) {
   const [before, suffix] = [byId("before").value, byId("after").value];
   byId("filled").replaceChildren();
-  const reply = new Reply(byId("filled"), before, suffix);
-  const { reasoning_effort, ...fields } = settings();
-  try {
-    const prompt = (await opening(signal)) + before;
-    await reply.run("v1/fim/completions", { prompt, suffix, ...fields }, signal);
-  } catch (error) {
-    reply.tell(signal.aborted ? "Stopped." : inPlainWords(error), !signal.aborted);
-  }
+  const body = async () => {
+    const { reasoning_effort, ...fields } = settings();
+    return { prompt: (await opening(signal)) + before, suffix, ...fields };
+  };
+  await new Reply(byId("filled"), before, suffix).run("v1/fim/completions", body, signal);
 }
 
 export const startInfill = () => onSubmit(byId("infill-form"), fill);

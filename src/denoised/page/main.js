@@ -2,43 +2,50 @@
 
 import { call, events, hasKey, inPlainWords, setKey } from "./api.js";
 import { startChat } from "./chat.js";
-import { byId } from "./dom.js";
+import { byId, setText } from "./dom.js";
 import { startInfill } from "./infill.js";
-import { sampleThroughput, showMemory } from "./status.js";
+import { startSettings } from "./settings.js";
+import { markStale, showStatus } from "./status.js";
 
 const WATCH_MS = 2000;
+const PATIENCE_MS = 5000;
 const tabs = [...document.querySelectorAll("[role=tab]")];
+const viewOf = (tab) => tab.getAttribute("aria-controls");
 let watching = false;
 
 function select(chosen) {
   for (const tab of tabs) {
     tab.ariaSelected = tab === chosen;
     tab.tabIndex = tab === chosen ? 0 : -1;
-    byId(tab.getAttribute("aria-controls")).hidden = tab !== chosen;
+    byId(viewOf(tab)).hidden = tab !== chosen;
   }
   byId("settings").hidden = !byId("status").hidden;
+  sessionStorage.setItem("denoised.tab", viewOf(chosen));
   watch();
 }
 
-function notice(text) {
-  if (byId("notice").textContent !== text) byId("notice").textContent = text;
-  byId("notice").hidden = !text;
+async function refresh(read) {
+  const memory = await (await read("memory")).json();
+  showStatus(memory, await (await read("metrics")).text());
+  const props = await (await read("props")).json();
+  const limit = props.default_generation_settings.params.max_tokens;
+  byId("model").textContent = props.model_alias;
+  byId("settings-form").elements.max_tokens.placeholder = limit > 0 ? limit : "no limit";
+  if (!byId("key").value) byId("key-form").hidden = true;
 }
 
 async function watch() {
-  if (watching || document.hidden || !byId("key-form").hidden) return;
+  if (document.hidden) return markStale();
+  if (watching) return;
   watching = true;
-  try {
-    await call("health");
-    byId("model").textContent = (await (await call("v1/models")).json()).data[0].id;
-    await sampleThroughput();
-    if (!byId("status").hidden) await showMemory();
-    notice("");
-  } catch (error) {
-    notice(error.status === 401 ? "" : inPlainWords(error));
-  } finally {
-    watching = false;
-  }
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  const read = (path) => call(path, undefined, signal);
+  // A draining server is not healthy, but its figures are still live.
+  const [health, figures] = await Promise.allSettled([read("health"), refresh(read)]);
+  if (figures.reason) markStale();
+  const problem = [health.reason, figures.reason].find((error) => error && error.status !== 401);
+  setText("notice", problem ? inPlainWords(problem) : "");
+  watching = false;
 }
 
 tabs.forEach((tab, index) => {
@@ -51,12 +58,11 @@ tabs.forEach((tab, index) => {
   };
 });
 
+// The form never takes the focus: someone may be typing.
 events.addEventListener("key-needed", () => {
-  byId("key-reason").textContent = hasKey()
-    ? "The server refused that API key. Enter another."
-    : "This server needs an API key. It is kept until you close this tab.";
+  const first = "This server needs an API key. It is kept until you close this tab.";
+  setText("key-reason", hasKey() ? "The server refused that API key. Enter another." : first);
   byId("key-form").hidden = false;
-  byId("key").focus();
 });
 
 byId("key-form").onsubmit = (event) => {
@@ -68,8 +74,10 @@ byId("key-form").onsubmit = (event) => {
   watch();
 };
 
+startSettings();
 startChat();
 startInfill();
-select(tabs[0]);
+select(tabs.find((tab) => viewOf(tab) === sessionStorage.getItem("denoised.tab")) ?? tabs[0]);
 byId("message").focus();
 setInterval(watch, WATCH_MS);
+document.addEventListener("visibilitychange", watch);

@@ -1,7 +1,7 @@
 // One reply: its live canvas, its figures, and the replay of its steps.
 
 import { asCurl, call, inPlainWords, stream } from "./api.js";
-import { byId, element } from "./dom.js";
+import { byId, count, element } from "./dom.js";
 
 const MOST_FRAMES = 1000;
 const REPLAY_MS = 120;
@@ -16,6 +16,12 @@ function paint(spans) {
     }
     return span;
   });
+}
+
+/** The spans before the first guess. Later ones can be settled too, but with gaps between them. */
+function settledStart(spans) {
+  const guess = spans.findIndex((span) => !span.settled);
+  return guess < 0 ? spans : spans.slice(0, guess);
 }
 
 export class Reply {
@@ -39,36 +45,49 @@ export class Reply {
     return this.root.querySelector(selector);
   }
 
-  tell(text, bad = false) {
-    this.find(".state").textContent = text;
-    this.find(".state").classList.toggle("bad", bad);
+  get hasThought() {
+    return Boolean(this.#frames.at(-1)?.reasoning_spans.length);
   }
 
-  /** Returns the text, or null unless the reply was finished. */
-  async run(path, body, signal) {
+  tell(text, bad = false) {
+    this.#keepInView(() => {
+      this.find(".state").textContent = text;
+      this.find(".state").classList.toggle("bad", bad);
+    });
+  }
+
+  note(text) {
+    this.#keepInView(() => Object.assign(this.find(".note"), { textContent: text, hidden: false }));
+  }
+
+  /** Returns the text that stays on the screen, or null if the request failed. */
+  async run(path, makeBody, signal) {
     const began = performance.now();
     const waiting = setInterval(() => this.#explainWait(), QUEUE_POLL_MS);
-    this.find("[name=curl]").onclick = () => this.#copy(asCurl(path, body));
     this.tell("Waiting for the model…");
-    let last;
+    this.root.scrollIntoView({ block: "end" });
+    let body, last;
     try {
+      body = await makeBody();
       for await (const chunk of stream(path, { ...body, stream: true, diffusing: true }, signal)) {
         if (!chunk.diffusion_meta) continue;
         if (!last) this.tell("Denoising…");
         last = chunk;
         this.#add(chunk.diffusion_meta);
       }
-      this.#sumUp(last, (performance.now() - began) / 1000);
-      return last.diffusion_meta.spans.map((span) => span.text).join("");
+      this.#sumUp(last, (performance.now() - began) / 1000, Boolean(body.response_format));
     } catch (error) {
       this.tell(signal.aborted ? "Stopped." : inPlainWords(error), !signal.aborted);
-      return null;
+      if (!signal.aborted) return null;
+      if (last) this.#dropGuesses();
     } finally {
       clearInterval(waiting);
       this.finished = true;
-      this.find(".replay").hidden = false;
+      this.find("[name=curl]").onclick = () => this.#copy(asCurl(path, body));
+      this.#keepInView(() => (this.find(".replay").hidden = !body));
       for (const each of [this.slider, this.find("[name=replay]")]) each.hidden = this.#frames.length < 2;
     }
+    return (this.#frames.at(-1)?.spans ?? []).map((span) => span.text).join("");
   }
 
   show(index) {
@@ -94,24 +113,38 @@ export class Reply {
 
   #add(frame) {
     if (this.#frames.length >= MOST_FRAMES) this.#frames = this.#frames.filter((_, i) => i % 2);
-    const page = document.documentElement;
-    const following = page.scrollHeight - page.scrollTop - page.clientHeight < 80;
     this.slider.max = this.#frames.push(frame) - 1;
-    this.show(this.#frames.length - 1);
-    if (following) page.scrollTop = page.scrollHeight;
+    this.#keepInView(() => this.show(this.#frames.length - 1));
   }
 
-  #sumUp({ usage, choices }, seconds) {
+  #dropGuesses() {
+    const { spans, reasoning_spans } = this.#frames.at(-1);
+    this.#add({ step: null, spans: settledStart(spans), reasoning_spans: settledStart(reasoning_spans) });
+  }
+
+  /** Follows the reply's end as it grows, unless the user has scrolled away from it. */
+  #keepInView(change) {
+    const end = () => this.root.getBoundingClientRect().bottom;
+    const before = end();
+    change();
+    const margin = parseFloat(getComputedStyle(this.root).scrollMarginBottom);
+    const wasInView = before > 0 && before <= innerHeight + 1;
+    if (wasInView && end() > before && end() + margin > innerHeight) this.root.scrollIntoView({ block: "end" });
+  }
+
+  #sumUp({ usage, choices }, seconds, hasSchema) {
     const tokens = usage.completion_tokens;
-    const figures = [`${(tokens / seconds).toFixed(1)} tokens a second`, `${tokens} tokens`, `${usage.steps} steps`];
-    if (choices[0].finish_reason === "length") figures.push("cut off at the limit");
+    const figures = [`${(tokens / seconds).toFixed(1)} tokens a second`, count(tokens, "token"), count(usage.steps, "step")];
+    if (choices[0].finish_reason === "length") {
+      figures.push(`cut off at the limit${hasSchema ? ", so it may not follow the schema" : ""}; raise Max tokens under Settings`);
+    } else if (hasSchema) figures.push("follows the schema");
     this.tell(figures.join(" · "));
   }
 
   async #explainWait() {
     const isWaiting = () => !this.#frames.length && !this.finished;
     if (!isWaiting()) return;
-    const memory = await call("memory").then((response) => response.json(), () => null);
+    const memory = await call("memory").then((response) => response.json()).catch(() => null);
     if (!memory || !isWaiting()) return;
     const { running, queued } = memory;
     this.tell(queued.length ? `Queued: ${running.length} running, ${queued.length} waiting.` : "Reading the prompt…");

@@ -1,7 +1,6 @@
 // The status tab, from /memory and /metrics.
 
-import { call } from "./api.js";
-import { byId, element } from "./dom.js";
+import { byId, element, setText } from "./dom.js";
 
 const PARTS = { model: "Model", pool: "Warm contexts", cache: "Prompt cache", active: "Requests" };
 const WAITS_FOR = {
@@ -14,6 +13,7 @@ const WAITS_FOR = {
 };
 const SAMPLES = 60;
 let samples = []; // of the count of tokens written
+let updated = null;
 
 function size(bytes) {
   const mib = bytes / 2 ** 20;
@@ -47,15 +47,20 @@ function showRequests({ running, queued, default_requests_that_fit: room }) {
   byId("requests").tBodies[0].replaceChildren(...rows);
 }
 
+function showContexts({ context_pool_size: total, context_pool_available: free }) {
+  const boxes = Array.from({ length: total }, (_, index) => element("span", index < total - free ? "used" : ""));
+  byId("context-counts").textContent = `Warm contexts in use: ${total - free} of ${total}.`;
+  byId("contexts").replaceChildren(...boxes);
+}
+
 function showThroughput(tokens) {
   if (tokens < samples.at(-1)?.tokens) samples = []; // the server has restarted
   samples = [...samples.slice(-SAMPLES), { tokens, seconds: performance.now() / 1000 }];
   const rate = (from, to) => (to.tokens - from.tokens) / (to.seconds - from.seconds || 1);
   const rates = samples.slice(1).map((each, index) => rate(samples[index], each));
   const [first, last] = [samples[0], samples.at(-1)];
-  byId("throughput").textContent =
-    `${rate(first, last).toFixed(1)} tokens a second in the last ${Math.round(last.seconds - first.seconds)} s. ` +
-    "A request's tokens count when it ends.";
+  const seconds = Math.round(last.seconds - first.seconds);
+  byId("throughput").textContent = seconds ? `${rate(first, last).toFixed(1)} tokens a second in the last ${seconds} s.` : "Measuring…";
   const bars = rates.map((each) => {
     const bar = element("span");
     bar.style.height = `${(100 * each) / Math.max(...rates, 1)}%`;
@@ -65,13 +70,19 @@ function showThroughput(tokens) {
   byId("history").replaceChildren(...bars);
 }
 
-export async function showMemory() {
-  const memory = await (await call("memory")).json();
+export function showStatus(memory, metrics) {
   byId("devices").replaceChildren(...memory.devices.map(device));
   showRequests(memory);
+  showContexts(memory);
+  showThroughput(Number(metrics.match(/^denoised_generated_tokens_total (\S+)/m)[1]));
+  updated = new Date();
+  setText("stale", "");
+  byId("figures").hidden = false;
 }
 
-export async function sampleThroughput() {
-  const metrics = await (await call("metrics")).text();
-  showThroughput(Number(metrics.match(/^denoised_generated_tokens_total (\S+)/m)[1]));
+/** Old figures are taken away, so that nobody reads them as live. */
+export function markStale() {
+  samples = [];
+  setText("stale", updated ? `No figures have come since ${updated.toLocaleTimeString()}.` : "No figures have come yet.");
+  byId("figures").hidden = true;
 }

@@ -65,11 +65,17 @@ class Recorder:
         if not self._open.pop(trace.id, None):
             return
         trace.closed_at, trace.error = time.monotonic(), error.message if error else ""
+        _count_tokens(self.metrics, trace)
         _count(self.metrics, trace, error)
         if error:
             self._write("request_error", trace, partial(self._failure, trace, error))
         elif moment := trace.admission:
             self._write("generation_complete", trace, partial(self._success, trace, moment))
+
+    def count_running(self) -> None:
+        """Adds the tokens of unfinished replies to the metrics, or a busy server looks idle."""
+        for trace in self._open.values():
+            _count_tokens(self.metrics, trace)
 
     async def settle(self) -> None:
         """At the very end: closes what is still open, such as uploads, and waits for the file."""
@@ -114,6 +120,11 @@ def _who(trace: Trace) -> Json:
     }
 
 
+def _count_tokens(metrics: Metrics, trace: Trace) -> None:
+    metrics.generated_tokens.inc(trace.output_tokens - trace.counted_tokens)
+    trace.counted_tokens = trace.output_tokens
+
+
 def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
     left, steps = isinstance(error, ClientLeft), trace.stats.steps
     if error and not trace.admission and not left:
@@ -124,7 +135,6 @@ def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
     if trace.admission:
         metrics.prompt_tokens.inc(trace.prompt_tokens)
         metrics.cached_tokens.inc(trace.cached_tokens)
-        metrics.generated_tokens.inc(trace.output_tokens)
         metrics.steps.inc(steps)
         metrics.canvas_retries.inc(trace.stats.retries)
         metrics.queue_time.observe(trace.queue_seconds)

@@ -77,6 +77,7 @@ class Trace:
     first_text_at: float | None = None
     closed_at: float | None = None
     error: str = ""
+    counted_tokens: int = 0  # of its output, in the metrics
 
     @property
     def seconds(self) -> float:

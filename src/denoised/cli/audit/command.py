@@ -11,11 +11,11 @@ from denoised.cli.options import AuditOptions
 from denoised.errors import StartupError
 from denoised.tables import printable, table
 
-_COUNTS = {"outcomes": "Outcome", "refusals": "Refused for", "failures": "Failed for"}
+_COUNTS = {"outcomes": "Outcome", "refusals": "Cause of refusal", "failures": "Cause of failure"}
 _PERCENTILES = {
-    "queue_s": "Queue, s",
-    "first_text_s": "First text, s",
-    "latency_s": "Latency, s",
+    "queue_s": "Seconds in the queue",
+    "first_text_s": "Seconds to the first text",
+    "latency_s": "Seconds to the end",
     "tokens_per_s": "Tokens a second",
 }
 _PEAKS = {
@@ -48,7 +48,7 @@ def audit(names: Sequence[str], options: AuditOptions) -> int:
     if options.print_json:
         print(json.dumps(found | {"skipped_lines": reader.skipped}, indent=2))
     else:
-        skipped = "Skipped lines: {damaged:,} damaged, {other:,} of other kinds"
+        skipped = "Skipped lines: {damaged:,} damaged, {other:,} that are not audit records"
         print(*paragraphs, skipped.format(**reader.skipped), sep="\n\n")
     return 0 if found["records"] else 1
 
@@ -71,26 +71,29 @@ def _records_of(name: str, entries: Iterable[Entry]) -> list[Json]:
 def _paragraphs(found: Json) -> Iterator[str]:
     """Yields the paragraphs of the summary."""
     if not found["records"]:
-        yield "There are no records."
+        yield "No audit records were found. Check the files, and --since if you gave it."
         return
     yield (
         f"Requests: {found['requests']:,}. Tokens written: {found['output_tokens']:,}. "
-        f"Starts of the server: {found['server_starts']:,}.\nFrom {found['from']} to {found['to']}"
+        f"Server starts: {found['server_starts']:,}.\nFrom {found['from']} to {found['to']}"
     )
     for key, title in _COUNTS.items():
         if found[key]:
             yield table([title, "Requests"], found[key].items())
     if rows := [(title, *found[key].values()) for key, title in _PERCENTILES.items() if found[key]]:
-        yield table(["", "Median", "90%", "99%", "Most"], rows)
+        yield table(["", "Median", "90%", "99%", "Maximum"], rows)
     if peaks := [f"{size:,.0f} {_PEAKS[name]}" for name, size in found["peak_mib"].items() if size]:
         yield f"Peak memory in MiB: {', '.join(peaks)}"
+    last = {"last_event": "Last record"}
     for key, title, columns in (
-        ("slowest", "Slowest", {"latency_s": "Seconds", "output_tokens": "Tokens"}),
-        ("never_closed", "Never closed", {"last_event": "Last record"}),
+        ("slowest", "The slowest requests", {"latency_s": "Seconds", "output_tokens": "Tokens"}),
+        ("open", "Still waiting or running when the log ends", last),
+        ("never_closed", "Never closed, as the server was killed and started again", last),
     ):
-        shown = {"timestamp": title, "request_id": "Id", "x_request_id": "x-request-id"} | columns
+        shown = {"timestamp": "Time", "request_id": "Id", "x_request_id": "x-request-id"} | columns
         if found[key]:
-            yield table(shown.values(), ([each[name] for name in shown] for each in found[key]))
+            cells = ([each[name] for name in shown] for each in found[key])
+            yield f"{title}:\n{table(shown.values(), cells)}"
 
 
 def _timelines(records: list[Json]) -> Iterator[str]:
@@ -117,7 +120,7 @@ def _timeline(records: list[Json]) -> str:
         shown.update(facts)
         rows.append((f"+{elapsed.total_seconds():.3f}", record["event"], ", ".join(facts)))
     if records[-1]["event"] not in CLOSING_EVENTS:
-        rows.append(("", "never closed", ""))
+        rows.append(("", "no closing record", "it is still open, or the server was killed"))
     name = f" ({first['x_request_id']})" if first.get("x_request_id") else ""
     heading = printable(f"Request {first.get('request_id')}{name}, at {first['timestamp']}")
     return f"{heading}\n{table(['Seconds', 'Record', ''], rows)}"

@@ -15,7 +15,7 @@ from denoised.cli.audit.records import Record
 Json = dict[str, Any]
 
 CLOSING_EVENTS = ("generation_complete", "request_error")
-LISTED = 10  # how many of the slowest requests are shown, and of those that never closed
+LISTED = 10  # how many of the slowest requests are shown, and of those with no closing record
 _MOST_OPEN, _MOST_KINDS = 100_000, 100
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 
@@ -61,6 +61,7 @@ class Tally:
     def __init__(self) -> None:
         self._records = self._starts = self._tokens = self._given_up = 0
         self._first = self._last = datetime.min
+        self._last_start: datetime | None = None
         self._outcomes: Counter[str] = Counter()
         self._causes: dict[str, Counter[str]] = {"refused": Counter(), "failed": Counter()}
         self._histograms = {
@@ -89,11 +90,15 @@ class Tally:
             self._close(record, self._open.pop(key, None))
         elif event == "server_start":
             self._starts += 1
+            self._last_start = max(moment, self._last_start or moment)
 
     def result(self) -> Json:
-        never = len(self._open) + self._given_up
-        outcomes = self._outcomes + Counter(never_closed=never)
-        latest = heapq.nlargest(LISTED, self._open.values(), key=lambda each: each.timestamp)
+        # A request may still be waiting or running, unless the server has started again since.
+        start, unclosed = self._last_start, self._open.values()
+        never = [record for record in unclosed if start and record.timestamp < start]
+        still_open = [record for record in unclosed if not (start and record.timestamp < start)]
+        more = Counter(never_closed=len(never) + self._given_up, open=len(still_open))
+        outcomes = self._outcomes + more
         return {
             "records": self._records,
             "from": written(self._first) if self._records else None,
@@ -111,7 +116,8 @@ class Tally:
                 | {"latency_s": seconds, "output_tokens": record.output}
                 for seconds, _, record in sorted(self._slowest, reverse=True)
             ],
-            "never_closed": [asdict(_ListedRequest.of(record)) for record in latest],
+            "never_closed": _latest(never),
+            "open": _latest(still_open),
         }
 
     def _remember(self, key: tuple[int | None, str | int], record: Record) -> None:
@@ -144,6 +150,11 @@ class Tally:
                 histograms["tokens_per_s"].add(record.output / timing.generation)
             keep = heapq.heappush if len(self._slowest) < LISTED else heapq.heappushpop
             keep(self._slowest, (timing.total, self._records, record))
+
+
+def _latest(records: list[Record]) -> list[Json]:
+    latest = heapq.nlargest(LISTED, records, key=lambda each: each.timestamp)
+    return [asdict(_ListedRequest.of(record)) for record in latest]
 
 
 def _count(counts: Counter[str], kind: str) -> None:

@@ -30,8 +30,8 @@ class OwnServer:
 
 
 @contextmanager
-def own_server(arguments: Sequence[str], key: str) -> Iterator[OwnServer]:
-    ours = ["--host", "127.0.0.1", "--port", "0", "--no-audit", "--log-level", "info"]
+def own_server(arguments: Sequence[str], key: str, port: int) -> Iterator[OwnServer]:
+    ours = ["--host", "127.0.0.1", "--port", str(port), "--no-audit", "--log-level", "info"]
     with subprocess.Popen(
         [sys.executable, "-m", "denoised", "serve", *arguments, *ours],
         stderr=subprocess.PIPE,

@@ -1,8 +1,10 @@
 """The server that a command measures: the one at `--url`, or one that it starts."""
 
 import secrets
+import socket
+import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,11 +46,25 @@ def target(
     """`arguments` are for a server of our own. Another gets the decoding options as fields."""
     fields: dict[str, Any] = {"max_tokens": settings.max_tokens or usual_limit}
     key, extra = next(iter(settings.api_key), ""), options.extra_body or {}
-    if not options.url:
-        with own_server(arguments, key := key or secrets.token_hex()) as server:
+    url, has_model = options.url, settings.model or settings.hf_repo
+    # Only the flag counts. A port in a file or a variable is that of a server which may be running.
+    port = settings.port if any(each.partition("=")[0] == "--port" for each in arguments) else 0
+    if url and port:
+        raise StartupError("--url and --port both say where the server is; give one of them")
+    if port and not has_model and _is_listening(settings.host, port):
+        url = str(httpx.URL(scheme="http", host=settings.host, port=port))
+        print(f"denoised: using the server that is running at {url}", file=sys.stderr)
+    if not url:
+        with own_server(arguments, key := key or secrets.token_hex(), port) as server:
             yield Target(server.url, key, fields | extra, server)
         return
-    if settings.model or settings.hf_repo:
+    if has_model:
         raise StartupError("--url and a model both say what to measure; give one of them")
     fields |= settings.decoding_options() | ({"model": settings.alias} if settings.alias else {})
-    yield Target(options.url, key, fields | extra, None)
+    yield Target(url, key, fields | extra, None)
+
+
+def _is_listening(host: str, port: int) -> bool:
+    with suppress(OSError), socket.create_connection((host, port), timeout=5):
+        return True
+    return False
