@@ -23,6 +23,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The tests start hundreds of processes, and several at once.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if not config.getoption("gpu"):  # these tests expect a CPU, also on a host with a card
         os.environ["GGML_BACKEND_PATH"] = str(RPC_FOLDER / "libggml-rpc.so")
         os.environ.update({f"{api}_VISIBLE_DEVICES": "" for api in ("CUDA", "HIP", "GGML_VK")})

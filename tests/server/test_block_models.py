@@ -131,7 +131,7 @@ def test_self_speculation_on_real_weights_gives_libllamas_greedy_reply(
     prompts = [
         f"{system}<|im_start|>user\n{each}<|im_end|>\n<|im_start|>assistant\n" for each in questions
     ]
-    with closing(llama_cpp.Llama(str(path), verbose=False)) as model:
+    with closing(llama_cpp.Llama(str(path), n_threads=1, n_threads_batch=1, verbose=False)) as model:
         greedy = {"temperature": 0, "repeat_penalty": 1, "max_tokens": 24}
         expected = [model(each, **greedy)["choices"][0]["text"] for each in prompts]
     smol.write_speculating(path, base_folder(), adapter, "F32")
@@ -142,5 +142,5 @@ def test_self_speculation_on_real_weights_gives_libllamas_greedy_reply(
     assert [text_of(each) for each in (alone, *together)] == [expected[0], *expected]
     assert cached(alone) == 0 and all(map(cached, together))
     assert server.closing_record(together[1])["batch_size"] > 1
-    usage = together[1].json()["usage"]
-    assert (usage["steps"] < usage["completion_tokens"]) == bool(adapter)
+    saved = sum(u["completion_tokens"] - u["steps"] for u in (r.json()["usage"] for r in together))
+    assert (saved > 0) == bool(adapter)

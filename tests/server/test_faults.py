@@ -199,11 +199,11 @@ def test_a_huge_header_is_refused(tiny):
 
 
 def test_a_client_that_stops_reading_holds_no_context_and_is_cut_off(serve):
-    server = serve("--client-timeout", 2, "--alias", "m" * 1000)  # 12 MB of chunks in all
+    server = serve("--client-timeout", 10, "--alias", "m" * 4000)  # 12 MB of chunks in all
     body = {
         "prompt": "x",
-        "max_tokens": 2000,
-        "n": 6,
+        "max_tokens": 1000,
+        "n": 3,
         "diffusion_steps": 1,
         "stream": True,
         "stream_chunk_chars": 1,

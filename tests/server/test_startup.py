@@ -33,7 +33,7 @@ def test_a_missing_part(tmp_path):
 
 @pytest.mark.parametrize(
     ("architecture", "words"),
-    [("llama", "not a diffusion model"), ("llada2", "unknown architecture")],
+    [("llama", "not a diffusion model"), ("llada9", "unknown architecture")],
 )
 def test_another_architecture(tmp_path, architecture, words):
     line = refusal("-m", write_masked(tmp_path / "m.gguf", architecture))

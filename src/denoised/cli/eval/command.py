@@ -34,6 +34,7 @@ def evaluate(path: Path, options: EvalOptions, settings: Settings, arguments: Se
         raise StartupError("eval sets the preset itself; choose some with --presets")
     examples = _examples(path, options)
     run = _Evaluation(list(dict.fromkeys(options.presets)), Journal(replies))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with target(options, settings, arguments, _USUAL_LIMIT) as server:
         given = settings.decoding_options()
