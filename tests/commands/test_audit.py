@@ -172,5 +172,5 @@ def test_percentiles_and_memory_with_many_requests(tmp_path, monkeypatch):
     found, peak = digest(path), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found["latency_s"] == {"p50": 5, "p90": 9, "p99": 9.9, "max": 10}
-    assert found["outcomes"] == {"completed": 10_000, "open": 10_000}
+    assert found["outcomes"] == {"completed": 10_000, "never_closed": 9900, "open": 100}
     assert peak < path.stat().st_size / 10

@@ -1,4 +1,4 @@
-"""The formats of dates and times, against Python's calendar."""
+"""The formats of dates and times, against Python's calendar, and large integers."""
 
 import json
 from datetime import date
@@ -7,12 +7,17 @@ from itertools import product
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
 from denoised.grammar.schemas import prepared
 
 
 def checker(name):
-    schema = prepared(Constraint("json", {"type": "string", "format": name}, "", True))
+    return checker_of({"type": "string", "format": name})
+
+
+def checker_of(given):
+    schema = prepared(Constraint("json", given, "", True))
     matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(schema))
     return lambda text: matcher.validate_tokens(list(raw := json.dumps(text).encode())) == len(raw)
 
@@ -35,3 +40,13 @@ def test_exactly_the_days_of_the_calendar_are_allowed(name, rest):
 def test_there_is_no_leap_second():
     assert checker("time")("23:59:59Z") and not checker("time")("23:59:60Z")
     assert not checker("date-time")("2024-01-01T23:59:60Z")
+
+
+def test_an_integer_that_a_double_would_round_is_never_written_wrongly():
+    big = 2**53 + 1
+    for schema in ({"const": big}, {"enum": [1, {"id": [-big]}]}):
+        with pytest.raises(InvalidRequest, match="write it as a string"):
+            checker_of(schema)
+    assert checker_of({"const": 10**18})(10**18)
+    allows = checker_of({"type": "integer", "minimum": big, "maximum": big + 18})
+    assert allows(big + 9) and not allows(big - 1) and not allows(big + 19)

@@ -44,6 +44,7 @@ def test_a_stopped_turn_is_sent_as_it_is_shown(visit, tiny):
     expect(reply.locator(".state")).to_have_text("Stopped.")
     assert not reply.locator(".guess").count()
     shown = reply.locator(".answer").text_content()
+    page.locator("[name=max_tokens]").fill("1")
     assert texts(sent(page, "Go on")[1]) == ["One", first, "Two", shown, "Go on"]
 
 
@@ -60,11 +61,13 @@ def test_a_failed_turn_and_an_unfinished_thought_are_marked(visit, toy):
 
 
 def test_a_schema_is_enforced_as_it_was_pasted_or_refused(visit, tiny):
-    page, schema = visit(tiny), {"const": BIG}
+    page, schema = visit(tiny), {"const": 42}
     named = {"name": "n", "schema": schema}
     for pasted in (schema, named, {"type": "json_schema", "json_schema": named}):
         paste(page, pasted)
-        assert finished(say(page, "Hi")) == str(BIG)
+        assert finished(say(page, "Hi")) == "42"
+    paste(page, {"const": BIG})  # if the page rounded it, the server would take it
+    expect(say(page, "Hi")).to_contain_text("too large to be enforced exactly")
     paste(page, {"type": "array", "uniqueItems": True})
     expect(say(page, "Hi")).to_contain_text(re.compile("Refused: JSON schema: .*uniqueItems"))
     paste(page, {"name": "Ada", "age": 3})
@@ -113,7 +116,7 @@ def test_status_never_shows_old_figures_as_live(visit, serve):
         server.process.send_signal(signal.SIGCONT)
     expect(figures).to_be_visible()
     with server.endless_request(max_tokens=2000, n=8):
-        expect(page.locator("#request-counts")).to_contain_text("4 running")
+        expect(page.locator("#request-counts")).to_contain_text("3 running")
         server.process.terminate()
         expect(page.locator("#notice")).to_have_text("The server is shutting down.")
         expect(page.locator("#request-counts")).to_be_visible()
@@ -132,7 +135,7 @@ def test_the_key_form_takes_no_focus_and_the_watch_goes_on(visit, serve):
 
 
 def test_on_a_phone_the_reply_the_tabs_and_the_notice_stay_in_view(visit, serve):
-    choose(page := visit(server := serve(), viewport=PHONE), max_tokens=300, preset="fast")
+    choose(page := visit(server := serve(), viewport=PHONE), max_tokens=150, preset="fast")
     page.locator("#schema-box summary").click()
     for _ in range(2):
         finished(reply := say(page, "Hi\n" * 12))

@@ -131,7 +131,9 @@ def test_self_speculation_on_real_weights_gives_libllamas_greedy_reply(
     prompts = [
         f"{system}<|im_start|>user\n{each}<|im_end|>\n<|im_start|>assistant\n" for each in questions
     ]
-    with closing(llama_cpp.Llama(str(path), n_threads=1, n_threads_batch=1, verbose=False)) as model:
+    with closing(
+        llama_cpp.Llama(str(path), n_threads=1, n_threads_batch=1, verbose=False)
+    ) as model:
         greedy = {"temperature": 0, "repeat_penalty": 1, "max_tokens": 24}
         expected = [model(each, **greedy)["choices"][0]["text"] for each in prompts]
     smol.write_speculating(path, base_folder(), adapter, "F32")

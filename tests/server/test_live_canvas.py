@@ -71,7 +71,9 @@ def test_a_slow_reader_gets_fewer_frames(tiny):
     small_window = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)]
     body = {"prompt": "Hi", "max_tokens": 600, "stream": True, "diffusing": True, "seed": 1}
     with (
-        httpx.Client(transport=httpx.HTTPTransport(socket_options=small_window), timeout=PATIENCE) as client,
+        httpx.Client(
+            transport=httpx.HTTPTransport(socket_options=small_window), timeout=PATIENCE
+        ) as client,
         client.stream("POST", f"{tiny.url}/v1/completions", json=body) as reply,
     ):
         steps = tiny.closing_record(reply)["steps"]

@@ -16,7 +16,10 @@ def lengths(server, end, **fields):
 
 @pytest.mark.parametrize("kind", ["tiny", "toy", "starter", "starter's blocks", "2.1", "drafts"])
 def test_a_model_that_wants_to_end_at_once_writes_what_is_asked(request, serve, tmp_path, kind):
-    path, fields = tmp_path / "m.gguf", {"self_speculation": False, "block_steps": 2} if "blocks" in kind else {}
+    path, fields = (
+        tmp_path / "m.gguf",
+        {"self_speculation": False, "block_steps": 2} if "blocks" in kind else {},
+    )
     if kind in ("2.1", "drafts"):
         write = blocks.write_llada2 if kind == "2.1" else blocks.write_nemotron
         server = serve(model=write(path, "2.1" if kind == "2.1" else "mistral3"))

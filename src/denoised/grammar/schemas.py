@@ -1,11 +1,14 @@
 """Prepares a JSON Schema for llguidance."""
 
 import copy
+import math
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import regress
 
@@ -21,7 +24,11 @@ LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _OF_ITEMS = ("items", "prefixItems", "additionalItems")
 _NESTED = (*_OF_ITEMS, "additionalProperties", "anyOf", "oneOf", "allOf")
-_BOUNDS = ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_INWARDS = {
+    **dict.fromkeys(("minimum", "exclusiveMinimum"), math.inf),
+    **dict.fromkeys(("maximum", "exclusiveMaximum"), -math.inf),
+}
+_BOUNDS = ("multipleOf", *_INWARDS)
 _VACUOUS: dict[str, list[Any]] = {
     "uniqueItems": [False],
     "propertyNames": [True, {}, {"type": "string"}],
@@ -59,6 +66,7 @@ def prepared(constraint: Constraint) -> Schema:
         for key, values in _VACUOUS.items():
             if key in node and node[key] in values:
                 del node[key]
+        _guard_large_integers(node, param)
     _close_objects(schema)
     for node in list(nodes(schema)):
         pattern, others = _REAL_MOMENTS.get(str(node.get("format"))), node.get("allOf", [])
@@ -89,6 +97,26 @@ def lists_its_keys(node: Schema) -> bool:
         and node.get("additionalProperties") != {}
         and not node.keys() & {"patternProperties", "minProperties"}
     )
+
+
+def _guard_large_integers(node: Schema, param: str) -> None:
+    """llguidance holds numbers as doubles, and would round these without a word."""
+    for key, inwards in _INWARDS.items():
+        if _is_rounded(bound := node.get(key)):
+            node[key] = math.nextafter(bound, inwards)
+    for key in ("const", "enum"):
+        values = [node.get(key)]
+        for value in values:
+            if isinstance(value, list | dict):
+                values += value.values() if isinstance(value, dict) else value
+            elif _is_rounded(value):
+                message = f"{param}: an integer in its `{key}` is too large to be enforced exactly"
+                raise InvalidRequest(f"{message}; write it as a string", param=param)
+
+
+def _is_rounded(value: Any) -> TypeGuard[int]:
+    is_large = type(value) is int and 2**53 < abs(value) < sys.float_info.max
+    return is_large and Decimal(repr(float(value))) != value
 
 
 def _close_objects(schema: Schema) -> None:
