@@ -32,6 +32,8 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
+    if collection_path.match("tests/page") and config.getoption("gpu"):
+        return True  # its conftest needs Playwright, which the offline bundle lacks
     if collection_path.match("test_*.py"):
         return (collection_path.parent.name == "gpu") != config.getoption("gpu") or None
     return None

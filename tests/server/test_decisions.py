@@ -99,6 +99,16 @@ def test_questions_that_overflow_a_canvas_go_on_in_another(toy):
     assert 1 < reply["usage"]["steps"] < 9
 
 
+@pytest.mark.parametrize("name", ["tiny", "toy", "starter"])
+@pytest.mark.parametrize("options", [["only"], ["", "a"], ["a", "a b", "x" * 150]])
+def test_options_that_no_token_tells_apart_are_still_answered(request, name, options):
+    asked = {"q": {"type": "choice", "criteria": dict.fromkeys(options)}}
+    for joint in (False, True):
+        answer = decide(request.getfixturevalue(name), asked, joint=joint).json()["answers"]["q"]
+        assert list(answer["probabilities"]) == options
+        assert sum(answer["probabilities"].values()) == pytest.approx(1)
+
+
 def test_a_later_decision_finds_its_state_in_the_prompt_cache(starter):
     state = "The lighthouse keeper wrote in his log. " * 20
     first = decide(starter, state=state).json()

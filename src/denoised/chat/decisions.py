@@ -9,6 +9,7 @@ from typing import Any, Literal
 from denoised.chat.prompts import Chat
 
 MOST_OPTIONS = len(string.ascii_uppercase)
+_LONGEST_LABEL = 100  # characters
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Question:
 
     def labellings(self, *, by_name: bool) -> Iterator[Sequence[str]]:
         """Yields ways to label the options, the best first."""
-        if by_name or self.kind != "choice":
+        if (by_name or self.kind != "choice") and max(map(len, self.options)) <= _LONGEST_LABEL:
             yield list(self.options)
         yield string.ascii_uppercase[: len(self.options)]
 

@@ -71,7 +71,9 @@ class FormWriter:
         """Returns None unless one slot tells the labels apart."""
         lines = [np.array(self._encode(lead + label), np.int32) for label in labels]
         slot = len(reduce(lambda a, b: a[: shared_length(a, b)], lines))
-        slot = min(slot, len(self._encode(lead.rstrip()))) if len(lines) == 1 else slot
+        if len(lines) == 1:  # no other label shows where it starts
+            is_causal = self.method.predicts_causally
+            slot = len(self._encode(lead.rstrip())) if is_causal else slot - 1
         spellings: list[list[int]] = [line[slot:].tolist() for line in lines]
         if not self._tell_apart(spellings):
             return None
