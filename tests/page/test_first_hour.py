@@ -14,9 +14,10 @@ BIG = 2**53 + 1
 
 
 def sent(page, text):
-    """Says this, and returns the reply and the body that the page sent."""
+    """Says this, and returns the finished reply and the body that the page sent."""
     with page.expect_request("**/v1/chat/completions") as request:
         reply = say(page, text)
+    finished(reply)
     return reply, request.value.post_data_json
 
 
