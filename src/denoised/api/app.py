@@ -187,7 +187,6 @@ def _add_readings(app: FastAPI, document: Document, service: Service) -> None:
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        service.recorder.count_running()
         return Response(service.metrics(), media_type=CONTENT_TYPE)
 
     @app.get(

@@ -22,6 +22,10 @@ class Channel:
     label: str = ""  # may follow the opening marker, and is no part of the thought
     padding: str = ""  # may follow the closing marker, and is no part of the answer
 
+    @property
+    def empty(self) -> str:
+        return self.open + self.label + self.close
+
 
 @dataclass(frozen=True)
 class CallForm:

@@ -19,6 +19,8 @@ from denoised.steps import Attention, Ints, Output, Segment
 if TYPE_CHECKING:
     from denoised.decoding.task import Task
 
+Steps = Generator[Segment, Output, None]
+
 
 class Decoder(Protocol):
     """Writes one reply."""

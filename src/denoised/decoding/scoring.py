@@ -1,19 +1,17 @@
 """Decoders that give probabilities: of a prompt's own tokens, and of a decision's options."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from denoised.decoding.forms import Form, Line
-from denoised.decoding.method import Decoder, Setup, every_row
+from denoised.decoding.method import Decoder, Setup, Steps, every_row
 from denoised.decoding.predictor import BLANK, Cloze
 from denoised.decoding.reply import Draft, OptionScores, Reply, TokenLogprobs
 from denoised.decoding.sampling import finite
 from denoised.decoding.task import Likelihood, Task
-from denoised.steps import HOST_CHUNK, Floats, Output, SampleSpec, Segment, sample
-
-Steps = Generator[Segment, Output, None]
+from denoised.steps import HOST_CHUNK, Floats, SampleSpec, sample
 
 
 class LikelihoodDecoder:

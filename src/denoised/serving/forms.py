@@ -104,8 +104,7 @@ class FormWriter:
         if channel := parser.thinking:
             closing = channel.close + channel.padding
         elif model.syntax.thoughts == GEMMA.thoughts and not parser.has_thought:
-            channel = GEMMA.thoughts[0]  # it starts every reply with one, if only an empty one
-            closing = channel.open + channel.label + channel.close
+            closing = GEMMA.thoughts[0].empty  # it starts every reply with a thought
         return np.append(prompt, np.array(model.tokenizer.encode(closing, add_bos=False), np.int32))
 
     def _end_of_turn(self, prompt: Ints) -> int:

@@ -45,7 +45,7 @@ class Model:
             self.syntax = replace(self.syntax, calls=None)
         limits = settings.max_schema_kb << 10, settings.schema_timeout
         self.compiler = Compiler(self.syntax, markers.tokens, *limits)
-        empty_thoughts = [each.open + each.label + each.close for each in self.syntax.thoughts[:1]]
+        empty_thoughts = [each.empty for each in self.syntax.thoughts[:1]]
         blanks = [*empty_thoughts, " ", "\n", "\n\n"]
         self.blank_tokens = frozenset(
             token for text in blanks for token in self.tokenizer.encode(text, add_bos=False)

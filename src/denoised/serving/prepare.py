@@ -150,8 +150,8 @@ class Preparer:
         extra += method.prediction_tail * request.scores_prompt
         choices = []
         for prompt, tokens, echo in zip(request.prompts, prompts, echoes, strict=True):
-            limit, allocation = request.echo_only or request.max_tokens, request.allocation
-            size = self.sizer.size(len(tokens) + extra, int(limit), method, allocation, room)
+            limit, allocation = 1 if request.echo_only else request.max_tokens, request.allocation
+            size = self.sizer.size(len(tokens) + extra, limit, method, allocation, room)
             task = Task(
                 tokens,
                 0 if request.echo_only else size.max_tokens,

@@ -136,6 +136,7 @@ class Service:
         return memory_report(self.state.accounting, self.recorder.audit.lost_records)
 
     def metrics(self) -> bytes:
+        self.recorder.count_running()
         state, lost = self._state, self.recorder.audit.lost_records
         accounting, restarts = (state.accounting, state.supervisor.restarts) if state else (None, 0)
         current = gauges(accounting, lost, restarts, healthy=not self.unhealthy())

@@ -61,10 +61,7 @@ class CompletionBody(ChoicesBody):
         for name in ("suffix", "diffusing"):
             if request.scores_prompt and getattr(self, name):
                 raise InvalidRequest(f"{name}: not with logprobs of the prompt", param=name)
-        limit = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        )
-        return replace(request, suffix=self.suffix, echo_only=self.echo and limit == 0)
+        return replace(request, suffix=self.suffix, echo_only=self.echo and self.output_limit == 0)
 
 
 class CompletionWriter(ChoicesWriter):

@@ -130,6 +130,10 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
             raise ValueError("Input should be a number")
         return value
 
+    @property
+    def output_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
     def refuse_lengths(self, reason: str) -> None:
         for name in ("min_tokens", "ignore_eos"):
             if getattr(self, name):
@@ -143,7 +147,6 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
         top_logprobs: int | None = None,
         echo: bool = False,
     ) -> Request:
-        newer = self.max_completion_tokens
         constraints = replace(tools, answer=self.answer_constraint())
         if constraints.binds:
             self.refuse_lengths("a constrained reply ends where its constraint does")
@@ -157,7 +160,7 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
             allocation=Allocation(
                 n_ctx or processing, n_ctx, processing, n_batch, n_ubatch, headroom
             ),
-            max_tokens=_positive(self.max_tokens if newer is None else newer),
+            max_tokens=_positive(self.output_limit),
             choices=self.choices,
             logit_bias=self.logit_bias,
             thinking_budget=-1 if budget is None else budget,

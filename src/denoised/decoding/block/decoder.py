@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from denoised.decoding.block.params import BlockParams
-from denoised.decoding.block.sequence import Steps, TokenSequence
+from denoised.decoding.block.sequence import TokenSequence
 from denoised.decoding.block.slots import Slots, share_of_step, to_fill
 from denoised.decoding.constrained import Flags, Matcher, follow
-from denoised.decoding.method import Setup, every_row
+from denoised.decoding.method import Setup, Steps, every_row
 from denoised.decoding.reply import Draft, TokenLogprobs
 from denoised.decoding.sampling import uniforms
 from denoised.decoding.task import Task

@@ -7,7 +7,7 @@ import numpy as np
 
 from denoised.decoding.block.params import BlockParams
 from denoised.decoding.constrained import Matcher, allowed_only, forced_start
-from denoised.decoding.method import Setup, every_row, prefill
+from denoised.decoding.method import Setup, Steps, every_row, prefill
 from denoised.decoding.reply import Draft, Reply, TokenLogprobs
 from denoised.decoding.sampling import (
     COLDEST,
@@ -29,8 +29,6 @@ from denoised.steps import (
     Segment,
     sample,
 )
-
-Steps = Generator[Segment, Output, None]
 
 _DRAWN_AT_ONCE = 256
 

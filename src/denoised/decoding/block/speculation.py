@@ -8,8 +8,8 @@ from collections.abc import Generator
 import numpy as np
 
 from denoised.decoding.block.params import BlockParams
-from denoised.decoding.block.sequence import Steps, TokenSequence
-from denoised.decoding.method import Setup, every_row
+from denoised.decoding.block.sequence import TokenSequence
+from denoised.decoding.method import Setup, Steps, every_row
 from denoised.decoding.reply import Draft
 from denoised.decoding.sampling import adjustment, finite
 from denoised.decoding.task import Task

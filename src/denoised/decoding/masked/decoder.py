@@ -33,6 +33,7 @@ class MaskedDecoder:
         masks = np.full(task.max_tokens, self._mask, np.int32)
         self._sequence = np.concatenate([task.prompt, masks, task.suffix])
         self._slots = Slots(task, self._sequence[len(task.prompt) :][: len(masks)], setup.matcher)
+        self._change = adjustment(task, masks, masks[:0])
         # Guidance runs two sequences through one context, so neither can keep its K/V.
         self._caching = params.dual_cache and task.traits.has_cache and not params.guidance_scale
         self.reply = self._slots.reply
@@ -146,8 +147,10 @@ class MaskedDecoder:
         return np.flatnonzero(slots.tokens != before).astype(np.int32), withheld
 
     def _picker(self, written: Ints, slots: Ints) -> Picker:
-        change, alternatives = adjustment(self._task, written, slots), self._task.top_logprobs or 0
-        return Picker(len(slots), self._params, change, alternatives, self._rng)
+        task, change = self._task, self._change
+        if task.penalties.follow_the_reply or task.min_tokens:  # or it is the same at every step
+            change = adjustment(task, written, slots)
+        return Picker(len(slots), self._params, change, task.top_logprobs or 0, self._rng)
 
     def _chosen(self, picks: Picks, least: int) -> np.ndarray:
         confidence, rank = picks.result.confidence, picks.rank
