@@ -13,7 +13,14 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 KERNELS = Path("src/denoised/runtime/kernels")
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 FLAGS = {"avx2": _AVX2, "avx512": [*_AVX2, *(f"-mavx512{x}" for x in ("f", "bw", "vl", "vnni"))]}
-_COMMON = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-trapping-math"]
+_COMMON = [
+    "-std=c++17",
+    "-O3",
+    "-ffp-contract=off",  # so that every copy of a loop rounds alike
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fno-trapping-math",
+]
 
 
 def compile_kernels(name: str, source: Path, library: Path, *more: str) -> None:

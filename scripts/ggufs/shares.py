@@ -8,15 +8,24 @@ from pathlib import Path
 
 import gguf
 
-from scripts.ggufs import gemma, published, tiny
+from denoised.footprint import rounded_up
+from scripts.ggufs import blocks, gemma, published, tiny
 from scripts.ggufs.published import GEMMA, MASKED
 
 SHARES = {GEMMA: 5, "LLaDA-8B": 8, "LLaDA-MoE": 8}  # a fifth has one global layer, as it should
+BLOCK_LAYERS = 3  # of LLaDA2-mini's 20, and of Nemotron 3B's 26
 
 
 def _masked(name: str) -> published.Masked:
     whole, share = MASKED[name], SHARES[name]
     return replace(whole, layers=whole.layers // share, vocabulary=whole.vocabulary // share)
+
+
+def _block_model(name: str) -> blocks.Published:
+    whole = blocks.PUBLISHED[name]
+    vocabulary = rounded_up(whole.vocabulary * BLOCK_LAYERS // len(whole.layers), 256)
+    keys = whole.keys | {f"{whole.architecture}.block_count": BLOCK_LAYERS}
+    return replace(whole, vocabulary=vocabulary, keys=keys, layers=whole.layers[:BLOCK_LAYERS])
 
 
 def model_file(name: str, folder: Path) -> Path:
@@ -26,6 +35,8 @@ def model_file(name: str, folder: Path) -> Path:
             gemma.write(
                 path, replace(gemma.SIZES, vocabulary=52_480, sliding=gemma.SIZES.sliding[:6])
             )
+        elif name in blocks.PUBLISHED:
+            _block_model(name).write(path)
         else:
             published.write_masked(path, _masked(name))
     return path

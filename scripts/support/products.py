@@ -1,4 +1,4 @@
-"""One product of quantised weights, by our kernels or by ggml's, outside any model."""
+"""One product of weights, by our kernels or by ggml's, outside any model."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,14 +49,15 @@ def multiplying(
 ) -> Iterator[Callable[..., Callable[..., Any]]]:
     """Yields a function that takes rows, and their experts if any, and prepares their product."""
     store, number = TensorStore(), int(gguf.GGMLQuantizationType[kind])
-    tensor = store.new(cpu(), number, kernels.packed_shape(sizes) if kernels else sizes)
+    packs = kernels is not None and kernels.has(number)
+    tensor = store.new(cpu(), number, kernels.packed_shape(sizes) if packs else sizes)
     store.allocate(weights=True)
-    if kernels:
+    if packs:
         kernels.pack(matrix := PackedMatrix(tensor, sizes[1], kernels), weights.ctypes.data)
     else:
         write((matrix := Matrix(tensor)).tensor, weights)
     try:
-        with computing(threads) as prepare:
+        with computing(threads, kernels) as prepare:
             yield lambda *arrays: prepare(matrix, *arrays)
     finally:
         store.free()

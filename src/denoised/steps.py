@@ -83,6 +83,25 @@ class Segment:
     def positions(self) -> Ints:
         return np.arange(self.start, self.start + len(self.tokens), dtype=np.int32)
 
+    def first_visible(self, window: int) -> Ints:
+        """For each row, the first position that it sees in a layer with this window."""
+        if not window:
+            return np.zeros(len(self.tokens), np.int32)
+        if self.attention is Attention.CAUSAL:
+            return np.maximum(self.positions - window + 1, 0)
+        # A canvas's window does not slide with its rows: all see the same end of the prefix.
+        return np.full(len(self.tokens), max(self.start - window + 1, 0), np.int32)
+
+    @property
+    def visible_ends(self) -> Ints:
+        """For each row, the position after the last that it sees."""
+        if self.attention is Attention.CAUSAL:
+            block_ends = (self.positions // self.causal_block + 1) * self.causal_block
+            return np.minimum(block_ends, self.kv_length)
+        if self.last_visible is not None:
+            return self.last_visible + np.int32(self.start + 1)
+        return np.full(len(self.tokens), self.kv_length, np.int32)
+
     @property
     def is_prefill(self) -> bool:
         return not len(self.outputs)
@@ -109,6 +128,18 @@ class Output:
 
     samples: SampleResult  # it has no rows where the segment has no `sampling`
     logits: Callable[[Ints], Floats]  # whole rows, by index into `outputs`, until the next step
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """The time that one sequence adds to the engine's work with a step. Only the ratios matter."""
+
+    fixed: float  # its share of reading the weights, and reading its own keys
+    row: float
+    adapter: float  # if the draft adapter applies to any row
+
+    def of(self, rows: int) -> float:
+        return self.fixed + self.row * rows
 
 
 @dataclass

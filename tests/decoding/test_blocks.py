@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from denoised.decoding.block.method import BlockMethod
 from denoised.decoding.block.speculation import DraftLength
 from denoised.decoding.task import Penalties, Task, Traits
-from denoised.steps import host_output
+from denoised.steps import StepCost, host_output
 from scripts.ggufs.tiny import MASK
 from scripts.support.backends import decode, decoder_for
 from scripts.support.block_parity import BLOCK, RECORDED, REPLY_END, SAMPLERS, TOKENS, toy_logits
@@ -158,6 +158,36 @@ def test_speculation_writes_what_a_token_at_a_time_would(options, penalties, shi
     assert rounds < 30 or penalties.follow_the_reply or options["temperature"]
 
 
+class EveryFourthIsForced:
+    """A grammar that allows anything, except at every fourth token, where it wants a 5."""
+
+    complete, count = False, 0
+
+    def accept(self, token):
+        allowed = self.count % 4 < 3 or token == 5
+        self.count += allowed
+        return allowed
+
+    def take_forced(self, most):
+        return [5] if self.count % 4 == 3 and self.accept(5) else []
+
+    def allowed(self):
+        return np.arange(40) == 5
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_draft_does_not_run_past_the_tokens_that_a_grammar_forces(shifted):
+    def reply(draft_length):
+        method = NEMOTRON.with_options({"temperature": 0.8, "draft_length": draft_length})
+        task = Task(
+            TOKENS[:9] % 36 + 4, 60, 0, method, replace(TRAITS, shifted=shifted), top_logprobs=2
+        )
+        decode(decoder := decoder_for(task, matcher=EveryFourthIsForced()), causal_run(method))
+        return decoder.reply.take_new()
+
+    assert reply(7) == reply(0)
+
+
 def test_with_a_temperature_a_drafted_token_comes_as_often_as_the_model_says():
     method, prompt = (
         NEMOTRON.with_options({"temperature": 1, "draft_length": 3}),
@@ -182,10 +212,10 @@ def test_nemotrons_diffusion_commits_each_block_causally(seeded):
 
 def test_drafts_grow_with_acceptance_and_shrink_with_the_cost_of_a_row():
     def length(row_cost, accepted, batch_size=1):
-        lengths = DraftLength(row_cost)
+        lengths = DraftLength()
         for _ in range(9):
             lengths.record(15, accepted)
-        return lengths.choose(31, batch_size)
+        return lengths.choose(31, StepCost(fixed=1 / batch_size, row=row_cost, adapter=0))
 
     assert 0 == length(0.08, 0) < length(0.08, 3) < length(0.08, 15)
     assert length(0.08, 6, batch_size=8) < length(0.08, 6) < length(0.01, 6)

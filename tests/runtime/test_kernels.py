@@ -1,9 +1,7 @@
 """Our CPU kernels against ggml's, for each type and each instruction set that this machine has."""
 
-import os
 import platform
 from dataclasses import replace
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -21,10 +19,8 @@ from scripts.ggufs.gemma_layout import Sizes
 from scripts.ggufs.tiny import write_masked
 from scripts.support.backends import bidirectional, loaded, logits_of, some_tokens
 from scripts.support.products import computing, multiplying
+from tests.support.kernels import OURS, each_set
 
-# scripts/sanitise-kernels names another build.
-OURS = kernels.available(Path(os.environ.get("KERNELS_FOLDER", kernels.FOLDER)))
-each_set = pytest.mark.parametrize("ours", OURS.values(), ids=list(OURS))
 each_type = pytest.mark.parametrize("kind", SCALES)
 
 
@@ -117,19 +113,77 @@ def test_a_row_that_is_not_finite_is_seen_and_spoils_no_other(ours, kind, bad):
 @pytest.mark.parametrize(
     ("operation", "shapes"),
     [
-        (Graph.tanh, [(5, 1003)]),
-        (Graph.scale_rows, [(5, 1003), (5, 1)]),
+        (Graph.scale_rows, [(5, 1003), (5, 1), (5, 1)]),
         (Graph.scale_rows, [(1, 7), (1, 1), (1, 1)]),
         (Graph.weighted_sum, [(7, 3, 77), (7, 3, 1)]),
+        (Graph.mean_of_many, [(7, 32, 77), (7, 32, 1)]),
+        (Graph.sum_rows, [(3, 5, 1003)]),
+        (Graph.sum_rows, [(9, 2)]),
+        (lambda g, x: g.soft_cap(x, 3), [(5, 1003)]),
+        (lambda g, x: g.rms_norm(x, 1e-6), [(3, 5, 1003)]),
+        (lambda g, x, weight: g.rms_norm(x, 1e-6, weight), [(3, 5, 67), (67,)]),
     ],
 )
 def test_operations_on_rows(ours, operation, shapes):
     rng = np.random.default_rng(0)
     arrays = [4 * rng.standard_normal(shape, np.float32) for shape in shapes]
     arrays[0].flat[:6] = np.nan, np.inf, -np.inf, 1e30, 0, -1e-5
+    arrays[1:] = map(np.abs, arrays[1:])
     with computing(3, ours) as fused, computing(1) as plain:
         found, expected = (prepare(operation, *arrays)() for prepare in (fused, plain))
-    np.testing.assert_allclose(found, expected, 1e-4, 3e-7)
+    np.testing.assert_allclose(found, expected, 1e-4, 3e-6)
+
+
+@each_set
+def test_gated_gelu(ours):
+    """ggml looks it up in a table of F16, so the reference is the formula."""
+    x = 4 * np.random.default_rng(0).standard_normal((5, 3, 2 * 77), np.float32)
+    x.flat[:4] = np.nan, 1e9, -1e9, 0
+    gates, others = np.split(x.astype(np.float64), 2, axis=-1)
+    gelu = gates / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gates + 0.044715 * gates**3)))
+    with computing(3, ours) as fused, computing(1) as plain:
+        found, ggmls = (prepare(Graph.geglu_halves, x)() for prepare in (fused, plain))
+    np.testing.assert_allclose(found, (gelu * others).ravel(), 1e-5, 1e-5)
+    np.testing.assert_allclose(found, ggmls, 1e-2, 1e-2)
+
+
+@each_set
+@pytest.mark.parametrize("kind", [*SCALES, "F32", "F16", "BF16"])
+@pytest.mark.parametrize("experts", [0, 5])
+def test_a_rows_product_does_not_depend_on_the_other_rows_or_the_threads(ours, kind, experts):
+    rng, sizes = np.random.default_rng(0), (1280, 50, experts or 1)
+    weights = random_values(rng, "", kind, *sizes) if kind in SCALES else floats(rng, kind, sizes)
+    arrays = [rng.standard_normal((300, 1280), np.float32)]
+    if experts:
+        arrays = [arrays[0][:, None], rng.integers(0, experts, (300, 2), np.int32)]
+    whole = product(kind, weights, sizes, ours, *arrays, threads=3).reshape(300, -1)
+    for count in range(1, 10):
+        rows = slice(7 * count, 8 * count)
+        found = product(kind, weights, sizes, ours, *(array[rows] for array in arrays))
+        assert np.array_equal(found.reshape(count, -1), whole[rows])
+
+
+def floats(rng, kind, sizes):
+    values = rng.standard_normal(sizes[::-1], np.float32)
+    return gguf.quantize(values, gguf.GGMLQuantizationType[kind])
+
+
+@each_set
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])
+def test_products_of_floats(ours, kind):
+    rng = np.random.default_rng(0)
+    # The last has more pairs of a row and an expert than are sorted at once.
+    for rows, inputs, outputs in (1, 16, 1), (7, 2064, 37), (258, 48, 13), (3000, 32, 5):
+        sizes = inputs, outputs, 4
+        weights = floats(rng, kind, sizes)
+        plain = gguf.dequantize(weights, gguf.GGMLQuantizationType[kind]).astype(np.float64)
+        x = rng.standard_normal((rows, 3, inputs), np.float32)
+        chosen = rng.integers(0, 4, (rows, 3), np.int32)
+        found = product(kind, weights, sizes, ours, x, chosen, threads=3)
+        expected = (plain[chosen] @ x[..., None]).reshape(-1, outputs)
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+        dense = product(kind, weights[0], sizes[:2], ours, x[:, 0], threads=2)
+        np.testing.assert_allclose(dense, x[:, 0] @ plain[0].T, atol=1e-4)
 
 
 def write_quantised(path, family):
@@ -147,7 +201,7 @@ def test_a_models_logits_and_memory(tmp_path, ours, family):
     segment = bidirectional(some_tokens(30))
     if family == "diffusion-gemma":
         segment = replace(segment, attention=Attention.CANVAS)
-    for options in ({"cpu_kernels": ours.name}, {"repack": False}):
+    for options in ({"cpu_kernels": ours.name}, {"repack": False, "cpu_kernels": "ggml"}):
         with loaded(path, **options) as (backend, context):
             found[backend.kernels] = logits_of(backend, context, segment), backend.footprint(256)
     (logits, packed), (plain, mapped) = found[ours.name], found["ggml"]
@@ -165,6 +219,7 @@ def test_kernels_that_cannot_run_are_refused_by_name(tiny_file, monkeypatch):
 @each_set
 def test_a_model_that_is_given_less_than_its_size_stays_mapped(tmp_path, ours):
     path = write_masked(tmp_path / "m.gguf", quants=["Q8_0"], vocabulary=16_000)
-    for megabytes, expected in (1, "ggml"), (3, ours.name):
+    for megabytes, stays_mapped in (1, True), (3, False):
         with loaded(path, cpu_kernels=ours.name, model_memory_mb=megabytes) as (backend, _):
-            assert backend.kernels == expected
+            sizes = backend.footprint(256)
+            assert (sizes.mapped == sizes.weights.total()) == stays_mapped

@@ -8,6 +8,7 @@ import pytest
 
 from denoised.fetch import smol
 from denoised.fetch.starter import ADAPTER, base_folder
+from denoised.runtime import kernels
 from scripts.ggufs import blocks
 from scripts.ggufs.tiny import CHATML
 from scripts.support.server import Server, events_of, run_command
@@ -110,7 +111,9 @@ def test_what_a_model_cannot_do_is_refused_by_name(server):
 @pytest.mark.parametrize("process", ["2.2", "mistral3"], indirect=True)
 def test_plan_and_check(process):
     assert run_command("plan", "-m", process.path).returncode == 0
-    assert "All checks passed" in run_command("check", "-m", process.path).stdout
+    printed = run_command("check", "-m", process.path).stdout
+    assert "All checks passed" in printed
+    assert ("Attention over a long context" in printed) == bool(kernels.available())
 
 
 @pytest.mark.parametrize(

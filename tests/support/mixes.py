@@ -48,7 +48,8 @@ def canvas_segments(rng):
 def poison(context):
     storage = context.storage
     for layer, *tensors in zip(storage.layout.layers, storage.keys, storage.values, strict=True):
-        nans = np.full((storage.length(layer.window), layer.width), np.nan, np.float16)
+        # Bits that are all set are NaN both in F16 and in the scales of our kernels.
+        nans = np.full((storage.length(layer.window), layer.width), -1, np.int16)
         for tensor in tensors:
             write(tensor, nans, context.first_row(layer.window))
     if storage.soft:

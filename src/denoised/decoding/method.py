@@ -14,7 +14,7 @@ from denoised.decoding.constrained import Matcher
 from denoised.decoding.predictor import Predictor
 from denoised.decoding.reply import Draft, Reply
 from denoised.errors import InvalidRequest
-from denoised.steps import Attention, Ints, Output, Segment
+from denoised.steps import Attention, Ints, Output, Segment, StepCost
 
 if TYPE_CHECKING:
     from denoised.decoding.task import Task
@@ -40,6 +40,8 @@ class Setup:
     prefilled: int = 0  # tokens of the prompt that the context holds already
     matcher: Matcher | None = None
     batch_size: Callable[[], int] = lambda: 1  # requests that share its steps, itself included
+    # Takes the sequence's length. Unless the engine gives measured costs, they are typical ones.
+    step_cost: Callable[[int], StepCost] = lambda _: StepCost(fixed=1, row=0.04, adapter=0.08)
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,9 @@ class _GemmaAttention:
         self._layer, self._epsilon = scope.layer, hyper.epsilon
         self._size = size = hyper.head_size(suffix, scope.layer)
         self.cache = LayerCache(
-            size * scope.count("attention.head_count_kv"),
-            scope.count("attention.sliding_window") if sliding else 0,
+            heads=scope.count("attention.head_count_kv"),
+            head_size=size,
+            window=scope.count("attention.sliding_window") if sliding else 0,
         )
         # Global layers use partial RoPE: the frequency divisors of the other pairs are huge.
         divisors = None
@@ -73,7 +74,7 @@ class _Experts:
             return self._down(g, inner, chosen)
 
         # The router reads the residual stream, not the experts' normed input.
-        routed_by = g.mul(g.rms_norm(x, self._epsilon), self._router_scale)
+        routed_by = g.rms_norm(x, self._epsilon, self._router_scale)
         return self._router.mix(g, routed_by, self._norm(g, x), experts)
 
 
@@ -147,7 +148,7 @@ class DiffusionGemma:
 
     def logits(self, graph: Graph, hidden: Tensor) -> Tensor:
         logits = self._output(graph, self._norm(graph, hidden))
-        return graph.scale(graph.tanh(graph.scale(logits, 1 / self._cap)), self._cap)
+        return graph.soft_cap(logits, self._cap)
 
 
 FAMILY = Family(

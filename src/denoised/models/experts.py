@@ -34,7 +34,7 @@ class Router:
 
     def mix(self, g: Graph, routed_by: Tensor, x: Tensor, experts: RunExperts) -> Tensor:
         width, rows = shape(x)[:2]
-        logits = g.matmul_f32(self._weight.tensor, routed_by)
+        logits = g.project(self._weight.tensor, routed_by, in_f32=True)
         softmax_is_last = self._shares == "softmax of chosen"
         scores = logits if softmax_is_last else g.softmax(logits, self._logit_scale)
         ranked = g.ranked(scores)
@@ -69,7 +69,7 @@ class SigmoidRouter(Router):
 
     def mix(self, g: Graph, routed_by: Tensor, x: Tensor, experts: RunExperts) -> Tensor:
         width, rows = shape(x)[:2]
-        scores = g.sigmoid(g.matmul_f32(self._weight.tensor, routed_by))
+        scores = g.sigmoid(g.project(self._weight.tensor, routed_by, in_f32=True))
         chosen = g.columns(g.ranked(self._penalty(g, g.add(scores, self._bias))), 0, self.used)
         shares = g.reshape(g.gather(scores, chosen), self.used, rows)
         shares = g.div(shares, g.sum_rows(shares)) if self._renormalises else shares

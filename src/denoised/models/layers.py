@@ -10,6 +10,7 @@ from denoised.models.hyperparameters import Hyperparameters
 from denoised.runtime.batch import Batch
 from denoised.runtime.ggml import Tensor
 from denoised.runtime.graph import Graph, Matrix, Rope
+from denoised.runtime.kv_cache import LayerCache
 from denoised.runtime.weights import Weights
 from denoised.steps import Floats, Segment
 
@@ -42,7 +43,7 @@ class Norm:
         self._epsilon = scope.hyper.epsilon
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        return g.mul(g.rms_norm(x, self._epsilon), self._weight)
+        return g.rms_norm(x, self._epsilon, self._weight)
 
 
 class Linear:
@@ -106,8 +107,9 @@ class SelfAttention:
         if rope.dimensions > size or rope.dimensions % 2:
             path = scope.weights.file.path
             raise UnsupportedByGraph(f"{path}: rope.dimension_count does not suit heads of {size}")
-        self._size, self.kv_width = size, size * scope.count("attention.head_count_kv", heads)
-        self._widths = widths = {"q": size * heads, "k": self.kv_width, "v": self.kv_width}
+        self._size = size
+        self.cache = LayerCache(heads=scope.count("attention.head_count_kv", heads), head_size=size)
+        self._widths = widths = {"q": size * heads, "k": self.cache.width, "v": self.cache.width}
         self._projections = [
             Linear(scope, f"attn_{name}", width, outputs, may_have_bias=True)
             for name, outputs in ({"qkv": sum(widths.values())} if fused else widths).items()

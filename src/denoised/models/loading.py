@@ -153,16 +153,14 @@ def _repacks(model: Description, placement: Placement, settings: Settings) -> bo
     return False
 
 
-def _kernels(placement: Placement, settings: Settings) -> kernels.Kernels | None:
+def _kernels(settings: Settings) -> kernels.Kernels | None:
     wanted, found = settings.cpu_kernels, kernels.available()
     if wanted not in ("auto", "ggml", *found):
         raise StartupError(
             f"--cpu-kernels: this processor cannot run {wanted}, or the package was built without "
             f"a C++ compiler; use one of: {', '.join([*found, 'ggml'])}"
         )
-    # A GPU cannot upload packed weights.
-    packs = not placement.uploads_host_layers if settings.repack is None else settings.repack
-    return found.get(next(iter(found), "") if wanted == "auto" else wanted) if packs else None
+    return found.get(next(iter(found), "") if wanted == "auto" else wanted)
 
 
 def _backend(model: Description, placement: Placement, settings: Settings) -> Backend:
@@ -172,6 +170,9 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
     if settings.backend == "llama":
         return LlamaBackend(model.file, placement, threads=threads, flash=flash, repack=repack)
     pin = placement.uploads_host_layers and settings.repack is not False
+    ours = _kernels(settings)
+    # A GPU cannot upload packed weights.
+    packs = not placement.uploads_host_layers if settings.repack is None else settings.repack
     step_rows, method = model.step_rows(settings), model.method(settings)
     return GraphBackend(
         model.file,
@@ -179,7 +180,8 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
         placement,
         threads=threads,
         flash=flash,
-        layout=HostLayout(_kernels(placement, settings), repack, pin),
+        kernels=ours,
+        layout=HostLayout(ours if packs else None, repack, pin),
         largest_step=partial(method.largest_step, step_rows=step_rows),
         batch_width=model.batch_width(settings),
         most_requests=model.most_requests(settings),

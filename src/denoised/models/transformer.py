@@ -8,7 +8,7 @@ from denoised.models.layers import Norm, Scope, SelfAttention
 from denoised.runtime.batch import Batch
 from denoised.runtime.ggml import Tensor
 from denoised.runtime.graph import Graph
-from denoised.runtime.kv_cache import CacheLayout, LayerCache
+from denoised.runtime.kv_cache import CacheLayout
 from denoised.runtime.placement import OUTPUT
 from denoised.runtime.weights import Weights
 
@@ -47,7 +47,7 @@ class Transformer:
         self._embeddings = weights.table("token_embd.weight", *sizes)
         scopes = (Scope(weights, hyper, i, f"blk.{i}.") for i in range(hyper.layers))
         self._layers = [make_layer(scope) for scope in scopes]
-        caches = [LayerCache(layer.attention.kv_width) for layer in self._layers]
+        caches = [layer.attention.cache for layer in self._layers]
         has_adapter = any(name.endswith(".lora_a") for name in weights.file.tensors)
         self.layout = CacheLayout(caches, step_rows, has_adapter=has_adapter)
         head = Scope(weights, hyper, OUTPUT)

@@ -1,4 +1,4 @@
-"""Attention for one group of a step, against the keys and values in its storage.
+"""ggml's attention for one group of a step, against the keys and values in its storage.
 
 Each request has a stream of its own, so no mask stands between its rows and another's keys. That
 matters, as a mask does not hide a NaN.

@@ -18,7 +18,8 @@ class Context(Protocol):
 
 class Backend(Protocol):
     name: str
-    kernels: str  # for the CPU's products: an instruction set of ours, or "ggml"
+    kernels: str  # on the CPU: an instruction set of ours, or "ggml"
+    is_batch_invariant: bool  # a row's logits are the same to the bit, whatever shares its step
     threads: int  # on the CPU; it may be changed between steps
     placement: Placement
     layers: int  # that `run_layers` can run apart; 1 where a pass cannot be cut

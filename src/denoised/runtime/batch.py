@@ -10,16 +10,23 @@ from numpy.typing import NDArray
 
 from denoised.footprint import rounded_up
 from denoised.runtime.attention import GroupAttention
-from denoised.runtime.ggml import F32, I32, Tensor
+from denoised.runtime.ggml import F32, I32, I64, Tensor
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.groups import Group, GroupShape, Member
+from denoised.runtime.kernels import Kernels
 from denoised.runtime.kv_cache import CacheLayout
+from denoised.runtime.packed_attention import ROW_FIELDS, PackedAttention, row_table
 from denoised.steps import Attention, Floats, Ints, Segment
 
 Groups = Sequence[Group]
 Fill = Callable[[Groups], NDArray[np.generic]]
 
 _NARROWING = 32
+
+
+class Attend(Protocol):
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Takes [head size, heads, rows], keeps K and V, and returns [all heads, rows]."""
 
 
 class BatchShape(NamedTuple):
@@ -41,7 +48,10 @@ class BatchShape(NamedTuple):
 
 
 class Batch:
-    def __init__(self, graph: Graph, of: BatchShape, *, flash: bool) -> None:
+    def __init__(
+        self, graph: Graph, of: BatchShape, kernels: Kernels | None, *, flash: bool
+    ) -> None:
+        """With `kernels`, attention is ours. Otherwise it is ggml's."""
         self.graph, self.layers, self._shape = graph, of.layers, of
         self.resumed: Tensor | None = None  # the residual stream before the first of the layers
         self._starts = [0, *accumulate(group.size for group in of.groups)]
@@ -51,14 +61,7 @@ class Batch:
         self.positions = self._by_row(slice(None), lambda each: each.segment.positions, 0)
         if any(group.drafting for group in of.groups):
             graph.adapter_gate = self.factors(_drafting)
-        self._attentions = [
-            GroupAttention(graph, group, partial(self._for_group, index), flash=flash)
-            for index, group in enumerate(of.groups)
-        ]
-        self._cache_rows = [
-            (run, {w: self._rows_to_write(run, w) for w in of.groups[0].storage.layout.windows})
-            for run in self._runs(lambda group: group.storage)
-        ]
+        self.attend = self._our_attention(kernels) if kernels else self._ggml_attention(flash)
 
     def inputs(self, groups: Groups) -> Iterator[tuple[Tensor, Callable[[], NDArray[np.generic]]]]:
         """Yields each input, and a function that gives its values for this step."""
@@ -112,21 +115,43 @@ class Batch:
             parts.append(own)
         return g.concat(parts, axis=1)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Takes [head size, heads, rows], keeps K and V, and returns [all heads, rows]."""
-        g, head_size = self.graph, shape(q)[0]
-        g.run(q, k, v)
-        q, k, v = (g.reshape(x, head_size * shape(x)[1], self.size) for x in (q, k, v))
-        for run, by_window in self._cache_rows:
-            storage = self._shape.groups[run.start].storage
-            rows = by_window[storage.layout.layers[layer].window]
-            g.run(g.set_rows(storage.keys[layer], self._rows(k, run), rows))
-            g.run(g.set_rows(storage.values[layer], self._rows(v, run), rows))
-        results = [
-            attention(layer, self._rows(q, slice(index, index + 1)), head_size, scale)
-            for index, attention in enumerate(self._attentions)
+    def _our_attention(self, kernels: Kernels) -> Attend:
+        first = self._shape.groups[0]
+        layout = first.storage.layout
+        by_window = {
+            window: self._input(I64, (ROW_FIELDS, self.size), partial(_row_table, window))
+            for window in layout.windows
+        }
+        tables = [by_window[layer.window] for layer in layout.layers]
+        return PackedAttention(self.graph, kernels, tables, most_keys=first.keys)
+
+    def _ggml_attention(self, flash: bool) -> Attend:
+        g, groups = self.graph, self._shape.groups
+        attentions = [
+            GroupAttention(g, group, partial(self._for_group, index), flash=flash)
+            for index, group in enumerate(groups)
         ]
-        return g.concat(results, axis=1)
+        cache_rows = [
+            (run, {w: self._rows_to_write(run, w) for w in groups[0].storage.layout.windows})
+            for run in self._runs(lambda group: group.storage)
+        ]
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+            head_size = shape(q)[0]
+            g.run(q, k, v)
+            q, k, v = (g.reshape(x, head_size * shape(x)[1], self.size) for x in (q, k, v))
+            for run, by_window in cache_rows:
+                storage = groups[run.start].storage
+                rows = by_window[storage.layout.layers[layer].window]
+                g.run(g.set_rows(storage.keys[layer], self._rows(k, run), rows))
+                g.run(g.set_rows(storage.values[layer], self._rows(v, run), rows))
+            results = [
+                attention(layer, self._rows(q, slice(index, index + 1)), head_size, scale)
+                for index, attention in enumerate(attentions)
+            ]
+            return g.concat(results, axis=1)
+
+        return attend
 
     def _runs(self, key: Callable[[GroupShape], Hashable]) -> list[slice]:
         """The stretches of neighbouring groups that have the same key."""
@@ -183,6 +208,11 @@ class Batch:
     def _input(self, kind: int, sizes: tuple[int, ...], fill: Fill) -> Tensor:
         self._inputs.append((self.graph.input(kind, *sizes), fill))
         return self._inputs[-1][0]
+
+
+def _row_table(window: int, groups: Groups) -> NDArray[np.int64]:
+    members = [member for group in groups for member in group.members]
+    return row_table([(member.cache, member.segment) for member in members], window)
 
 
 def _drafting(segment: Segment) -> Floats:

@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 Tensor = NewType("Tensor", int)
 
-F32, F16, Q8_0, I8, I32, BF16 = 0, 1, 8, 24, 26, 30
+F32, F16, Q8_0, I8, I32, I64, BF16 = 0, 1, 8, 24, 26, 27, 30
 PRECISION_F32 = 10
 USAGE_WEIGHTS = 1
 
@@ -94,6 +94,7 @@ _GGML = {
     "graph_node": "p:pi",
     "new_tensor_4d": "p:pillll",
     "nbytes": "z:p",
+    "get_data": "p:p",
     "is_quantized": "b:i",
     "op_desc": "s:p",
     "set_abort_callback": "p:p",

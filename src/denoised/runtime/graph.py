@@ -11,6 +11,7 @@ from denoised.runtime.ggml import F32, PRECISION_F32, Tensor, ggml, header, new_
 Unary = Callable[[Tensor], Tensor]
 Binary = Callable[[Tensor, Tensor], Tensor]
 Ternary = Callable[[Tensor, Tensor, Tensor], Tensor]
+Parameters = ctypes.Structure | ctypes.c_float  # of a custom node
 
 ROPE_NEIGHBOURS, ROPE_HALVES = 0, 2  # which elements of a head turn together
 _DESCENDING, _ALL_THREADS, _MAXIMUM = 1, -1, 0
@@ -38,7 +39,7 @@ def describe_node(node: Tensor) -> str:
 
 class Graph:
     def __init__(self, capacity: int, kernels: ctypes.CDLL | None = None) -> None:
-        """With our kernels, some operations on whole rows use them, and so run on the CPU."""
+        """With our kernels, some operations use them, and so run on the CPU."""
         self._kernels = kernels
         context = new_context(capacity, ggml.graph_overhead_custom(capacity, False))
         self._context = context
@@ -46,18 +47,17 @@ class Graph:
         self.handle: int = ggml.new_graph_custom(context, capacity, False)
         self.on_input_device: list[Tensor] = []
         self.on_cpu: list[Tensor] = []
+        self._parameters: list[Parameters] = []  # that its custom nodes point to
         self.shared: dict[Hashable, Tensor] = {}  # nodes that several others may want
         self.adapter_gate: Tensor | None = None  # 1 for each row that the draft adapter applies to
 
         self.argmax: Unary = partial(ggml.argmax, context)
         self.contiguous: Unary = partial(ggml.cont, context)
         self.cumsum: Unary = partial(ggml.cumsum, context)
-        self.geglu_halves: Unary = partial(ggml.geglu, context)
         self.log: Unary = partial(ggml.log, context)
         self.relu: Unary = partial(ggml.relu, context)
         self.sigmoid: Unary = partial(ggml.sigmoid, context)
         self.step: Unary = partial(ggml.step, context)
-        self.sum_rows: Unary = partial(ggml.sum_rows, context)
         self.transpose: Unary = partial(ggml.transpose, context)
         self.add: Binary = partial(ggml.add, context)
         self.sub: Binary = partial(ggml.sub, context)
@@ -66,9 +66,7 @@ class Graph:
         self.copy_into: Binary = partial(ggml.cpy, context)
         self.get_rows: Binary = partial(ggml.get_rows, context)
         self.matmul: Binary = partial(ggml.mul_mat, context)
-        self.geglu: Binary = partial(ggml.geglu_split, context)
         self.swiglu: Binary = partial(ggml.swiglu_split, context)
-        self.matmul_experts: Ternary = partial(ggml.mul_mat_id, context)
         self.set_rows: Ternary = partial(ggml.set_rows, context)
         self.cast: Callable[[Tensor, int], Tensor] = partial(ggml.cast, context)
         self.scale: Callable[[Tensor, float], Tensor] = partial(ggml.scale, context)
@@ -111,13 +109,22 @@ class Graph:
         return tensor
 
     def custom(
-        self, function: object, kind: int, sizes: tuple[int, ...], *sources: Tensor
+        self,
+        function: object,
+        kind: int,
+        sizes: tuple[int, ...],
+        *sources: Tensor,
+        parameters: Parameters | None = None,
     ) -> Tensor:
         """A node that a C function computes, on each of the CPU's threads."""
         listed = (ctypes.c_void_p * len(sources))(*sources), len(sources)
         result = kind, *(*sizes, 1, 1, 1)[:4]
+        address = None
+        if parameters is not None:
+            self._parameters.append(parameters)
+            address = ctypes.addressof(parameters)
         self.on_cpu.append(
-            ggml.custom_4d(self._context, *result, *listed, function, _ALL_THREADS, None)
+            ggml.custom_4d(self._context, *result, *listed, function, _ALL_THREADS, address)
         )
         return self.on_cpu[-1]
 
@@ -145,17 +152,59 @@ class Graph:
         offset = start * found.nb[0]
         return Tensor(ggml.view_2d(self._context, x, count, found.ne[1], found.nb[1], offset))
 
-    def tanh(self, x: Tensor) -> Tensor:
-        if self._kernels:
-            return self.custom(self._kernels.tanh_of_rows, F32, shape(x), x)
-        return Tensor(ggml.tanh(self._context, x))
+    def project(
+        self, weights: Tensor, x: Tensor, chosen: Tensor | None = None, *, in_f32: bool = False
+    ) -> Tensor:
+        """Multiplies rows by a matrix, or by those of a stack of experts that each has chosen."""
+        inputs, outputs = shape(weights)[:2]
+        if self._kernels and self._kernels.has_float_product(header(weights).type, inputs):
+            rows = shape(chosen)[:2] if chosen else shape(x)[1:3]
+            sources = filter(None, (weights, x, chosen))
+            return self.custom(self._kernels.float_product, F32, (outputs, *rows), *sources)
+        if chosen:
+            return Tensor(ggml.mul_mat_id(self._context, weights, x, chosen))
+        return self.matmul_f32(weights, x) if in_f32 else self.matmul(weights, x)
 
-    def scale_rows(self, x: Tensor, factors: Tensor, origins: Tensor | None = None) -> Tensor:
+    def rms_norm(self, x: Tensor, epsilon: float, weight: Tensor | None = None) -> Tensor:
+        if self._kernels:
+            sources, parameters = filter(None, (x, weight)), ctypes.c_float(epsilon)
+            return self.custom(
+                self._kernels.rms_norm, F32, shape(x), *sources, parameters=parameters
+            )
+        normed = Tensor(ggml.rms_norm(self._context, x, epsilon))
+        return self.mul(normed, weight) if weight else normed
+
+    def geglu(self, gates: Tensor, x: Tensor) -> Tensor:
+        if self._kernels:
+            return self.custom(self._kernels.geglu, F32, shape(x), gates, x)
+        return Tensor(ggml.geglu_split(self._context, gates, x))
+
+    def geglu_halves(self, x: Tensor) -> Tensor:
+        """The first half of each row gates the second."""
+        if not self._kernels:
+            return Tensor(ggml.geglu(self._context, x))
+        width, count, rows, _ = shape(x)
+        half, matrix = width // 2, self.reshape(x, width, count * rows)
+        gated = self.geglu(self.columns(matrix, 0, half), self.columns(matrix, half, half))
+        return self.reshape(gated, half, count, rows)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """Squeezes each number between minus and plus the cap, with tanh."""
+        if self._kernels:
+            parameters = ctypes.c_float(cap)
+            return self.custom(self._kernels.soft_cap, F32, shape(x), x, parameters=parameters)
+        return self.scale(ggml.tanh(self._context, self.scale(x, 1 / cap)), cap)
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        if self._kernels:
+            return self.custom(self._kernels.sum_rows, F32, (1, *shape(x)[1:]), x)
+        return Tensor(ggml.sum_rows(self._context, x))
+
+    def scale_rows(self, x: Tensor, factors: Tensor, origins: Tensor) -> Tensor:
         """Subtracts from each row of a matrix its origin, and multiplies it by its factor."""
         if self._kernels:
-            sources = filter(None, (x, factors, origins))
-            return self.custom(self._kernels.scale_rows, F32, shape(x), *sources)
-        return self.mul(self.sub(x, origins) if origins else x, factors)
+            return self.custom(self._kernels.scale_rows, F32, shape(x), x, factors, origins)
+        return self.mul(self.sub(x, origins), factors)
 
     def weighted_sum(self, parts: Tensor, shares: Tensor) -> Tensor:
         """Takes [width, count, rows] and [1, count, rows], and returns [width, rows]."""
@@ -166,6 +215,16 @@ class Graph:
         weighted = self.mul(parts, shares)
         view = partial(ggml.view_2d, self._context, weighted, width, rows, header(weighted).nb[2])
         return reduce(self.add, (Tensor(view(i * header(weighted).nb[1])) for i in range(count)))
+
+    def mean_of_many(self, parts: Tensor, weights: Tensor) -> Tensor:
+        """A weighted mean of too many parts for a GPU to add one by one. See `weighted_sum`."""
+        width, count, rows, _ = shape(parts)
+        weights = self.reshape(weights, count, 1, rows)
+        shares = self.div(weights, self.sum_rows(weights))
+        if self._kernels:
+            return self.weighted_sum(parts, self.reshape(shares, 1, count, rows))
+        by_part = self.contiguous(self.transpose(parts))
+        return self.reshape(self.matmul_f32(by_part, shares), width, rows)
 
     def heads(
         self, x: Tensor, head_size: int, rows: int, streams: int, stride: int, start: int = 0
@@ -205,9 +264,6 @@ class Graph:
         ggml.prec_set_acc(product, PRECISION_F32)
         return product
 
-    def rms_norm(self, x: Tensor, epsilon: float) -> Tensor:
-        return Tensor(ggml.rms_norm(self._context, x, epsilon))
-
     def softmax(self, x: Tensor, scale: float = 1.0, mask: Tensor | None = None) -> Tensor:
         return Tensor(ggml.soft_max_ext(self._context, x, mask, scale, 0.0))
 
@@ -237,4 +293,4 @@ class Matrix:
     tensor: Tensor
 
     def __call__(self, g: Graph, x: Tensor, chosen: Tensor | None = None) -> Tensor:
-        return g.matmul_experts(self.tensor, x, chosen) if chosen else g.matmul(self.tensor, x)
+        return g.project(self.tensor, x, chosen)

@@ -15,9 +15,11 @@ from denoised.runtime.batch import Batch, BatchShape, Network
 from denoised.runtime.ggml import F32, ROWS_WORTH_ABORTING
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import Graph, describe_node, shape
-from denoised.runtime.groups import Group, Work, grouped
+from denoised.runtime.groups import Group, Work, grouped, joined
 from denoised.runtime.head import Head
+from denoised.runtime.kernels import Kernels
 from denoised.runtime.kv_cache import KVCache, KVStorage
+from denoised.runtime.packed_attention import packed_layout
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.runtime.sampler_graph import SamplerShape
 from denoised.runtime.scheduler import KEPT_ON_GPU, Backends, Scheduler
@@ -84,6 +86,7 @@ class GraphBackend:
         *,
         threads: int,
         flash: bool | None,
+        kernels: Kernels | None,
         layout: HostLayout,
         largest_step: Callable[[int], Segment],
         batch_width: int,
@@ -106,8 +109,13 @@ class GraphBackend:
             raise UnsupportedByGraph(
                 f"{file.path} has the tensor {min(self._weights.unread)}, which we do not know"
             )
-        self._kernels = layout.kernels if self._weights.packed else None
-        self.kernels = self._kernels.name if self._kernels else "ggml"
+        self._kernels = None if placement.gpus else kernels
+        self._layout = self._network.layout
+        if self._kernels and self._flash:
+            self._layout = packed_layout(self._layout, self._kernels)
+        is_in_use = kernels and (self._kernels or self._weights.packed)
+        self.kernels = kernels.name if kernels and is_in_use else "ggml"
+        self.is_batch_invariant = self._layout.is_packed and not self._weights.has_ggml_products
         table = self._network.conditioning_table
         self._table = TransposedTable(table, placement.layers[OUTPUT]) if table else None
         self._every_layer = range(len(self._network.layout.layers))
@@ -122,7 +130,7 @@ class GraphBackend:
     def footprint(self, longest: int) -> Footprint:
         contexts, buffers = {}, {}
         for tokens in doublings(longest):
-            store = KVStorage(self._network.layout, self.placement, tokens).store
+            store = KVStorage(self._layout, self.placement, tokens).store
             contexts[tokens] = store.sizes() + Bytes({HOST: _BOOKKEEPING})
             store.free()
             with self._rehearsal(tokens) as trial:
@@ -188,7 +196,7 @@ class GraphBackend:
         context.clear()
 
     def new_contexts(self, count: int, tokens: int) -> list[KVCache]:
-        layout, contexts = self._network.layout, list[KVCache]()
+        layout, contexts = self._layout, list[KVCache]()
         while left := count - len(contexts):
             storage = KVStorage(
                 layout, self.placement, tokens, min(left, layout.most_slots(tokens))
@@ -266,6 +274,9 @@ class GraphBackend:
     def _grouped(
         self, buffers: _ComputeBuffers, work: Work, layers: range
     ) -> tuple[list[Group], BatchShape]:
+        if self._layout.is_packed:
+            groups = joined(work, buffers.tokens)
+            return groups, BatchShape.of(groups, layers, may_narrow=True)
         # A cut pass is not padded, so that it has the same rows in each part.
         pads = self.placement.all_on_gpus and layers == self._every_layer
         rows, keys = self._step_rows(buffers.tokens), padded(buffers.tokens)
@@ -274,7 +285,8 @@ class GraphBackend:
         return groups, BatchShape.of(groups, layers, may_narrow=is_exact)
 
     def _build(self, buffers: _ComputeBuffers, of: BatchShape, graph: Graph) -> Batch:
-        batch = Batch(graph, of, flash=self._flash)
+        kernels = self._kernels if self._layout.is_packed else None
+        batch = Batch(graph, of, kernels, flash=self._flash)
         if of.layers.start:
             batch.resumed = graph.rows(buffers.head.hidden, 0, batch.size)
         hidden = self._network.hidden(batch)
@@ -287,7 +299,7 @@ class GraphBackend:
     def _largest_graphs(self, buffers: _ComputeBuffers) -> Iterator[None]:
         segment, head = self._largest_step(buffers.tokens), buffers.head
         copies = self._step_rows(buffers.tokens) // len(segment.tokens)
-        storage = KVStorage(self._network.layout, self.placement, buffers.tokens, copies)
+        storage = KVStorage(self._layout, self.placement, buffers.tokens, copies)
         try:
             work = [(cache, segment) for cache in storage.contexts()]
             _, largest = self._grouped(buffers, work, self._every_layer)

@@ -1,8 +1,9 @@
 """Sorts a step's segments into groups, each of which attends in one operation.
 
-On a CPU each segment is a group of its own, with exactly its rows. A GPU replays a graph only if it
-has seen the same shapes before. So there the segments of one storage share a group, one in each
-stream of the attention, and rows, streams and keys are rounded up to a few sizes.
+Our CPU kernels take any mix of segments, so there a group is only the rows that a network treats
+alike. With ggml's, each segment is a group of its own, with exactly its rows. A GPU replays a graph
+only if it has seen the same shapes before. So there the segments of one storage share a group, one
+in each stream of the attention, and rows, streams and keys are rounded up to a few sizes.
 """
 
 from collections import defaultdict
@@ -71,6 +72,33 @@ def grouped(work: Work, *, pads: bool, most_rows: int, most_keys: int) -> list[G
     groups = list(_padded(work, most_rows, most_keys)) if pads else []
     if not 0 < sum(group.shape.size for group in groups) <= most_rows:
         groups = [_exact(work, index) for index in range(len(work))]
+    return sorted(groups, key=_order)
+
+
+def joined(work: Work, most_keys: int) -> list[Group]:
+    """Returns groups for our kernels. Their shapes have no slot and no length, so few are built."""
+    alike = defaultdict[tuple[KVStorage, Attention, bool], list[Member]](list)
+    for index, (cache, segment) in enumerate(work):
+        members = alike[cache.storage, segment.attention, segment.conditioned]
+        start = sum(len(member.segment.tokens) for member in members)
+        members.append(Member(index, cache, segment, stream=0, start=start))
+    groups = []
+    for (storage, attention, conditioned), members in alike.items():
+        rows = sum(len(member.segment.tokens) for member in members)
+        drafts = any(member.segment.draft_rows for member in members)
+        shape = GroupShape(
+            storage=storage,
+            attention=attention,
+            conditioned=conditioned,
+            size=rows,
+            streams=1,
+            rows=rows,
+            keys=most_keys,
+            first_slot=None,
+            masked=False,
+            drafting=drafts and storage.layout.has_adapter,
+        )
+        groups.append(Group(shape, members))
     return sorted(groups, key=_order)
 
 

@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from denoised.footprint import padded
-from denoised.runtime.ggml import F16, F32, Tensor
+from denoised.runtime.ggml import F16, F32, Tensor, ggml
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.runtime.store import TensorStore, clear_rows, read_into, write
 from denoised.steps import Attention, Floats, Segment
 
 Halves = NDArray[np.float16]
+
+# Keys and values are copied in blocks of this many positions. Our kernels reorder them within one.
+BLOCK_TOKENS = 16
 
 _LARGEST_TENSOR = 1 << 30  # Vulkan's largest buffer
 _MINUS_INFINITY = np.float16(-np.inf).view(np.uint16)
@@ -24,8 +27,23 @@ _serials = count()
 
 @dataclass(frozen=True)
 class LayerCache:
-    width: int  # of a row of keys
+    heads: int
+    head_size: int
     window: int = 0  # a sliding layer sees this many positions, its own included
+    # The 16-bit numbers that a head takes in the layout of our kernels. None is rows of F16.
+    packed_head: int | None = None
+
+    @property
+    def width(self) -> int:
+        """The 16-bit numbers that one position's keys take."""
+        return self.heads * (self.packed_head or self.head_size)
+
+    def is_finite(self, block: Halves) -> bool:
+        """Whether a block of keys or of values is free of NaN. One would reach its last row."""
+        if not self.packed_head:
+            return bool(np.isfinite(block[-1]).all())
+        scales = block.reshape(self.heads, -1).view(np.float32)[:, -BLOCK_TOKENS:]
+        return bool(np.isfinite(scales).all())
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,10 @@ class CacheLayout:
     def windows(self) -> list[int]:
         """The kinds of layer, by their window. 0 is the global layers."""
         return sorted({layer.window for layer in self.layers})
+
+    @property
+    def is_packed(self) -> bool:
+        return self.layers[0].packed_head is not None
 
     def row_width(self, window: int) -> int:
         """Of one position's keys and values, in all layers of this kind."""
@@ -102,6 +124,18 @@ class KVCache:
     def first_soft_row(self) -> int:
         return self.slot * self.layout.step_rows
 
+    @cached_property
+    def addresses(self) -> NDArray[np.int64]:
+        """A `LayerCache` of kernels/attention/pieces.h for each layer."""
+        storage, found = self.storage, []
+        for layer, keys, values in zip(
+            self.layout.layers, storage.keys, storage.values, strict=True
+        ):
+            offset = 2 * layer.width * self.first_row(layer.window)
+            starts = ggml.get_data(keys) + offset, ggml.get_data(values) + offset
+            found.append([*starts, storage.length(layer.window)])
+        return np.array(found, np.int64)
+
     def wrote(self, stop: int) -> None:
         for window, oldest in self.oldest.items():
             self.oldest[window] = max(oldest, stop - self.storage.length(window))
@@ -122,27 +156,30 @@ class KVCache:
         mask: Halves = (((held < oldest) | (held > newest)) * _MINUS_INFINITY).view(np.float16)
         return mask
 
-    def export(self, window: int, start: int, blocks: Sequence[Halves]) -> None:
-        """Fills equal blocks with these layers' positions from `start` on."""
-        for tensor, columns in self._parts(window):
+    def export(self, window: int, start: int, blocks: Sequence[Halves]) -> bool:
+        """Fills blocks with these layers' positions from `start` on. Returns False for a NaN."""
+        is_finite = True
+        for layer, tensor, columns in self._parts(window):
             values = np.empty((sum(map(len, blocks)), columns.stop - columns.start), np.float16)
             for row, piece in self._around_ring(values, start, window):
                 read_into(piece, tensor, row)
             for block, own in zip(blocks, np.split(values, len(blocks)), strict=True):
                 block[:, columns] = own
+                is_finite &= layer.is_finite(own)
+        return is_finite
 
     def restore(self, window: int, start: int, blocks: Sequence[Halves]) -> None:
-        for tensor, columns in self._parts(window):
+        for _, tensor, columns in self._parts(window):
             values = np.concatenate([block[:, columns] for block in blocks])
             extra = max(len(values) - self.storage.length(window), 0)
             for row, piece in self._around_ring(values[extra:], start + extra, window):
                 write(tensor, piece, row)
 
-    def _parts(self, window: int) -> Iterator[tuple[Tensor, slice]]:
+    def _parts(self, window: int) -> Iterator[tuple[LayerCache, Tensor, slice]]:
         at, storage = 0, self.storage
         for layer, *tensors in zip(self.layout.layers, storage.keys, storage.values, strict=True):
             for tensor in tensors if layer.window == window else ():
-                yield tensor, slice(at, at + layer.width)
+                yield layer, tensor, slice(at, at + layer.width)
                 at += layer.width
 
     def _around_ring(self, values: Halves, start: int, window: int) -> list[tuple[int, Halves]]:
@@ -153,7 +190,7 @@ class KVCache:
 
     def clear(self) -> None:
         for window in self.layout.windows:
-            for tensor, _ in self._parts(window):
+            for _, tensor, _ in self._parts(window):
                 clear_rows(tensor, self.first_row(window), self.storage.length(window))
         if self.storage.soft:
             clear_rows(self.storage.soft, self.first_soft_row, self.layout.step_rows)

@@ -44,6 +44,7 @@ class LlamaContext:
 class LlamaBackend:
     name = "llama"
     kernels = "ggml"
+    is_batch_invariant = False
     layers = 1
 
     def __init__(

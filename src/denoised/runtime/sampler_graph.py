@@ -68,8 +68,9 @@ class SamplerGraph:
         index = g.reshape(g.cast(g.argmax(logits), F32), 1, of.rows)
         best, scores = self._token(index), logits
         if of.entropy or of.tempered:
-            # Measured from the best, the terms of the entropy's sum are small.
-            origins = g.reshape(g.gather(logits, best), 1, of.rows) if of.entropy else None
+            # Measured from the best, the terms of the entropy's sum are small. It is done for all,
+            # so that a row rounds alike whatever the others ask for.
+            origins = g.reshape(g.gather(logits, best), 1, of.rows)
             scores = g.scale_rows(logits, self._input("inverse_temperature", of.rows), origins)
         tempered = g.softmax(scores)
         plain = g.softmax(logits) if of.tempered else tempered

@@ -24,10 +24,9 @@ _HEADROOM = 16384.0
 def of_likeliest(g: Graph, table: Tensor, tokens: Tensor, probabilities: Tensor) -> Tensor:
     """Takes [count, rows] of tokens, and scales their probabilities to sum to 1."""
     (count, rows), width = shape(tokens)[:2], shape(table)[0]
-    shares = g.reshape(g.gather(probabilities, tokens), count, 1, rows)
+    weights = g.gather(probabilities, tokens)
     embeddings = g.get_rows(table, g.reshape(tokens, count * rows))
-    by_token = g.contiguous(g.transpose(g.reshape(embeddings, width, count, rows)))
-    return g.reshape(g.matmul_f32(by_token, g.div(shares, g.sum_rows(shares))), width, rows)
+    return g.mean_of_many(g.reshape(embeddings, width, count, rows), weights)
 
 
 class TransposedTable:
@@ -60,7 +59,7 @@ class TransposedTable:
         self._describe()
 
     def product(self, g: Graph, probabilities: Tensor) -> Tensor:
-        matmul = g.matmul_f32 if self._kind == F16 else g.matmul
+        matmul = partial(g.project, in_f32=self._kind == F16)
         scaled = g.scale(probabilities, _HEADROOM)
         products = (
             matmul(piece, g.contiguous(g.columns(scaled, i * PIECE_TOKENS, shape(piece)[0])))

@@ -56,6 +56,7 @@ class Weights:
         self._mapped_context = new_context(len(file.tensors) + 1)
         self._mappings: dict[Path, _Mapping] = {}
         self.unread = set(file.tensors)
+        self.has_ggml_products = False  # on the host, with weights that our kernels cannot read
 
     def has(self, name: str) -> bool:
         return name in self.file.tensors
@@ -86,6 +87,7 @@ class Weights:
             tensor = self._store.new(cpu(), stored.kind, self._kernels.packed_shape(stored.shape))
             self.packed[packed := PackedMatrix(tensor, shape[1], self._kernels)] = stored
             return packed
+        self.has_ggml_products |= ggml.is_quantized(stored.kind)
         for buffer_type in filter(None, [*self._repacking_types, self._pinned_type]):
             if _can_multiply(cpu(), buffer_type, stored):
                 return Matrix(self._copy(stored, cpu(), buffer_type))

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from denoised.engine.core.host_blocks import BLOCK_TOKENS
 from denoised.engine.messages import CacheChanged
 from denoised.errors import StartupError
+from denoised.runtime.kv_cache import BLOCK_TOKENS
 from denoised.settings.server import LogOptions
 
 _REPLAY_BYTES = 32 << 20

@@ -17,6 +17,8 @@ from denoised.fetch.locate import locate
 from denoised.footprint import HOST, MIB
 from denoised.models.description import describe
 from denoised.models.loading import gpus_in_use
+from denoised.runtime import kernels
+from denoised.runtime.attention_check import attention_error
 from denoised.runtime.devices import cpu, describe_devices
 from denoised.settings import Settings
 from denoised.steps import Floats
@@ -30,6 +32,7 @@ _TEXT = (
 # Rounding can route a token to another expert, which adds far more error than the rounding.
 _DENSE_TOLERANCE, _EXPERTS_TOLERANCE = 0.15, 0.35
 _SAMPLING_TOLERANCE = 0.02
+_ATTENTION_TOLERANCE = 0.002
 
 
 def check(settings: Settings) -> int:
@@ -74,7 +77,9 @@ def check_model(settings: Settings) -> bool:
     _say(f"Model: {path.name} ({model.file.architecture})")
     ours = trial()
     verdicts = _describe(ours, settings)
-    plain = trial(n_gpu_layers=0, flash_attn="off", repack=False).logits
+    if ours.packed_layers:
+        verdicts.append(_check_attention(ours))
+    plain = trial(n_gpu_layers=0, flash_attn="off", repack=False, cpu_kernels="ggml").logits
     advice = "-fa off, then --cpu-kernels ggml, then --no-repack or --cpu-moe, then -ngl 0"
     verdicts.append(
         _compare("a CPU-only run with ggml's kernels", ours.logits, plain, tolerance, advice)
@@ -102,6 +107,14 @@ def _describe(trial: Trial, settings: Settings) -> list[bool]:
     line = f"Sampler against a NumPy reference: differs by {trial.sampling_error:.1e}"
     advice = "--backend llama or -ngl 0, or download the file again"
     return [*verdicts, _verdict(line, trial.sampling_error < _SAMPLING_TOLERANCE, advice)]
+
+
+def _check_attention(trial: Trial) -> bool:
+    """The model's own steps are too short to reach most of the attention's code."""
+    ours = kernels.available()[trial.kernels]
+    error = np.max([attention_error(ours, layer, trial.threads) for layer in trial.packed_layers])
+    line = f"Attention over a long context, against a NumPy reference: differs by {error:.1e}"
+    return _verdict(line, bool(error < _ATTENTION_TOLERANCE), "--cpu-kernels ggml")
 
 
 def _compare(name: str, ours: Floats, theirs: Floats, tolerance: float, advice: str) -> bool:

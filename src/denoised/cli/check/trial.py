@@ -10,7 +10,8 @@ import psutil
 
 from denoised.footprint import HOST, Bytes
 from denoised.models.loading import Fits, plan_backend
-from denoised.runtime.backend import Backend
+from denoised.runtime.backend import Backend, Context
+from denoised.runtime.kv_cache import KVCache, LayerCache
 from denoised.settings import Settings
 from denoised.steps import Adjustment, Floats, SampleSpec, Segment, sample
 
@@ -25,6 +26,8 @@ class Trial:
     layers: dict[str, int]  # by device
     logits: Floats
     sampling_error: float  # of the device's probabilities against NumPy's, on the same logits
+    packed_layers: set[LayerCache]  # the kinds of layer whose attention is ours
+    threads: int
     declined: list[str]
     predicted: Bytes
     taken: Bytes
@@ -60,11 +63,19 @@ def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Segment]) 
             layers=backend.placement.device_layers,
             logits=logits,
             sampling_error=float(np.max([np.abs(each).max() for each in differences])),
+            packed_layers=_packed_layers(context),
+            threads=backend.threads,
             declined=backend.declined_operations(),
             predicted=footprint.weights + footprint.pool(1, _CONTEXT),
             taken=taken,
             step_seconds=seconds,
         )
+
+
+def _packed_layers(context: Context) -> set[LayerCache]:
+    if isinstance(context, KVCache) and context.layout.is_packed:
+        return set(context.layout.layers)
+    return set()
 
 
 def _spec() -> SampleSpec:

@@ -26,7 +26,6 @@ _FILE_KEYS = {
     "usual_context": "diffusion.usual_context",
     "default_limit": "diffusion.default_limit",
 }
-_ON_CPU: dict[str, Any] = {"row_cost": 0.07}
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class BlockMethod(BlockParams, Method):
 
     def for_model(self, metadata: Mapping[str, Any], *, on_gpu: bool) -> Self:
         stored = {name: metadata[key] for name, key in _FILE_KEYS.items() if key in metadata}
-        return replace(self, **stored, **{} if on_gpu else _ON_CPU)
+        return replace(self, **stored)
 
     def with_options(self, given: Mapping[str, Any]) -> Self:
         top_k = max(given.get("top_k", self.top_k), 0)

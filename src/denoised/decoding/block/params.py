@@ -20,8 +20,6 @@ class BlockParams:
     seeded: bool = False  # a causal pass gives each block its first token
     self_speculation: bool = False
     draft_length: int | None = None
-    row_cost: float = 0.01  # what a row adds to a step, as a share of a step with none
-    adapter_cost: float = 0.08  # and what the draft adapter adds
 
     @property
     def edits(self) -> bool:

@@ -72,10 +72,13 @@ class TokenSequence:
             yield from prefill(tokens, self._stored, self._task.traits.step_rows, unit)
             self._stored = max(self._stored, end)
 
-    def _write_forced(self) -> None:
-        if self._matcher and not self.reply.finish:
-            path = forced_start(self._matcher, self.reply.room)
-            self.reply.extend(np.array(path.tokens), path.supplied, complete=self._matcher.complete)
+    def _write_forced(self) -> int:
+        """Writes the tokens that the grammar leaves no choice about, and returns how many."""
+        if not self._matcher or self.reply.finish:
+            return 0
+        path = forced_start(self._matcher, self.reply.room)
+        self.reply.extend(np.array(path.tokens), path.supplied, complete=self._matcher.complete)
+        return len(path.tokens)
 
     def _verify(self, draft: Ints, masks: int = 0) -> Generator[Segment, Output, tuple[int, Draft]]:
         """A causal pass. It writes the model's own tokens until one differs from the draft.
@@ -99,7 +102,9 @@ class TokenSequence:
         result = self._picked(output.samples, draws)
         for row in range(len(draft) + 1):
             own, at = result, row
-            if row and self._task.penalties.follow_the_reply:  # the device knew only earlier tokens
+            if self._task.penalties.follow_the_reply:
+                # The device knew only the tokens before the draft. The first row is sampled here
+                # too, so that a token's numbers round alike wherever it stands in a draft.
                 logits, draw = output.logits(rows[row : row + 1]), draws[row : row + 1]
                 own, at = self._picked(sample(logits, self._spec(draw, banned=())), draw), 0
             token, logprobs = int(own.drawn[at]), self._logprobs(own, at)
@@ -112,6 +117,8 @@ class TokenSequence:
                 np.array([token]), {0: logprobs} if logprobs else None, complete=complete
             )
             if self.reply.finish or row == len(draft) or token != draft[row]:
+                break
+            if self._write_forced():  # as it would without a draft
                 break
         chances = result.candidate_probability[:, 0] if spec.candidates else result.probability
         ahead = slice(row + 1, None if row == len(draft) else 0)

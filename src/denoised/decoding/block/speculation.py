@@ -13,7 +13,7 @@ from denoised.decoding.method import Setup, Steps, every_row
 from denoised.decoding.reply import Draft
 from denoised.decoding.sampling import adjustment, finite
 from denoised.decoding.task import Task
-from denoised.steps import Attention, Floats, Ints, Output, SampleSpec, Segment
+from denoised.steps import Attention, Floats, Ints, Output, SampleSpec, Segment, StepCost
 
 # A pass has one row more than its draft. There are few lengths, as each needs its own graph.
 _LENGTHS = 0, 1, 3, 7, 15, 31
@@ -24,30 +24,28 @@ _HOPED_RATE, _HOPE = 0.75, 0.1  # without drafts, the rates drift back, so that 
 class DraftLength:
     """Chooses the length that promises the most tokens for their cost."""
 
-    def __init__(self, row_cost: float, adapter_cost: float = 0) -> None:
-        self._row_cost, self._adapter_cost = row_cost, adapter_cost
+    def __init__(self) -> None:
         # Of a draft's first token, and of each later one if all before it were accepted.
         self._accepted, self._tried = np.full(2, 2 * _HOPED_RATE), np.full(2, 2.0)
 
-    def choose(self, most: int, batch_size: int) -> int:
-        return self._best(self._chances(most), batch_size, None)
+    def choose(self, most: int, cost: StepCost) -> int:
+        return self._best(self._chances(most), cost, None)
 
-    def worth_adding(self, most: int, chance: float, batch_size: int) -> int:
+    def worth_adding(self, most: int, chance: float, cost: StepCost) -> int:
         """The masks to add to a causal pass, whose own draft must hold for theirs to count."""
-        chances, token = chance * self._chances(most), self._cost(0, batch_size)
+        chances = chance * self._chances(most)
 
         def gain(length: int) -> float:
             verified = np.minimum(2 * chances[:length], 1).sum()  # unsure tokens are not
-            cost = self._row_cost * (length + verified) + self._adapter_cost * token * (length > 0)
-            return float(token * chances[:length].sum() - cost)
+            added = cost.row * (length + verified) + (cost.adapter if length else 0)
+            return float(cost.of(1) * chances[:length].sum() - added)
 
         return max(sorted({min(each, most) for each in _LENGTHS}), key=gain)
 
-    def worth_verifying(self, confidence: Floats, batch_size: int, *, own_pass: bool) -> int:
+    def worth_verifying(self, confidence: Floats, cost: StepCost, *, own_pass: bool) -> int:
         """The draft is paid for by now, and says itself how far it can be trusted."""
-        return self._best(
-            confidence.cumprod(), batch_size, own_pass * self._cost(len(confidence), batch_size)
-        )
+        paid = cost.of(len(confidence) + 1) + cost.adapter if own_pass else 0
+        return self._best(confidence.cumprod(), cost, paid)
 
     def record(self, drafted: int, accepted: int) -> None:
         tried = min(drafted, accepted + 1)
@@ -65,25 +63,24 @@ class DraftLength:
         chances: Floats = first * later ** np.arange(length)
         return chances
 
-    def _best(self, chances: Floats, batch_size: int, paid: float | None) -> int:
+    def _best(self, chances: Floats, cost: StepCost, paid: float | None) -> int:
+        """`paid` is what the drafting cost, or None if it is still to come."""
+
         def speed(length: int) -> float:
-            cost = self._cost(length, batch_size)
-            drafting = cost * (length > 0) if paid is None else paid
-            return float(1 + chances[:length].sum()) / (drafting + cost)
+            verifying = cost.of(length + 1)
+            drafting = paid
+            if drafting is None:
+                drafting = verifying + cost.adapter if length else 0
+            return float(1 + chances[:length].sum()) / (drafting + verifying)
 
         return max({min(each, len(chances)) for each in _LENGTHS}, key=speed)
-
-    def _cost(self, length: int, batch_size: int) -> float:
-        return 1 / batch_size + self._row_cost * (length + 1)  # a batch shares the rest of a step
 
 
 class SpeculativeDecoder(TokenSequence):
     def __init__(self, task: Task, params: BlockParams, setup: Setup) -> None:
         super().__init__(task, params, setup)
-        self._batch_size, self._lengths = (
-            setup.batch_size,
-            DraftLength(params.row_cost, params.adapter_cost),
-        )
+        self._step_cost = setup.step_cost
+        self._lengths = DraftLength()
         self._longest = min(params.block_length - 1, params.draft_length or params.block_length)
         self._longest *= params.draft_length != 0
         self._shown = Draft([], [], [])
@@ -105,7 +102,8 @@ class SpeculativeDecoder(TokenSequence):
     def _draft(self) -> Generator[Segment, Output, Ints]:
         task, given, start = self._task, self._params.draft_length, self._length - 1
         most = min(self.reply.room - 1, self._longest)
-        length = self._lengths.choose(most, self._batch_size()) if given is None else most
+        cost = self._step_cost(self._length)
+        length = self._lengths.choose(most, cost) if given is None else most
         if not length or self._stored < start:  # forced tokens need their causal pass first
             return np.empty(0, np.int32)
         masks = np.full(length, task.traits.mask_token, np.int32)
@@ -119,9 +117,7 @@ class SpeculativeDecoder(TokenSequence):
         )
         self._shown = Draft(result.best.tolist(), result.probability.tolist(), [False] * length)
         if given is None:
-            length = self._lengths.worth_verifying(
-                result.probability, self._batch_size(), own_pass=True
-            )
+            length = self._lengths.worth_verifying(result.probability, cost, own_pass=True)
             if not length:
                 self._lengths.record(1, 0)
         return result.best[:length]
@@ -151,10 +147,11 @@ class ShiftedDecoder(SpeculativeDecoder):
 
     def _plan(self, confidence: Floats) -> tuple[int, int]:
         """How many of the drafted tokens the next pass verifies, and how many more it drafts."""
-        room, batch_size = self.reply.room, self._batch_size()
+        room = self.reply.room
         if self._params.draft_length is not None:  # drafting and verifying then take turns
             length = min(len(confidence), room - 1)
             return length, 0 if length else max(min(self._longest, room - 2), 0)
-        length = self._lengths.worth_verifying(confidence[: room - 1], batch_size, own_pass=False)
+        cost = self._step_cost(self._length)
+        length = self._lengths.worth_verifying(confidence[: room - 1], cost, own_pass=False)
         most = max(min(self._longest - length, room - length - 2), 0)
-        return length, self._lengths.worth_adding(most, confidence[:length].prod(), batch_size)
+        return length, self._lengths.worth_adding(most, confidence[:length].prod(), cost)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from itertools import groupby
 
-from denoised.engine.core.host_blocks import BLOCK_TOKENS
 from denoised.engine.messages import CacheChanged, StoredBlocks
+from denoised.runtime.kv_cache import BLOCK_TOKENS
 from denoised.steps import Ints
 
 

@@ -8,9 +8,8 @@ import numpy as np
 from cachetools import LRUCache
 
 from denoised.footprint import rounded_up
-from denoised.runtime.kv_cache import CacheLayout, Halves, KVCache
+from denoised.runtime.kv_cache import BLOCK_TOKENS, CacheLayout, Halves, KVCache
 
-BLOCK_TOKENS = 16
 _OVERHEAD = 1024  # bytes for a block's name and the Python objects that hold it
 
 # A block's name, and the window of its layers. Global and sliding layers are kept apart, as only
@@ -69,8 +68,8 @@ class HostBlocks:
         # Each block has its own mapping, so that eviction returns it to the system at once.
         pages = (mmap.mmap(-1, size, access=mmap.ACCESS_COPY) for _ in new)
         arrays = [np.frombuffer(each, np.float16).reshape(shape) for each in pages]
-        context.export(window, first * BLOCK_TOKENS, arrays)
-        if all(np.isfinite(each[-1]).all() for each in arrays):  # a NaN would spoil later requests
+        is_finite = context.export(window, first * BLOCK_TOKENS, arrays)
+        if is_finite:  # a NaN would spoil later requests
             self._blocks.update(((n, window), each) for n, each in zip(new, arrays, strict=True))
 
     def _shrink(self, size: int) -> None:

@@ -1,7 +1,6 @@
 """One reply in the engine: its context, its decoder, and the segment that it wants run next."""
 
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -24,15 +23,13 @@ class Job:
         self.layers_done = 0  # of a pass that is cut
         self.is_sound = False  # its last step had finite logits, so its context holds no NaN
 
-    def begin(
-        self, names: list[bytes], decoders: Decoders | None, batch_size: Callable[[], int]
-    ) -> Progress:
+    def begin(self, names: list[bytes], decoders: Decoders | None, setup: Setup) -> Progress:
         """Makes the decoder. If a grammar forces the whole reply, this already finishes it."""
         task, began, self._names = self.start.task, time.monotonic(), names
         cached_tokens = self._cache.restore(names, self.context)
         cached_tokens -= cached_tokens % (task.method.prefix_unit or 1)
         self._stats.prefill_seconds = time.monotonic() - began if names else 0.0
-        setup = Setup(cached_tokens) if task.repeatable else Setup(cached_tokens, None, batch_size)
+        setup = replace(setup, prefilled=cached_tokens)
         self._decoder = (
             decoders.new(task, setup, self.start.thinking)
             if decoders

@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Callable, Set
+from dataclasses import replace
 from functools import partial
 
+from denoised.decoding.method import Setup
+from denoised.decoding.task import Task
 from denoised.engine.core.job import Job
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.core.prompt_cache import PromptCache, block_names
 from denoised.engine.core.schedule import Schedule
+from denoised.engine.core.step_times import StepTimes
 from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Cancel, Failed, FromEngine, Progress, Start
 from denoised.errors import RequestError, as_request_error
 from denoised.runtime.backend import Backend
-from denoised.steps import Output, StepStats
+from denoised.steps import Output, Segment, StepCost, StepStats
 
 
 class Loop:
@@ -37,6 +41,7 @@ class Loop:
         self._schedule = Schedule(
             backend.layers, backend.has_room if batching else lambda *_: False
         )
+        self._times = StepTimes()
         self._running: list[int] = []
         backend.abort = lambda: bool(self._running) and cancelled() >= set(self._running)
         self.cache = PromptCache(reports_changes=cache_events)
@@ -61,16 +66,22 @@ class Loop:
             return
         stats = StepStats(context_seconds=time.monotonic() - began)
         job = self._jobs[message.job] = Job(message, context, self.cache, stats)
-        self._report(_guarded(job, partial(job.begin, names, self._decoders, self._batch_size)))
+        self._report(_guarded(job, partial(job.begin, names, self._decoders, self._setup(task))))
 
     def step(self) -> None:
         wanted = {n: (len(job.segment.tokens), job.layers_done) for n, job in self._jobs.items()}
         self._running, layers = self._schedule.choose(wanted)
+        jobs = [self._jobs[number] for number in self._running]
+        segments = [job.segment for job in jobs]
         began = time.monotonic()
         # Ending a job may resize the compute buffer, so all outputs are read first.
-        for news in self._run([self._jobs[number] for number in self._running], layers):
+        results = self._run(jobs, layers)
+        for news in results:
             self._report(news)
-        self.cache.earn(time.monotonic() - began)
+        seconds = time.monotonic() - began
+        if not layers and _is_usual_step(segments, results):
+            self._times.record(segments, seconds)
+        self.cache.earn(seconds)
         if not any(job.segment.is_prefill for job in self._jobs.values()):
             self.cache.spend()
 
@@ -78,6 +89,19 @@ class Loop:
         self._send(news)
         if isinstance(news, Failed) or news.finish:
             self._end(news.job, news)
+
+    def _setup(self, task: Task) -> Setup:
+        """A seeded reply must not change with the load, so its decoder may be told less."""
+        setup = Setup()
+        if not task.repeatable:
+            setup = replace(setup, batch_size=self._batch_size)
+        # The cost decides only a draft's length, and that can change only how rows round.
+        if not task.repeatable or self._backend.is_batch_invariant:
+            setup = replace(setup, step_cost=self._step_cost)
+        return setup
+
+    def _step_cost(self, keys: int) -> StepCost:
+        return self._times.cost(keys, self._batch_size())
 
     def _batch_size(self) -> int:
         return len(self._jobs) if self._batching else 1
@@ -116,6 +140,12 @@ class Loop:
             self.cache.download_some()  # before the context is freed
         cached = self.cache.leave(job.context, stays=is_sound and job.start.warm)
         self._pool.release(job.start, job.context, finished=finished, cached=cached)
+
+
+def _is_usual_step(segments: list[Segment], results: list[Progress | Failed]) -> bool:
+    """A prefill needs no logits, and a job that ends gives back memory. Both take another time."""
+    all_go_on = all(isinstance(news, Progress) and not news.finish for news in results)
+    return all_go_on and not any(segment.is_prefill for segment in segments)
 
 
 def _guarded(job: Job, work: Callable[[], Progress]) -> Progress | Failed:

@@ -12,11 +12,11 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 from denoised.engine.core.cache_changes import CacheChanges
-from denoised.engine.core.host_blocks import BLOCK_TOKENS, HostBlocks
+from denoised.engine.core.host_blocks import HostBlocks
 from denoised.engine.messages import CacheChanged
 from denoised.footprint import rounded_up
 from denoised.runtime.backend import Context
-from denoised.runtime.kv_cache import KVCache
+from denoised.runtime.kv_cache import BLOCK_TOKENS, KVCache
 from denoised.steps import Ints
 
 _DOWNLOAD_SHARE, _MOST_SAVED_SECONDS = 0.1, 1.0  # of a busy engine's time

@@ -23,6 +23,8 @@ class Kernels:
         pointer, long, int_ = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
         library.pack.argtypes, library.pack.restype = [pointer, pointer, long, int_, int_], None
         library.activation_bytes.argtypes, library.activation_bytes.restype = [long], long
+        library.has_float_product.argtypes = [int_, long]
+        library.has_float_product.restype = ctypes.c_bool
 
     def has(self, kind: int) -> bool:
         return bool(self.library.block_inputs(kind))

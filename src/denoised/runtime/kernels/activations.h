@@ -10,7 +10,7 @@
 struct Activations {
   int8_t quants[SLAB];
   float scales[SLAB / 32];
-  float sums_of_32[SLAB / 32];
+  float negated_sums_of_32[SLAB / 32];
   int32_t negated_sums[SLAB / 16];  // of each 16 with one scale, else of each 32
 };
 
@@ -38,19 +38,35 @@ inline int32_t sum_of(const int8_t *quants) {
   return sum;
 }
 
+// In the form that the inner loop starts from. With AVX2 that is two sums of 16 bits: of the first
+// two quants in each four, and of the last two.
+template <int COUNT>
+inline int32_t negated_sum_of(const int8_t *quants) {
+#ifdef __AVX512VNNI__
+  return -sum_of<COUNT>(quants);
+#else
+  __m128i sums = {};
+  for (int at = 0; at < COUNT; at += 16) {
+    sums = _mm_sub_epi16(sums, _mm_maddubs_epi16(_mm_set1_epi8(1), read<__m128i>(quants + at)));
+  }
+  sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
+  return _mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_srli_si128(sums, 4)));
+#endif
+}
+
 inline void quantise_whole(const float *values, Activations *to) {
   to->scales[0] = quantise(values, SLAB, to->quants);
   for (int group = 0; group < SLAB / 16; group++) {
-    to->negated_sums[group] = -sum_of<16>(to->quants + 16 * group);
+    to->negated_sums[group] = negated_sum_of<16>(to->quants + 16 * group);
   }
   for (int group = 0; group < SLAB / 32; group++) {
-    to->sums_of_32[group] = -to->negated_sums[2 * group] - to->negated_sums[2 * group + 1];
+    to->negated_sums_of_32[group] = -sum_of<32>(to->quants + 32 * group);
   }
 }
 
 inline void quantise_groups(const float *values, int count, Activations *to) {
   for (int group = 0; group < count / 32; group++) {
     to->scales[group] = quantise(values + 32 * group, 32, to->quants + 32 * group);
-    to->negated_sums[group] = -sum_of<32>(to->quants + 32 * group);
+    to->negated_sums[group] = negated_sum_of<32>(to->quants + 32 * group);
   }
 }

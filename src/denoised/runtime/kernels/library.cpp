@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "./attention/operations.h"
+#include "./float_product.h"
 #include "./product.h"
 #include "./rows.h"
 
@@ -11,63 +13,24 @@
 
 namespace {
 
-int64_t count_of(int64_t total, int64_t unit) { return (total + unit - 1) / unit; }
-
-template <class Format>
-void multiply(Tensor *result, int thread, int threads) {
-  const Tensor *weights = result->src[0], *inputs = result->src[1], *chosen = result->src[2];
-  const int64_t tiles = weights->ne[1] / TILE, tile_bytes = TILE * weights->nb[1];
-  RowList rows;
-  rows.slab_stride = inputs->ne[1] * inputs->ne[2];
-
-  // Tiles go round the threads, and the round goes on from one expert to the
-  // next.
-  int64_t turn = thread;
-  const auto flush = [&](int64_t expert) {
-    for (; rows.count && turn < tiles; turn += threads) {
-      const char *tile = weights->data + (expert * tiles + turn) * tile_bytes;
-      const int outputs = std::min<int64_t>(TILE, result->ne[0] - turn * TILE);
-      multiply_tile<Format>(tile, tile + threads * tile_bytes, weights->ne[0], rows, turn * TILE,
-                            outputs);
-    }
-    turn -= rows.count ? tiles : 0;
-    rows.count = 0;
-  };
-
-  // A dense matrix is one expert that every row uses.
-  const int64_t used = chosen ? chosen->ne[0] : 1, tokens = result->ne[1] * result->ne[2] / used;
-  for (int64_t expert = 0; expert < weights->ne[2]; expert++) {
-    for (int64_t token = 0; token < tokens; token++) {
-      for (int64_t rank = 0; rank < used; rank++) {
-        if (chosen && read<int32_t>(chosen->data + token * chosen->nb[1] + 4 * rank) != expert) {
-          continue;
-        }
-        const int64_t row = token * used + rank, input = rows.slab_stride == tokens ? token : row;
-        rows.activations[rows.count] = reinterpret_cast<Activations *>(inputs->data) + input;
-        rows.results[rows.count] = reinterpret_cast<float *>(result->data) + row * result->ne[0];
-        if (++rows.count == MOST_ROWS) {
-          flush(expert);
-        }
-      }
-    }
-    flush(expert);
-  }
-}
-
 // The result holds the first slab of every row, then the second, and so on.
 template <bool WHOLE>
 void quantise_rows(Tensor *result, int thread, int threads) {
   const Tensor *source = result->src[0];
-  const int64_t inputs = source->ne[0], rows = source->ne[1] * source->ne[2];
-  for (int64_t row = rows * thread / threads; row < rows * (thread + 1) / threads; row++) {
-    const size_t offset = row % source->ne[1] * source->nb[1] + row / source->ne[1] * source->nb[2];
-    const float *values = reinterpret_cast<float *>(source->data + offset);
+  const int64_t inputs = source->ne[0], rows = source->rows();
+  for_own_share(rows, thread, threads, [&](int64_t row) {
+    const float *values = source->row(row);
     auto *to = reinterpret_cast<Activations *>(result->data) + row;
     for (int64_t start = 0; start < inputs; start += SLAB, to += rows) {
       WHOLE ? quantise_whole(values + start, to)
             : quantise_groups(values + start, std::min<int64_t>(SLAB, inputs - start), to);
     }
-  }
+  });
+}
+
+Step step_of(const Tensor *table, const Tensor *partials, const void *layer, int threads) {
+  return {*static_cast<const Layer *>(layer), rows_of(table), table->ne[1], partials->ne[1],
+          threads};
 }
 
 }  // namespace
@@ -130,43 +93,131 @@ EXPORT void quantise_by_32(Tensor *result, int thread, int threads, void *) {
   quantise_rows<false>(result, thread, threads);
 }
 
-// Its sources are packed weights, quantised rows and, for experts, each row's
-// choice of them.
+// Its sources are packed weights, quantised rows and, for experts, each row's choice of them.
 EXPORT void product(Tensor *result, int thread, int threads, void *) {
-  with_format(result->src[0]->type,
-              [&](auto format) { multiply<decltype(format)>(result, thread, threads); });
-}
-
-EXPORT void tanh_of_rows(Tensor *result, int thread, int threads, void *) {
-  const int64_t width = result->ne[0];
-  for_own_rows(result, thread, threads, [&](float *to, int64_t row) {
-    const float *from = floats_of(result->src[0]) + row * width;
-    std::transform(from, from + width, to, [](float x) { return fast_tanh(x); });
+  with_format(result->src[0]->type, [&](auto format) {
+    const int64_t tiles = result->src[0]->ne[1] / TILE;
+    for_own_tiles(result, tiles, thread, threads, [&](const RoutedRows &rows, int64_t tile) {
+      multiply_tile<decltype(format)>(result, rows, tile, threads);
+    });
   });
 }
 
-// Its sources are rows, a factor for each and, if wanted, a value to subtract
-// from each first.
-EXPORT void scale_rows(Tensor *result, int thread, int threads, void *) {
-  const int64_t width = result->ne[0];
-  for_own_rows(result, thread, threads, [&](float *to, int64_t row) {
-    const float *from = floats_of(result->src[0]) + row * width;
-    const float factor = floats_of(result->src[1])[row];
-    const float origin = result->src[2] ? floats_of(result->src[2])[row] : 0;
-    std::transform(from, from + width, to, [=](float x) { return (x - origin) * factor; });
+EXPORT bool has_float_product(int type, int64_t inputs) {
+  return inputs % LANES == 0 && with_float_format(type, [](auto) {});
+}
+
+// Its sources are weights, rows and, for experts, each row's choice of them.
+EXPORT void float_product(Tensor *result, int thread, int threads, void *) {
+  with_float_format(result->src[0]->type, [&](auto format) {
+    const int64_t tiles = count_of(result->ne[0], FLOAT_TILE);
+    for_own_tiles(result, tiles, thread, threads, [&](const RoutedRows &rows, int64_t tile) {
+      multiply_float_tile<decltype(format)>(result, rows, 0, tile);
+    });
   });
 }
 
-// Its sources are each row's results from its experts, and their shares.
-EXPORT void weighted_sum(Tensor *result, int thread, int threads, void *) {
-  const int64_t width = result->ne[0], used = result->src[0]->ne[1];
+// Its sources are rows and, if wanted, a weight for each column.
+EXPORT void rms_norm(Tensor *result, int thread, int threads, const float *epsilon) {
+  const int64_t width = result->ne[0];
+  const Tensor *weights = result->src[1];
   for_own_rows(result, thread, threads, [&](float *to, int64_t row) {
-    std::fill_n(to, width, 0);
-    for (int64_t part = row * used; part < (row + 1) * used; part++) {
-      const float *from = floats_of(result->src[0]) + part * width;
-      const float share = floats_of(result->src[1])[part];
-      std::transform(from, from + width, to, to,
-                     [=](float x, float sum) { return sum + x * share; });
+    const float *from = result->src[0]->row(row);
+    const float squares = sum_row(from, width, [](Floats x) { return x * x; });
+    const float factor = 1 / std::sqrt(squares / width + *epsilon);
+    if (weights) {
+      const auto weighted = [=](Floats x, Floats weight) { return x * factor * weight; };
+      map_row(to, width, weighted, from, weights->row(0));
+    } else {
+      map_row(to, width, [=](Floats x) { return x * factor; }, from);
     }
   });
+}
+
+// Its sources are the gates, and what they multiply.
+EXPORT void geglu(Tensor *result, int thread, int threads, void *) {
+  for_own_rows(result, thread, threads, [&](float *to, int64_t row) {
+    const auto gated = [](Floats gate, Floats x) { return gelu_of(gate) * x; };
+    map_row(to, result->ne[0], gated, result->src[0]->row(row), result->src[1]->row(row));
+  });
+}
+
+EXPORT void soft_cap(Tensor *result, int thread, int threads, const float *cap) {
+  const auto capped = [cap = *cap](Floats x) { return cap * tanh_of(x * (1 / cap)); };
+  for_own_rows(result, thread, threads, [&](float *to, int64_t row) {
+    map_row(to, result->ne[0], capped, result->src[0]->row(row));
+  });
+}
+
+EXPORT void sum_rows(Tensor *result, int thread, int threads, void *) {
+  const Tensor *source = result->src[0];
+  for_own_rows(result, thread, threads, [&](float *to, int64_t row) {
+    *to = sum_row(source->row(row), source->ne[0], [](Floats x) { return x; });
+  });
+}
+
+// Its sources are rows, a factor for each and a value to subtract from each first.
+EXPORT void scale_rows(Tensor *result, int thread, int threads, void *) {
+  for_own_rows(result, thread, threads, [&](float *to, int64_t row) {
+    const float factor = *result->src[1]->row(row);
+    const float origin = *result->src[2]->row(row);
+    const auto scaled = [=](Floats x) { return (x - origin) * factor; };
+    map_row(to, result->ne[0], scaled, result->src[0]->row(row));
+  });
+}
+
+// Its sources are several parts for each row, and their shares.
+EXPORT void weighted_sum(Tensor *result, int thread, int threads, void *) {
+  const int64_t width = result->ne[0];
+  const int64_t count = result->src[0]->ne[1];
+  for_own_rows(result, thread, threads, [&](float *to, int64_t row) {
+    std::fill_n(to, width, 0);
+    for (int64_t part = row * count; part < (row + 1) * count; part++) {
+      const Floats share = broadcast(*result->src[1]->row(part));
+      const auto added = [=](Floats x, Floats sum) { return multiply_add(x, share, sum); };
+      map_row(to, width, added, result->src[0]->row(part), to);
+    }
+  });
+}
+
+// Returns the bytes that a head of this size takes for each position, or 0 if it is too large.
+EXPORT int packed_head_bytes(int size) { return size <= LARGEST_HEAD ? head_bytes(size) : 0; }
+
+EXPORT int partial_bytes(int head_size) { return Partial::bytes(padded_head(head_size)); }
+
+EXPORT int span_keys() { return SPAN_KEYS; }
+
+// Its sources are the table of rows, the keys and the values. It writes to the rows' caches.
+EXPORT void store_keys_and_values(Tensor *result, int thread, int threads, Layer *layer) {
+  store_rows(*layer, result->src[1], result->src[2], rows_of(result->src[0]), thread, threads);
+  if (thread == 0) {
+    layer->next_piece = 0;
+  }
+}
+
+// Its sources are the table of rows and the queries. It gives their partial results.
+EXPORT void attend(Tensor *result, int, int threads, Layer *layer) {
+  const Step step = step_of(result->src[0], result, layer, threads);
+  attend_pieces(step, &layer->next_piece, result->src[1], result);
+}
+
+// Its sources are the table of rows and the partial results.
+EXPORT void combine(Tensor *result, int thread, int threads, Layer *layer) {
+  const Step step = step_of(result->src[0], result->src[1], layer, threads);
+  combine_partials(step, result->src[1], result, thread);
+}
+
+// Returns how many pieces of work `attend` would make, and writes how many products of a query and
+// a key the largest of them has.
+EXPORT int count_pieces(const Layer *layer, const Row *rows, int row_count, int partial_count,
+                        int threads, int64_t *largest) {
+  int count = 0;
+  *largest = 0;
+  const Step step{*layer, rows, row_count, partial_count, threads};
+  step.for_each_piece([&](const Sequence &, const Piece &piece) {
+    const int64_t keys = (piece.end_span - piece.first_span) * SPAN_KEYS;
+    *largest = std::max(*largest, (piece.end_query - piece.first_query) * keys);
+    count++;
+  });
+  return count;
 }

@@ -4,22 +4,23 @@
 #include <algorithm>
 
 #include "./dots.h"
+#include "./routing.h"
 
-constexpr int MOST_ROWS = 256;  // that share one unpacking of the weights
+constexpr int FEW_ROWS = 2;  // for so few, unpacking the weights first does not pay
 
-// The rows that one matrix multiplies, and where their results go.
-struct RowList {
-  int count = 0;
-  int64_t slab_stride;  // from a row's activations to those for its next slab
-  const Activations *activations[MOST_ROWS];
-  float *results[MOST_ROWS];
+// One slab of the activations, for each row of the product.
+struct SlabRows {
+  const Activations *activations;
+  const RoutedRows &routed;
+  int groups;
+  Floats (*totals)[VECTORS];
 };
 
 // Asks for the next slab's weights a few lines at a time, so that memory works
 // while we multiply.
 struct Prefetcher {
   const char *next;
-  int lines;
+  int64_t lines;
 
   void some() {
     for (int line = 0; line < lines; line++, next += 64) {
@@ -28,77 +29,128 @@ struct Prefetcher {
   }
 };
 
-template <class Format, int COUNT>
-void multiply_slab(const Slab &slab, int groups, const Activations *const *rows,
-                   Floats (*totals)[VECTORS], Prefetcher *prefetcher) {
-  constexpr bool HAS_ONE_SCALE = Format::INPUTS == SLAB;
+template <class Format, int COUNT, class Slab>
+[[gnu::always_inline]] inline void multiply_k_quants(const Slab &slab,
+                                                     const Activations *const *rows,
+                                                     Floats (*totals)[VECTORS],
+                                                     Prefetcher *prefetcher) {
+  constexpr int GROUPS = SLAB / Format::GROUP;
+  ScaledDots scaled[COUNT][VECTORS] = {};
+#pragma GCC unroll 1
+  for (int first = 0; first < GROUPS; first += Slab::UNROLLED_GROUPS) {
+#pragma GCC unroll 16
+    for (int own = 0; own < Slab::UNROLLED_GROUPS; own++) {
+      const int group = first + own;
+      prefetcher->some();
+#pragma GCC unroll 2
+      for (int step = 0; step < Format::GROUP / 4; step += STEPS_A_SUM<Format>) {
+        GroupDots dots[COUNT][VECTORS];
+        dot_group<Format, COUNT>(slab, rows, group, step, dots);
+        for_each_pair<COUNT, VECTORS>([&](int row, int v) {
+          scaled[row][v] = add_scaled(scaled[row][v], dots[row][v], slab.group_scale(group, v));
+        });
+      }
+    }
+  }
+  Floats sums[COUNT][VECTORS];
+  for_each_pair<COUNT, VECTORS>(
+      [&](int row, int v) { sums[row][v] = converted<Floats>(scaled[row][v]) * slab.scale(0, v); });
+  if constexpr (Format::HAS_MINIMUMS) {
+#pragma GCC unroll 8
+    for (int group = 0; group < GROUPS; group++) {
+      for_each_pair<COUNT, VECTORS>([&](int row, int v) {
+        const Floats inputs = broadcast(rows[row]->negated_sums_of_32[group]);
+        sums[row][v] = multiply_add(slab.minimum(group, v), inputs, sums[row][v]);
+      });
+    }
+  }
+  for_each_pair<COUNT, VECTORS>([&](int row, int v) {
+    totals[row][v] = multiply_add(sums[row][v], broadcast(rows[row]->scales[0]), totals[row][v]);
+  });
+}
+
+template <class Format, int COUNT, class Slab>
+[[gnu::always_inline]] inline void multiply_small_blocks(const Slab &slab, int groups,
+                                                         const Activations *const *rows,
+                                                         Floats (*totals)[VECTORS],
+                                                         Prefetcher *prefetcher) {
   Floats sums[COUNT][VECTORS] = {};
 #pragma GCC unroll 1
   for (int group = 0; group < groups; group++) {
     prefetcher->some();
-    Ints dots[COUNT][VECTORS];
-    dot_group<Format, COUNT>(slab, rows, group, dots);
-#pragma GCC unroll 8
-    for (int row = 0; row < COUNT; row++) {
-#pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; v++) {
-        const Floats scale = slab.scales[group][v], dot = converted<Floats>(dots[row][v]);
-        sums[row][v] += dot * (HAS_ONE_SCALE ? scale : scale * rows[row]->scales[group]);
-        if constexpr (Format::HAS_MINIMUMS) {
-          sums[row][v] -= slab.minimums[group][v] * rows[row]->sums_of_32[group];
-        }
-      }
-    }
+    GroupDots dots[COUNT][VECTORS];
+    dot_group<Format, COUNT>(slab, rows, group, 0, dots);
+    for_each_pair<COUNT, VECTORS>([&](int row, int v) {
+      const Floats dot = converted<Floats>(total_of<Format>(dots[row][v]));
+      const Floats scale = slab.scale(group, v) * rows[row]->scales[group];
+      sums[row][v] = multiply_add(dot, scale, sums[row][v]);
+    });
   }
-#pragma GCC unroll 8
-  for (int row = 0; row < COUNT; row++) {
-#pragma GCC unroll 8
-    for (int v = 0; v < VECTORS; v++) {
-      totals[row][v] += HAS_ONE_SCALE ? sums[row][v] * rows[row]->scales[0] : sums[row][v];
-    }
-  }
+  for_each_pair<COUNT, VECTORS>([&](int row, int v) { totals[row][v] += sums[row][v]; });
 }
 
-// Takes ROWS rows at a time, and then the few that are left.
-template <class Format, int COUNT = ROWS>
-void multiply_rows(const Slab &slab, int groups, const RowList &rows, int64_t offset, int first,
-                   Floats (*totals)[VECTORS], Prefetcher *prefetcher) {
-  for (; first + COUNT <= rows.count; first += COUNT) {
-    const Activations *own[COUNT];
-    for (int row = 0; row < COUNT; row++) {
-      own[row] = rows.activations[first + row] + offset;
-    }
-    multiply_slab<Format, COUNT>(slab, groups, own, totals + first, prefetcher);
+// Adds one slab's products to the totals of COUNT rows, from `first` on.
+template <class Format, int COUNT, class Slab>
+[[gnu::flatten, gnu::noinline]] void multiply_slab(const Slab &slab, const SlabRows &rows,
+                                                   int first, Prefetcher *prefetcher) {
+  // These copies can stay in registers.
+  Prefetcher ahead = *prefetcher;
+  const Activations *own[COUNT];
+  for (int row = 0; row < COUNT; row++) {
+    own[row] = rows.activations + rows.routed.inputs[first + row];
+  }
+  if constexpr (Format::IS_K_QUANT) {
+    multiply_k_quants<Format, COUNT>(slab, own, rows.totals + first, &ahead);
+  } else {
+    multiply_small_blocks<Format, COUNT>(slab, rows.groups, own, rows.totals + first, &ahead);
+  }
+  *prefetcher = ahead;
+}
+
+// Takes COUNT rows at a time, and then the few that are left.
+template <class Format, int COUNT, class Slab>
+void multiply_rows(const Slab &slab, const SlabRows &rows, int first, Prefetcher *prefetcher) {
+  for (; first + COUNT <= rows.routed.count; first += COUNT) {
+    multiply_slab<Format, COUNT>(slab, rows, first, prefetcher);
   }
   if constexpr (COUNT > 1) {
-    multiply_rows<Format, COUNT - 1>(slab, groups, rows, offset, first, totals, prefetcher);
+    multiply_rows<Format, COUNT - 1>(slab, rows, first, prefetcher);
   }
 }
 
-// Writes the results from `first_output` on. `following` is the tile that this
-// thread takes next.
+// The result's sources are the packed weights and the quantised rows. This thread's next tile is
+// `stride` further on.
 template <class Format>
-void multiply_tile(const char *tile, const char *following, int64_t inputs, const RowList &rows,
-                   int64_t first_output, int outputs) {
-  constexpr int BLOCK_BYTES = TILE * Format::BYTES,
-                SLAB_LINES = SLAB / Format::INPUTS * BLOCK_BYTES / 64;
-  const int passes = (rows.count + ROWS - 1) / ROWS * (SLAB / Format::GROUP);
-  Slab slab;
+void multiply_tile(const Tensor *result, const RoutedRows &routed, int64_t tile, int stride) {
+  constexpr int BLOCK_BYTES = TILE * Format::BYTES;
+  constexpr int SLAB_LINES = SLAB / Format::INPUTS * BLOCK_BYTES / 64;
+  const Tensor *matrix = result->src[0];
+  const Tensor *quantised = result->src[1];
+  const int64_t inputs = matrix->ne[0];
+  const char *weights = matrix->data + routed.expert * matrix->nb[2] + tile * TILE * matrix->nb[1];
+  const char *next_tile = weights + stride * TILE * matrix->nb[1];
+  const int passes = count_of(routed.count, ROWS) * (SLAB / Format::GROUP);
+
+  UnpackedSlab<Format> unpacked;
   alignas(64) Floats totals[MOST_ROWS][VECTORS];
-  std::memset(totals, 0, rows.count * sizeof totals[0]);
-  for (int64_t start = 0; start < inputs; start += SLAB) {
+  std::memset(totals, 0, routed.count * sizeof totals[0]);
+  const auto *activations = reinterpret_cast<const Activations *>(quantised->data);
+  for (int64_t start = 0; start < inputs; start += SLAB, activations += quantised->rows()) {
     const int count = std::min<int64_t>(SLAB, inputs - start);
-    for (int block = 0; block < count / Format::INPUTS; block++, tile += BLOCK_BYTES) {
-      for (int v = 0; v < VECTORS; v++) {
-        Format{{tile, v}}.unpack(block, &slab);
-      }
+    const SlabRows rows{activations, routed, count / Format::GROUP, totals};
+    const PackedSlab<Format> packed{weights};
+    weights += count / Format::INPUTS * BLOCK_BYTES;
+    Prefetcher prefetcher{start + SLAB < inputs ? weights : next_tile,
+                          count_of(SLAB_LINES, passes)};
+    if (routed.count <= FEW_ROWS) {
+      multiply_rows<Format, FEW_ROWS>(packed, rows, 0, &prefetcher);
+    } else {
+      unpacked.fill(packed, rows.groups);
+      multiply_rows<Format, ROWS>(unpacked, rows, 0, &prefetcher);
     }
-    Prefetcher prefetcher{start + SLAB < inputs ? tile : following,
-                          (SLAB_LINES + passes - 1) / passes};
-    const int64_t offset = start / SLAB * rows.slab_stride;
-    multiply_rows<Format>(slab, count / Format::GROUP, rows, offset, 0, totals, &prefetcher);
   }
-  for (int row = 0; row < rows.count; row++) {
-    std::memcpy(rows.results[row] + first_output, totals[row], outputs * sizeof(float));
+  const int outputs = std::min<int64_t>(TILE, result->ne[0] - tile * TILE);
+  for (int row = 0; row < routed.count; row++) {
+    std::memcpy(routed.results[row] + tile * TILE, totals[row], outputs * sizeof(float));
   }
 }

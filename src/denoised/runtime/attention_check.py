@@ -1,0 +1,99 @@
+"""Our attention outside any model, and its plain form, for `denoised check` and the tests."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from denoised.runtime.devices import cpu
+from denoised.runtime.ggml import F32, I64
+from denoised.runtime.groups import Work
+from denoised.runtime.kernels import Kernels
+from denoised.runtime.kv_cache import CacheLayout, KVStorage, LayerCache
+from denoised.runtime.packed_attention import ROW_FIELDS, PackedAttention, packed_layout, row_table
+from denoised.runtime.placement import Placement
+from denoised.runtime.scheduler import Backends, Scheduler
+from denoised.steps import Attention, Floats, Segment
+
+_CHUNK, _CHUNKS = 256, 6  # enough for several spans of keys, and to go round a ring
+_COMPARED_ROWS = 8  # of the last chunk
+_NODES = 16
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Each is [positions, heads, head size]."""
+
+    queries: Floats
+    keys: Floats
+    values: Floats
+
+    def __getitem__(self, positions: slice) -> "Heads":
+        return Heads(self.queries[positions], self.keys[positions], self.values[positions])
+
+
+def one_layer_storage(
+    kernels: Kernels, layer: LayerCache, *, tokens: int, step_rows: int, slots: int = 1
+) -> KVStorage:
+    layout = packed_layout(CacheLayout([layer], step_rows), kernels)
+    storage = KVStorage(layout, Placement((cpu(), cpu())), tokens, slots)
+    storage.store.allocate()
+    return storage
+
+
+def our_attention(kernels: Kernels, work: Work, heads: Heads, scale: float, threads: int) -> Floats:
+    """Takes the heads of the segments' rows. The caches keep their keys and values."""
+    storage = work[0][0].storage
+    arrays = heads.queries, heads.keys, heads.values
+    with ExitStack() as cleanup:
+        backends = Backends(Placement(()), threads, kernels)
+        cleanup.callback(backends.free)
+        scheduler = Scheduler(backends, [cpu()], _NODES)
+        cleanup.callback(scheduler.free)
+        g = scheduler.new_graph()
+        q, k, v = (g.input(F32, *array.shape[::-1]) for array in arrays)
+        table = g.input(I64, ROW_FIELDS, len(heads.queries))
+        rows = row_table(work, storage.layout.layers[0].window)
+        attend = PackedAttention(g, kernels, [table], most_keys=storage.tokens)
+        result = g.output(attend(0, q, k, v, scale))
+        scheduler.allocate()
+        pairs = zip((q, k, v, table), (*arrays, rows), strict=True)
+        (found,) = scheduler.compute([(tensor, array.view) for tensor, array in pairs], [result])
+    return found.reshape(heads.queries.shape)
+
+
+def plain_attention(
+    heads: Heads, position: int, visible: slice, scale: float
+) -> NDArray[np.float64]:
+    """One position's result as [heads, head size], in doubles."""
+    keys = heads.keys[visible].astype(np.float64).transpose(1, 2, 0)
+    values = heads.values[visible].astype(np.float64).transpose(1, 0, 2)
+    queries = heads.queries[position].reshape(len(keys), -1, keys.shape[1])
+    scores = scale * (queries @ keys)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    result: NDArray[np.float64] = weights @ values / weights.sum(axis=-1, keepdims=True)
+    return result.reshape(heads.queries[position].shape)
+
+
+def attention_error(kernels: Kernels, layer: LayerCache, threads: int) -> float:
+    """Prefills random heads of this layer's size. Returns the worst relative error."""
+    tokens, scale = _CHUNK * _CHUNKS, layer.head_size**-0.5
+    rng = np.random.default_rng(0)
+    heads = Heads(*rng.standard_normal((3, tokens, layer.heads, layer.head_size), np.float32))
+    storage = one_layer_storage(kernels, layer, tokens=tokens, step_rows=_CHUNK)
+    (cache,) = storage.contexts()
+    try:
+        for start in range(0, tokens, _CHUNK):
+            zeros = np.zeros(_CHUNK, np.int32)
+            chunk = Segment(zeros, start, start + _CHUNK, Attention.CAUSAL, outputs=zeros[:0])
+            own = heads[start : start + _CHUNK]
+            found = our_attention(kernels, [(cache, chunk)], own, scale, threads)
+    finally:
+        cache.free()
+    errors = []
+    for row in range(0, _CHUNK, _CHUNK // _COMPARED_ROWS):
+        visible = slice(chunk.first_visible(layer.window)[row], chunk.visible_ends[row])
+        expected = plain_attention(heads, chunk.start + row, visible, scale)
+        errors.append(np.abs(found[row] - expected).max() / np.abs(expected).max())
+    return float(np.max(errors))

@@ -1,0 +1,12 @@
+"""The builds of our CPU kernels that this machine can run."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from denoised.runtime import kernels
+
+# scripts/sanitise-kernels names another build.
+OURS = kernels.available(Path(os.environ.get("KERNELS_FOLDER", kernels.FOLDER)))
+each_set = pytest.mark.parametrize("ours", OURS.values(), ids=list(OURS))
