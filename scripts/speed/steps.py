@@ -4,30 +4,24 @@ Usage: .venv/bin/python -m scripts.speed.steps FOLDER [avx512|avx2]
 The models are written to FOLDER, unless they are there. They take 5 GB.
 """
 
-import ctypes
 import sys
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from math import prod
 from pathlib import Path
-from typing import Any
 
 import llama_cpp
 import numpy as np
 
 from denoised import cpus
 from denoised.runtime import kernels
-from denoised.runtime.ggml import F32, ggml, header
-from denoised.runtime.graph import shape
 from denoised.steps import Attention, SampleSpec, Segment
 from denoised.tables import table
 from denoised.telemetry.logs import configure_logs
 from scripts.ggufs import shares
 from scripts.ggufs.published import GEMMA
 from scripts.speed.products import least_seconds, peak
+from scripts.speed.profile import profile
 from scripts.support.backends import bidirectional, loaded, some_tokens
 
 PROMPT = 256
@@ -46,35 +40,6 @@ def segment_of(name: str, rows: int) -> Segment:
     return replace(canvas, sampling=spec, conditioned=True)
 
 
-def profile(backend: Any, step: Callable[[], object]) -> tuple[Counter[str], int]:
-    """Returns the seconds in each kind of operation, and the arithmetic of our products."""
-    seconds, operations, began = Counter[str](), 0, 0.0
-
-    @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_bool, ctypes.c_void_p)
-    def around_each(node: int, is_before: bool, _: None) -> bool:
-        nonlocal began, operations
-        if not is_before:
-            took, name = time.perf_counter() - began, ggml.op_desc(node).decode().lower()
-            if name == "custom" and ggml.is_quantized(header(header(node).src[0]).type):
-                name, operations = (
-                    "products",
-                    operations + 2 * prod(shape(node)) * shape(header(node).src[0])[0],
-                )
-            elif name == "custom":
-                name = "our rows" if header(node).type == F32 else "quantising"
-            seconds[name] += took
-        began = time.perf_counter()
-        return True
-
-    watch = llama_cpp.llama_cpp._lib.ggml_backend_sched_set_eval_callback
-    for callback in around_each, None:
-        for scheduler in backend._buffers.schedulers:
-            watch(ctypes.c_void_p(scheduler._handle), callback, None)
-        if callback:
-            step()
-    return seconds, operations
-
-
 def rows_of(name: str, path: Path, own: str, most: float) -> Iterator[list[object]]:
     with (
         loaded(path, 1024, 512, cpu_kernels=own) as ours,
@@ -83,10 +48,12 @@ def rows_of(name: str, path: Path, own: str, most: float) -> Iterator[list[objec
         for rows in ROWS[name]:
             steps = [partial(b.run, [(c, segment_of(name, rows))]) for b, c in (ours, theirs)]
             times = [least_seconds(step, 3 if rows > 16 else 9) for step in steps]
-            seconds, operations = profile(ours[0], steps[0])
+            found = profile(ours[0], steps[0])
+            seconds = found.seconds
             parts = (f"{op} {s / seconds.total():.0%}" for op, s in seconds.most_common(5))
             cells = (f"{1000 * each:.0f}" for each in times)
-            yield [name, rows, *cells, f"{operations / times[0] / most:.0%}", ", ".join(parts)]
+            share_of_peak = found.arithmetic / times[0] / most
+            yield [name, rows, *cells, f"{share_of_peak:.0%}", ", ".join(parts)]
 
 
 def single_token_seconds(folder: Path) -> float:
@@ -101,7 +68,7 @@ def single_token_seconds(folder: Path) -> float:
 def main(folder: str, own: str = "") -> None:
     configure_logs("warning")
     own, models = own or next(iter(kernels.available())), Path(folder)
-    paths = {name: shares.model_file(name, models) for name in shares.SHARES}
+    paths = {name: shares.model_file(name, models) for name in ROWS}
     most = peak(own) * cpus.usable_cores()
     found = [row for name, path in paths.items() for row in rows_of(name, path, own, most)]
     print(table(["Model", "Rows", "Ours, ms", "ggml's", "Share of the peak", "Time in"], found))

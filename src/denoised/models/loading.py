@@ -181,7 +181,12 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
         threads=threads,
         flash=flash,
         kernels=ours,
-        layout=HostLayout(ours if packs else None, repack, pin),
+        layout=HostLayout(
+            kernels=ours if packs else None,
+            repack=repack,
+            pin=pin,
+            float_kernels=None if placement.gpus else ours,
+        ),
         largest_step=partial(method.largest_step, step_rows=step_rows),
         batch_width=model.batch_width(settings),
         most_requests=model.most_requests(settings),

@@ -40,6 +40,7 @@ class HostLayout:
     kernels: Kernels | None = None  # packed for ours
     repack: bool = False  # repacked for ggml's
     pin: bool = False  # for a GPU to upload
+    float_kernels: Kernels | None = None  # unquantised matrices stay mapped for these
 
 
 class Weights:
@@ -47,6 +48,7 @@ class Weights:
         self.file = file
         self.placement = placement
         self._kernels = layout.kernels
+        self._float_kernels = layout.float_kernels
         self._repacking_types = cpu().repacking_buffer_types() if layout.repack else []
         self._pinned_type = placement.gpus[0].pinned_buffer_type if layout.pin else None
         self.packed: dict[PackedMatrix, StoredTensor] = {}
@@ -87,6 +89,8 @@ class Weights:
             tensor = self._store.new(cpu(), stored.kind, self._kernels.packed_shape(stored.shape))
             self.packed[packed := PackedMatrix(tensor, shape[1], self._kernels)] = stored
             return packed
+        if self._float_kernels and self._float_kernels.multiplies_floats(stored.kind, shape[0]):
+            return Matrix(self._map(name, stored))
         self.has_ggml_products |= ggml.is_quantized(stored.kind)
         for buffer_type in filter(None, [*self._repacking_types, self._pinned_type]):
             if _can_multiply(cpu(), buffer_type, stored):

@@ -68,14 +68,15 @@ class RuntimeOptions(Options):
         Also("-fa", env="LLAMA_ARG_FLASH_ATTN"),
         BeforeValidator(_on_or_off),
     ] = "auto"
-    """Whether to use flash attention. `auto` uses it on devices that support it."""
+    """Whether to use flash attention. `auto` uses it on devices that support it. On a CPU, `off`
+    also turns off denoised's own attention."""
     cpu_kernels: Literal["auto", "avx512", "avx2", "ggml"] = "auto"
-    """Which CPU kernels multiply quantised weights. `auto` picks the fastest of denoised's own
-    kernels that this processor supports. `ggml` uses only ggml's kernels."""
+    """Which CPU kernels compute attention and multiply the weights. `auto` picks the fastest of
+    denoised's own kernels that this processor supports. `ggml` uses only ggml's kernels."""
     repack: Annotated[bool | None, Also(off="-nr")] = None
     """Repack the weights in host memory into the layout that the CPU multiplies fastest. By default
     this is done wherever it is faster. When off, they are read from the memory-mapped file, are not
-    pinned, and use ggml's kernels."""
+    pinned, and quantised ones are multiplied by ggml's kernels."""
     load_timeout: Annotated[float, Field(gt=0)] = 600
     """Seconds that loading may go without progress before the engine process counts as hung.
     Reading from disk and allocating memory count as progress, so a large model does not need a

@@ -29,6 +29,9 @@ class Kernels:
     def has(self, kind: int) -> bool:
         return bool(self.library.block_inputs(kind))
 
+    def multiplies_floats(self, kind: int, inputs: int) -> bool:
+        return bool(self.library.has_float_product(kind, inputs))
+
     def packed_shape(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
         return sizes[0], rounded_up(sizes[1], self.library.tile_outputs()), *sizes[2:]
 
