@@ -74,6 +74,13 @@ def test_drafts_are_tried_again_once_rows_have_become_cheap():
     assert min(drafts(times, 500, 2000, lambda _: 1)[-20:]) >= 7
 
 
+def test_long_drafts_are_given_up_once_rows_have_become_dear():
+    times = StepTimes()
+    assert np.median(drafts(times, 500, 2000, lambda _: 1)[-200:]) == 31
+    later = drafts(times, 500, 1000, lambda segment: len(segment.tokens) / 32)
+    assert np.median(later[-100:]) == 0
+
+
 @pytest.mark.parametrize(
     ("seeded", "is_batch_invariant", "is_measured"),
     [(False, False, True), (True, True, True), (True, False, False)],
@@ -92,5 +99,5 @@ def test_timing_decides_a_draft_only_where_it_cannot_change_a_seeded_reply(
         loop.handle(Start(0, task, True, 256, 256))
         for _ in range(6):
             loop.step()
-    assert (set(rows[1:]) == {1}) == is_measured
+    assert (set(rows[-4:]) == {1}) == is_measured
     assert loop._times._sums.any()

@@ -13,9 +13,10 @@ from denoised.steps import Segment, StepCost
 
 _KEYS_A_UNIT = 4096  # which gives the counts similar sizes
 _MEMORY = 0.99  # the share of its weight that a step keeps after the next one
-# How hard each weight is pulled to zero, in steps. With no evidence, rows then seem free. So drafts
-# are tried, and that measures them. The order is that of `_counts`.
-_PULLS = np.array([1e-6, 1e-2, 1e-3, 1e-2, 1e-1])
+# How hard each weight is pulled to zero, in steps and in the order of `_counts`. These decide where
+# all recent steps had one shape. Rows then seem cheap after steps of few rows, and dear after steps
+# of many. So another length of draft is tried, and that measures them.
+_PULLS = np.array([1e-4, 1e-2, 1e-4, 1e-2, 1e-1])
 
 
 class StepTimes:
