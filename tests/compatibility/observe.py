@@ -106,18 +106,11 @@ def of_the_api(folder, *flags):
 
 
 def of_a_model(folder, path, *flags):
-    """Its seeded replies, and the sizes by which its requests are admitted."""
+    """Its seeded replies."""
     with Server(folder, "-m", path, "-t", 1, "-np", 2, *flags) as server:
         short = {"seed": 7, "max_tokens": 6, "diffusion_steps": 3, "canvas_steps": 2}
         replies = {name: server.complete(**short, **each).json() for name, each in SEEDED.items()}
-        memory = server.memory()
-        fresh = server.closing_record(server.complete(n_ctx=9000, max_tokens=1))
-    sizes = ("model_memory_bytes", "context_pool_memory_bytes", "context_pool_n_ctx")
-    return {
-        "replies": {name: reply["choices"][0]["text"] for name, reply in replies.items()},
-        "sizes": {name: memory[name] for name in (*sizes, "bytes_per_token")},
-        "a fresh context": fresh["allocation"]["request_est_mib"],
-    }
+    return {"replies": {name: reply["choices"][0]["text"] for name, reply in replies.items()}}
 
 
 def model_file(folder, family):

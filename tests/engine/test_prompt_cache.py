@@ -115,7 +115,7 @@ class Engine:
 @pytest.fixture
 def as_on_gpu(monkeypatch):
     monkeypatch.setattr(Placement, "all_on_gpus", True)
-    with loaded(RANDOM_CANVAS, tokens=1024, step_rows=40) as (backend, context):
+    with loaded(RANDOM_CANVAS, tokens=1024, step_rows=40, cpu_kernels="ggml") as (backend, context):
         engine = Engine(backend, monkeypatch)
         engine.window = max(context.layout.windows)
         yield engine

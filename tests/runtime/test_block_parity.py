@@ -19,6 +19,7 @@ from scripts.ggufs import blocks
 from scripts.ggufs.tiny import rewrite, write_masked
 from scripts.support.backends import loaded, logits_of
 from scripts.support.block_parity import BLOCK, RECORDED, TOKENS
+from tests.support.kernels import each_attention
 
 with np.load(RECORDED) as recorded:
     EXPECTED = {name: recorded[name].astype(np.float32) for name in ("llada2", "nemotron")}
@@ -42,22 +43,18 @@ def error(found, expected):
     return np.quantile(np.abs(found - expected).max(axis=1), 0.9)
 
 
-@pytest.mark.parametrize("flash", ["on", "off"])
+@each_attention
 @pytest.mark.parametrize("start", [0, 32, 64])
-def test_llada2_equals_transformers(tmp_path, flash, start):
-    found = logits(
-        blocks.write_llada2(tmp_path / "m.gguf"), BY_BLOCK, start, BLOCK, flash_attn=flash
-    )
+def test_llada2_equals_transformers(tmp_path, options, start):
+    found = logits(blocks.write_llada2(tmp_path / "m.gguf"), BY_BLOCK, start, BLOCK, **options)
     assert error(found, EXPECTED["llada2"][start:]) < 0.05
 
 
-@pytest.mark.parametrize("flash", ["on", "off"])
+@each_attention
 @pytest.mark.parametrize("start", [0, 45, 64])
 @pytest.mark.parametrize("label", ["mistral3", "dream"])
-def test_nemotron_equals_transformers(tmp_path, label, flash, start):
-    found = logits(
-        blocks.write_nemotron(tmp_path / "m.gguf", label), LAST_BLOCK, start, flash_attn=flash
-    )
+def test_nemotron_equals_transformers(tmp_path, label, options, start):
+    found = logits(blocks.write_nemotron(tmp_path / "m.gguf", label), LAST_BLOCK, start, **options)
     assert error(found, EXPECTED["nemotron"][start:]) < 0.05
 
 

@@ -47,12 +47,11 @@ def write_family(path, family, vocabulary=320):
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_placement_gives_the_logits_of_the_cpu(two, tmp_path, family, placement):
-    def logits(**options):
+    def logits(**placed):
+        options = {"threads": 1, "cpu_kernels": "ggml", **placed}
         if family == "diffusion-gemma":
-            return replay(100, threads=1, **options)
-        return full_pass(
-            write_family(tmp_path / "m.gguf", family), some_tokens(40), threads=1, **options
-        )
+            return replay(100, **options)
+        return full_pass(write_family(tmp_path / "m.gguf", family), some_tokens(40), **options)
 
     # With everything on GPUs a step is padded, and ggml rounds a wider one differently.
     is_padded = placement == "split" or (family in ("llada", "dream") and "experts" in placement)

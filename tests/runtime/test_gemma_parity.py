@@ -12,9 +12,9 @@ from denoised.decoding.task import Task, Traits
 from denoised.models import diffusion_gemma
 from denoised.models.experts import Router
 from denoised.runtime import sampler_graph, soft_embeddings, weights
-from denoised.runtime.kv_cache import KVCache
-from denoised.steps import Attention
+from denoised.steps import Attention, Segment
 from scripts.support.backends import decode, loaded
+from tests.support.kernels import each_attention
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
 
 TOLERANCE = 0.03  # the logits spread by about 1.5; our K/V and GELU are F16
@@ -27,10 +27,10 @@ def worst_error(step_rows=32, **options):
     return max(by_step[:, :2].max(), np.median(by_step, axis=-1).max())
 
 
-@pytest.mark.parametrize("flash", ["on", "off"])
+@each_attention
 @pytest.mark.parametrize("step_rows", [12, 100, 240])
-def test_logits_of_every_step_of_two_canvases(step_rows, flash):
-    assert worst_error(step_rows, flash_attn=flash) < TOLERANCE
+def test_logits_of_every_step_of_two_canvases(step_rows, options):
+    assert worst_error(step_rows, **options) < TOLERANCE
 
 
 def test_the_transposed_embeddings_may_come_in_several_pieces(monkeypatch):
@@ -65,12 +65,8 @@ def swap_tensors(first, second):
 
 
 def widen_the_window(patch):
-    plain = KVCache.mask
-    patch.setattr(
-        KVCache,
-        "mask",
-        lambda self, segment, window, *rest: plain(self, segment, window and window + 1, *rest),
-    )
+    plain = Segment.first_visible
+    patch.setattr(Segment, "first_visible", lambda self, window: plain(self, window and window + 1))
 
 
 def route_by_the_experts_input(patch):
@@ -133,7 +129,8 @@ def test_the_sampler_makes_the_same_choices_from_the_same_draws():
 
 
 def test_a_sliding_layer_keeps_only_its_window():
-    with loaded(RANDOM_CANVAS) as (backend, _):
+    with loaded(RANDOM_CANVAS) as (backend, cache):
         context = backend.footprint(4096).context
-    global_layers, row_bytes = 2, 2 * 32 * 2
-    assert (context.at(4096) - context.at(1024)).total() == 3072 * global_layers * row_bytes
+    global_row_bytes = 2 * cache.layout.row_width(window=0)
+    assert [layer.window for layer in cache.layout.layers].count(0) == 2 < len(cache.layout.layers)
+    assert (context.at(4096) - context.at(1024)).total() == 3072 * global_row_bytes

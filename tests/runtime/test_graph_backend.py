@@ -14,13 +14,14 @@ from scripts.ggufs import gemma
 from scripts.ggufs.gemma_layout import Sizes
 from scripts.ggufs.tiny import masked_shapes, write_masked
 from scripts.support.backends import bidirectional, full_pass, loaded, logits_of, some_tokens
+from tests.support.kernels import each_attention
 from tests.support.recorded import RANDOM_CANVAS
 
 
-@pytest.mark.parametrize("flash", ["on", "off"])
-def test_a_cached_step_equals_a_full_pass_while_no_token_has_changed(tiny_file, flash):
+@each_attention
+def test_a_cached_step_equals_a_full_pass_while_no_token_has_changed(tiny_file, options):
     tokens = some_tokens(50)
-    with loaded(tiny_file, flash_attn=flash) as (backend, context):
+    with loaded(tiny_file, **options) as (backend, context):
         full = logits_of(backend, context, bidirectional(tokens))
         cached = logits_of(backend, context, bidirectional(tokens[20:29], 20, 50))
     assert np.abs(cached - full[20:29]).max() < 0.02

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from denoised.decoding.method import every_row
-from denoised.runtime import attention
+from denoised.runtime import attention, kernels
 from denoised.runtime.groups import bucket, grouped
 from denoised.runtime.placement import Placement
 from denoised.runtime.scheduler import Scheduler
@@ -15,6 +15,11 @@ from denoised.steps import Attention, Segment
 from scripts.support.backends import bidirectional, loaded, some_tokens
 from tests.support import mixes
 from tests.support.recorded import RANDOM_CANVAS
+
+
+@pytest.fixture(autouse=True)
+def without_our_kernels(monkeypatch):
+    monkeypatch.setattr(kernels, "available", dict)
 
 
 @pytest.fixture

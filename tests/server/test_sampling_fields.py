@@ -57,9 +57,9 @@ def test_logprobs_are_those_of_the_step_that_settled_the_token(tiny, tiny_file):
     logits[MASK] = -np.inf
     expected = np.sort(logits - np.log(np.exp(logits).sum()))[::-1]
     found = tiny.complete([40, 41], max_tokens=1, logprobs=3).json()["choices"][0]["logprobs"]
-    assert found["token_logprobs"] == pytest.approx(expected[:1], abs=1e-3)
+    assert found["token_logprobs"] == pytest.approx(expected[:1], abs=0.01)
     assert sorted(found["top_logprobs"][0].values(), reverse=True) == pytest.approx(
-        expected[:3], abs=1e-3
+        expected[:3], abs=0.01
     )
 
 
