@@ -58,8 +58,8 @@ def our_attention(kernels: Kernels, work: Work, heads: Heads, scale: float, thre
         attend = PackedAttention(g, kernels, [table], most_keys=storage.tokens)
         result = g.output(attend(0, q, k, v, scale))
         scheduler.allocate()
-        pairs = zip((q, k, v, table), (*arrays, rows), strict=True)
-        (found,) = scheduler.compute([(tensor, array.view) for tensor, array in pairs], [result])
+        inputs = [(tensor, array.view) for tensor, array in zip((q, k, v), arrays, strict=True)]
+        (found,) = scheduler.compute([*inputs, (table, rows.view)], [result])
     return found.reshape(heads.queries.shape)
 
 
