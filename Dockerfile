@@ -35,7 +35,7 @@ ENV DENOISED_REQUIRE_GPU=true
 ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH}:/usr/local/nvidia/lib64
 # For a card that has no kernels in the image, the driver compiles them. The volume keeps them.
 ENV CUDA_CACHE_PATH=/models/cuda-cache CUDA_CACHE_MAXSIZE=4294967296
-ENV PATH=/opt/denoised/bin:$PATH DENOISED_HOST=0.0.0.0 XDG_CACHE_HOME=/models
+ENV PATH=/opt/denoised/bin:$PATH DENOISED_DEFAULT_HOST=0.0.0.0 XDG_CACHE_HOME=/models
 USER 10001
 WORKDIR /models
 VOLUME /models
@@ -48,7 +48,7 @@ FROM ubuntu:24.04 AS cpu
 COPY scripts/image /opt/image
 RUN /opt/image/install-packages && useradd --uid 10001 denoised && install -d -o 10001 /models
 COPY --from=cpu-build /opt/denoised /opt/denoised
-ENV PATH=/opt/denoised/bin:$PATH DENOISED_HOST=0.0.0.0 XDG_CACHE_HOME=/models
+ENV PATH=/opt/denoised/bin:$PATH DENOISED_DEFAULT_HOST=0.0.0.0 XDG_CACHE_HOME=/models
 USER 10001
 WORKDIR /models
 VOLUME /models

@@ -6,7 +6,6 @@ Usage: .venv/bin/python -m scripts.write_options
 from pathlib import Path
 
 from denoised.settings.flags import flags, groups, help_text, is_switch, off_flags, value_name
-from denoised.settings.option import spellings
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 MARK = "<!-- scripts/write_options.py writes the rest. -->\n"
@@ -15,8 +14,7 @@ MARK = "<!-- scripts/write_options.py writes the rest. -->\n"
 def row(name, field):
     names = ", ".join(f"`{flag}`" for flag in flags(name, field) + off_flags(name, field))
     value = "" if is_switch(field) else f" `{value_name(field)}`"
-    variable = f" Also `{spellings(field).env}`." if spellings(field).env else ""
-    cells = names + value, help_text(field) + variable
+    cells = names + value, help_text(field)
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
 
 

@@ -111,7 +111,9 @@ class Benchmarks:
         prompt that `/memory` offers. Memory is in MiB, beyond the idle server's."""
         yield "Model", "GiB left", "Tokens", "Seconds", "Reserved", "Peak", "Kept afterwards"
         for model, left in (("Dream-7B", 12), ("Dream-7B", 24), ("LLaDA-MoE", 8), (GEMMA, 21)):
-            with neighbour(self._gpu, left * _GIB), self._serve(model, "-np", 1) as server:
+            # Dream's trained context is too short to test memory with.
+            long = ["-c", 131072, "--context-pool-n-ctx", 2048] if model == "Dream-7B" else []
+            with neighbour(self._gpu, left * _GIB), self._serve(model, "-np", 1, *long) as server:
                 idle = least = self._free()
                 with ThreadPoolExecutor(1) as client:
                     sent = client.submit(send_longest_prompt, server)

@@ -68,12 +68,14 @@ STEPS = [
     *(Case("LLaDA2.2-mini", requests=count) for count in (1, 16)),
     *(Case("Nemotron-3B", requests=count) for count in (1, 16)),
 ]
+# Dream's trained context is short. These let it have its file's, which is a harder test of memory.
+_LONG = {"n_ctx": 131072, "context_pool_n_ctx": 2048}
 PROMPTS = [
-    Case("Dream-7B", "4090:12000"),
-    Case("Dream-7B", "4090"),
-    Case("Dream-7B", "4090", options={"flash_attn": "off"}),
-    Case("Dream-7B", "4090", options={"backend": "llama"}),
-    Case("Dream-7B", "h100"),
+    Case("Dream-7B", "4090:12000", options=_LONG),
+    Case("Dream-7B", "4090", options=_LONG),
+    Case("Dream-7B", "4090", options=_LONG | {"flash_attn": "off"}),
+    Case("Dream-7B", "4090", options=_LONG | {"backend": "llama"}),
+    Case("Dream-7B", "h100", options=_LONG),
     Case("LLaDA-MoE", "4090:7000"),
     Case("RND1", "4090,4090"),
     Case("RND1", "h100"),

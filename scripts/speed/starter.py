@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from difflib import SequenceMatcher
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean
@@ -21,12 +22,14 @@ import llama_cpp
 import numpy as np
 
 from denoised import cpus
+from denoised.chat.template import ChatTemplate
 from denoised.fetch import smol
 from denoised.fetch.starter import ADAPTER, base_folder
 from scripts.starter.held_out import FACT_LIMIT, FACTS, OPEN, PREDICTABLE
 from scripts.support.server import Server
 
 LIMIT = 96
+_template = cache(ChatTemplate)
 _KINDS = {"Copying, counting and JSON": PREDICTABLE, "Open questions": OPEN}
 
 
@@ -46,7 +49,8 @@ def _both(quant: str) -> Iterator[tuple[Server, llama_cpp.Llama]]:
 
 def _greedy(model: llama_cpp.Llama, question: str, limit: int) -> Iterator[tuple[int, Any]]:
     """Yields each token and its logits, with nothing around libllama but an argmax."""
-    prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    chat = [{"role": "user", "content": question}]
+    prompt = _template(model.metadata["tokenizer.chat_template"]).render(chat)
     tokens = model.tokenize(prompt.encode(), add_bos=False, special=True)
     model.reset()
     for _ in range(limit):

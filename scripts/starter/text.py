@@ -1,4 +1,4 @@
-"""Text to tokens and back, as the server does it for the starter."""
+"""Text to tokens and back, for training the starter's adapter."""
 
 from functools import cache
 
@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from denoised.fetch import smol
 
-_TEMPLATE = Template(smol.CHAT_TEMPLATE)
+_TEMPLATE = Template(smol.TRAINING_TEMPLATE)
 
 
 @cache

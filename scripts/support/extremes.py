@@ -31,6 +31,8 @@ _QUADRATIC_TEMPLATE = (
     "{% if earlier.role == 'tool' %}!{% endif %}{% endfor %}{{ m.content }}{% endfor %}"
 )
 _MANY = 990_000
+_CALL = {"function": {"name": "f", "arguments": "{}"}}
+_LETTER_A = 68  # in the tiny model's vocabulary
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,20 @@ KNOWN = {
     "a million wrong includes": Extreme(RESPONSES, lambda: {"include": [1] * _MANY}),
     "a million wrong calls": Extreme(
         CHAT, lambda: {"messages": [{"role": "assistant", "tool_calls": [1] * _MANY}]}
+    ),
+    "64 long stop strings that nearly match": Extreme(
+        COMPLETIONS,
+        lambda: (
+            _one_step(3000)
+            | {
+                "allowed_token_ids": [_LETTER_A],
+                "stop": ["a" * length + "b" * (1024 - length) for length in range(959, 1023)],
+            }
+        ),
+    ),
+    "a history of 100,000 calls": Extreme(
+        CHAT,
+        lambda: {"messages": [{"role": "assistant", "tool_calls": [_CALL] * 100_000}]},
     ),
     "eight 29 MiB chats with an emoji": Extreme(CHAT, lambda: _said("a" * 29 * MIB + "😀"), 8),
     "a 33 MB prompt with an accent": Extreme(CHAT, lambda: _said("a " * 16_500_000 + "é")),

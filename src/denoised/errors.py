@@ -9,6 +9,7 @@ DenoisedError
     ├── InvalidRequest
     │   ├── ContextLengthExceeded
     │   ├── NeverFits
+    │   ├── InvalidAnswer
     │   └── LimitExceeded
     │       └── BodyTooLarge
     ├── Unauthorized
@@ -88,6 +89,10 @@ class ContextLengthExceeded(InvalidRequest):
 
 class NeverFits(InvalidRequest):
     code = "memory_limit_exceeded"
+
+
+class InvalidAnswer(InvalidRequest):
+    code = "invalid_answer"
 
 
 class LimitExceeded(InvalidRequest):

@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from denoised.api.app import create_app
+from denoised.api.http.keys import Keys
 from denoised.serving.service import Service
 from denoised.settings import Settings
 from denoised.settings.sources import load_settings, options_named
@@ -62,7 +63,7 @@ class _Replica:
             own_log = path.with_stem(f"{path.stem}.{name}")
             settings = settings.model_copy(update={"audit_log": own_log})
         self._service = Service(settings)
-        self._app = create_app(self._service)
+        self._app = create_app(self._service, Keys(settings))
         self._serving = asyncio.create_task(self._service.serve(f"replica {name}", 0))
         loaded = asyncio.create_task(self._service.loaded.wait())
         await asyncio.wait([self._serving, loaded], return_when=asyncio.FIRST_COMPLETED)

@@ -104,11 +104,11 @@ class GateMachine(RuleBasedStateMachine):
 
     @invariant()
     def no_limit_is_exceeded(self):
-        gate, slots = self.gate, [t.warm_context for t in self.gate.running if t.pooled]
+        gate, pooled = self.gate, sum(ticket.pooled for ticket in self.gate.running)
         assert all(gate.reserved[name] == self.taken(name) <= size for name, size in BUDGET.items())
         assert len(gate.running) <= (gate.rules.max_running or 99)
         assert len(gate.waiting) <= (gate.rules.max_waiting or 99)
-        assert sorted(slots + gate.free_contexts) == list(range(gate.rules.pool_size))
+        assert 0 <= gate.free_contexts == gate.rules.pool_size - pooled
 
     @invariant()
     def nobody_sleeps_while_there_is_room(self):
@@ -124,7 +124,7 @@ class GateMachine(RuleBasedStateMachine):
                 self.gate.leave(self.gate.running[0])
             assert not self.gate.waiting
             assert self.gate.reserved.total() == 0
-            assert len(self.gate.free_contexts) == self.gate.rules.pool_size
+            assert self.gate.free_contexts == self.gate.rules.pool_size
 
 
 TestGate = GateMachine.TestCase

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from denoised.chat.calls import ToolCall, read_gemma_call, read_json_call
 from denoised.chat.parser import ParseOptions, ReplyParser, Text, Thought
-from denoised.chat.schemas import text_parameters
 from denoised.chat.syntax import GEMMA, syntax_of
+from denoised.chat.tagged import Signature, signature_of
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
 from scripts.ggufs.tiny import write_masked
@@ -196,13 +196,102 @@ def test_llada22s_calls(tmp_path):
     ]
 
 
-def test_tagged_calls_take_their_types_from_the_schema(words):
-    types = {"code": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "n": {"type": "integer"}}
-    texts = text_parameters([{"name": "f", "parameters": {"properties": types}}])
-    written = {"code": "12", "n": "12", "list": "[True]", "note": "a\n</tool_call> b"}
-    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in written.items())
-    tokens = words.encode(
-        f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>", add_bos=False
-    )
-    found = parse(words, syntax_of("<tool_call><function="), tokens, text_parameters=texts)
-    assert found == ("", "", [written | {"n": 12, "list": [True]}])
+@pytest.mark.parametrize(
+    ("reply", "text", "found"),
+    [
+        ("<|tool_call>call:f(a:1)<tool_call|>", "", [{"a": 1}]),
+        (f"<|tool_call>call:f(a={Q}x){Q}, b=[True])<tool_call|>", "", [{"a": "x)", "b": [True]}]),
+        ("<|tool_call>call:f({a:1})<tool_call|>", "", [{"a": 1}]),
+        ("<|tool_call>call:f()<tool_call|>", "", [{}]),
+        ("<|tool_call>call:f(1)<tool_call|>", "call:f(1)", []),
+        ("So call:f{a:1}<tool_call|>call:f(a:2)<tool_call|>", "So ", [{"a": 1}, {"a": 2}]),
+        ("call:f{a:1}", "", [{"a": 1}]),
+        ("So\ncall:f{a:1}", "So", [{"a": 1}]),
+        ("<|channel>thought\ncall:f{a:1}<tool_call|>", "", [{"a": 1}]),
+        ("Write call:f{a:1}", "Write call:f{a:1}", []),
+        ("So\ncall:f{a:1} is how", "So\ncall:f{a:1} is how", []),
+        ("call:g{a:1}<tool_call|>", "call:g{a:1}", []),
+        ("Your call: go\ncall:f", "Your call: go\ncall:f", []),
+    ],
+)
+def test_round_brackets_and_a_missing_opening_marker_give_a_call_if_there_is_one_reading(
+    words, reply, text, found
+):
+    tokens = words.encode(reply, add_bos=False)
+    assert parse(words, GEMMA, tokens, tools={"f": Signature()})[1:] == (text, found)
+
+
+def test_a_stop_at_the_closing_marker_keeps_the_call(words):
+    tokens = words.encode(written(GEMMA, [{"a": 1}, {"a": 2}]), add_bos=False)
+    assert parse(words, GEMMA, tokens, stops=["<tool_call|>"]) == ("Hm", "So", [{"a": 1}])
+
+
+TAGGED = syntax_of(r"<think> \n</think>\n <tool_call><function=")
+TYPES = {
+    "text": {"type": "string"},
+    "n": {"type": "integer"},
+    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "either": {"type": ["string", "array"]},
+    "word": {"enum": ["None", None]},
+    "linked": {"$ref": "#/properties/text"},
+}
+
+
+def parse_tagged(words, reply, **parsing):
+    tools = {"f": signature_of({"properties": TYPES})}
+    return parse(words, TAGGED, words.encode(reply, add_bos=False), tools=tools, **parsing)
+
+
+def tagged(body):
+    return f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("text", "12", "12"),
+        ("text", "None", "None"),
+        ("text", "\n a\n</tool_call> b\n", "\n a\n</tool_call> b\n"),
+        ("text", "a</parameter>b <parameter=x>", "a</parameter>b <parameter=x>"),
+        (
+            "text",
+            tagged("<parameter=n>\n1\n</parameter>\n"),
+            tagged("<parameter=n>\n1\n</parameter>\n"),
+        ),
+        ("linked", "[1]", "[1]"),
+        ("n", " 12 ", 12),
+        ("maybe", "None", None),
+        ("maybe", "null", None),
+        ("maybe", "12", "12"),
+        ("either", '["a"]', ["a"]),
+        ("either", '"a"', '"a"'),
+        ("word", "None", "None"),
+        ("unknown", "[True]", [True]),
+        ("unknown", "NaN", "NaN"),
+    ],
+)
+def test_a_tagged_value_takes_its_type_from_the_schema(words, name, text, value):
+    reply = tagged(f"<parameter={name}>\n{text}\n</parameter>\n")
+    assert parse_tagged(words, reply) == ("", "", [{name: value}])
+
+
+@pytest.mark.parametrize("line_break", ["\n", ""])
+@pytest.mark.parametrize("closed", [(), ("text",), ("n",)])
+def test_a_value_without_its_closing_tag_ends_at_the_next_tag(words, closed, line_break):
+    parts = [
+        part
+        for name, value in (("text", "a"), ("n", "1"))
+        for part in [f"<parameter={name}>", value, *["</parameter>"] * (name in closed)]
+    ]
+    reply = tagged(line_break.join([*parts, ""])) + tagged("<parameter=n>\n2\n</parameter>\n")
+    assert parse_tagged(words, reply) == ("", "", [{"text": "a", "n": 1}, {"n": 2}])
+
+
+def test_a_tagged_call_needs_no_opening_tag(words):
+    reply = "So" + tagged("<parameter=n>\n2\n</parameter>\n").removeprefix("<tool_call>")
+    assert parse_tagged(words, reply) == ("", "So", [{"n": 2}])
+
+
+def test_the_templates_line_breaks_are_no_content(words):
+    assert parse_tagged(words, "<think>\nHm\n</think>\nYes\nNo", stops=["\n"]) == ("Hm", "Yes", [])
+    assert parse_tagged(words, "<think>\nHm\n</think>\n" + tagged("") * 2) == ("Hm", "", [{}, {}])

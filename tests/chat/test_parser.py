@@ -1,8 +1,11 @@
+from itertools import count
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from denoised.chat.parser import ParseOptions, ReplyParser, Text, Thought
+from denoised.chat.scanner import Scanner
 from denoised.chat.syntax import GEMMA, Syntax
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
@@ -57,7 +60,6 @@ def parse(tokenizer, reply, stops=(), prompt=""):
     [
         ("<|channel>thought\nHm.\n<channel|> Yes", "Hm.", " Yes"),
         ("<|channel>thought\n<channel|>thought", "", "thought"),
-        ("<|channel>thought\nCut o", "Cut o", ""),
         ("<|channel>thought", "", ""),
         ("A<channel|>B<|turn><pad>", "", "AB"),
         ("<think>\nHm.</think>\n\nYes", "Hm.", "Yes"),
@@ -79,3 +81,49 @@ def test_a_stop_text_applies_to_the_answer_only(gemma):
 @pytest.mark.parametrize(("end", "thought"), [("", "a"), ("<channel|>", "")])
 def test_the_parser_starts_where_the_prompt_left_it(gemma, end, thought):
     assert parse(gemma, "a<channel|>b", prompt=f"Hi<|channel>thought\n{end}")[0] == thought
+
+
+@pytest.mark.parametrize(
+    ("reply", "stop", "answer"),
+    [
+        ("a<|tool_call>call:f{}<tool_call|>b", "<tool_call|>", "acall:f{}"),
+        ("a\n<|turn>user", "\n<|turn>", "a"),
+        ("a<|turn>x<|turn>user b", "<|turn>user", "ax"),
+        ("<|channel>thought\nHm<channel|>b", "<channel|>", ""),
+        ("<think>\nHm</think>b", "</think>", ""),
+    ],
+)
+def test_a_stop_text_may_spell_a_special_token_or_a_tag(gemma, reply, stop, answer):
+    assert parse(gemma, reply, [stop])[1] == answer
+    parser = ReplyParser(gemma, GEMMA, ParseOptions([stop], includes_stop=True))
+    pieces = parser.feed(gemma.encode(reply, add_bos=False)) + parser.finish()
+    assert "".join(p.text for p in pieces if isinstance(p, Text)) == answer + stop
+    assert (parser.stopped, parser.stop) == (True, stop)
+
+
+def test_a_part_of_a_special_tokens_name_is_no_stop(gemma):
+    assert parse(gemma, "a<|turn>b<pad>c", ["turn", "<", "<pad>x"]) == ["", "abc"]
+
+
+def test_a_reply_that_ends_by_itself_inside_a_thought_has_that_as_its_answer(gemma):
+    assert parse(gemma, "<|channel>thought\nParis. Yes", ["."]) == ["Paris. Yes", "Paris"]
+    assert parse(gemma, "Paris", prompt="<|channel>thought\n") == ["Paris", "Paris"]
+    assert parse(gemma, "Oslo<|channel>thought\nHm") == ["Hm", "Oslo"]
+    parser = ReplyParser(gemma, GEMMA, ParseOptions())
+    pieces = parser.feed(gemma.encode("<|channel>thought\nCut o", add_bos=False))
+    assert pieces + parser.finish(cut_off=True) == [Thought("Cut o")]
+
+
+def test_each_place_in_the_text_is_tried_once_for_each_stop():
+    tries = count()
+
+    class Counted(str):
+        def startswith(self, text):
+            next(tries)
+            return super().startswith(text)
+
+    # One is held whole, while the others come close again and again.
+    stops = ["a" * 200 + "b" * 200 + "c", *("a" * n + "c" + "x" * 200 for n in range(1, 8))]
+    scanner, text = Scanner(map(Counted, stops)), ("a" * 200 + "b" * 200) * 3
+    assert "".join(scanner.feed(character)[0] for character in text) + scanner.flush() == text
+    assert next(tries) <= 2 * len(text) * len(stops)

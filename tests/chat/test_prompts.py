@@ -5,8 +5,13 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field
 
+from denoised.chat.markers import Markers
+from denoised.chat.prompts import Chat, Renderer
 from denoised.chat.schemas import Simplifier
+from denoised.chat.syntax import GEMMA, syntax_of
+from denoised.chat.template import ChatTemplate
 from denoised.errors import LimitExceeded
+from tests.support.llama_source import llama_source
 
 
 class Stop(BaseModel):
@@ -86,3 +91,57 @@ def test_a_union_of_objects_shows_the_keys_of_both_also_at_the_root():
         assert plain["properties"]["kind"]["enum"] == ["cat", "dog"]
         assert "{kind, lives} or {kind, tricks}" in plain["description"]
         assert "string" in plain["description"]
+
+
+BOUNDED = {
+    "description": "All of them.",
+    "properties": {
+        "depth": {"type": "integer", "minimum": 3, "maximum": 97, "default": 41},
+        "day": {"type": "string", "format": "date", "description": "When."},
+        "codes": {"type": "array", "items": {"type": "string", "pattern": r"^\d+$"}, "maxItems": 5},
+        "level": {"anyOf": [{"enum": [11, 12]}, {"type": "null"}], "description": "How far."},
+    },
+    "required": ["depth"],
+}
+
+
+def declared(kind):
+    tool = {"name": "dive", "description": "Dives.", "parameters": BOUNDED}
+    template, syntax = ChatTemplate(kind), GEMMA if "<|turn>" in kind else syntax_of(kind)
+    chat = Chat([{"role": "user", "content": "Hi"}], [tool], {})
+    return "".join(Renderer(template, syntax, Markers({}), {}).render(chat))
+
+
+def test_gemma_is_told_the_keywords_that_its_template_drops():
+    prompt = declared((llama_source() / "models/templates/google-gemma-4-31B-it.jinja").read_text())
+    for words in (
+        "(minimum: 3) (maximum: 97) (default: 41)",
+        "When. (format: date)",
+        r"(pattern: ^\d+$)",
+        "(maxItems: 5)",
+        "How far. One of: [11, 12]",
+        "Dives.\nAll of them.",
+    ):
+        assert words in prompt
+
+
+def test_a_template_that_takes_its_tools_as_typescript_gets_them():
+    assert declared("{# <|tool_call_begin|> #}{{ tools_ts_str }}").splitlines() == [
+        "# Tools",
+        "",
+        "## functions",
+        "namespace functions {",
+        "// Dives.",
+        "// All of them.",
+        "type dive = (_: {",
+        "  // (minimum: 3) (maximum: 97) (default: 41)",
+        "  depth: number,",
+        "  // When. (format: date)",
+        "  day?: string,",
+        "  // (maxItems: 5)",
+        r"  codes?: Array<string /* (pattern: ^\d+$) */>,",
+        "  // How far. One of: [11, 12]",
+        "  level?: number | null",
+        "}) => any;",
+        "}",
+    ]

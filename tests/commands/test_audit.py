@@ -174,3 +174,11 @@ def test_percentiles_and_memory_with_many_requests(tmp_path, monkeypatch):
     assert found["latency_s"] == {"p50": 5, "p90": 9, "p99": 9.9, "max": 10}
     assert found["outcomes"] == {"completed": 10_000, "never_closed": 9900, "open": 100}
     assert peak < path.stat().st_size / 10
+
+
+def test_a_record_in_both_the_file_and_stderr_counts_once(serve):
+    server = serve()
+    server.complete(max_tokens=1)
+    server.stop()
+    found = json.loads(run_command("audit", "--json", server.audit_path, server.log_path).stdout)
+    assert (found["records"], found["requests"], found["server_starts"]) == (4, 1, 1)

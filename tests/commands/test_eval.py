@@ -43,6 +43,17 @@ def test_a_model_file_shows_what_each_preset_changes(tmp_path, tiny_file, tiny):
     assert last["tokens_per_step"] == 40 / fast["usage"]["steps"]
 
 
+def test_only_the_answer_is_graded_and_the_file_may_follow_any_flag(tmp_path, toy_file):
+    (tmp_path / "q.csv").write_text("prompt,expected\nThink anyway.,Hm\nThink anyway.,Done\n")
+    flags = "-m", toy_file, "--reasoning-format", "none", "--presets", "exact", "--keep", 4, "-fa"
+    assert results(tmp_path, *flags, "q.csv")[1]["presets"][0]["accuracy"] == 0.5
+
+
+def test_a_templates_name_is_not_taken_for_the_file(tmp_path):
+    (line,) = run_command("eval", "--chat-template", "chatml", "q.csv").stderr.splitlines()
+    assert "cannot read the prompts in q.csv" in line
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_run_is_resumed_but_other_options_start_anew(tmp_path, tiny, how):
     (tmp_path / "q.csv").write_text("prompt\n" + "".join(f"Say {i}\n" for i in range(20)))

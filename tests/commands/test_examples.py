@@ -1,6 +1,6 @@
 import pytest
 
-from denoised.cli.eval.grading import is_right
+from denoised.cli.eval.grading import answer_in, is_right
 from denoised.cli.eval.summary import wilson_interval
 from denoised.cli.examples import read_examples
 from denoised.errors import StartupError
@@ -16,6 +16,9 @@ FORMS = {
     "windows.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "unicode.txt": SEMICOLONS.replace(";", "\t").encode("utf-16"),
     "titled.csv": f"sep=;\nMy prompts;;\n\n{SEMICOLONS}".encode(),
+    "excel.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "fenced.csv": f"Here it is:\n\n```csv\n{CSV}```\n\nAsk, if you need more.\n".encode(),
+    "fenced.jsonl": f"```json\n{JSONL}```\n".encode(),
     "plain.jsonl": JSONL.encode(),
     "powershell.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
     "array.json": f"[{JSONL.strip().replace(chr(10), ',')}]".encode(),
@@ -35,7 +38,14 @@ def test_every_form_of_a_file_reads_the_same(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("a.csv", CSV.encode("cp1252"), "save it as UTF-8"),
+        (
+            "a.csv",
+            "prompt,answer\n日本の首都はどこですか,東京\n".encode("shift_jis"),
+            "save it as UTF-8",
+        ),
+        ("a.csv", "prompt,answer\n中国的首都是哪里,北京\n".encode("gbk"), "save it as UTF-8"),
+        ("a.csv", "prompt,answer\nСтолица России,Москва\n".encode("cp1251"), "save it as UTF-8"),  # noqa: RUF001
+        ("a.csv", b"```\nprompt\na\n```\n```\nprompt\nb\n```\n", "a second code block"),
         ("a.csv", b"prompt\nOne\nWell, two\n", "line 3 has more cells"),
         ("a.csv", b'prompt\n"One\nTwo\n', "double quotes from line 2"),
         ("a.csv", b"text,label\nOne,1\n", "--prompt-column"),
@@ -64,12 +74,35 @@ def test_a_file_that_could_be_misread_names_the_cause(tmp_path, name, data, caus
         ("equals", "Paris", " paris.\n", "Paris, France"),
         ("number", "1234.5", "12 + 3 is $1,234.50.", "1234.5 or 3"),
         ("number", "-3", "It is \u22123", "5-3"),
+        ("number", "1250", "$\\boxed{1{,}250}$", "1{,}25"),
+        ("number", "1250000", "1\\,250\\,000", "1\\,250"),
+        ("number", "1250", "1\u202f250", "1 250"),
         ("regex", "^(a|b)$", "B", "ab"),
     ],
 )
 def test_grading(match, expected, right, wrong):
     assert is_right(right, ["0.123", expected], match)
     assert not is_right(wrong, ["0.123", expected], match)
+
+
+@pytest.mark.parametrize("prompt", ["1→2", "5\u22123=?", "Write:\n```\ncode\n```"])
+def test_what_only_looks_like_another_encoding_or_a_fence_is_kept(tmp_path, prompt):
+    (tmp_path / "a.csv").write_bytes(f'```\nprompt\n"{prompt}"\n```\n'.encode())
+    assert [each.prompt for each in read_examples(tmp_path / "a.csv")] == [prompt]
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("<|channel>thought\nParis?<channel|>Oslo", "Oslo"),
+        ("<think>\nParis?</think>\n\nOslo", "Oslo"),
+        ("Paris?</think>Oslo", "Oslo"),
+        ("<think>\nParis", ""),
+        ("Oslo", "Oslo"),
+    ],
+)
+def test_a_thought_is_not_graded(reply, answer):
+    assert answer_in(reply) == answer
 
 
 def test_the_interval_is_wilsons():

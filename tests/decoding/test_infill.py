@@ -56,15 +56,3 @@ def test_the_first_slot_sees_the_suffix(request, name):
                 (output,) = backend.run([(context, steps.send(output))])
             first_logits.append(output.logits(np.zeros(1, np.int32)))
     assert np.abs(first_logits[0] - first_logits[1]).max() > 0.01
-
-
-def test_its_steps_narrow_under_load_as_a_plain_replys_do():
-    def widest_cached_step(batch_size):
-        sampler = MaskedMethod(confidence_threshold=0, cheap_rows=16)
-        task = Task(PROMPT, 16, 0, sampler, Traits(SIZE, frozenset({0}), 1), suffix=PROMPT)
-        decoder = decoder_for(task, batch_size=lambda: batch_size)
-        logits = np.arange(SIZE, dtype=np.float32)
-        offered = decode(decoder, lambda segment: np.tile(logits, (len(segment.outputs), 1)))
-        return max(len(segment.tokens) for segment in offered[1:16])
-
-    assert (widest_cached_step(1), widest_cached_step(8)) == (16, 2)

@@ -62,7 +62,7 @@ def rig(request, tmp_path_factory):
 
 
 def form(rest, lines=1):
-    line = Line([40, 41], [[50], [51, 52], [53]], [[50], [51], [53]])
+    line = Line([40, 41], [[[50]], [[51], [52]], [[53]]])
     return Form(rest, [line] * lines, 2, 2)
 
 
@@ -122,6 +122,23 @@ def test_a_token_is_scored_with_only_those_before_it_in_view(rig, first):
         assert [p for _, p in found.top] == pytest.approx(np.sort(plain)[:-4:-1], abs=0.05)
         near = [(plain > plain[text[at]] + slack).sum() + 1 for slack in (0.1, -0.1)]
         assert near[0] <= found.rank <= near[1]
+
+
+@pytest.mark.parametrize("rig", ["nemotron"], indirect=True)
+def test_an_option_has_the_probability_of_all_its_tokens(rig):
+    text, ways = tokens(30, 3), [[50, 60, 61], [50, 62], [51], [51, 63]]
+    line = Line([40], [[way] for way in ways])
+    (found,) = rig.scores(text, forms=(Form(text[:0], [line], 2, 2),))
+
+    def chance(way):
+        whole = np.append(text, np.array([40, *way], np.int32))
+        places = range(len(text) + 1, len(whole))
+        return np.exp(sum(plain_logprobs(rig, whole[:at])[whole[at]] for at in places))
+
+    plain = np.array([chance(way) for way in ways])
+    plain[2] -= plain[3]  # an option does not count where it goes on as another
+    assert np.log(found.probabilities) == pytest.approx(np.log(plain / plain.sum()), abs=0.05)
+    assert found.label_mass == pytest.approx(plain.sum(), rel=0.05)
 
 
 @pytest.mark.parametrize("rig", ["nemotron"], indirect=True)

@@ -32,11 +32,11 @@ def test_the_factor_asks_more_of_each_further_slot():
     assert commits(run(replace(REFERENCE, confidence_factor=1), np.log(table))[1]) == [3, 1]
 
 
-@pytest.mark.parametrize(("strength", "batch_size", "widest"), [(2, 1, 4), (9, 1, 16), (9, 4, 4)])
-def test_the_window_widens_with_success_and_narrows_with_load(strength, batch_size, widest):
+@pytest.mark.parametrize(("strength", "widest"), [(2, 4), (9, 16)])
+def test_the_window_widens_with_success(strength, widest):
     table = sure_of([4] * 32, [2] + [strength] * 31).astype(np.float32)
     task = Task(PROMPT, 32, 0, NARROW, Traits(SIZE, frozenset({END}), MASK))
-    decoder = decoder_for(task, batch_size=lambda: batch_size)
+    decoder = decoder_for(task)
 
     def model(segment):
         slots = segment.positions[segment.outputs] - len(PROMPT)

@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pytest
 import yaml
 
 from denoised.settings.sources import load_settings
+from scripts.support.server import refusal
 from tests.support.rpc import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -35,8 +37,21 @@ def test_compose_and_the_images_have_real_options():
     ]
     image = dict(re.findall(r"(DENOISED_\w+)=(\S+)", (ROOT / "Dockerfile").read_text()))
     settings = load_settings({}, image | service["environment"])
-    assert (settings.require_gpu, settings.on_loopback) == (True, False)
+    assert (settings.require_gpu, settings.default_host) == (True, "0.0.0.0")
     assert int(service["stop_grace_period"][:-1]) > settings.drain_timeout
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_an_image_is_open_only_if_its_user_says_so(serve, tiny_file, target):
+    stage = (ROOT / "Dockerfile").read_text().split(f" AS {target}\n")[1].split("\nFROM ")[0]
+    image = dict(re.findall(r"(DENOISED_\w+)=(\S+)", stage)) | {"DENOISED_REQUIRE_GPU": "false"}
+    line = refusal("-m", tiny_file, env=image)
+    assert "DENOISED_API_KEY" in line and "--host 0.0.0.0" in line
+    if target == "cpu":
+        locked = serve(env=image | {"DENOISED_API_KEY": "k"})
+        opened = serve("--host", "0.0.0.0", env=image)
+        assert all(each.url.startswith("http://0.0.0.0:") for each in (locked, opened))
+        assert [each.http.get("/memory").status_code for each in (locked, opened)] == [401, 200]
 
 
 def test_the_cuda_image_finds_a_mounted_driver_and_keeps_compiled_kernels():

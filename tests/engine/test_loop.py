@@ -14,6 +14,7 @@ from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import Failed, Load, Start
 from denoised.models.description import describe
+from denoised.runtime.head import Head
 from denoised.settings import Settings
 from denoised.steps import SampleSpec
 from scripts.support.backends import bidirectional, loaded, some_tokens
@@ -22,12 +23,12 @@ from tests.support.recorded import RANDOM_CANVAS
 PROMPT, BLOCK = 10, 16
 
 
-def last_requests_steps(path, requests, repeatable, **options):
+def last_requests_steps(path, requests, **options):
     """How many rows each step of the last request feeds."""
     model, fed = describe(path), []
     sampler = model.method(Settings(**options))
     traits = model.traits(model.load_vocabulary())
-    task = Task(some_tokens(PROMPT), 64, 0, sampler, traits, repeatable=repeatable)
+    task = Task(some_tokens(PROMPT), 64, 0, sampler, traits, repeatable=False)
     with loaded(path) as (backend, _):
         loop = Loop(backend, ContextPool(backend, Load(requests, 1024)), id, batching=True)
         run = backend.run
@@ -39,19 +40,40 @@ def last_requests_steps(path, requests, repeatable, **options):
     return fed
 
 
-def test_load_narrows_the_tail_and_the_window(tiny_file):
-    alone, crowded = (last_requests_steps(tiny_file, count, False) for count in (1, 8))
-    assert (alone[0], crowded[0]) == (PROMPT + BLOCK + 24, PROMPT + BLOCK + 8)
-    assert sum(crowded[1:]) < sum(alone[1:])
+@pytest.mark.parametrize("options", [{}, {"window_length": 0}])
+def test_load_changes_neither_the_tail_nor_the_window(tiny_file, options):
+    alone, crowded = (last_requests_steps(tiny_file, count, **options) for count in (1, 8))
+    assert alone == crowded and alone[0] == PROMPT + BLOCK + 24
 
 
-def test_a_request_with_a_seed_is_decoded_the_same_under_load(tiny_file):
-    assert last_requests_steps(tiny_file, 8, True) == last_requests_steps(tiny_file, 1, True)
+@pytest.mark.parametrize("failing_chunk", [1, 2])
+def test_a_failure_in_a_batchs_head_changes_no_reply(monkeypatch, failing_chunk):
+    """A canvas's next step reads the soft embeddings that each chunk of the head overwrites."""
+    method = CanvasMethod(48, 4, canvas_stability=99, short_canvas=False)
+    traits = Traits(288, frozenset(), step_rows=96)
 
+    def replies(failing_chunk):
+        sent, chunks, compute = [], count(), Head._compute
 
-def test_load_leaves_what_a_user_has_set(tiny_file):
-    first, *later = last_requests_steps(tiny_file, 8, False, tail_length=30, window_length=8)
-    assert (first, min(later)) == (PROMPT + BLOCK + 30, 8)
+        def failing(*arguments):
+            if next(chunks) == failing_chunk:
+                raise MemoryError
+            return compute(*arguments)
+
+        with loaded(RANDOM_CANVAS, step_rows=96) as (backend, _), monkeypatch.context() as patch:
+            loop = Loop(backend, ContextPool(backend, Load(2, 256)), sent.append, batching=True)
+            for number in range(2):
+                task = Task(some_tokens(5, 288), 48, number, method, traits, top_logprobs=0)
+                loop.handle(Start(number, task, True, 256, 256))
+            for _ in range(2):  # the prefill, and the first step
+                loop.step()
+            patch.setattr(Head, "_compute", failing)
+            while loop.busy:
+                loop.step()
+        assert next(chunks) > 2
+        return sorted((news.job, news.tokens) for news in sent if news.finish)
+
+    assert replies(failing_chunk) == replies(None)
 
 
 @pytest.mark.parametrize("requests", [2, 16])

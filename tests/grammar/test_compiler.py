@@ -9,8 +9,8 @@ from denoised.grammar.constraints import Constraint, Constraints
 
 
 def test_a_schema_is_compiled_once_however_it_is_asked_for(monkeypatch):
-    runs, run = [], subprocess.run
-    monkeypatch.setattr(subprocess, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
+    runs, run = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: runs.append(1) or run(*a, **k))
     constraints = Constraints(Constraint("json", {"type": "boolean"}, "response_format"), {})
 
     async def ask():

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import ParseOptions, ReplyParser
+from denoised.chat.tagged import signature_of
 from denoised.decoding.task import Penalties, Task
 from denoised.grammar.composing import compose
 from denoised.grammar.constraints import Constraint, Constraints
+from denoised.grammar.validating import first_breach
 from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
@@ -38,6 +40,7 @@ def writer(path):
     matchers, words = model.decoders().matchers, model.tokenizer
     # Without a nudge, a random model would seldom close a string.
     closing = words.encode('" ] }', add_bos=False)[::2] + words.encode('<|"|>', add_bos=False)[:1]
+    closing += words.encode("\n</parameter>", add_bos=False) * model.syntax.calls.tagged
     nudge = Penalties(bias=dict.fromkeys([*closing, *model.traits.end_tokens], 9.0))
 
     def write(constraints, options, seed):
@@ -51,22 +54,27 @@ def writer(path):
         if decoder.reply.finish == "length":
             assert len(decoder.reply.tokens) == LIMIT
             return None
-        parser = ReplyParser(words, model.syntax, ParseOptions(calls="many", verbatim=True))
+        tools = {name: signature_of(each.value) for name, each in constraints.tools.items()}
+        parsing = ParseOptions(calls="many", verbatim=True, tools=tools)
+        parser = ReplyParser(words, model.syntax, parsing)
         return parser.feed(decoder.reply.tokens) + parser.finish()
 
     with loaded(path, threads=1) as (backend, context):
         yield write
 
 
-@pytest.fixture(scope="module", params=["llada", "dream", "canvas"])
+@pytest.fixture(scope="module", params=["llada", "dream", "rnd1", "canvas"])
 def write(request, tmp_path_factory, toy_file):
-    """The first has no tokens for the markers of a call, and the second has."""
+    """Only the second has tokens for the markers of a call. The third writes its calls in tags."""
     path = toy_file
     if request.param != "canvas":
+        tags = "<function=" * (request.param == "rnd1")
         path = write_masked(
             tmp_path_factory.mktemp("model") / "m.gguf",
             request.param,
-            keys={"tokenizer.chat_template": CHATML + "{# tools <tool_call> </tool_call> #}"},
+            keys={
+                "tokenizer.chat_template": f"{CHATML}{{# tools <tool_call> {tags} </tool_call> #}}"
+            },
             user_defined=["<tool_call>", "</tool_call>"] * (request.param == "dream"),
         )
     with writer(path) as function:
@@ -82,6 +90,7 @@ def test_an_answer_that_stops_is_valid(write):
         if pieces := write(Constraints(Constraint("json", schema, "", True), {}), options, seed):
             (answer,) = pieces
             validate(json.loads(answer.text), schema)
+            assert first_breach(schema, answer.text) is None
         stopped.append(bool(pieces))
 
     check()

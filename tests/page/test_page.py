@@ -27,6 +27,26 @@ def test_a_chat_by_keyboard_alone_keeps_its_turns(visit, toy):
     expect(page.get_by_role("tabpanel", name="Status")).to_be_visible()
 
 
+def test_it_works_behind_a_proxy_that_rewrites_the_host(browser, toy):
+    origins = set()
+
+    def proxy(route):
+        request = route.request
+        headers = {name: value for name, value in request.all_headers().items() if name != "host"}
+        origins.add(headers.get("origin"))
+        path = request.url.removeprefix("http://llm.example")
+        reply = toy.http.request(request.method, path, headers=headers, content=request.post_data)
+        kind = reply.headers["content-type"]
+        route.fulfill(status=reply.status_code, content_type=kind, body=reply.content)
+
+    with browser.new_context() as context:
+        context.route("**", proxy)  # so nothing leaves the browser
+        (page := context.new_page()).goto("http://llm.example/")
+        expect(page.locator("#model")).to_have_text("toy-canvas")
+        assert finished(say(page, "Hi")) == "Hello there!"
+    assert "http://llm.example" in origins
+
+
 def test_the_scrubber_shows_guesses_that_look_different(visit, tiny):
     choose(page := visit(tiny), max_tokens=40, preset="fast")
     final = finished(reply := say(page, "Hi"))

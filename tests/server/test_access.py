@@ -1,6 +1,7 @@
 """Keys, browsers and TLS."""
 
 import hashlib
+import signal
 import ssl
 
 import httpx
@@ -9,6 +10,7 @@ import pytest
 import trustme
 
 from denoised.api.app import create_app
+from denoised.api.http.keys import Keys
 from denoised.serving.service import Service
 from denoised.settings import Settings
 from scripts.support.server import Server, refusal
@@ -39,7 +41,7 @@ def locked(tmp_path_factory, tiny_file):
 def test_every_route_but_the_probes_and_the_page_needs_a_key(locked):
     routes = [
         (m, r.path.replace("{name:path}", "tiny"))
-        for r in create_app(Service(Settings())).routes
+        for r in create_app(Service(Settings()), Keys(Settings())).routes
         for m in r.methods
     ]
     assert len(routes) > 12
@@ -120,6 +122,73 @@ def test_on_loopback_host_and_origin_are_checked(tiny, headers, status):
     assert tiny.http.get("/memory", headers=headers).status_code == status
 
 
+@pytest.fixture(scope="module")
+def public(tmp_path_factory, tiny_file):
+    with Server(tmp_path_factory.mktemp("public"), "-m", tiny_file, "--host", "0.0.0.0") as server:
+        server.url = server.url.replace("0.0.0.0", "127.0.0.1")
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 403),
+        ({"sec-fetch-site": "cross-site"}, 403),
+        ({"x-forwarded-host": "other.example"}, 403),
+        ({"host": "llm.example"}, 200),
+        ({"x-forwarded-host": "llm.example"}, 200),
+        ({"sec-fetch-site": "same-origin"}, 200),
+        ({"x-denoised-playground": "1"}, 200),
+    ],
+)
+def test_the_origin_is_checked_on_every_address_and_behind_a_proxy(public, headers, status):
+    headers = {"origin": "https://llm.example"} | headers
+    assert public.http.get("/memory", headers=headers).status_code == status
+
+
+def test_another_site_gets_no_leave_to_pose_as_the_playground(public):
+    asked = {"origin": "https://other.example", "access-control-request-method": "POST"}
+    asked["access-control-request-headers"] = "x-denoised-playground"
+    assert public.http.options("/v1/completions", headers=asked).status_code == 403
+
+
+def test_either_header_may_hold_the_key(locked):
+    for token, key, status in [("x", "key-one", 200), ("key-one", "x", 200), ("x", "y", 401)]:
+        headers = bearer(token) | {"x-api-key": key}
+        assert locked.http.get("/memory", headers=headers).status_code == status
+
+
+def test_sighup_reads_the_key_file_again_unless_it_is_broken(serve, tmp_path):
+    (path := tmp_path / "keys").write_text("old\nkept\n")
+    server = serve("--api-key-file", path, "--api-key", "given")
+
+    def working():
+        keys = ("old", "kept", "new", "given")
+        return [key for key in keys if server.http.get("/memory", headers=bearer(key)).is_success]
+
+    path.write_text("kept\nnew\n")
+    server.process.send_signal(signal.SIGHUP)
+    server.wait_for_log("read the API keys again")
+    assert working() == ["kept", "new", "given"]
+    for spoil, reason in [(lambda: path.write_text(""), "holds no key"), (path.unlink, "No such")]:
+        spoil()
+        server.process.send_signal(signal.SIGHUP)
+        server.wait_for_log(f"the API keys stay as they were: .*{reason}")
+        assert working() == ["kept", "new", "given"]
+
+
+@pytest.mark.parametrize("prefix", ["/v1", "/llm"])
+def test_a_prefix_hides_no_route_and_a_closing_slash_changes_none(serve, prefix):
+    server = serve("--api-prefix", prefix)
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    for path in ("/v1/messages", f"{prefix}/v1/messages", f"{prefix}/v1/messages/"):
+        assert server.http.post(path, json=body).json()["type"] == "message"
+    assert "timings" not in server.complete(max_tokens=1).json()  # it is not /completions
+    for path in ("/v1/models/tiny", f"{prefix}/health/", f"{prefix}/v1/models/", f"{prefix}/"):
+        assert server.http.get(path).status_code == 200
+    assert server.http.get(prefix).headers["location"] == f"{prefix}/"
+
+
 def test_a_key_from_the_environment_public_metrics_and_a_proxys_name(serve):
     server = serve(
         "--public-metrics", "--allowed-host", "LLM.example", env={"DENOISED_API_KEY": "k"}
@@ -131,8 +200,8 @@ def test_a_key_from_the_environment_public_metrics_and_a_proxys_name(serve):
     assert statuses == [200, 401]
 
 
-def test_listening_beyond_loopback_without_a_key_warns(serve, tiny):
-    assert "set --api-key" in serve("--host", "0.0.0.0").log
+def test_listening_beyond_loopback_without_a_key_warns(public, tiny):
+    assert "set --api-key" in public.log
     assert "set --api-key" not in tiny.log
 
 

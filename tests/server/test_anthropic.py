@@ -54,6 +54,7 @@ def test_what_agents_send_beside_their_text_is_accepted(ask):
         [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}],
         system=[{"type": "text", "text": each} for each in system],
         tools=[{"type": "web_search_20250305", "name": "web_search"}],
+        tool_choice={"type": "none"},
         metadata={"user_id": "u"},
         extra_headers={"anthropic-beta": "anything"},
         extra_query={"beta": "true"},

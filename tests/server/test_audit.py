@@ -99,6 +99,8 @@ def test_a_full_disk_loses_records_and_counts_them_and_serving_goes_on(serve):
     server = serve("--audit-log", "/dev/full")
     assert server.complete(max_tokens=1).status_code == 200
     server.wait_for_memory(audit_records_lost=4)
+    server.wait_for_log("cannot write --audit-log /dev/full: No space left on device")
+    assert server.log.count("cannot write") == 1
 
 
 def test_a_stderr_that_nobody_reads_does_not_stop_serving(tiny_file):

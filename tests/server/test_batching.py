@@ -26,7 +26,7 @@ def test_batched_replies_equal_those_that_take_turns(serve, tiny_file, canvas):
 
 def test_more_than_sixteen_requests_share_a_step(serve):
     server = serve("-np", 20, "-c", 256)
-    response = server.complete(["Hello"] * 10, n=2, max_tokens=96)
+    response = server.complete(["Hello"] * 10, n=2, max_tokens=96, tail_length=8)
     assert response.json()["usage"]["completion_tokens"] == 20 * 96
     assert server.closing_record(response)["batch_size"] > 16
 

@@ -1,11 +1,15 @@
 """A router's view of the prompt cache, built from its events."""
 
+import asyncio
 from contextlib import ExitStack
 
 import msgspec
 import pytest
 import zmq
 
+from denoised.engine.messages import CacheChanged
+from denoised.serving.kv_events import CacheEvents
+from denoised.settings import Settings
 from scripts.support.server import PATIENCE, refusal
 from tests.server.test_prompt_caching import LONG, QUICK, cached
 
@@ -88,3 +92,24 @@ def test_a_router_knows_what_a_request_will_find_cached(serve, toy_file, connect
 
 def test_a_bad_endpoint_is_refused(tiny_file):
     assert "cannot use 5557 for --kv-events" in refusal("-m", tiny_file, "--kv-events", "5557")
+
+
+def test_a_replay_lets_other_tasks_run(connect, tmp_path):
+    async def turns_during_a_replay():
+        options = Settings(kv_events_replay=f"ipc://{tmp_path}/replay")
+        events = CacheEvents(options, f"ipc://{tmp_path}/events")
+        for _ in range(200):
+            events.publish(CacheChanged(cleared=True))
+        turns, seen_at, send = 0, set(), events._replay.send_multipart
+        events._replay.send_multipart = lambda frames: seen_at.add(turns) or send(frames)
+        replaying, asking = asyncio.create_task(events.replay()), connect(zmq.DEALER)
+        asking.connect(options.kv_events_replay)
+        asking.send_multipart([b"", bytes(8)])
+        while not (asking.poll(0) and asking.recv_multipart()[-1] == b""):
+            turns += 1
+            await asyncio.sleep(0)
+        replaying.cancel()
+        events.close()
+        return seen_at
+
+    assert len(asyncio.run(turns_during_a_replay())) == 201

@@ -44,3 +44,23 @@ def test_only_a_workers_own_crash_is_blamed_on_the_schema(serve, children):
         assert (response.status_code, response.json()["error"]["code"]) == expected, code
     children.begin_with(WORKER, "")
     assert server.complete(choice=["yes"]).is_success
+
+
+def test_a_workers_slow_start_is_not_blamed_on_the_schema(serve, tmp_path):
+    children = Children(tmp_path)
+    children.begin_with(WORKER, "time.sleep(2)")
+    assert serve("--schema-timeout", 1, env=children.env).complete(choice=["yes"]).is_success
+
+
+def test_an_engine_that_refuses_to_go_on_gives_its_reason(serve, tmp_path):
+    children = Children(tmp_path)
+    code = [
+        "from denoised.engine.core.loop import Loop",
+        "from denoised.errors import OutOfMemory",
+        "def refuse(_): raise OutOfMemory('the card is full')",
+        "Loop.step = refuse",
+    ]
+    children.begin_with(ENGINE, "\n".join(code))
+    server = serve(env=children.env)
+    assert "the card is full" in server.complete().json()["error"]["message"]
+    server.wait_for_log("the card is full; starting the engine again")

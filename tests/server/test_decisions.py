@@ -1,8 +1,16 @@
 """POST /v1/systemone, on every family, and through TypeSafe's SDK."""
 
+import math
+
 import pytest
 import typesafe_sdk as typesafe
 
+from denoised.api.dialects import systemone
+from denoised.chat.decisions import Decision, Question
+from denoised.models.description import describe
+from denoised.serving import forms
+from denoised.serving.model import Model
+from denoised.settings import Settings
 from scripts.ggufs import blocks
 from scripts.ggufs.tiny import write_masked
 from tests.support.decisions import CHOICES
@@ -54,6 +62,67 @@ def test_the_label_mass_is_the_options_share_of_the_next_token(starter):
     assert reply["answers"]["q"]["probabilities"]["red"] == red
 
 
+@pytest.mark.parametrize(
+    "options",
+    [["a boat", "a bicycle"], ["a boat", "a bicycle", "the bus"], ["red car", "blue car"]],
+)
+def test_the_whole_of_an_option_counts(starter, options):
+    state = "Ann sails to work."
+    chat = [{"role": "user", "content": f"{state}\n\nQuestion: What does she use?"}]
+    prompt = starter.http.post("/apply-template", json={"messages": chat}).json()["prompt"]
+
+    def tokens(text):
+        return starter.http.post("/tokenize", json={"content": text}).json()["tokens"]
+
+    def chance(text):
+        whole = tokens(prompt + "The answer is") + (own := tokens(text))
+        (choice,) = starter.complete(whole, echo=True, logprobs=0, max_tokens=0).json()["choices"]
+        return math.exp(sum(choice["logprobs"]["token_logprobs"][-len(own) :]))
+
+    chances = [
+        sum(chance(space + way) for way in (name, name.capitalize()) for space in ("", " "))
+        for name in options
+    ]
+    found = choose(starter, state, "What does she use?", options)["probabilities"]
+    assert list(found.values()) == pytest.approx([p / sum(chances) for p in chances], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("kind", "chances", "confidence"),
+    [
+        ("choice", [0.25] * 4, 0),
+        ("choice", [0.1, 0.7, 0.1, 0.1], 0.6),
+        ("choice", [1.0], 1),
+        ("score", [0.0, 1.0, 0.0], 1),
+        ("score", [0.5, 0.0, 0.5], 0),
+        ("score", [0.8, 0.2, 0.0], 0.7),
+    ],
+)
+def test_confidence_is_typesafes(kind, chances, confidence):
+    assert systemone._confidence(kind, chances) == pytest.approx(confidence)
+
+
+@pytest.mark.parametrize("joint", [False, True])
+@pytest.mark.parametrize("name", ["starter_file", "toy_file"])
+def test_the_state_is_tokenised_once(request, monkeypatch, name, joint):
+    model = Model(describe(request.getfixturevalue(name)), Settings())
+    state, tokenised = "Zebras graze. " + "The keeper wrote in his log.\n" * 30, []
+    questions = [Question("noul", f"{i}: true?", {"yes": "", "no": ""}) for i in range(64)]
+    decision = Decision(state, questions, "Zebras matter. " + "Be fair. " * 20, joint, {})
+    writer = forms.FormWriter(model, model.description.method(Settings()), 10_000)
+    vocabulary, tokenize = model.tokenizer.vocabulary, model.tokenizer.vocabulary.tokenize
+    monkeypatch.setattr(vocabulary, "tokenize", lambda t: tokenised.append(t) or tokenize(t))
+
+    def prompts():
+        common, written = writer.write(decision)
+        return [[*common, *form.rest] for form in written]
+
+    found = prompts()
+    assert "".join(tokenised).count("Zebras") == 2
+    monkeypatch.setattr(forms._Prompts, "of", lambda self, text: self._encode(decision.chat(text)))
+    assert found == prompts()
+
+
 @pytest.fixture(params=["tiny", "toy", "starter", "llada2", "nemotron", "llama"])
 def any_family(request, serve, tmp_path):
     path = tmp_path / "m.gguf"
@@ -81,8 +150,8 @@ def test_the_sdk_gets_each_type_of_answer_alone_and_jointly(any_family):
             assert list(team.probabilities) == ["sales", "billing", "it"]
             assert team.choice == max(team.probabilities, key=team.probabilities.get)
             assert sum(team.probabilities.values()) == pytest.approx(1)
-            mass = reply.raw_http_response.json()["diagnostics"]["team"]["label_mass"]
-            assert team.confidence == pytest.approx(team.probabilities[team.choice] * mass)
+            highest = team.probabilities[team.choice]
+            assert team.confidence == pytest.approx((highest - 1 / 3) / (1 - 1 / 3))
             assert 0 <= reply.nouls["spam"].noul <= 1
             assert urgency.score == pytest.approx(urgency.probabilities[1])
             assert urgency.legend == {0: "No", 1: {"a": 1}}
@@ -111,8 +180,8 @@ def test_options_that_no_token_tells_apart_are_still_answered(request, name, opt
 
 def test_a_later_decision_finds_its_state_in_the_prompt_cache(starter):
     state = "The lighthouse keeper wrote in his log. " * 20
-    first = decide(starter, state=state).json()
-    again = decide(starter, {"spam": QUESTIONS["spam"]}, state).json()
+    first = decide(starter, state=state, cache_salt="log").json()
+    again = decide(starter, {"spam": QUESTIONS["spam"]}, state, cache_salt="log").json()
     assert (first["usage"]["cached_tokens"], again["usage"]["cached_tokens"] > 120) == (0, True)
     assert again["answers"]["spam"]["noul"] == pytest.approx(first["answers"]["spam"]["noul"], 0.1)
 
@@ -141,6 +210,7 @@ def test_a_marker_in_any_part_is_text(starter):
         ),
         ({"state": None}, "state"),
         ({"images": ["x"]}, "images"),
+        ({"files": ["x"]}, "files"),
         ({"state": "word " * 20_000}, None),
     ],
 )

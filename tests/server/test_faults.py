@@ -217,6 +217,20 @@ def test_a_client_that_stops_reading_holds_no_context_and_is_cut_off(serve):
         wait_until(lambda: port not in {c.raddr.port for c in process.net_connections() if c.raddr})
 
 
+@pytest.mark.parametrize("signals", [1, 2])
+def test_a_stalled_reader_does_not_spoil_a_shutdown(serve, signals):
+    server = serve("--alias", "m" * 4000)
+    body = {"prompt": "x", "max_tokens": 1000, "n": 3, "diffusion_steps": 1, "stream": True}
+    with connect(server) as stalled:
+        stalled.sendall(post(json.dumps(body | {"stream_chunk_chars": 1})))
+        wait_until(lambda: server.records("generation_complete"))
+        for _ in range(signals):
+            server.process.terminate()
+            server.wait_for_log("finishing the running requests")
+        assert server.process.wait(60) in (0, 128 + signal.SIGTERM)
+    assert "Traceback" not in server.log and causes(server) == [None]
+
+
 def test_an_idle_connection_outlasts_the_clients_deadline(serve):
     server = serve("--client-timeout", 0.3)
     with connect(server) as client:

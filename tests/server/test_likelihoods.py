@@ -7,6 +7,7 @@ import pytest
 
 from denoised.fetch import smol
 from denoised.fetch.starter import base_folder
+from scripts.ggufs.tiny import write_masked
 from scripts.support.server import events_of
 
 TEXT = "The capital of France is Paris, and the capital of Italy is Rome."
@@ -103,3 +104,19 @@ def test_a_canvas_model_echoes_but_names_the_alternative_to_scoring(toy):
 )
 def test_what_cannot_go_with_them_is_named(tiny, fields, param):
     assert tiny.complete(**fields).json()["error"]["param"] == param
+
+
+@pytest.mark.parametrize("prompt", ["Hé 🎉", "<|endoftext|>Hi", [0, 70, 71]])
+def test_each_token_stands_at_its_offset_on_a_model_that_adds_a_start_token(
+    serve, tmp_path, prompt
+):
+    server = serve(
+        model=write_masked(tmp_path / "m.gguf", keys={"tokenizer.ggml.add_bos_token": True})
+    )
+    letters = dict.fromkeys(range(70, 80), 50)
+    reply = server.complete(prompt, echo=True, logprobs=0, max_tokens=3, logit_bias=letters)
+    (choice,) = reply.json()["choices"]
+    tokens, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
+    assert tokens[0] == "<|endoftext|>" and offsets[-1] == len(choice["text"]) - 1
+    for token, offset in list(zip(tokens, offsets, strict=True))[1:]:
+        assert token.startswith("\\x") or choice["text"].startswith(token, offset)

@@ -1,5 +1,6 @@
 """Limits on what a client sends, and the routes that generate nothing."""
 
+import gc
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
+from denoised.api.http.limiter import BodyLimiter
+from denoised.settings import Settings
 from scripts.support.server import peak_resident_mib, wait_until
 
 USER = {"role": "user", "content": "x"}
@@ -90,3 +93,13 @@ def test_a_model_by_an_alias_with_slashes(serve):
     assert server.chat(max_tokens=1).json()["model"] == "org/name"
     with pytest.raises(openai.NotFoundError):
         server.sdk.models.retrieve("other")
+
+
+def test_no_full_collection_stalls_the_loop_while_a_large_body_is_held():
+    limiter, usual = BodyLimiter(Settings(), workers=None), gc.get_threshold()
+    limiter.change(0, 64 << 20)
+    full_collections = gc.get_stats()[2]["collections"]
+    body = [[] for _ in range(2_000_000)]
+    assert body and gc.get_stats()[2]["collections"] == full_collections
+    limiter.release(64 << 20)
+    assert gc.get_threshold() == usual

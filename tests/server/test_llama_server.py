@@ -1,6 +1,7 @@
 """What llama-server's users type, and what its clients and editors send."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -133,6 +134,44 @@ def test_every_flag_of_llama_server_is_known():
         except StartupError as error:
             unknown += [flag] * ("unknown flag" in str(error))
     assert len(flags) > 300 and not unknown
+
+
+def outcome(arguments, environment):
+    try:
+        return parse(["serve", *arguments], environment)[1]
+    except StartupError as error:
+        return str(error).partition(" cannot be honoured: ")[2].partition(". ")[0] or "wrong value"
+
+
+def test_every_variable_of_llama_server_does_what_its_flag_does(capsys):
+    manual = (llama_source() / "tools/server/README.md").read_text()
+    rows = re.findall(r"^\| `(-[^`]*)` \|.*\(env: (LLAMA_\w+)\)", manual, re.MULTILINE)
+    page = (Path(__file__).parents[2] / "docs/options.md").read_text()
+    for spellings, variable in rows:
+        flag = re.match(r"[^, ]+", spellings)[0]
+        takes_value = " " in spellings.rpartition(", -")[2]
+        by_variable = outcome([], {variable: "1"})
+        notes = capsys.readouterr().err
+        assert by_variable == outcome([flag, "1"] if takes_value else [flag], {}), variable
+        assert notes == capsys.readouterr().err.replace(flag, variable, 1)
+        assert notes or isinstance(by_variable, str) or f"`{variable}`" in page
+    assert len(rows) > 100
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "flags"),
+    [
+        ("CACHE_TYPE_K", "q8_0", "-ctk q8_0"),
+        ("CACHE_TYPE_K", "f16", "-ctk f16"),
+        ("KV_OFFLOAD", "0", "--no-kv-offload"),
+        ("NO_KV_OFFLOAD", "1", "--no-kv-offload"),
+        ("NO_WEBUI", "1", "--no-webui"),
+        ("CONT_BATCHING", "disabled", "-nocb"),
+        ("EMBEDDINGS", "false", ""),
+    ],
+)
+def test_a_variable_can_turn_its_flag_off(variable, value, flags):
+    assert outcome([], {f"LLAMA_ARG_{variable}": value}) == outcome(flags.split(), {})
 
 
 @pytest.mark.parametrize(

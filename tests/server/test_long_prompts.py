@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(not kernels.available(), reason="our kernels nee
 MANUAL = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
 COPIED = "They are highly intelligent and can learn new skills and agility, from their owners."
 SCHEMA = {"properties": {"animal": {"type": "string"}, "habits": {"type": "string"}}}
+SCHEMA["type"] = "object"
 SCHEMA["required"] = list(SCHEMA["properties"])
 
 

@@ -17,8 +17,8 @@ def test_it_answers_and_ends_by_itself(starter):
     reply = ask(starter)
     assert "Paris" in reply.choices[0].message.content
     assert reply.choices[0].finish_reason == "stop"
-    assert reply.usage.prompt_tokens == 16
-    assert reply.usage.total_tokens == 16 + reply.usage.completion_tokens
+    assert reply.usage.prompt_tokens == 37  # with the base model's default system message
+    assert reply.usage.total_tokens == 37 + reply.usage.completion_tokens
 
 
 def test_it_says_that_it_is_a_demonstration_and_names_a_real_model(starter):
@@ -96,7 +96,8 @@ def test_without_a_limit_it_stops_at_256_tokens(starter):
 
 
 def test_a_raw_prompt_may_hold_markers(starter):
-    prompt = f"<|im_start|>user\n{QUESTION[0]['content']}<|im_end|>\n<|im_start|>assistant\n"
+    prompt = starter.http.post("/apply-template", json={"messages": QUESTION}).json()["prompt"]
+    assert prompt.startswith("<|im_start|>system\nYou are a helpful AI assistant named SmolLM")
     reply = starter.sdk.completions.create(model="any", prompt=prompt, max_tokens=12)
     assert reply.choices[0].text == ask(starter, max_tokens=12).choices[0].message.content
     body = {"prompt": prompt, "n_predict": 12, "stream": True}

@@ -4,7 +4,11 @@ import socket
 
 import pytest
 
-from scripts.ggufs.tiny import write_masked
+from denoised.errors import StartupError
+from denoised.models.description import describe
+from denoised.runtime.gguf_file import read_gguf
+from scripts.ggufs import blocks
+from scripts.ggufs.tiny import rewrite, write_masked
 from scripts.support.server import refusal, run_command
 
 
@@ -39,6 +43,40 @@ def test_another_architecture(tmp_path, architecture, words):
     line = refusal("-m", write_masked(tmp_path / "m.gguf", architecture))
     assert words in line
     assert "llada-moe" in line
+
+
+def test_a_key_of_the_wrong_type(tmp_path):
+    path = write_masked(tmp_path / "m.gguf", keys={"llada.rope.freq_base": "5000"})
+    assert "llada.rope.freq_base is a string, and must be a number" in refusal("-m", path)
+
+
+@pytest.mark.parametrize("family", ["llada-moe", "canvas", "llada2", "nemotron"])
+def test_each_key_that_a_family_reads_has_its_type_checked(tmp_path, toy_file, family):
+    source = {
+        "llada-moe": lambda path: write_masked(path, "llada-moe"),
+        "canvas": lambda path: toy_file,
+        "llada2": lambda path: blocks.write_llada2(path, "2.2"),
+        "nemotron": lambda path: blocks.write_nemotron(path, "mistral3"),
+    }[family](tmp_path / "sound.gguf")
+    for index, (key, value) in enumerate(read_gguf(source).metadata.items()):
+        if not key.startswith("general.") and not key.endswith("vocab_size"):
+            wrong = 1 if isinstance(value, str) else "1"
+            with pytest.raises(StartupError, match=f"{key} is a .*, and must be"):
+                read_gguf(rewrite(source, tmp_path / f"{index}.gguf", keys={key: wrong}))
+
+
+@pytest.mark.parametrize(
+    ("family", "shifted", "context"),
+    [("llada", False, 4096), ("llada-moe", False, 4096), ("dream", True, 2048)],
+)
+def test_a_family_knows_what_its_file_leaves_out_or_overstates(tmp_path, family, shifted, context):
+    model = describe(
+        write_masked(tmp_path / "m.gguf", family, keys={"diffusion.shift_logits": None})
+    )
+    assert (model.traits(model.load_vocabulary()).shifted, model.context_length) == (
+        shifted,
+        context,
+    )
 
 
 def test_a_port_in_use(tiny_file):

@@ -170,16 +170,16 @@ def test_with_tools_a_schema_binds_only_a_text_answer(toy):
     [
         (
             "uniqueItems",
-            {"type": "array", "items": {"const": 1}, "maxItems": 2, "uniqueItems": True},
+            {"type": "array", "maxItems": 1, "items": {"const": 1}, "uniqueItems": True},
         ),
         ("pattern", {"type": "string", "maxLength": 2, "pattern": "^(?!a).*$"}),
         ("format", {"type": "string", "maxLength": 2, "format": "colour"}),
         ("not", {"type": "boolean", "not": {"const": 3}}),
     ],
 )
-def test_a_keyword_that_cannot_be_enforced_is_skipped_unless_strict(tiny, keyword, schema):
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_if_strict(tiny, keyword, schema):
     found = answer(tiny, response_format=schema_format(schema))
-    validate(json.loads(found["content"]), {k: v for k, v in schema.items() if k != keyword})
+    validate(json.loads(found["content"]), schema)
     refusal = tiny.chat(response_format=schema_format(schema, strict=True))
     assert refusal.status_code == 400
     assert keyword in refusal.json()["error"]["message"].removeprefix("response_format")
@@ -225,7 +225,7 @@ def test_a_bad_one_is_refused_before_the_queue(toy, fields, param):
 
 
 def test_compiling_has_a_time_limit(serve):
-    refusal = serve("--schema-timeout", 0.001).chat(regex="a")
+    refusal = serve("--schema-timeout", 0.001).chat(choice=list(map(str, range(20_000))))
     assert refusal.status_code == 400 and "--schema-timeout" in refusal.text
 
 

@@ -218,7 +218,7 @@ def how_many_fit(budget: Budget, gate: Gate) -> dict[Obstacle, int]:
     if gate.rules.max_running:
         counts["concurrency"] = gate.rules.max_running - len(gate.running)
     if budget.pool_size:
-        counts["context_pool"] = len(gate.free_contexts)
+        counts["context_pool"] = gate.free_contexts
     tokens = budget.settings.n_ctx or budget.settings.processing_tokens or _DEFAULT_REQUEST_TOKENS
     cost = budget.base if budget.pool_size else budget.fresh_cost(tokens, _DEFAULT_REQUEST_TOKENS)
     for obstacle, room in gate.rooms().items():

@@ -47,7 +47,6 @@ class Ticket:
     arrived_at: float = 0.0
     number: int = 0
     place: int = 0  # the length of the queue when it arrived
-    warm_context: int | None = None  # its index in the pool
     waits_for: Obstacle | None = None
     waited_for: set[Obstacle] = field(default_factory=set)
     passes: int = 0
@@ -66,7 +65,7 @@ class Gate:
         self.open = True
         self.waiting: list[Ticket] = []
         self.running: list[Ticket] = []
-        self.free_contexts = list(range(rules.pool_size))
+        self.free_contexts = rules.pool_size
         self.reserved = Bytes()
 
     def arrive(self, tickets: list[Ticket]) -> None:
@@ -116,8 +115,8 @@ class Gate:
         elif ticket in self.running:
             self.running.remove(ticket)
             self.reserved -= ticket.cost
-            if ticket.warm_context is not None:
-                self.free_contexts.append(ticket.warm_context)
+            if ticket.pooled:
+                self.free_contexts += 1
 
     def rooms(self) -> dict[Obstacle, Bytes]:
         """Returns each device's room for a new request, by our accounting and by measurement."""
@@ -176,7 +175,7 @@ class Gate:
         count = 1 + self._has_running_choice(ticket)
         if 0 < self.rules.max_running < len(self.running) + count:
             return "concurrency"
-        if ticket.pooled and len(self.free_contexts) < count:
+        if ticket.pooled and self.free_contexts < count:
             return "context_pool"
         cost = times(ticket.cost, count)
         return next((name for name, room in self.rooms().items() if cost - room), None)
@@ -194,7 +193,7 @@ class Gate:
         self.running.append(ticket)
         self.reserved += ticket.cost
         if ticket.pooled:
-            ticket.warm_context = self.free_contexts.pop(0)
+            self.free_contexts -= 1
 
     def _refuse_if_full(self, ticket: Ticket) -> None:
         if 0 < (limit := self.rules.max_waiting) <= len(self.waiting):

@@ -28,11 +28,12 @@ from denoised.api.dialects.responses.writer import ResponsesWriter
 from denoised.api.dialects.systemone import DecisionBody, DecisionWriter
 from denoised.api.errors import add_error_handlers
 from denoised.api.exchange import exchange
-from denoised.api.http.access import Access, Keys
+from denoised.api.http.access import Access
 from denoised.api.http.console import Console
 from denoised.api.http.identity import ID_HEADERS, RequestIds, caller_of
+from denoised.api.http.keys import Keys
 from denoised.api.http.limiter import BodyLimiter, BodyReader, UntilSent
-from denoised.api.http.prefix import Prefix
+from denoised.api.http.paths import Paths
 from denoised.api.http.replies import json_response
 from denoised.api.openapi import CHOICES, MESSAGE, RESPONSE, Document, shape
 from denoised.api.page import add_page
@@ -84,12 +85,14 @@ _TOKENISING: list[tuple[str, str, Any, Json]] = [
 ]
 
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="denoised", version=__version__, docs_url=None, redoc_url=None)
+def create_app(service: Service, keys: Keys) -> FastAPI:
+    app = FastAPI(
+        title="denoised", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False
+    )
     app.openapi = document = Document(app)  # type: ignore[method-assign]
     shapes = {path: each.error_body for path, (_, each) in DIALECTS.items()}
     add_error_handlers(app, shapes | {_COUNT_MESSAGES: messages_error})
-    _add_middleware(app, service, add_page(app) if service.settings.playground else set())
+    _add_middleware(app, service, keys, add_page(app) if service.settings.playground else set())
     limiter = BodyLimiter(service.settings, service.workers)
     for path, (summary, dialect) in DIALECTS.items():
         described = document.route(summary, dialect.reply, dialect.body)
@@ -100,7 +103,7 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
+def _add_middleware(app: FastAPI, service: Service, keys: Keys, page: set[str]) -> None:
     """The last one added is the outermost. A browser's preflight comes without a key."""
     settings, recorder = service.settings, service.recorder
 
@@ -109,7 +112,7 @@ def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
             recorder.closed(recorder.arrived(scope["path"], caller_of(scope)), error)
 
     app.add_middleware(UntilSent)
-    app.add_middleware(Access, settings, Keys(settings), page, refused)
+    app.add_middleware(Access, settings, keys, page, refused)
     if settings.cors_origin:
         app.add_middleware(
             CORSMiddleware,
@@ -124,8 +127,7 @@ def _add_middleware(app: FastAPI, service: Service, page: set[str]) -> None:
             Console,
             quiet={*page, "/health", "/v1/health", "/livez", "/memory", "/metrics", "/props"},
         )
-    if settings.api_prefix:
-        app.add_middleware(Prefix, settings.api_prefix)
+    app.add_middleware(Paths, settings.api_prefix, app.routes)
 
 
 def _generating(service: Service, limiter: BodyLimiter, dialect: Dialect) -> Callable[..., Any]:

@@ -53,14 +53,21 @@ async def exchange(
     unsent = service.backlog.open(run.cancel)
     run.on_part = unsent.add
     http.scope["until_sent"].callback(unsent.close)
-    http.scope["until_sent"].callback(run.cancel)
+    http.scope["until_sent"].callback(run.written)
     if request.stream and isinstance(writer, Writer):
         await while_connected(http, _admission(run))
         return Stream(run, request, writer, unsent, service.settings.sse_ping_interval)
     events = await while_connected(http, _collect(run))
-    if len(events) <= _FEW_EVENTS:
-        return await json_response(writer.whole(events))
-    return await json_response(await asyncio.to_thread(writer.whole, events))
+    try:
+        if len(events) <= _FEW_EVENTS:
+            reply = writer.whole(events)
+        else:
+            reply = await asyncio.to_thread(writer.whole, events)
+        return await json_response(reply, run.written)
+    except Exception as error:
+        failure = as_request_error(error)
+        run.written(failure)
+        raise failure from None
 
 
 def _check_limits(request: Request, settings: Settings) -> None:

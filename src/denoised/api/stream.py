@@ -11,7 +11,7 @@ from sse_starlette import EventSourceResponse
 
 from denoised.api.dialects.dialect import Frame, Writer
 from denoised.api.http.replies import paced
-from denoised.errors import RequestError
+from denoised.errors import RequestError, as_request_error
 from denoised.serving.backlog import Unsent
 from denoised.serving.events import Admitted, Event, Part, PromptRead, Usage
 from denoised.serving.request import Request
@@ -29,6 +29,19 @@ class Stream(EventSourceResponse):
         super().__init__(self._pieces(ping), ping=math.inf, sep="\n")
 
     async def _pieces(self, ping: float) -> AsyncIterator[bytes]:
+        try:
+            async for piece in self._frames_and_pings(ping):
+                yield piece
+        except Exception as error:
+            failure = as_request_error(error)
+            self._run.written(failure)
+            yield b"\n\n"  # a frame may have been left unfinished
+            for frame in self._writer.failure(failure):
+                yield "".join(frame.pieces()).encode()
+        else:
+            self._run.written()
+
+    async def _frames_and_pings(self, ping: float) -> AsyncIterator[bytes]:
         next_ping = time.monotonic() + ping
         async for frame in self._frames(ping):
             if frame:

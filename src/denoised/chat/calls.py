@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 NAME_CHARACTER = r"[\w.:/-]"
@@ -15,14 +16,21 @@ _JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
 _STRING = re.compile(rf"""{_JSON_STRING}|'(?:[^'\\]++|\\.)*+'""", re.DOTALL)
 _WORD = re.compile(r"[\w.+-]+")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_GEMMA_START = re.compile(rf"\s*call:({_NAME})\s*(?=\{{)")
+_GEMMA_START = re.compile(rf"\s*call:({_NAME})\s*(?=[{{(])")
 ARGUMENTS_BEGIN = "<|tool_call_argument_begin|>"
-_FUNCTION = re.compile(r"<function=([^>]*)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _BARE_KEY = re.compile(r"[^:,{}\[\]]+")
+_KEYWORD = re.compile(r"[^:=,{}\[\]()]+")  # the name of an argument in round brackets
 _SPACE = re.compile(r"\s*")
 # A number that Python cannot hold passes through `json` as a string that starts with this.
 _AS_WRITTEN = f"#{secrets.token_hex()}"
+_JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ def read_json_call(text: str, quote: str) -> ToolCall | None:
         arguments = call.get("arguments", call.get("parameters", {}))
         if isinstance(arguments, str):
             arguments = _read_json(arguments)
-        return _call(call["name"], arguments)
+        return tool_call(call["name"], arguments)
     except (ValueError, KeyError, AttributeError, RecursionError):
         return None
 
@@ -64,16 +72,10 @@ def inside_json_string(text: str, quote: str) -> bool:
     return re.sub(r"\\.", "", text, flags=re.DOTALL).count(quote) % 2 == 1
 
 
-def inside_tagged_string(text: str, quote: str) -> bool:
-    if text.lstrip().startswith("{"):
-        return inside_json_string(text, quote)
-    return text.rfind("<parameter=") > text.rfind("</parameter>")
-
-
 def inside_gemma_string(text: str, quote: str) -> bool:
     start = _GEMMA_START.match(text)
     try:
-        _Values(text[start.end() :] if start else "", quote).value()
+        _Values(text[start.end() :] if start else "", quote).arguments()
     except (ValueError, RecursionError) as error:
         return isinstance(error, _OpenString)
     return False
@@ -84,7 +86,8 @@ def read_gemma_call(text: str, quote: str) -> ToolCall | None:
     if not (start := _GEMMA_START.match(text)):
         return None
     try:
-        return _call(start[1], _Values(text[start.end() :], quote).whole())
+        values = _Values(text[start.end() :], quote)
+        return tool_call(start[1], values.last(values.arguments()))
     except (ValueError, RecursionError):
         return None
 
@@ -94,36 +97,34 @@ def read_sectioned_call(text: str, quote: str) -> ToolCall | None:
     label, _, arguments = text.partition(ARGUMENTS_BEGIN)
     name = re.sub(r"^functions\.|:\d+$", "", label.strip())
     try:
-        return _call(name, _read_json(arguments))
+        return tool_call(name, _read_json(arguments))
     except (ValueError, RecursionError):
         return None
 
 
-def read_tagged_call(text: str, is_text: Callable[[str, str], bool]) -> ToolCall | None:
-    """Parses Nemotron's form: <function=f><parameter=city>Oslo</parameter></function>
+def read_value(text: str) -> tuple[Any, str]:
+    """Parses JSON or Python's spelling of it. Returns the value and its type in JSON Schema."""
+    (value,) = _read_json(f"[{text}]")
+    json.dumps(value, allow_nan=False)  # NaN is no value of JSON
+    if isinstance(value, str) and value.startswith(_AS_WRITTEN):
+        return value, "integer" if value.removeprefix(_AS_WRITTEN).lstrip(
+            "-"
+        ).isdigit() else "number"
+    return value, json_type(value)
 
-    Its strings have no quotes. `is_text` takes a function and a parameter, and says if it is one.
-    """
-    if not (found := _FUNCTION.fullmatch(text.strip())) or _PARAMETER.sub("", found[2]).strip():
-        return None
-    arguments = dict(_PARAMETER.findall(found[2]))
-    for key, value in arguments.items():
-        with suppress(ValueError, RecursionError):
-            if not is_text(found[1], key):
-                (arguments[key],) = _read_json(f"[{value}]")
-    try:
-        return _call(found[1], arguments)
-    except ValueError:  # a NaN
-        return None
+
+def json_type(value: Any) -> str:
+    return _JSON_TYPES.get(type(value), "null")
 
 
 def _read_json(text: str) -> Any:
     with suppress(ValueError):
         return _JSON.decode(text)
-    return _Values(text, None).whole()
+    values = _Values(text, None)
+    return values.last(values.value())
 
 
-def _call(name: Any, arguments: Any) -> ToolCall | None:
+def tool_call(name: Any, arguments: Any) -> ToolCall | None:
     if not (isinstance(name, str) and re.fullmatch(_NAME, name) and isinstance(arguments, dict)):
         return None
     written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
@@ -143,11 +144,21 @@ class _Values:
         self._quote = quote
         self.at = 0
 
-    def whole(self) -> Any:
-        value = self.value()
+    def last(self, value: Any) -> Any:
+        """Returns the value that was just read, if it ends the text."""
         if self._text[self.at :].strip():
             raise ValueError("text follows the value")
         return value
+
+    def arguments(self) -> Any:
+        """Reads {a:1}, and the slips (a:1), (a=1) and ({a:1})."""
+        if not self._takes("("):
+            return self.value()
+        self._match(_SPACE)
+        if not self._text.startswith("{", self.at):
+            return dict(self._items(partial(self._pair, _KEYWORD, ":="), ")"))
+        (arguments,) = self._items(self.value, ")")
+        return arguments
 
     def value(self) -> Any:
         if self._takes("{"):
@@ -164,7 +175,7 @@ class _Values:
         start = self.at
         with suppress(ValueError):
             word = self._match(_WORD)
-            if self._takes(",") or self._takes("}") or self._takes("]"):
+            if any(map(self._takes, ",}])")):
                 self.at -= 1
                 return _JSON.decode(_PYTHON_WORDS.get(word, word))
         self.at = start
@@ -187,11 +198,11 @@ class _Values:
         self.at = end + len(self._quote)
         return text
 
-    def _pair(self) -> tuple[str, Any]:
+    def _pair(self, bare: re.Pattern[str] = _BARE_KEY, signs: str = ":") -> tuple[str, Any]:
         self._match(_SPACE)
         quoted = self._text.startswith((self._quote or '"', '"', "'"), self.at)
-        key = self.value() if quoted else self._match(_BARE_KEY).strip()
-        if not self._takes(":") or (self._quote and self._quote in key):
+        key = self.value() if quoted else self._match(bare).strip()
+        if not any(map(self._takes, signs)) or (self._quote and self._quote in key):
             raise ValueError("a key needs a colon")
         return key, self.value()
 

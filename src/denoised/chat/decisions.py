@@ -3,7 +3,6 @@
 import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Literal
 
 from denoised.chat.prompts import Chat
@@ -46,16 +45,18 @@ class Decision:
     joint: bool
     variables: dict[str, Any]  # for the template
 
-    def alone(self, question: str) -> Chat:
-        return self._chat([f"Question: {question}"])
-
-    def together(self, questions: dict[int, str]) -> Chat:
-        """Takes the questions' texts by their numbers."""
-        numbered = [f"Question {number}: {text}" for number, text in questions.items()]
-        return self._chat([*numbered, 'Reply with a line for each question, as "number: answer".'])
-
-    def _chat(self, parts: list[str]) -> Chat:
+    def chat(self, question: str) -> Chat:
         # The state comes first, so that all prompts of a decision share it as their prefix.
         system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-        user = {"role": "user", "content": "\n\n".join(filter(None, chain([self.state], parts)))}
+        user = {"role": "user", "content": "\n\n".join(filter(None, [self.state, question]))}
         return Chat([*system, user], [], self.variables | {"enable_thinking": False})
+
+
+def asked_alone(question: str) -> str:
+    return f"Question: {question}"
+
+
+def asked_together(questions: dict[int, str]) -> str:
+    """Takes the questions' texts by their numbers."""
+    numbered = [f"Question {number}: {text}" for number, text in questions.items()]
+    return "\n\n".join([*numbered, 'Reply with a line for each question, as "number: answer".'])

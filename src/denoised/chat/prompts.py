@@ -11,6 +11,7 @@ from denoised.chat.markers import Markers
 from denoised.chat.schemas import Simplifier
 from denoised.chat.syntax import Syntax, Turns
 from denoised.chat.template import ChatTemplate
+from denoised.chat.typescript import declarations
 from denoised.errors import InvalidRequest
 
 _TAIL_PARTS, _TAIL_CHARACTERS = 8, 64
@@ -55,7 +56,7 @@ class Renderer:
         messages = chat.messages[:-1] if chat.prefill else chat.messages
         variables = escape(self._variables | chat.variables)
         if chat.tools and self.has_tools:
-            variables["tools"] = escape(self._tools(chat.tools))
+            variables |= escape(self._tool_variables(chat.tools))
         elif chat.tools:
             messages = [*messages, {"role": "user", "content": _asking_for_json(chat)}]
             if len(messages) > 1 and messages[-2]["role"] == "user":
@@ -92,14 +93,24 @@ class Renderer:
         closing = [channel.close, channel.padding] if opening or is_open else []
         return [*opening, thought or "", *([] if answer is None else [*closing, answer])]
 
-    def _tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _tool_variables(self, tools: list[dict[str, Any]]) -> dict[str, Any]:
         tools = [tool | {"parameters": tool["parameters"] | {"type": "object"}} for tool in tools]
-        if self._syntax.plain_schemas:
-            simplifier = Simplifier()
-            tools = [
-                tool | {"parameters": simplifier.simplify(tool["parameters"])} for tool in tools
-            ]
-        return [{"type": "function", "function": tool} for tool in tools]
+        shown = _simplified(tools) if self._syntax.plain_schemas else tools
+        variables: dict[str, Any] = {"tools": [{"type": "function", "function": t} for t in shown]}
+        if "tools_ts_str" in self._template.source:
+            variables["tools_ts_str"] = declarations(_simplified(tools))
+        return variables
+
+
+def _simplified(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    simplifier, simplified = Simplifier(), []
+    for tool in tools:
+        parameters, description = simplifier.simplify(tool["parameters"]), tool["description"]
+        # No template shows what the schema says of the parameters as a whole.
+        if (own := str(parameters.pop("description", ""))) not in description:
+            description = own if own.startswith(description) else f"{description}\n{own}"
+        simplified.append(tool | {"description": description, "parameters": parameters})
+    return simplified
 
 
 def _asking_for_json(chat: Chat) -> str:

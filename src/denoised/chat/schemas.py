@@ -14,6 +14,10 @@ Schema = dict[str, Any]
 MOST_NODES = 50_000  # for all tools together; references can multiply a schema's size
 MOST_CHARACTERS = 16 << 20
 _DEEPEST = 32
+_ALSO = "\0also"  # a keyword of our own, for the options of a union that are not shown
+# The keywords that the template shows, and those that tell a model nothing.
+_SHOWN = {"type", "description", "properties", "required", "items", "nullable"}
+_IDLE = {"title", "additionalProperties", "$schema", "$id", "$anchor", "$comment", "discriminator"}
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number"}
 
 
@@ -26,22 +30,6 @@ def resolve(root: Schema, reference: str) -> Schema:
     return found if isinstance(found, dict) else {}
 
 
-def text_parameters(tools: list[Schema]) -> set[tuple[str, str]]:
-    """The parameters that take strings, by their tool's name and their own."""
-    simplifier = Simplifier()
-    return {
-        (tool["name"], name)
-        for tool in tools
-        for name, schema in _properties(simplifier.simplify(tool["parameters"])).items()
-        if schema.get("type") == "string"
-    }
-
-
-def _properties(plain: Schema) -> Schema:
-    found = plain.get("properties")
-    return found if isinstance(found, dict) else {}
-
-
 class Simplifier:
     def __init__(self) -> None:
         self._nodes = self._characters = 0
@@ -49,7 +37,7 @@ class Simplifier:
 
     def simplify(self, schema: Schema) -> Schema:
         self._root = schema
-        return self._plain(schema, ("#",), 0)
+        return _described(self._plain(schema, ("#",), 0))
 
     def _plain(self, schema: Any, inside: tuple[str, ...], depth: int) -> Schema:
         if not isinstance(schema, dict):
@@ -116,7 +104,7 @@ def _one_of(options: list[Schema]) -> Schema:
     if any(option.get("type") == "null" for option in options):
         chosen["nullable"] = True
     if others := [each for each in map(_outline, real[1:]) if each != _outline(chosen)]:
-        chosen["also"] = others
+        chosen[_ALSO] = others
     return chosen
 
 
@@ -149,17 +137,39 @@ def _outline(plain: Schema) -> Any:
 
 
 def _completed(plain: Schema) -> Schema:
-    notes = [f"May also be: {json.dumps(plain.pop('also'))}"] if "also" in plain else []
     if "const" in plain:
         plain["enum"] = [plain.pop("const")]
     if isinstance(values := plain.get("enum"), list) and values:
         plain.setdefault("type", _TYPE_OF.get(type(values[0]), "string"))
-        if plain["type"] != "string":  # the template shows only enums of strings
-            notes.append(f"One of: {json.dumps(plain.pop('enum'))}")
     if "properties" in plain:
         plain.setdefault("type", "object")
     if plain.get("type") == "object":  # or the template shows keys like `title` as properties
         plain.setdefault("properties", {})
-    if notes:
-        plain["description"] = " ".join([str(plain.get("description", "")), *notes]).strip()
     return plain
+
+
+def _described(plain: Schema) -> Schema:
+    """Moves the keywords that the template would drop into the descriptions."""
+    checkpoint()
+    described: Schema = {}
+    notes = []
+    for key, value in plain.items():
+        if key == "properties" and isinstance(value, dict):
+            described[key] = {name: _described(own) for name, own in value.items()}
+        elif key == "items":
+            described[key] = _described(value)
+        elif key in _SHOWN or (key == "enum" and plain.get("type") == "string"):
+            described[key] = value
+        elif key not in _IDLE or (isinstance(value, dict) and key == "additionalProperties"):
+            notes.append(_note(key, value))
+    if notes:
+        described["description"] = " ".join([str(plain.get("description", "")), *notes]).strip()
+    return described
+
+
+def _note(key: str, value: Any) -> str:
+    is_plain_text = key in ("format", "pattern") and isinstance(value, str)
+    written = value if is_plain_text else json.dumps(value, ensure_ascii=False)
+    if name := {_ALSO: "May also be", "enum": "One of"}.get(key):
+        return f"{name}: {written}"
+    return f"({key}: {written})"

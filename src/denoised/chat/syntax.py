@@ -1,5 +1,6 @@
 """How a model sets its thinking and its tool calls apart from its answer."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,11 +9,11 @@ from denoised.chat.calls import (
     ToolCall,
     inside_gemma_string,
     inside_json_string,
-    inside_tagged_string,
     read_gemma_call,
     read_json_call,
     read_sectioned_call,
 )
+from denoised.chat.tagged import FUNCTION_START, inside_tagged_string
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ class CallForm:
     read: Callable[[str, str], ToolCall | None]
     inside_string: Callable[[str, str], bool]
     section: tuple[str, ...] = ()  # markers before all calls, before arguments, and after all calls
-    tagged: bool = False  # a call may also be written as tags, with a tag for each parameter
+    tagged: bool = False  # a call is written with a tag for each parameter, or else as JSON
+    # By the text before a tool's name, and one of these characters after it, a call is known even
+    # if its opening marker is missing.
+    before_name: str = ""
+    after_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,13 @@ class Syntax:
 
 THINK_TAGS = Channel("<think>", "</think>", label="\n", padding="\n\n")
 JSON_IN_TAGS = CallForm("<tool_call>", "</tool_call>", '"', read_json_call, inside_json_string)
-TAGGED = replace(JSON_IN_TAGS, inside_string=inside_tagged_string, tagged=True)
+TAGGED = replace(
+    JSON_IN_TAGS,
+    inside_string=inside_tagged_string,
+    tagged=True,
+    before_name=FUNCTION_START,
+    after_name=">",
+)
 SECTIONED = CallForm(
     "<|tool_call_begin|>",
     "<|tool_call_end|>",
@@ -73,7 +84,15 @@ SECTIONED = CallForm(
 
 GEMMA = Syntax(
     thoughts=(Channel("<|channel>", "<channel|>", label="thought\n"), THINK_TAGS),
-    calls=CallForm("<|tool_call>", "<tool_call|>", '<|"|>', read_gemma_call, inside_gemma_string),
+    calls=CallForm(
+        "<|tool_call>",
+        "<tool_call|>",
+        '<|"|>',
+        read_gemma_call,
+        inside_gemma_string,
+        before_name="call:",
+        after_name="{(",
+    ),
     plain_schemas=True,
     turns=Turns("<|turn>", "<turn|>\n"),
 )
@@ -81,8 +100,11 @@ GEMMA = Syntax(
 
 def syntax_of(template: str) -> Syntax:
     """Infers the syntax from a chat template, for a family that declares none."""
-    forms = [SECTIONED, TAGGED if "<function=" in template else JSON_IN_TAGS]
+    # A template's strings have their line breaks escaped, or else as they are.
+    paddings = re.findall(f"{THINK_TAGS.close}(\n+)", template.replace("\\n", "\n"))
+    thought = replace(THINK_TAGS, padding=max(paddings, key=len, default=THINK_TAGS.padding))
+    forms = [SECTIONED, TAGGED if FUNCTION_START in template else JSON_IN_TAGS]
     return Syntax(
-        thoughts=(THINK_TAGS,) if THINK_TAGS.open in template else (),
+        thoughts=(thought,) if THINK_TAGS.open in template else (),
         calls=next((form for form in forms if form.open in template), None),
     )

@@ -35,7 +35,7 @@ NAMED_TEMPLATES = {
 }
 
 RESERVED_NAMES = frozenset(
-    {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+    {"messages", "tools", "tools_ts_str", "add_generation_prompt", "bos_token", "eos_token"}
     | {"raise_exception", "strftime_now", *DEFAULT_NAMESPACE}
 )
 

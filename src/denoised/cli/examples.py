@@ -18,6 +18,7 @@ Row = tuple[int, dict[str, Any]]  # a line's number, and its values by column
 _PROMPT_NAMES = "prompt", "question", "input", "messages"
 _EXPECTED_NAMES = "expected", "answer", "target"
 _VISIBLE = re.compile(r"[^\s\ufeff]")
+_FENCE = re.compile(r"^[ \t]*(?:`{3,}|~{3,})[ \t]*\w*[ \t]*$", re.MULTILINE)  # Markdown's
 _TITLE_ROWS = 20  # that may stand above the header
 
 
@@ -60,6 +61,7 @@ def _plain(name: str) -> str:
 def _json_rows(text: str) -> Iterator[Row]:
     """Takes objects one after another, whatever their line breaks, or one array of them."""
     # Numbers keep their spelling, as answers are compared as text.
+    text = _FENCE.sub("", text)  # no string of JSON holds a whole line
     decoder, at, line = json.JSONDecoder(parse_float=str), 0, 1
     while found := _VISIBLE.search(text, at):
         line += text.count("\n", at, start := found.start())
@@ -79,15 +81,16 @@ def _json_rows(text: str) -> Iterator[Row]:
 def _csv_rows(text: str, prompts: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     delimiter, header_line, header = _header(text, prompts)
-    reader = csv.reader(
-        islice(io.StringIO(text), header_line, None),
-        delimiter=delimiter,
-        strict=True,
-        skipinitialspace=True,
-    )
+    lines = io.StringIO(text)
+    is_fenced = any(map(_FENCE.match, list(islice(lines, header_line))))
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     line = header_line + 1
     try:
         for cells in reader:
+            if is_fenced and len(cells) == 1 and _FENCE.fullmatch(cells[0]):
+                if any(map(_FENCE.match, lines)):
+                    raise ValueError(f"a second code block follows line {line}; join the two")
+                return
             if any(cell.strip() for cell in cells[len(header) :]):
                 advice = f"put a text that has {delimiter!r} in double quotes"
                 raise ValueError(f"line {line} has more cells than the header; {advice}")

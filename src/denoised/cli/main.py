@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from denoised import __version__
-from denoised.cli.llama_server import translated
 from denoised.cli.options import AuditOptions, BenchOptions, EvalOptions, PlanOptions
 from denoised.errors import StartupError, UsageError
 from denoised.settings import Settings
 from denoised.settings.flags import Group, add_flags, flags, groups, is_switch, off_flags
+from denoised.settings.llama_server import translated
 from denoised.settings.option import Options
 from denoised.settings.sources import Own, load_settings, nearest, own_options
 
@@ -86,6 +86,7 @@ def _bench(arguments: list[str]) -> int:
 
 
 def _eval(arguments: list[str]) -> int:
+    arguments = translated(arguments, _flags_of("eval"))  # llama-server's flags have values too
     fields = [each for _, group in _groups_of("eval") for each in group.items()]
     with_values = {flag for each in fields if not is_switch(each[1]) for flag in flags(*each)}
     pairs = enumerate(pairwise(["", *arguments]))
@@ -138,15 +139,8 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, Se
     first = arguments[0] if arguments else ""
     if first.startswith("-") and first not in ("-h", "--help", "--version"):
         arguments = ["serve", *arguments]  # llama-diffusion-http had no subcommands
-    known = [
-        each
-        for _, fields in _groups_of(arguments[0] if arguments else "")
-        for name, field in fields.items()
-        for each in flags(name, field) + off_flags(name, field)
-    ]
-    arguments, notes = translated(arguments, {*known})
-    for note in notes:
-        print(f"denoised: {note}", file=sys.stderr)
+    known = _flags_of(arguments[0] if arguments else "")
+    arguments = translated(arguments, known)
     # Check before argparse, which would read llama-server's -md as "-m d".
     for word in arguments[1:]:
         _refuse_if_unknown(word.partition("=")[0], known)
@@ -172,6 +166,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def _groups_of(command: str) -> list[Group]:
     return [*(groups(_OWN_OPTIONS[command]) if command in _OWN_OPTIONS else ()), *groups()]
+
+
+def _flags_of(command: str) -> list[str]:
+    return [
+        spelling
+        for _, fields in _groups_of(command)
+        for name, field in fields.items()
+        for spelling in flags(name, field) + off_flags(name, field)
+    ]
 
 
 def _refuse_if_unknown(word: str, known: list[str]) -> None:

@@ -17,6 +17,7 @@ from denoised import system
 from denoised.api.app import DIALECTS, create_app
 from denoised.api.http.capacity import Capacity, RefuseWhenFull, most_connections
 from denoised.api.http.connections import protocol_with_deadlines
+from denoised.api.http.keys import Keys
 from denoised.errors import StartupError
 from denoised.serving.service import Service
 from denoised.settings import Settings
@@ -46,13 +47,24 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
+        # uvicorn would cancel a stalled reader's task, and log that with a traceback.
+        timer = self._loop.call_later(_LAST_BYTES_SECONDS, self._cut_off)
         await super().shutdown(sockets)
+        timer.cancel()
+        if tasks := self.server_state.tasks:  # after a second signal, uvicorn does not wait
+            self._cut_off()
+            await asyncio.wait(tasks, timeout=_LAST_BYTES_SECONDS)
+
+    def _cut_off(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._loop.call_soon_threadsafe(self.signals.put_nowait, sig)
 
 
 def serve(settings: Settings) -> int:
+    settings = _with_default_host(settings)
     configure_logs(settings.log_level)
     AppStatus.enable_automatic_graceful_drain = False  # or sse-starlette cuts streams short
     try:
@@ -60,6 +72,18 @@ def serve(settings: Settings) -> int:
             return asyncio.run(_serve(settings, listener))
     finally:
         stderr().flush()
+
+
+def _with_default_host(settings: Settings) -> Settings:
+    """Only an address that the user has named may be open to anyone."""
+    if not (host := settings.default_host) or "host" in settings.model_fields_set:
+        return settings
+    if not (settings.api_key or settings.api_key_file):
+        raise StartupError(
+            f"with no API key, anyone who can reach {host} could use this server; set "
+            f"DENOISED_API_KEY, or give --host {host} if it is meant to be open"
+        )
+    return settings.model_copy(update={"host": host})
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -79,10 +103,11 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _configuration(settings: Settings, service: Service, capacity: Capacity) -> uvicorn.Config:
+def _configuration(service: Service, keys: Keys, capacity: Capacity) -> uvicorn.Config:
+    settings = service.settings
     if settings.ssl_key_file and not settings.ssl_cert_file:
         raise StartupError("--ssl-key-file needs --ssl-cert-file too")
-    app = create_app(service)
+    app = create_app(service, keys)
     # Innermost, so that its refusals have a request id and CORS headers.
     app.user_middleware.append(Middleware(RefuseWhenFull, capacity, service.recorder, {*DIALECTS}))
     config = uvicorn.Config(
@@ -93,7 +118,7 @@ def _configuration(settings: Settings, service: Service, capacity: Capacity) -> 
         log_config=None,
         access_log=False,
         timeout_keep_alive=settings.keep_alive_timeout,
-        timeout_graceful_shutdown=_LAST_BYTES_SECONDS,
+        timeout_graceful_shutdown=2 * _LAST_BYTES_SECONDS,
         ssl_certfile=settings.ssl_cert_file,
         ssl_keyfile=settings.ssl_key_file,
     )
@@ -106,8 +131,14 @@ def _configuration(settings: Settings, service: Service, capacity: Capacity) -> 
 
 async def _serve(settings: Settings, listener: socket.socket) -> int:
     capacity, service = Capacity(most_connections()), Service(settings)
-    server = _Server(_configuration(settings, service, capacity), capacity)
-    system.on_hangup(service.recorder.audit.reopen)
+    keys = Keys(settings)
+    server = _Server(_configuration(service, keys, capacity), capacity)
+
+    def reopen_files() -> None:
+        service.recorder.audit.reopen()
+        keys.reload()
+
+    system.on_hangup(reopen_files)
     port = listener.getsockname()[1]
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"{'https' if settings.ssl_cert_file else 'http'}://{host}:{port}"

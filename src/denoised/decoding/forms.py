@@ -10,8 +10,13 @@ class Line:
     """The answer to one question."""
 
     lead: list[int]  # the tokens before its slot
-    labels: list[list[int]]  # for each option, the tokens that choose it in the slot
-    spellings: list[list[int]]  # and what stands from the slot on, once it is chosen
+    # For each option, the ways to write it from the slot on. The first stands there once the option
+    # is chosen. Only a causal model gets ways of several tokens.
+    spellings: list[list[list[int]]]
+
+    @property
+    def length(self) -> int:
+        return len(self.lead) + max(len(way) for option in self.spellings for way in option)
 
 
 @dataclass(frozen=True)
@@ -26,5 +31,4 @@ class Form:
     @property
     def length(self) -> int:
         """The most tokens that it adds to the task's prompt."""
-        reply = sum(len(line.lead) + max(map(len, line.spellings)) for line in self.lines)
-        return len(self.rest) + reply + 1
+        return len(self.rest) + sum(line.length for line in self.lines) + 1

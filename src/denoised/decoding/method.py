@@ -39,7 +39,6 @@ class Setup:
 
     prefilled: int = 0  # tokens of the prompt that the context holds already
     matcher: Matcher | None = None
-    batch_size: Callable[[], int] = lambda: 1  # requests that share its steps, itself included
     # Takes the sequence's length. Unless the engine gives measured costs, they are typical ones.
     step_cost: Callable[[int], StepCost] = lambda _: StepCost(fixed=1, row=0.04, adapter=0.08)
 
@@ -143,6 +142,11 @@ class Method(ABC):
         """Returns it with those of the options for which it has a field."""
         return replace(self, **{f.name: given[f.name] for f in fields(self) if f.name in given})
 
+    @property
+    def options_in_use(self) -> set[str]:
+        """The names of the options that can change what it does."""
+        return {field.name for field in fields(self)}
+
     def validate(self, step_rows: int) -> None:  # noqa: B027
         """Raises `InvalidRequest` for parameters that this server cannot run."""
 
@@ -172,10 +176,10 @@ def advance(steps: Generator[Segment, Output, None], output: Output) -> Segment 
         return None
 
 
-def prefill(tokens: Ints, start: int, step_rows: int, causal_block: int = 1) -> Iterator[Segment]:
+def prefill(tokens: Ints, start: int, rows: int, causal_block: int = 1) -> Iterator[Segment]:
     """The tokens from `start` on, in chunks that end where a causal block does."""
     while start < len(tokens):
-        end = min((start + step_rows) // causal_block * causal_block, len(tokens))
+        end = min((start + max(rows, causal_block)) // causal_block * causal_block, len(tokens))
         chunk = tokens[start:end]
         yield Segment(chunk, start, end, Attention.CAUSAL, chunk[:0], causal_block=causal_block)
         start = end

@@ -83,7 +83,8 @@ def adjustment(
     # A reply is padded with end tokens, and must not be punished for wanting to end.
     spared = [mask, *task.traits.end_tokens]
     if penalties.presence or penalties.frequency:
-        tokens, counts = np.unique(written[~np.isin(written, spared)], return_counts=True)
+        counted = _last(written[~np.isin(written, spared)], penalties.last_n)
+        tokens, counts = np.unique(counted, return_counts=True)
         for token, count in zip(tokens.tolist(), counts.tolist(), strict=True):
             bias[token] = bias.get(token, 0.0) - penalties.presence - penalties.frequency * count
     bias |= dict.fromkeys([mask] * (mask >= 0) if banned is None else banned, NEVER)
@@ -91,7 +92,8 @@ def adjustment(
         return None
     repeated = np.empty(0, np.int32)
     if penalties.repetition != 1:
-        repeated = np.setdiff1d(np.concatenate([task.prompt, written]), spared)
+        known = np.concatenate([task.prompt, written[written != mask]])
+        repeated = np.setdiff1d(_last(known, penalties.last_n), spared)
     tokens = np.union1d(np.array(list(bias), np.int32), repeated).astype(np.int32)
     if not len(tokens):
         return None
@@ -102,3 +104,7 @@ def adjustment(
         ends,
         early_rows,
     )
+
+
+def _last(tokens: Ints, count: int) -> Ints:
+    return tokens if count < 0 else tokens[max(len(tokens) - count, 0) :]

@@ -28,6 +28,7 @@ class Penalties:
     frequency: float = 0.0
     repetition: float = 1.0
     bias: dict[int, float] = field(default_factory=dict)
+    last_n: int = -1  # the tokens that count, from the end; -1 is all
 
     @property
     def follow_the_reply(self) -> bool:
@@ -51,16 +52,23 @@ class Task:
     traits: Traits
     penalties: Penalties = field(default_factory=Penalties)
     top_logprobs: int | None = None  # None is no log-probabilities at all
-    repeatable: bool = True  # its seed was given, so the load must not change how it is decoded
+    repeatable: bool = True  # its seed was given, so the load must not change how it rounds
     cache_owner: str | None = None  # whose prompt cache it uses, if any
     suffix: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # makes it an infill
     grammar: str | None = None  # as llguidance takes it
+    # The tokens that would complete a banned word, by the bytes of the word that come before them.
+    banned_endings: dict[bytes, set[int]] = field(default_factory=dict)
+    batch_limit: int = 0  # the most rows of a prefill step that the request allows; 0 is any
     drafts: bool = False  # report what is not final too
     # A first canvas that has only these before its end is denoised again. None is no retries.
     blank_tokens: frozenset[int] | None = None
     min_tokens: int = 0  # no end token stands in these first slots
     likelihood: Likelihood | None = None
     forms: tuple[Form, ...] = ()  # make it a decision, whose prompt is what they have in common
+
+    @property
+    def prefill_rows(self) -> int:
+        return min(self.batch_limit or self.traits.step_rows, self.traits.step_rows)
 
     @property
     def cacheable(self) -> Ints:

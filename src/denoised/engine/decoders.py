@@ -8,11 +8,13 @@ from functools import cached_property, partial
 from denoised.chat.parser import ParseOptions, ReplyParser
 from denoised.chat.syntax import Syntax
 from denoised.chat.tokenizer import Tokenizer
+from denoised.decoding.constrained import Matcher
 from denoised.decoding.method import Decoder, Setup
 from denoised.decoding.scoring import DecisionDecoder, LikelihoodDecoder
 from denoised.decoding.task import Task, Traits
 from denoised.decoding.thinking import BudgetDecoder
-from denoised.grammar.matchers import GrammarMatcher, Matchers
+from denoised.grammar.bad_words import BadWordsMatcher
+from denoised.grammar.matchers import Matchers
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,18 @@ class Decoders:
         return self._for_reply(task, budget, setup)
 
     def _for_reply(self, task: Task, budget: ThinkingBudget | None, setup: Setup) -> Decoder:
-        setup = replace(setup, matcher=self._matcher(task.grammar))
+        setup = replace(setup, matcher=self._matcher(task, task.grammar))
         if not budget:
             return task.method.decoder(task, setup)
         parser = ReplyParser(self.tokenizer, self.syntax, budget.parsing, task.prompt)
         counter = _ThoughtCounter(parser, self.tokenizer, budget)
-        return BudgetDecoder(task, setup, counter, partial(self._matcher, budget.answer_grammar))
+        return BudgetDecoder(
+            task, setup, counter, partial(self._matcher, task, budget.answer_grammar)
+        )
 
-    def _matcher(self, grammar: str | None) -> GrammarMatcher | None:
+    def _matcher(self, task: Task, grammar: str | None) -> Matcher | None:
+        if endings := task.banned_endings:
+            return BadWordsMatcher(endings, self.tokenizer.piece, self.traits.vocabulary_size)
         return self.matchers.matcher(grammar) if grammar else None
 
 

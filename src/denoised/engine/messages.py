@@ -73,6 +73,7 @@ class Progress:
     tokens: list[tuple[int, TokenLogprobs | None]]
     finish: FinishReason | None = None
     cached_tokens: int = 0  # in the first message only
+    slot: int | None = None  # of its warm context in the pool; in the first message only
     draft: Draft | None = None
     scores: Sequence[Score] = ()
     end: tuple[int, TokenLogprobs | None] | None = None  # the token that ended the reply

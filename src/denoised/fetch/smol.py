@@ -11,13 +11,14 @@ from denoised.checkpoints import GGUF_NAMES, finish_gguf, paired_up, read_safete
 from denoised.steps import Floats
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BASE_FILES = ("model.safetensors", "vocab.json", "merges.txt")
+BASE_FILES = ("model.safetensors", "vocab.json", "merges.txt", "tokenizer_config.json")
 
 LAYERS, HEADS, KV_HEADS, HEAD_SIZE, _INNER = 30, 9, 3, 64, 1536
 _START, END, MASK, _CONTROL_TOKENS = 1, 2, 16, 17
 ROPE_BASE, NORM_EPSILON = 100_000, 1e-5
 _MASKED_SCALE = 2
-CHAT_TEMPLATE = (
+# The adapters were trained on chats that have no system message.
+TRAINING_TEMPLATE = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}"
@@ -43,6 +44,9 @@ def write_speculating(
     writer = gguf.GGUFWriter(path, "mistral3")
     writer.add_name("smol-diffusion")
     writer.add_bool("nemotron_labs.diffusion.shift_logits", True)
+    # Without its default system message, the base model often fails to end a reply.
+    tokenizer = json.loads((base_folder / "tokenizer_config.json").read_bytes())
+    writer.add_chat_template(tokenizer["chat_template"])
     # So small a model can repeat itself for ever.
     writer.add_uint32("diffusion.default_limit", 256)
     writer.add_uint32("diffusion.usual_context", 2048)
@@ -68,6 +72,7 @@ def write_masked(path: Path, base_folder: Path, adapter: Path, quant: str = "Q8_
     """Merges an adapter into the base weights, which makes a masked model of them."""
     writer = gguf.GGUFWriter(path, "llada")
     writer.add_name("smol-masked")
+    writer.add_chat_template(TRAINING_TEMPLATE)
     writer.add_causal_attention(False)
     writer.add_bool("diffusion.shift_logits", True)
     merged = _merged(_base(base_folder), dict(read_safetensors(adapter)))
@@ -151,4 +156,3 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:
     writer.add_eos_token_id(END)
     writer.add_pad_token_id(END)
     writer.add_mask_token_id(MASK)
-    writer.add_chat_template(CHAT_TEMPLATE)

@@ -1,10 +1,9 @@
-"""Compiles grammars in a process that can be killed: a thread could hang, or crash the server."""
+"""Compiles each new grammar in a process of its own, and keeps the results."""
 
 import asyncio
 import hashlib
 import pickle
 import signal
-import subprocess
 import sys
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +11,11 @@ from contextlib import suppress
 
 from cachetools import LRUCache
 
-from denoised import system
 from denoised.chat.syntax import Syntax
-from denoised.errors import CompilerLost, InvalidRequest, LimitExceeded, QueueFull
+from denoised.errors import InvalidRequest, LimitExceeded, QueueFull
 from denoised.footprint import MIB
-from denoised.grammar.constraints import BEGUN, Constraints, Grammar
+from denoised.grammar.children import killed_after, lost, start_child
+from denoised.grammar.constraints import Constraints, Grammar
 
 _AT_ONCE, _MOST_WAITING = 2, 64
 _CACHE_BYTES = 16 * MIB
@@ -71,24 +70,15 @@ class Compiler:
         return await asyncio.shield(self._running[key])
 
     def _run(self, job: bytes, param: str) -> bytes:
-        command = [sys.executable, "-P", "-m", "denoised.grammar.composing"]
-        try:
-            return subprocess.run(
-                command, input=job, capture_output=True, check=True, timeout=self._most_seconds
-            ).stdout.removeprefix(BEGUN)
-        except subprocess.TimeoutExpired:
+        child = start_child("composing")
+        with killed_after(child, self._most_seconds) as timed_out:
+            written, _ = child.communicate(job)
+        if not child.returncode:
+            return written
+        if timed_out.is_set():
             message = f"{param}: compiling it took over {self._most_seconds:g} s (--schema-timeout)"
-            raise LimitExceeded(message, param=param) from None
-        except OSError as error:
-            raise _lost(f"could not start ({system.reason(error)})") from None
-        except subprocess.CalledProcessError as error:
-            if not error.stdout:
-                raise _lost(f"could not start (status {error.returncode})") from None
-            if error.returncode not in _CRASHES:
-                raise _lost(f"was ended from outside (status {error.returncode})") from None
-            message = f"{param}: it cannot be compiled; make it smaller or less deeply nested"
-            raise InvalidRequest(message, param=param) from None
-
-
-def _lost(what: str) -> CompilerLost:
-    return CompilerLost(f"the process that compiles schemas {what}; try again", retry_after=1)
+            raise LimitExceeded(message, param=param)
+        if child.returncode not in _CRASHES:
+            raise lost(f"was ended from outside (status {child.returncode})")
+        message = f"{param}: it cannot be compiled; make it smaller or less deeply nested"
+        raise InvalidRequest(message, param=param)

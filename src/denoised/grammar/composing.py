@@ -4,23 +4,27 @@
 """
 
 import json
+import os
 import pickle
 import re
 import sys
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from denoised.chat.syntax import JSON_IN_TAGS, CallForm, Syntax
+from denoised.chat.tagged import FUNCTION_END, FUNCTION_START
 from denoised.errors import InvalidRequest
 from denoised.grammar.checks import fault_of, fault_of_part
-from denoised.grammar.constraints import BEGUN, Constraint, Constraints, Grammar
+from denoised.grammar.children import say_begun
+from denoised.grammar.constraints import Constraint, Constraints, Grammar
 from denoised.grammar.gemma import Arguments
 from denoised.grammar.rules import LarkRules, literal, one_of
 from denoised.grammar.schemas import Schema, prepared
+from denoised.grammar.tagged import TaggedArguments
+from denoised.grammar.validating import schema_fault
 
 _ANY_OBJECT = Constraint("json", {"type": "object"}, "tools")
 _LITERAL_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?:#|//).*|/(?:[^/\\\n]|\\.)+/')
@@ -35,6 +39,12 @@ def compose(constraints: Constraints, syntax: Syntax, tokens: Collection[str]) -
         fault = fault_of(grammar.starting(may_think=True))
     if fault:
         raise _refusal(constraints.answer.param if constraints.answer else "tools", fault)
+    for constraint in filter(
+        None, [constraints.answer, *map(constraints.arguments, constraints.tools)]
+    ):
+        if constraint.kind == "json" and (fault := schema_fault(constraint.value)):
+            message = f"{constraint.param}: it is not a valid JSON Schema"
+            raise InvalidRequest(message, param=constraint.param, detail=fault)
     return grammar
 
 
@@ -48,19 +58,18 @@ def _compose(
         thought = f"{rules.marker(channel.open)} {rules.define(ending, f'thinking_{index}')}"
     rules.define(thought, "thought")
     answer = rules.part(_part(constraints.answer)) if constraints.answer else "TEXT?"
+    schemas = {name: _schema(constraints.arguments(name)) for name in constraints.tools}
     if constraints.must_call and not syntax.calls:
-        tools = constraints.tools.items()
-        answer = one_of(_json_call(rules, name, _schema(each)) for name, each in tools)
+        answer = one_of(_json_call(rules, name, schema) for name, schema in schemas.items())
     if not (constraints.tools and (form := syntax.calls)):
         rules.define(answer, "body")
         return rules.grammar()
-    each_tool = (
-        _call(rules, form, name, _schema(constraint), own_values)
-        for name, constraint in constraints.tools.items()
-    )
+    each_tool = (_call(rules, form, name, schema, own_values) for name, schema in schemas.items())
     call = rules.define(f"{one_of(each_tool)} {rules.marker(form.close)}")
     opening, between = rules.marker(form.open), literal("\n" * (form.open == JSON_IN_TAGS.open))
     calls = f"{opening} {call}" + f" ({between} {opening} {call})*" * constraints.many_calls
+    if form.tagged:  # its template ends every call with a line break
+        calls += f" {between}?"
     if form.section:
         calls = f"{rules.marker(form.section[0])} {calls} {rules.marker(form.section[2])}"
     if constraints.must_call:
@@ -75,8 +84,7 @@ def _compose(
 
 
 def _schema(constraint: Constraint | None) -> Schema:
-    constraint = constraint or _ANY_OBJECT
-    schema = prepared(replace(constraint, value=constraint.value | {"type": "object"}))
+    schema = prepared(constraint or _ANY_OBJECT)
     if schema.get("properties") == {} and not schema.get("required"):
         schema.setdefault("additionalProperties", False)  # a function without parameters
     return schema
@@ -87,7 +95,10 @@ def _call(rules: LarkRules, form: CallForm, name: str, schema: Schema, own_value
     if form.section:
         label = f"{literal(f'functions.{name}:')} /[0-9]{{1,3}}/ {rules.marker(form.section[1])}"
         return f"{label} {rules.part({'json_schema': schema})}"
-    if form.open == JSON_IN_TAGS.open:  # also where calls may be tagged: a schema binds only JSON
+    if form.tagged:
+        opening, closing = literal(f"\n{FUNCTION_START}{name}>\n"), literal(f"{FUNCTION_END}\n")
+        return f"{opening} {TaggedArguments(rules, schema).rule()} {closing}"
+    if form.open == JSON_IN_TAGS.open:
         return rf'"\n" {_json_call(rules, name, schema)} "\n"'
     if own_values and rules.is_token(form.quote):
         return f"{literal(f'call:{name}')} {Arguments(rules, form.quote, schema).rule()}"
@@ -130,8 +141,8 @@ def _refusal(param: str, reason: str) -> InvalidRequest:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(BEGUN)
-    sys.stdout.buffer.flush()
+    fault_of_part({"json_schema": {}})  # the first use builds a tokeniser
+    say_begun()
     try:
         result: object = compose(*pickle.load(sys.stdin.buffer))
     except InvalidRequest as error:
@@ -139,3 +150,5 @@ if __name__ == "__main__":
         error.detail = " ".join(words)[:_LONGEST_DETAIL]
         result = error
     pickle.dump(result, sys.stdout.buffer)
+    sys.stdout.buffer.flush()
+    os._exit(0)  # an orderly exit would count as compiling

@@ -1,11 +1,8 @@
 """What a request demands of its reply, and the grammar that this is compiled to."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
-
-# A worker writes this once it runs, so that a failure to start is not blamed on the schema.
-BEGUN = b"+"
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,11 @@ class Constraints:
     @property
     def binds(self) -> bool:
         return bool(self.answer or any(self.tools.values()))
+
+    def arguments(self, tool: str) -> Constraint | None:
+        """They are an object, whatever type the tool's schema names."""
+        given = self.tools.get(tool)
+        return given and replace(given, value=given.value | {"type": "object"})
 
 
 @dataclass(frozen=True)

@@ -3,25 +3,31 @@
 What these rules cannot enforce is written as plain JSON, which the parser reads there too.
 """
 
+import json
 import re
 from typing import Any
 
+from denoised.chat.branches import types_of
+from denoised.chat.calls import json_type
+from denoised.grammar.formats import REAL_MOMENTS
 from denoised.grammar.rules import LarkRules, literal, one_of
 from denoised.grammar.schemas import Schema, lists_its_keys, nodes
+from denoised.grammar.strings import conditions_of
 
 _REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
 _BARE_KEY = r"""[^\s:,{}\[\]"']+"""  # any other is written as a string
 _NUMBER = r"/-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][+-]?[0-9]{1,2})?/"  # fits a float
 _OF_TYPE = {
-    "string": {"minLength", "maxLength"},
+    "string": {"minLength", "maxLength", "pattern", "format"},
     "array": {"items", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties"},
 }
 _ASSERTING = {
-    "$ref", "anyOf", "oneOf", "allOf", "enum", "const", "type", "pattern", "format", "prefixItems",
+    "$ref", "anyOf", "oneOf", "allOf", "enum", "const", "type", "prefixItems",
     "additionalItems", "patternProperties", "minProperties", "maxProperties", "multipleOf",
     "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum",
 }.union(*_OF_TYPE.values())  # fmt: skip
+_NULL = '("null" | "None")'  # some of Gemma's templates write it as Python does
 _ANY = {"anyOf": [{"type": kind} for kind in (*_OF_TYPE, "number", "boolean", "null")]}
 
 
@@ -41,6 +47,8 @@ class Arguments:
 
     def _value(self, node: Any) -> str:
         keys = node.keys() & _ASSERTING if isinstance(node, dict) else set()
+        if keys and node.get("allOf") == [{"pattern": REAL_MOMENTS.get(str(node.get("format")))}]:
+            keys.remove("allOf")  # `prepared` added it, and our own formats do without it
         if not keys:
             return self._once("any", _ANY)
         if keys == {"$ref"}:
@@ -51,12 +59,15 @@ class Arguments:
         kind = node.get("type")
         if keys == {"type"} and kind == "number":
             return _NUMBER
-        if keys == {"type"} and isinstance(kind, list):
-            return one_of(self._value({"type": each}) for each in kind)
-        if keys - {"type"} in ({"enum"}, {"const"}) and kind in (None, "string"):
+        if keys == {"type"} and kind == "null":
+            return _NULL
+        if isinstance(kind, list) and keys - {"type"} <= set().union(*_OF_TYPE.values()):
+            return one_of(self._value(_of_one_type(node, each)) for each in kind)
+        if keys - {"type"} in ({"enum"}, {"const"}):
             values = node.get("enum") or [node.get("const")]
-            if all(isinstance(each, str) for each in values):
-                return one_of(self._quoted(literal(each)) for each in values)
+            kinds = types_of({"type": kind} if kind else {}) - {"array", "object"}
+            if all(json_type(value) in kinds for value in values):
+                return one_of(map(self._constant, values))
         if isinstance(kind, str) and kind in _OF_TYPE and keys - {"type"} <= _OF_TYPE[kind]:
             own = {"string": self._string, "array": self._array, "object": self._object}[kind](node)
             if own:
@@ -80,11 +91,14 @@ class Arguments:
     def _quoted(self, text: str) -> str:
         return f"{self._quote} {text} {self._quote}"
 
+    def _constant(self, value: Any) -> str:
+        if isinstance(value, str):
+            return self._quoted(literal(value))
+        return _NULL if value is None else literal(json.dumps(value))
+
     def _string(self, node: Schema) -> str:
-        least, most = node.get("minLength", 0), node.get("maxLength", "")
-        if most == 0:
-            return self._quoted("")
-        return self._quoted(f"/(?s:.{{{least or 1},{most}}})/" + "?" * (not least))
+        conditions = conditions_of(node)
+        return self._quoted(self._rules.terminal(" & ".join(conditions)) if conditions else "TEXT?")
 
     def _array(self, node: Schema) -> str | None:
         items, least, most = node.get("items", True), node.get("minItems", 0), node.get("maxItems")
@@ -116,3 +130,7 @@ class Arguments:
             first = self._rules.define(member if needed else f"{member} | {first}")
             later = self._rules.define(f'"," {member}' if needed else f'"," {member} | {later}')
         return f'"{{" {first} "}}"'
+
+
+def _of_one_type(node: Schema, kind: str) -> Schema:
+    return {key: node[key] for key in _OF_TYPE.get(kind, set()) & node.keys()} | {"type": kind}

@@ -26,6 +26,7 @@ class LarkRules:
         self._lines = ["TEXT: /(?s:.+)/"]
         self._parts: dict[str, dict[str, Any]] = {}
         self._part_names: dict[str, str] = {}
+        self._lazy: dict[str, str] = {}
         self._count = 0
 
     def new_name(self) -> str:
@@ -52,8 +53,18 @@ class LarkRules:
         """Matches any text, up to and including the first occurrence of the marker."""
         if self.is_token(marker):
             return f"TEXT? {self.marker(marker)}"
-        self.define(f"/(?s:.*)/ {literal(marker)}", f"{(name := self.new_name())}[lazy]")
-        return name
+        return self.lazy(f"/(?s:.*)/ {literal(marker)}")
+
+    def lazy(self, terminals: str) -> str:
+        """Matches the shortest text that these terminals do."""
+        if terminals not in self._lazy:
+            self._lazy[terminals] = self.new_name()
+            self.define(terminals, f"{self._lazy[terminals]}[lazy]")
+        return self._lazy[terminals]
+
+    def terminal(self, expression: str) -> str:
+        """Only a terminal may hold the operators & and ~."""
+        return self.define(expression, self.new_name().upper())
 
     def grammar(self) -> Grammar:
         return Grammar("\n".join(self._lines), self._parts)

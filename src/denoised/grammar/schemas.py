@@ -4,10 +4,9 @@ import copy
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
-from functools import partial
 from typing import Any, TypeGuard
 
 import regress
@@ -15,6 +14,7 @@ import regress
 from denoised.errors import InvalidRequest
 from denoised.grammar.checks import fault_of_part
 from denoised.grammar.constraints import Constraint
+from denoised.grammar.formats import REAL_MOMENTS
 
 Schema = dict[str, Any]
 
@@ -33,13 +33,6 @@ _VACUOUS: dict[str, list[Any]] = {
     "uniqueItems": [False],
     "propertyNames": [True, {}, {"type": "string"}],
 }
-# llguidance's formats also take the year 0, February 29 of any year, and a leap second at any time.
-_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
-_DATE = (
-    "(([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)-(02-([01].|2[0-8])|(0[13-9]|1.)-..)"
-    f"|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-)
-_REAL_MOMENTS = {"date": f"^{_DATE}$", "date-time": f"^{_DATE}T..:..:[0-5]", "time": "^..:..:[0-5]"}
 # llguidance supports these keywords, but fails on some values, such as a pattern that looks ahead.
 _FRAGILE = {"pattern": "string", "patternProperties": "object", **dict.fromkeys(_BOUNDS, "number")}
 
@@ -58,7 +51,10 @@ def nodes(schema: Any) -> Iterator[Schema]:
 
 
 def prepared(constraint: Constraint) -> Schema:
-    """Returns a schema that compiles. Unless strict, it drops what cannot be enforced."""
+    """Returns a schema that compiles. Unless strict, it drops what cannot be enforced.
+
+    That is left to the check of the finished answer.
+    """
     param = constraint.param
     schema: Schema = copy.deepcopy(constraint.value)
     schema["x-guidance"] = LAYOUT | {"lenient": not constraint.strict}
@@ -69,7 +65,7 @@ def prepared(constraint: Constraint) -> Schema:
         _guard_large_integers(node, param)
     _close_objects(schema)
     for node in list(nodes(schema)):
-        pattern, others = _REAL_MOMENTS.get(str(node.get("format"))), node.get("allOf", [])
+        pattern, others = REAL_MOMENTS.get(str(node.get("format"))), node.get("allOf", [])
         if pattern and isinstance(others, list):
             node["allOf"] = [*others, {"pattern": pattern}]
     if fault := fault_of_part({"json_schema": schema}):
@@ -147,12 +143,15 @@ def _well_formed(key: str, value: Any) -> bool:
     if _FRAGILE[key] == "number":
         return type(value) in (int, float)
     patterns = [value] if key == "pattern" else value
-    return isinstance(patterns, list | dict) and all(map(_is_pattern, patterns))
+    return isinstance(patterns, list | dict) and all(map(searcher, patterns))
 
 
-def _is_pattern(text: Any) -> bool:
-    """Whether it is one in JavaScript, whose patterns JSON Schema uses, or in Python."""
-    for compile_ in (regress.Regex, partial(regress.Regex, flags="u"), re.compile):
-        with suppress(regress.RegressError, re.error, TypeError, OverflowError):
-            return bool(compile_(text))
-    return False
+def searcher(pattern: Any) -> Callable[[str], object] | None:
+    """Compiles a pattern of JavaScript, which JSON Schema uses, or else one of Python."""
+    with suppress(regress.RegressError, TypeError):
+        return regress.Regex(pattern, flags="u").find
+    with suppress(re.error, TypeError, OverflowError):
+        return re.compile(pattern).search
+    with suppress(regress.RegressError, TypeError):  # without the flag, it allows more mistakes
+        return regress.Regex(pattern).find
+    return None

@@ -42,7 +42,8 @@ class Description:
 
     @cached_property
     def context_length(self) -> int:
-        return min(Hyperparameters(self.file).count("context_length"), LONGEST_CONTEXT)
+        stored = Hyperparameters(self.file).count("context_length")
+        return min(stored, self.family.trained_context or LONGEST_CONTEXT)
 
     @property
     def has_experts(self) -> bool:

@@ -21,5 +21,6 @@ FAMILY = Family(
         temperature=0.2, top_p=0.95, ranking="entropy", schedule="dream", end_needs_full_pass=True
     ),
     mask_token=151666,
+    trained_context=2048,  # its files have the length of the Qwen model that it started from
     end_markers=("<|endoftext|>", "<|im_end|>"),
 )

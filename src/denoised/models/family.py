@@ -19,6 +19,7 @@ class Family:
     syntax: Syntax | None = None  # None infers it from the chat template
     vocabulary_as: str | None = None  # a stand-in, if llama.cpp does not know the architecture
     shifted: bool = True  # for a file that does not say; this is llama.cpp's default
+    trained_context: int | None = None  # where its files name a longer one
     adapter_rope: int | None = None  # how its files pair Q and K, if it can take a draft adapter
 
     @property

@@ -18,5 +18,6 @@ FAMILY = Family(
     network=partial(Transformer, make_layer=_layer),
     method=MaskedMethod(reference_block_length=32),
     mask_token=126336,
+    shifted=False,
     end_markers=("<|endoftext|>", "<|eot_id|>"),
 )

@@ -20,5 +20,6 @@ FAMILY = Family(
     network=partial(Transformer, make_layer=_layer),
     method=MaskedMethod(reference_block_length=32),
     mask_token=156895,
+    shifted=False,
     end_markers=("<|endoftext|>", "<|role_end|>"),
 )

@@ -33,7 +33,9 @@ export const setKey = (key) =>
 
 export async function call(path, body, signal) {
   const key = sessionStorage.getItem(KEY);
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  // By this header the server knows its own page, even where a proxy has rewritten Host.
+  const headers = { "X-Denoised-Playground": "1" };
+  if (key) headers.Authorization = `Bearer ${key}`;
   if (body) headers["Content-Type"] = "application/json";
   const method = body ? "POST" : "GET";
   const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });

@@ -49,7 +49,10 @@ class Backend(Protocol):
         """Whether one step can take that many, with that many rows in all."""
 
     def run(self, work: Sequence[tuple[Any, Segment]]) -> list[Output]:
-        """Runs and samples the segments as one step, each in a context from `new_contexts`."""
+        """Runs and samples the segments as one step, each in a context from `new_contexts`.
+
+        If a batch fails, each of its segments may be run again alone.
+        """
 
     def run_layers(self, context: Any, segment: Segment, layers: range) -> Output | None:
         """Runs the next part of one segment's pass. Other steps may run between the parts.

@@ -12,6 +12,7 @@ import numpy as np
 from denoised import system
 from denoised.errors import StartupError
 from denoised.runtime.ggml import GgufParams, ggml, gguf, take_error
+from denoised.runtime.gguf_keys import type_name, wrong_type
 from denoised.runtime.held_file import HeldFile
 
 # A path to open, or the parts of a file that is open already.
@@ -119,13 +120,17 @@ def _read_part(part: HeldFile, name: Path) -> GgufFile:
             f"{path} is truncated, damaged or too new ({take_error()}); download it again"
         )
     try:
-        metadata = {
-            gguf.get_key(handle, index).decode(errors="replace"): _value(handle, index)
+        indices = {
+            gguf.get_key(handle, index).decode(errors="replace"): index
             for index in range(gguf.get_n_kv(handle))
         }
+        metadata = {key: _value(handle, index) for key, index in indices.items()}
+        types = {key: _type_name(handle, index) for key, index in indices.items()}
         tensors = dict(_tensor(handle, i, path) for i in range(gguf.get_n_tensors(handle)))
     finally:
         gguf.free(handle)
+    if fault := wrong_type(metadata, types):
+        raise StartupError(f"{path}: {fault}; convert it again")
     expected = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
     if (size := part.opened.st_size) < expected:
         raise StartupError(
@@ -144,6 +149,14 @@ def _value(handle: int, index: int) -> Any:
     if kind not in _NUMBERS or not 0 < count <= _LONGEST_KEPT_ARRAY:
         return range(count)
     return _numbers(gguf.get_arr_data(handle, index), kind, count)
+
+
+def _type_name(handle: int, index: int) -> str:
+    kind = gguf.get_kv_type(handle, index)
+    if is_array := kind == _ARRAY:
+        kind = gguf.get_arr_type(handle, index)
+    item = type(np.zeros((), _NUMBERS[kind]).item()) if kind in _NUMBERS else str
+    return type_name(item, is_array=is_array)
 
 
 def _numbers(address: int, kind: int, count: int) -> list[Any]:

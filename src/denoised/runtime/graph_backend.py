@@ -16,7 +16,7 @@ from denoised.runtime.ggml import F32, ROWS_WORTH_ABORTING
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import Graph, describe_node, shape
 from denoised.runtime.groups import Group, Work, grouped, joined
-from denoised.runtime.head import Head
+from denoised.runtime.head import Head, split_outputs
 from denoised.runtime.kernels import Kernels
 from denoised.runtime.kv_cache import KVCache, KVStorage
 from denoised.runtime.packed_attention import packed_layout
@@ -123,6 +123,7 @@ class GraphBackend:
         self.abort: Callable[[], bool] = lambda: False
         self._abort_callback = llama_cpp.ggml_abort_callback(lambda _: self.abort())
         self._unsaved: KVCache | None = None  # whose rows wait in the head's input
+        self._unsampled: list[tuple[Segment, Ints]] = []  # of a batch whose head failed
         self._buffers = self._new_buffers(_SMALL_STEP)
         if flash is None and any("FLASH_ATTN" in each for each in self.declined_operations()):
             self._flash = False
@@ -173,6 +174,7 @@ class GraphBackend:
         if padded(tokens) == self._buffers.tokens:
             return
         self._save_paused()
+        self._unsampled = []
         self._buffers.free()
         self._buffers = buffers = self._new_buffers(padded(tokens))
         buffers.store.allocate()
@@ -210,7 +212,18 @@ class GraphBackend:
 
     def run(self, work: Work) -> list[Output]:
         self._save_paused()
-        return self._buffers.head.run(work, self._compute(work, self._every_layer))
+        head = self._buffers.head
+        # A retry must skip the layers: the head may have replaced the soft embeddings they read.
+        for segment, rows in self._unsampled:
+            if len(work) == 1 and work[0][1] is segment:
+                return head.run(work, rows)
+        outputs = self._compute(work, self._every_layer)
+        try:
+            return head.run(work, outputs)
+        except Exception:
+            segments = [segment for _, segment in work]
+            self._unsampled = list(zip(segments, split_outputs(work, outputs), strict=True))
+            raise
 
     def run_layers(self, context: KVCache, segment: Segment, layers: range) -> Output | None:
         work, head = [(context, segment)], self._buffers.head
@@ -235,7 +248,7 @@ class GraphBackend:
 
     def _compute(self, work: Work, layers: range) -> Ints:
         """Returns the rows of the head's input that need logits."""
-        buffers = self._buffers
+        buffers, self._unsampled = self._buffers, []
         groups, key = self._grouped(buffers, work, layers)
         batch = buffers.layers.prepare(key, partial(self._build, buffers, key))
         is_long = batch.size >= ROWS_WORTH_ABORTING

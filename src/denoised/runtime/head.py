@@ -33,6 +33,12 @@ class _HeadGraph(NamedTuple):
     sampler: SamplerGraph | None
 
 
+def split_outputs(work: Work, outputs: Ints) -> list[Ints]:
+    """Returns each segment's part of a step's output rows."""
+    ends = list(accumulate(len(segment.outputs) for _, segment in work))
+    return np.split(outputs, ends[:-1])
+
+
 @dataclass
 class Head:
     network: Network
@@ -46,8 +52,7 @@ class Head:
 
     def run(self, work: Work, outputs: Ints) -> list[Output]:
         """`outputs` are the rows of `hidden` that need logits, for one segment after another."""
-        ends = list(accumulate(len(segment.outputs) for _, segment in work))
-        rows, self._projected = np.split(outputs, ends[:-1]), []
+        rows, self._projected = split_outputs(work, outputs), []
         samples: list[list[SampleResult]] = [[] for _ in work]
         for chunk in self._chunks(work):
             wanted = np.concatenate([rows[index][own] for index, own, _ in chunk])

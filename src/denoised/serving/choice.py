@@ -1,16 +1,18 @@
 """One choice of a request: turns the engine's tokens into events."""
 
+import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Piece, Text, add_piece
-from denoised.chat.tokenizer import Tokenizer
 from denoised.decoding.reply import FinishReason, OptionScores, TokenLogprobs
 from denoised.engine.messages import Progress
 from denoised.errors import GenerationFailed
+from denoised.grammar.constraints import Constraints
 from denoised.serving.events import Answered, Event, Finish, Logprob, Part, PromptRead, Scored
+from denoised.serving.model import Model
 from denoised.serving.prepare import Prepared
 from denoised.serving.preview import Preview
 from denoised.serving.request import Request
@@ -23,19 +25,24 @@ class Choice:
         index: int,
         prepared: Prepared,
         request: Request,
-        tokenizer: Tokenizer,
+        model: Model,
         trace: ChoiceTrace,
         publish: Callable[[Event], None],
     ) -> None:
         self._task, self._parser = prepared.task, prepared.parser
-        self._tokenizer, self._trace, self._publish = tokenizer, trace, publish
-        self._must_be_whole = request.parsing.verbatim
+        self._tokenizer, self._trace, self._publish = model.tokenizer, trace, publish
+        self._validator = model.validator
+        self._constraints = request.constraints or Constraints(None, {})
+        self._must_be_whole = request.parsing.verbatim or self._constraints.must_call
+        self._echo_lacks_bos = prepared.echo_lacks_bos
+        self._answer: list[str] = []
+        self._unchecked_calls: list[ToolCall] = []
         self._outbox = _Outbox(index, request.chunk_chars, publish)
         ends = self._task.traits.end_tokens
         self._preview = Preview(index, self._parser, ends, publish) if request.diffusing else None
         self._index, self._request, self._scored = index, request, 0
         self.tokens: list[int] = []
-        self._add([Text(prepared.echo)])
+        self._send([Text(prepared.echo)])
 
     async def read(self, job: AsyncIterator[Progress]) -> None:
         """Publishes the job's text, until the job ends or a stop text is found."""
@@ -45,14 +52,29 @@ class Choice:
             if self._preview:
                 self._preview.drop_draft()
         parser, trace = self._parser, self._trace
-        self._outbox.add(parser.finish(cut_off=finish == "length"))
-        if self._task.grammar and parser.malformed_calls:
+        self._add(parser.finish(cut_off=finish == "length"))
+        await self._check_calls()
+        if self._task.grammar and parser.malformed_calls and not parser.stopped:
             raise GenerationFailed("the model wrote a call that is too large or too deep to read")
         # A stop text can cut a constrained answer short, which must then not pass for valid.
         whole = (parser.calls or not self._must_be_whole) if parser.stopped else finish == "stop"
+        if whole and not parser.calls and not self._request.prompt_only:
+            await self._check_answer()
         trace.finish_reason = "length" if not whole else "tool_calls" if parser.calls else "stop"
         self._outbox.finish(Finish(trace.finish_reason, parser.stop))
         trace.clean_chars = self._outbox.answer_chars
+
+    async def _check_answer(self) -> None:
+        answer = self._constraints.answer
+        if answer and answer.kind == "json":
+            await self._validator.check(answer, "".join(self._answer))
+
+    async def _check_calls(self) -> None:
+        """A client acts on a call as soon as it has it, so none is sent before this."""
+        calls, self._unchecked_calls = self._unchecked_calls, []
+        for call in calls:
+            if arguments := self._constraints.arguments(call.name):
+                await self._validator.check(arguments, call.arguments)
 
     async def _read_all(self, job: AsyncIterator[Progress]) -> FinishReason | None:
         is_first = True
@@ -60,6 +82,7 @@ class Choice:
             began, trace = time.monotonic(), self._trace
             if is_first:
                 is_first, trace.cached_tokens = False, progress.cached_tokens
+                trace.slot = progress.slot
                 self._publish(PromptRead(len(self._task.prompt), trace.cached_tokens))
             trace.stats = progress.stats
             self._read_scores(progress)
@@ -67,13 +90,16 @@ class Choice:
                 self._read(token, logprobs)
                 if self._parser.stopped:
                     return "stop"
+            trace.parsing_seconds += time.monotonic() - began
+            await self._check_calls()
             self._outbox.flush()
             if progress.end and self._request.echoes_logprobs:
-                self._send_scores([progress.end], of_prompt=False)
+                end = Logprob(*progress.end, self._tokenizer.piece, is_text=False)
+                self._send_scores([end], of_prompt=False)
             if self._preview and progress.draft:
                 share = len(self.tokens) / (self._task.max_tokens + 1)
                 self._preview.update(progress.draft, progress.stats.steps, round(share, 4))
-            trace.parsing_seconds += time.monotonic() - began
+            await asyncio.sleep(0)  # taking news that is already waiting lets no other task run
         return progress.finish
 
     def _read_scores(self, progress: Progress) -> None:
@@ -87,23 +113,25 @@ class Choice:
                 scores.append(each)
         if scores:
             tokens = self._task.prompt[self._scored :][: len(scores)].tolist()
-            self._send_scores(zip(tokens, scores, strict=True), of_prompt=True)
+            pairs = zip(tokens, scores, strict=True)
+            logprobs = [Logprob(token, score, self._tokenizer.piece) for token, score in pairs]
+            if self._echo_lacks_bos and not self._scored:
+                logprobs[0].is_text = False
+            self._send_scores(logprobs, of_prompt=True)
             self._scored += len(scores)
 
-    def _send_scores(
-        self, scores: Iterable[tuple[int, TokenLogprobs | None]], *, of_prompt: bool
-    ) -> None:
+    def _send_scores(self, logprobs: list[Logprob], *, of_prompt: bool) -> None:
         self._outbox.flush()
-        logprobs = tuple(Logprob(*each, self._tokenizer.piece) for each in scores)
-        self._publish(Part(self._index, Scored(of_prompt), logprobs))
+        self._publish(Part(self._index, Scored(of_prompt), tuple(logprobs)))
 
     def _read(self, token: int, logprobs: TokenLogprobs | None) -> None:
         parser, piece, logprob = self._parser, self._tokenizer.piece, None
         was_answer, pieces = parser.in_answer, parser.feed([token])
         if self._request.echoes_logprobs:
             # Harnesses count entries from the end, so every token has one, even if it has no text.
-            self._send_scores([(token, logprobs)], of_prompt=False)
-        elif logprobs and was_answer and parser.in_answer and token not in self._tokenizer.silent:
+            entry = Logprob(token, logprobs, piece, is_text=parser.last_was_text)
+            self._send_scores([entry], of_prompt=False)
+        elif logprobs and was_answer and parser.in_answer and parser.last_was_text:
             logprob = Logprob(token, logprobs, piece)
         self._add(pieces, logprob)
         self.tokens.append(token)
@@ -111,6 +139,12 @@ class Choice:
         self._trace.reasoning_tokens = parser.thought_tokens
 
     def _add(self, pieces: list[Piece], logprob: Logprob | None = None) -> None:
+        self._unchecked_calls += [piece for piece in pieces if isinstance(piece, ToolCall)]
+        if self._constraints.answer:
+            self._answer += [piece.text for piece in pieces if isinstance(piece, Text)]
+        self._send(pieces, logprob)
+
+    def _send(self, pieces: list[Piece], logprob: Logprob | None = None) -> None:
         self._outbox.add(pieces, logprob)
         if self._preview:
             self._preview.add(pieces)

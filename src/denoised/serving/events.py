@@ -11,7 +11,7 @@ from denoised.chat.parser import Piece
 from denoised.decoding.reply import OptionScores, TokenLogprobs
 
 _PAIR = struct.Struct("=id")  # a token, and its log-probability
-_PART_BYTES, _LOGPROB_BYTES = 176, 112  # of the objects around the text and the pairs
+_PART_BYTES, _LOGPROB_BYTES = 176, 120  # of the objects around the text and the pairs
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,18 @@ class Answered:
 class Logprob:
     """A token's log-probability and its alternatives, packed: as objects they take 3 KiB."""
 
-    __slots__ = ("_pairs", "piece", "rank")
+    __slots__ = ("_pairs", "is_text", "piece", "rank")
 
     def __init__(
-        self, token: int, found: TokenLogprobs | None, piece: Callable[[int], bytes]
+        self,
+        token: int,
+        found: TokenLogprobs | None,
+        piece: Callable[[int], bytes],
+        *,
+        is_text: bool = True,
     ) -> None:
-        """A token that was not scored has NaN."""
+        """A token that was not scored has NaN. One that is no text is missing from the reply's."""
+        self.is_text = is_text
         pairs = [(token, found.logprob), *found.top] if found else [(token, math.nan)]
         self._pairs = b"".join(_PAIR.pack(*pair) for pair in pairs)
         self.piece, self.rank = piece, found.rank if found else 0

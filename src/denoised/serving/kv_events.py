@@ -3,6 +3,7 @@
 A message is three ZeroMQ frames: the topic, a sequence number, and a batch in MessagePack.
 """
 
+import asyncio
 import time
 from collections import deque
 from itertools import count
@@ -76,7 +77,9 @@ class CacheEvents:
             *sender, first = await self._replay.recv_multipart()
             for number, batch in [each for each in self._recent if each[0] >= first]:
                 await self._replay.send_multipart([*sender, self._topic, number, batch])
+                await asyncio.sleep(0)  # a send that need not wait lets no other task run
             await self._replay.send_multipart([*sender, b"", _END_OF_REPLAY, b""])
+            await asyncio.sleep(0)
 
     def close(self) -> None:
         for socket in filter(None, (self._socket, self._replay)):

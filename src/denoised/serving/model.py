@@ -13,6 +13,7 @@ from denoised.chat.tokenizer import Tokenizer
 from denoised.engine.decoders import Decoders
 from denoised.errors import InvalidRequest, StartupError
 from denoised.grammar.compiler import Compiler
+from denoised.grammar.validator import Validator
 from denoised.models.description import Description, describe
 from denoised.runtime.gguf_file import Source
 from denoised.serving.request import Prompt
@@ -45,6 +46,7 @@ class Model:
             self.syntax = replace(self.syntax, calls=None)
         limits = settings.max_schema_kb << 10, settings.schema_timeout
         self.compiler = Compiler(self.syntax, markers.tokens, *limits)
+        self.validator = Validator(settings.schema_timeout)
         empty_thoughts = [each.empty for each in self.syntax.thoughts[:1]]
         blanks = [*empty_thoughts, " ", "\n", "\n\n"]
         self.blank_tokens = frozenset(
@@ -62,12 +64,12 @@ class Model:
     def render(self, chat: Chat) -> list[str]:
         return self.renderer.render(self.with_defaults(chat))
 
-    def encode(self, prompt: Prompt, at_most: int) -> Ints:
+    def encode(self, prompt: Prompt, at_most: int, *, add_bos: bool = True) -> Ints:
         if isinstance(prompt, list):
             tokens = self.known(prompt, "prompt")
         else:
             texts = self.render(prompt) if isinstance(prompt, Chat) else [prompt]
-            tokens = self.tokenizer.encode(*texts, at_most=at_most)
+            tokens = self.tokenizer.encode(*texts, add_bos=add_bos, at_most=at_most)
         if not tokens and (bos := self.tokenizer.vocabulary.bos) is not None:
             tokens = [bos]
         if not tokens:

@@ -1,6 +1,5 @@
 """From a request to the work that it asks for: the one place for defaults, tokens and sizes."""
 
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,20 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from denoised import system
 from denoised.admission.sizing import Size, Sizer
 from denoised.chat.decisions import Decision
 from denoised.chat.parser import ReplyParser
 from denoised.chat.prompts import Chat
-from denoised.chat.schemas import text_parameters
 from denoised.chat.syntax import TAGGED
+from denoised.chat.tagged import Signature, signature_of
 from denoised.decoding.method import Method
-from denoised.decoding.task import Likelihood, Penalties, Task, Traits
+from denoised.decoding.task import Likelihood, Task, Traits
 from denoised.engine.decoders import ThinkingBudget
 from denoised.errors import InvalidRequest
 from denoised.footprint import Bytes
+from denoised.grammar.bad_words import Endings, endings_of
 from denoised.grammar.constraints import Grammar
 from denoised.serving.forms import FormWriter
 from denoised.serving.model import Model
+from denoised.serving.options import SHARED_OPTIONS, penalties_of, seed_of, unused_options
 from denoised.serving.request import Prompt, Request
 from denoised.serving.scoring import likelihood_of, with_logits
 from denoised.serving.workers import Workers
@@ -31,17 +33,9 @@ from denoised.settings.server import CHUNK_CHARS
 from denoised.steps import Ints
 from denoised.telemetry.trace import Trace
 
-# The options that no method holds, so that the server's flags have to be applied here.
-_SHARED_OPTIONS = (
-    "seed",
-    "cache_prompt",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "min_tokens",
-    "ignore_eos",
-    "logprob_start_len",
-)
+# Every OpenAI client sends these, whether or not its user has chosen them.
+_ALWAYS_SENT = ("temperature", "top_p")
+_THOUGHTS: dict[str, Any] = {"none": "inline", "deepseek-legacy": "both"}  # by reasoning format
 
 
 @dataclass(frozen=True)
@@ -53,6 +47,7 @@ class Prepared:
     thinking: ThinkingBudget | None
     parser: ReplyParser  # it has read the prompt's end
     echo: str = ""
+    echo_lacks_bos: bool = False  # the prompt starts with a token that its text does not spell
 
 
 @dataclass(frozen=True)
@@ -70,16 +65,20 @@ class Preparer:
             request = self._for_chat(request, chat)
         flags, asked, parsing = self.settings, request.allocation, request.parsing
         budgets = request.thinking_budget, flags.reasoning_budget
-        if not parsing.verbatim and flags.reasoning_format in ("none", "deepseek-legacy"):
-            inline = flags.reasoning_format == "none"
-            parsing = replace(parsing, thoughts="inline" if inline else "both")
-        options = {name: getattr(flags, name) for name in _SHARED_OPTIONS} | {**request.options}
+        if request.hides_thoughts:
+            parsing = replace(parsing, thoughts="hidden")
+        elif not parsing.verbatim:
+            reasoning_format = request.reasoning_format or flags.reasoning_format
+            parsing = replace(parsing, thoughts=_THOUGHTS.get(reasoning_format, "apart"))
+        self._warn_of_unused(request)
+        options = {name: getattr(flags, name) for name in SHARED_OPTIONS} | {**request.options}
         if request.constraints or request.suffix:  # these end a reply themselves
             options |= {"min_tokens": 0, "ignore_eos": False}
         return replace(
             request,
             options=options,
             preset=None if request.decision else self._preset(request),
+            raw=request.raw or flags.raw,
             thinking_budget=min((each for each in budgets if each >= 0), default=-1),
             max_tokens=request.max_tokens or max(flags.max_tokens or 0, 0),
             chunk_chars=request.chunk_chars or max(flags.stream_chunk_chars, 0) or CHUNK_CHARS,
@@ -96,6 +95,24 @@ class Preparer:
                 else asked.headroom,
             ),
         )
+
+    def unused_flags(self) -> list[str]:
+        """Names the options of the server that its model has no use for."""
+        unused = unused_options(self.settings.decoding_options(), self.method)
+        return unused + self._unused_batch_sizes(self.settings.n_batch, self.settings.n_ubatch)
+
+    def _warn_of_unused(self, request: Request) -> None:
+        unused = unused_options(request.options, self.method.with_options(request.options))
+        unused += self._unused_batch_sizes(request.allocation.n_batch, request.allocation.n_ubatch)
+        for name in unused:
+            if name not in _ALWAYS_SENT:
+                system.warn_once(f"a request's {name} has no effect on this model")
+
+    def _unused_batch_sizes(self, n_batch: int, n_ubatch: int) -> list[str]:
+        """A masked model has no prefill that they could cut into chunks."""
+        if self.traits.step_rows or self.sizer.one_batch:
+            return []
+        return [name for name, size in (("n_batch", n_batch), ("n_ubatch", n_ubatch)) if size]
 
     def _preset(self, request: Request) -> str:
         """Names the preset, or says `custom` where other options have changed what it sets."""
@@ -125,36 +142,37 @@ class Preparer:
         if request.decision:
             return [await self._decision(request, request.decision, owner, trace)]
         repeatable = options["seed"] not in (None, -1)
-        seed = options["seed"] % (1 << 64) if repeatable else secrets.randbits(32)
+        seed = seed_of(self.settings.decoding_options() | {**options})
+        model.known(list(request.logit_bias), "logit_bias")
+        model.known(list(request.allowed_tokens), "allowed_token_ids")
+        model.known(list(request.parsing.stop_tokens), "stop_token_ids")
+        penalties = penalties_of(request, self.traits)
         grammar = await model.compiler.compile(request.constraints) if request.constraints else None
         began = time.monotonic()
         param = "messages" if isinstance(request.prompts[0], Chat) else "prompt"
         job = partial(self._tokenise, request)
         prompts, suffix, echoes = await self.workers.run(job, param, large=request.large)
-        if isinstance(chat := request.prompts[0], Chat) and model.syntax.calls == TAGGED:
-            look_up = partial(text_parameters, chat.tools)
-            texts = await self.workers.run(look_up, "tools", large=request.large)
-            request = replace(request, parsing=replace(request.parsing, text_parameters=texts))
+        if isinstance(chat := request.prompts[0], Chat) and chat.tools:
+            job_of_tools = partial(self._signatures, chat)
+            tools = await self.workers.run(job_of_tools, "tools", large=request.large)
+            request = replace(request, parsing=replace(request.parsing, tools=tools))
+        endings: Endings = {}
+        if request.bad_words:
+            job_of_words = partial(endings_of, request.bad_words, model.tokenizer)
+            endings = await self.workers.run(job_of_words, "bad_words")
         trace.tokenising_seconds = time.monotonic() - began
         trace.facts, trace.seed = method.audit_facts(), seed
         trace.prompt_tokens = sum(len(tokens) + len(suffix) for tokens in prompts)
-        model.known(list(request.logit_bias), "logit_bias")
-        penalties = Penalties(
-            options["presence_penalty"] or 0,
-            options["frequency_penalty"] or 0,
-            options["repetition_penalty"] or 1,
-            request.logit_bias,
-        )
-        may_be_cut = bool(grammar) or request.thinking_budget >= 0
+        may_be_cut = bool(grammar or endings) or request.thinking_budget >= 0
         extra, room = method.extra_tokens(len(suffix), may_be_cut=may_be_cut), self.room()
         extra += method.prediction_tail * request.scores_prompt
         choices = []
         for prompt, tokens, echo in zip(request.prompts, prompts, echoes, strict=True):
-            limit, allocation = 1 if request.echo_only else request.max_tokens, request.allocation
+            limit, allocation = 1 if request.prompt_only else request.max_tokens, request.allocation
             size = self.sizer.size(len(tokens) + extra, limit, method, allocation, room)
             task = Task(
                 tokens,
-                0 if request.echo_only else size.max_tokens,
+                0 if request.prompt_only else size.max_tokens,
                 seed,
                 method,
                 self.traits,
@@ -163,17 +181,33 @@ class Preparer:
                 repeatable=repeatable,
                 cache_owner=owner,
                 suffix=suffix,
+                banned_endings=endings,
+                batch_limit=min(size.n_batch, size.n_ubatch),
                 drafts=request.diffusing,
                 blank_tokens=model.blank_tokens if isinstance(prompt, Chat) else None,
                 min_tokens=_min_tokens(request, size.max_tokens),
                 likelihood=self._likelihood(request, len(tokens), method),
             )
-            first = replace(self._choice(request, prompt, task, size, grammar), echo=echo)
+            first = self._choice(request, prompt, task, size, grammar)
+            first = replace(first, echo=echo, echo_lacks_bos=self._lacks_bos(echo, tokens))
             choices += [
                 replace(first, task=replace(first.task, seed=seed + i), parser=first.parser.fork())
                 for i in range(request.choices)
             ]
         return choices
+
+    def _signatures(self, chat: Chat) -> dict[str, Signature]:
+        """Only calls in tags need the schemas, to tell the types of their values."""
+        is_tagged = self.model.syntax.calls == TAGGED
+        return {
+            tool["name"]: signature_of(tool["parameters"]) if is_tagged else Signature()
+            for tool in chat.tools
+        }
+
+    def _lacks_bos(self, echo: str, tokens: Ints) -> bool:
+        vocabulary = self.model.tokenizer.vocabulary
+        is_spelled = echo.startswith(vocabulary.spelling(vocabulary.bos))
+        return int(tokens[0]) == vocabulary.bos and not is_spelled
 
     @property
     def _at_most(self) -> int:
@@ -199,14 +233,14 @@ class Preparer:
     def _likelihood(self, request: Request, tokens: int, method: Method) -> Likelihood | None:
         if request.scores_prompt:
             return likelihood_of(request, tokens, method, self.settings.max_scoring_steps)
-        return Likelihood(tokens, 0) if request.echo_only else None
+        return Likelihood(tokens, 0) if request.prompt_only else None
 
     def _tokenise(self, request: Request) -> tuple[list[Ints], Ints, list[str]]:
         """Returns the prompts, the suffix, and the text that each prompt's replies start with."""
         model, tokenizer, at_most = self.model, self.model.tokenizer, self._at_most
         texts: list[Any] = [*request.prompts, request.suffix]
         *given, after = tokenizer.markers.escape(texts) if request.is_text else texts
-        prompts = [model.encode(prompt, at_most) for prompt in given]
+        prompts = [model.encode(prompt, at_most, add_bos=request.adds_bos) for prompt in given]
         suffix = tokenizer.encode(after, add_bos=False, at_most=at_most)
         echoes = [
             "" if not request.echo else given if isinstance(given, str) else tokenizer.decode(ids)
@@ -219,27 +253,31 @@ class Preparer:
     ) -> Prepared:
         """Adds what depends on whether the prompt ends inside a thought."""
         model, flags, thinking = self.model, self.settings, None
-        syntax = None if flags.raw else model.syntax
+        syntax = None if request.raw else model.syntax
         parser = ReplyParser(model.tokenizer, syntax, request.parsing, task.prompt)
         if grammar and parser.thinking:
             inside = model.syntax.thoughts.index(parser.thinking)
             task = replace(task, grammar=grammar.starting(inside_thought=inside))
         elif grammar:
             may_think = (
-                not flags.raw and isinstance(prompt, Chat) and model.renderer.may_think(prompt)
+                not request.raw and isinstance(prompt, Chat) and model.renderer.may_think(prompt)
             )
             start = grammar.starting(may_think=may_think and not parser.has_thought)
             task = replace(task, grammar=start)
         if syntax and request.thinking_budget >= 0:
-            budget = request.thinking_budget, flags.reasoning_budget_message
-            answer = grammar.starting() if grammar else None
-            thinking = ThinkingBudget(*budget, request.parsing, answer)
+            message = request.thinking_budget_message
+            thinking = ThinkingBudget(
+                tokens=request.thinking_budget,
+                message=flags.reasoning_budget_message if message is None else message,
+                parsing=request.parsing,
+                answer_grammar=grammar.starting() if grammar else None,
+            )
         return Prepared(task, size, thinking, parser)
 
 
 def _min_tokens(request: Request, limit: int) -> int:
     least: int = request.options["min_tokens"] or 0
-    if least > limit and not request.echo_only:
+    if least > limit and not request.prompt_only:
         raise InvalidRequest(
             f"min_tokens: {least} is above this request's output limit of {limit}",
             param="min_tokens",

@@ -1,6 +1,6 @@
 """A request after validation. Every dialect of the API becomes one of these."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,11 +32,19 @@ class Request:
     suffix: str = ""
     is_text: bool = False  # markers in the prompts and the suffix are plain text
     thinking_budget: int = -1  # in tokens; -1 is no limit
+    thinking_budget_message: str | None = None
+    reasoning_format: str | None = None
+    hides_thoughts: bool = False
+    raw: bool = False  # the reply's markers are text
+    adds_bos: bool = True  # to a text, if the model takes one
+    allowed_tokens: Sequence[int] = ()  # if there are any, the reply has no other
+    bad_words: Sequence[str] = ()
+    cache_salt: str = ""
     diffusing: bool = False
     timeout: float = 0  # seconds from its arrival; 0 is no limit
     large: bool = False  # its body is, and so is worked on alone
     preset: str | None = None  # the one that runs, once the request has its defaults
-    echo_only: bool = False  # it wants no reply after the echo
+    prompt_only: bool = False  # it wants its prompt read, and no reply
     prompt_logprobs: int | None = None  # the alternatives for each of the prompt's tokens
     decision: Decision | None = None  # its one prompt is then the state
 

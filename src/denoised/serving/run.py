@@ -26,6 +26,9 @@ from denoised.telemetry.trace import ChoiceTrace, Trace
 
 log = structlog.get_logger()
 
+# A finished stream that is not written by then waits for its reader, and its record must not.
+_WRITING_SECONDS = 1
+
 
 class Run:
     def __init__(
@@ -44,6 +47,7 @@ class Run:
         self._events: asyncio.Queue[Event | RequestError] = asyncio.Queue()
         self.on_part: Callable[[Part], None] = lambda _: None
         self._cancelled_for: RequestError | None = None
+        self._has_ended = self._is_written = False
         self.task = asyncio.create_task(self._run(cache_owner))
         self.task.add_done_callback(self._close)
         if request.timeout:
@@ -64,6 +68,13 @@ class Run:
         """Ends the request. The first reason counts, and the default is that the client left."""
         self._cancelled_for = self._cancelled_for or reason or ClientLeft("the client left")
         self.task.cancel()
+
+    def written(self, error: RequestError | None = None) -> None:
+        """Says that no more of the reply will be written. Only then can it count as a success."""
+        self._is_written = True
+        self.cancel(error)
+        if self._has_ended:
+            self._recorder.closed(self._trace, error)
 
     def _end_after(self, seconds: float) -> None:
         error = DeadlineExceeded(
@@ -96,8 +107,8 @@ class Run:
     async def _generate(self, index: int, prepared: Prepared, ticket: Ticket) -> None:
         await self._queue.turn(ticket, patient=True)
         task, size, trace = prepared.task, prepared.size, self._trace.choices[index]
-        tokenizer = self._preparer.model.tokenizer
-        choice = Choice(index, prepared, self._request, tokenizer, trace, self._publish)
+        trace.max_tokens, model = task.max_tokens, self._preparer.model
+        choice = Choice(index, prepared, self._request, model, trace, self._publish)
         context = ticket.pooled, size.n_ctx, size.needed, self._queue.gate.cache_room()
         start = Start(ticket.number, task, *context, prepared.thinking)
         job = self._engine.generate(start, partial(self._queue.allocated, ticket))
@@ -106,7 +117,7 @@ class Run:
                 await choice.read(job)
         finally:
             self._queue.leave(ticket)
-        self._recorder.wrote(self._trace, trace, tokenizer.decode(choice.tokens))
+        self._recorder.wrote(self._trace, trace, model.tokenizer.decode(choice.tokens))
         is_blank = set(choice.tokens).issubset(task.blank_tokens or ())
         if is_blank and trace.stats.retries == MOST_RETRIES:
             log.warning(
@@ -130,4 +141,8 @@ class Run:
         tokens = trace.prompt_tokens, trace.cached_tokens, trace.output_tokens
         work = trace.stats.steps, trace.stats.prefill_seconds, trace.stats.denoising_seconds
         self._events.put_nowait(error or Usage(*tokens, trace.reasoning_tokens, *work))
-        self._recorder.closed(trace, error)
+        trace.closed_at, self._has_ended = time.monotonic(), True
+        if error or self._is_written:
+            self._recorder.closed(trace, error)
+        elif self._request.stream:
+            asyncio.get_running_loop().call_later(_WRITING_SECONDS, self._recorder.closed, trace)

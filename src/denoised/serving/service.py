@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import hashlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -27,6 +28,7 @@ from denoised.serving.state import ServerState, load_state
 from denoised.serving.workers import Workers
 from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL
+from denoised.settings.flags import flag
 from denoised.telemetry.metrics import gauges
 from denoised.telemetry.recorder import Recorder
 from denoised.telemetry.reports.memory import memory_report
@@ -118,7 +120,7 @@ class Service:
     def start(self, request: Request, caller: Caller, trace: Trace) -> Run:
         """Takes a request that has its defaults. While the engine restarts, requests queue."""
         state, usual = self.state, self.state.accounting.server
-        limit = request.max_tokens or usual.usual_limit
+        limit = 0 if request.prompt_only else request.max_tokens or usual.usual_limit
         temperature = request.options.get("temperature", usual.decoding.temperature)
         asked = Asked(
             limit, temperature, request.stream, request.allocation, request.choices, request.preset
@@ -126,7 +128,7 @@ class Service:
         self.recorder.began(trace, asked)
         if self._draining:
             raise self._refusal()
-        owner = caller.key.digest if caller.key else ""
+        owner = _cache_owner(caller, request.cache_salt)
         run = Run(request, owner, trace, state.preparer, state.queue, state.engine, self.recorder)
         self._runs.add(run)
         run.task.add_done_callback(lambda _: self._runs.discard(run))
@@ -141,6 +143,12 @@ class Service:
         accounting, restarts = (state.accounting, state.supervisor.restarts) if state else (None, 0)
         current = gauges(accounting, lost, restarts, healthy=not self.unhealthy())
         return self.recorder.metrics.render(current)
+
+
+def _cache_owner(caller: Caller, salt: str) -> str:
+    """Each key has a prompt cache of its own for each salt."""
+    key = caller.key.digest if caller.key else ""
+    return f"{key}/{hashlib.sha256(salt.encode()).hexdigest()}" if salt else key
 
 
 def _loading() -> NotReady:
@@ -165,6 +173,8 @@ def _greet(settings: Settings, state: ServerState, url: str) -> None:
             "the model has no chat template, so chats are formatted as 'role: content' lines; "
             "--chat-template-file supplies a template"
         )
+    for name in state.preparer.unused_flags():
+        log.warning(f"{flag(name)} has no effect on this model")
     asked = min(settings.max_concurrent, LARGEST_POOL)
     if settings.context_pool_size is None and budget.pool_size < asked:
         log.warning(

@@ -17,7 +17,7 @@ Amount = Annotated[int, Field(ge=0, le=1 << 40)]
 class ContextOptions(Options):
     """Contexts"""
 
-    n_ctx: Annotated[Length, Also("-c --ctx-size", env="LLAMA_ARG_CTX_SIZE")] = 0
+    n_ctx: Annotated[Length, Also("-c --ctx-size")] = 0
     """The context size of each request, in tokens, which limits its prompt plus its reply. 0 sizes
     each context to what its request needs."""
     processing_tokens: Annotated[Length, Also("--allocated-tokens --alloc-tokens")] = 0
@@ -25,9 +25,9 @@ class ContextOptions(Options):
     ctx_headroom_tokens: Annotated[int, Also("--ctx-headroom"), Field(le=MOST_TOKENS)] = 2048
     """Canvas and block models: a context that is allocated for one request, outside the pool, has
     room for at least this many tokens besides the prompt."""
-    n_batch: Annotated[Length, Also("-b --batch-size", env="LLAMA_ARG_BATCH")] = 0
+    n_batch: Annotated[Length, Also("-b --batch-size")] = 0
     """The logical batch size, in tokens. It is an upper bound on `--n-ubatch`. 0 sets no bound."""
-    n_ubatch: Annotated[Length, Also("-ub --ubatch-size", env="LLAMA_ARG_UBATCH")] = 0
+    n_ubatch: Annotated[Length, Also("-ub --ubatch-size")] = 0
     """The physical batch size. Canvas and block models prefill this many tokens at a time, up to
     4096, and 0 means 512. The `llama` back end refuses a request that needs more tokens than
     this."""
@@ -67,9 +67,7 @@ class MemoryOptions(Options):
     GPU. 0 allows all that the device or cgroup has."""
     memory_safety_margin_mb: Annotated[Amount, Also("--mem-safety-margin-mb")] = 512
     """The memory to keep free on each device."""
-    cache_ram: Annotated[
-        int, Also("-cram", env="LLAMA_ARG_CACHE_RAM"), Field(ge=-1, le=1 << 40)
-    ] = 8192
+    cache_ram: Annotated[int, Also("-cram"), Field(ge=-1, le=1 << 40)] = 8192
     """Canvas and block models: the most host memory, in MB, for the prompt cache. 0 turns it off,
     and -1 lets it use all the memory that requests leave free."""
     model_memory_mb: Amount = 0
@@ -98,7 +96,7 @@ class QueueOptions(Options):
 
     max_concurrent: Annotated[
         int,
-        Also("-np --parallel --max-concurrent-requests", env="LLAMA_ARG_N_PARALLEL"),
+        Also("-np --parallel --max-concurrent-requests"),
         Field(ge=-1),
     ] = 0
     """The most requests that run at once. With 0, only the context pool and the memory limit
@@ -121,7 +119,7 @@ class QueueOptions(Options):
     fifo_queue: bool = True
     """Start requests in the order of their arrival. When off, a waiting request can be overtaken by
     at most 8 later ones."""
-    cont_batching: Annotated[bool, Also("-cb", off="-nocb", env="LLAMA_ARG_CONT_BATCHING")] = True
+    cont_batching: Annotated[bool, Also("-cb", off="-nocb")] = True
     """Continuous batching: running requests are batched together in each step. When off, they take
     turns, one step each."""
     serialize_generation: Annotated[bool, Also(off="--parallel-generation")] = False

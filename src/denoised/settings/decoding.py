@@ -21,10 +21,10 @@ class DecodingOptions(Options):
     `balanced`."""
     seed: Annotated[int | None, Also("-s"), Field(ge=-(1 << 63), lt=1 << 64)] = None
     """The random seed. The same seed gives the same reply. With -1, or by default, each request
-    gets a new random seed."""
+    gets a new random seed, unless its temperature is 0."""
     temperature: Annotated[float | None, Also("--temp"), Field(ge=0, le=10)] = None
     """Masked and block models: the sampling temperature. 0 is greedy. The default depends on the
-    model family."""
+    model family. On a canvas model, 0 only fixes the seed."""
     top_p: Annotated[float | None, Field(ge=0, le=1)] = None
     """Masked and block models: sample only from the likeliest tokens whose probabilities add up to
     this."""
@@ -42,6 +42,8 @@ class DecodingOptions(Options):
     repetition_penalty: RepetitionPenalty = None
     """Penalise tokens that are already in the prompt or the reply, by dividing their logits by
     this. The default is 1, which is no penalty."""
+    repeat_last_n: Annotated[int | None, Field(ge=-1, le=MOST_TOKENS)] = None
+    """The three penalties count only this many of the last tokens. The default, -1, counts all."""
     min_tokens: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
     """Generate at least this many tokens before an end token or a stop string can end the reply.
     The default is 0."""
@@ -77,8 +79,8 @@ class DecodingOptions(Options):
     the tokens before and after it. The default is on."""
     window_length: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
     """Masked models: a step that uses the KV cache recomputes only the next few positions of the
-    block, in multiples of this number. 0 recomputes the whole block. The default is 4 on a CPU (2
-    under load) and 0 on a GPU."""
+    block, in multiples of this number. 0 recomputes the whole block. The default is 4 on a CPU and
+    0 on a GPU."""
     vicinity_refresh: bool | None = None
     """Masked models: at the start of each block, refresh the KV cache only from 16 tokens before
     the block, instead of from the start of the prompt. This needs `--dual-cache`. The default is
@@ -88,7 +90,7 @@ class DecodingOptions(Options):
     out of the forward pass. The default is on."""
     tail_length: Annotated[int | None, Field(ge=0, le=MOST_TOKENS)] = None
     """Masked models: how many mask tokens `--short-tail` keeps after the current block. The default
-    is 24 on a CPU (8 under load) and 96 on a GPU."""
+    is 24 on a CPU and 96 on a GPU."""
     early_stop: bool | None = None
     """Masked models: stop as soon as every position before the first end token is filled. The
     default is on."""

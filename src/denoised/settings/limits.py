@@ -35,7 +35,8 @@ class LimitOptions(Options):
     """The largest total size of the JSON schemas, regular expression or grammar that constrain one
     request's output."""
     schema_timeout: Annotated[float, Field(gt=0, le=3600)] = 5
-    """The most seconds for compiling a request's schemas, regular expression or grammar."""
+    """The most seconds for compiling a request's schemas, regular expression or grammar, and again
+    for validating its answer."""
     max_stops: Positive = 64
     """The most stop strings in a request. Each may have up to 1,024 characters."""
     max_prompts: Positive = 128

@@ -14,34 +14,32 @@ class ModelOptions(Options):
 
     config: Path | None = None
     """Read options from this TOML file. Flags and environment variables override it."""
-    model: Annotated[Path | None, Also("-m", env="LLAMA_ARG_MODEL")] = None
+    model: Annotated[Path | None, Also("-m")] = None
     """The GGUF file to serve, or any part of a split one. If you name no model, the server runs the
     starter, a small demonstration model."""
     hf_repo: Annotated[
         str | None,
-        Also("-hf -hfr", env="LLAMA_ARG_HF_REPO", metavar="REPO[:QUANT]"),
+        Also("-hf -hfr", metavar="REPO[:QUANT]"),
         Field(min_length=1),
     ] = None
     """Download and serve a model from this Hugging Face repository, or by a short name such as
     `diffusiongemma`."""
-    hf_file: Annotated[str | None, Also("-hff", env="LLAMA_ARG_HF_FILE", metavar="NAME")] = None
+    hf_file: Annotated[str | None, Also("-hff", metavar="NAME")] = None
     """The file to download from `--hf-repo`, instead of choosing one by its quantisation."""
     draft_adapter: Path | None = None
     """A LoRA adapter that is applied only to the draft pass of self-speculation. Give a PEFT
     folder, or a `.safetensors` file that has its `adapter_config.json` beside it."""
-    alias: Annotated[str | None, Also("-a", env="LLAMA_ARG_ALIAS")] = None
+    alias: Annotated[str | None, Also("-a")] = None
     """The model's name in the API. The default is the name stored in the GGUF file."""
     chat_template: bool = True
     """Format chats with a chat template. When off, the prompt is one `role: content` line per
     message, followed by `assistant: `."""
     chat_template_file: Path | None = None
     """A Jinja template to use in place of the model's own."""
-    chat_template_text: Annotated[str | None, Also(env="LLAMA_ARG_CHAT_TEMPLATE")] = None
+    chat_template_text: str | None = None
     """A chat template to use in place of the model's own: Jinja source, or one of the names
     `chatml`, `llama3` and `bailing2`. `--chat-template VALUE` does the same."""
-    chat_template_kwargs: Annotated[
-        Json[dict[str, Any]] | None, Also(env="LLAMA_ARG_CHAT_TEMPLATE_KWARGS", metavar="JSON")
-    ] = None
+    chat_template_kwargs: Annotated[Json[dict[str, Any]] | None, Also(metavar="JSON")] = None
     """Extra variables for the chat template, as a JSON object. Those that a request sends take
     precedence."""
     prefill_assistant: bool = False
@@ -60,18 +58,14 @@ class ModelOptions(Options):
     until an end token or the end of their context."""
     raw: Annotated[bool, Also("-sp --special")] = False
     """Leave the model's reasoning and its special tokens in the reply's text."""
-    reasoning: Annotated[Literal["on", "off", "auto"], Also("-rea", env="LLAMA_ARG_REASONING")] = (
-        "auto"
-    )
+    reasoning: Annotated[Literal["on", "off", "auto"], Also("-rea")] = "auto"
     """Whether the model reasons before it answers. `auto` leaves that to the chat template. A
     request can override this."""
-    reasoning_format: Annotated[
-        Literal["auto", "deepseek", "deepseek-legacy", "none"], Also(env="LLAMA_ARG_THINK")
-    ] = "auto"
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = "auto"
     """Where the model's reasoning is returned. `auto` and `deepseek` put it in `reasoning_content`.
     `none` leaves it in `content`, with the model's own markers. `deepseek-legacy` puts it in both,
     with `<think>` tags in `content`."""
-    reasoning_budget: Annotated[int, Also(env="LLAMA_ARG_THINK_BUDGET"), Field(ge=-1)] = -1
+    reasoning_budget: Annotated[int, Field(ge=-1)] = -1
     """End the model's reasoning after this many tokens. -1 means no limit."""
-    reasoning_budget_message: Annotated[str, Also(env="LLAMA_ARG_THINK_BUDGET_MESSAGE")] = ""
+    reasoning_budget_message: str = ""
     """Text to append to the reasoning when `--reasoning-budget` cuts it short."""

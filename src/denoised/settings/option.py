@@ -9,11 +9,10 @@ from pydantic.fields import FieldInfo
 
 @dataclass(frozen=True)
 class Also:
-    """An option's other flags, and its llama-server variable."""
+    """An option's other flags."""
 
     flags: str = ""
     off: str = ""  # flags that turn a switch off
-    env: str = ""  # llama-server's variable
     metavar: str | None = None
     only: bool = False  # the option has no flag but these
 

@@ -21,13 +21,14 @@ def is_loopback(host: str) -> bool:
 class HttpOptions(Options):
     """HTTP"""
 
-    host: Annotated[str, Also(env="LLAMA_ARG_HOST")] = "127.0.0.1"
+    host: str = "127.0.0.1"
     """The address to listen on."""
-    port: Annotated[int, Also(env="LLAMA_ARG_PORT"), Field(ge=0, le=65535)] = 8081
+    default_host: str | None = None
+    """The address to listen on if `--host` is not given. The server then refuses to start without
+    an API key. The Docker images set this to `0.0.0.0`."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8081
     """The port to listen on. 0 takes any free one."""
-    api_prefix: Annotated[
-        str, Also(env="LLAMA_ARG_API_PREFIX", metavar="/PATH"), Field(pattern=r"^(/[\w.~-]+)*/?$")
-    ] = ""
+    api_prefix: Annotated[str, Also(metavar="/PATH"), Field(pattern=r"^(/[\w.~-]+)*/?$")] = ""
     """Also serve every route under this URL prefix."""
     http_worker_threads: Annotated[int, Also("--threads-http"), Field(ge=0, le=1024)] = 0
     """The number of threads for tokenising and other blocking work. 0 uses 4 threads."""
@@ -48,9 +49,9 @@ class HttpOptions(Options):
     in front of the server."""
     drain_timeout: Annotated[float, Field(ge=0)] = 30
     """Seconds that running requests get to finish after SIGTERM or Ctrl-C."""
-    ssl_cert_file: Annotated[Path | None, Also(env="LLAMA_ARG_SSL_CERT_FILE")] = None
+    ssl_cert_file: Path | None = None
     """Serve HTTPS with this PEM certificate."""
-    ssl_key_file: Annotated[Path | None, Also(env="LLAMA_ARG_SSL_KEY_FILE")] = None
+    ssl_key_file: Path | None = None
     """The private key for `--ssl-cert-file`. It is not needed if that file also holds the key."""
 
     @property
@@ -61,14 +62,14 @@ class HttpOptions(Options):
 class AccessOptions(Options):
     """Access"""
 
-    api_key: Annotated[list[str], Also(env="LLAMA_API_KEY", metavar="KEY,..."), LISTED] = Field(
+    api_key: Annotated[list[str], Also(metavar="KEY,..."), LISTED] = Field(
         default_factory=list, repr=False
     )
     """Require clients to send one of these API keys. Other users of this machine can see command
     lines, so prefer `--api-key-file`."""
-    api_key_file: Annotated[Path | None, Also(env="LLAMA_ARG_API_KEY_FILE")] = None
+    api_key_file: Path | None = None
     """Read API keys from this file, one per line. A key may be followed by a space and a label,
-    which identifies it in audit records."""
+    which identifies it in audit records. SIGHUP reads the file again."""
     cors_origin: Annotated[list[str], Also("--cors-origins", metavar="URL,..."), LISTED] = Field(
         default_factory=list
     )
@@ -76,8 +77,8 @@ class AccessOptions(Options):
     allowed_host: Annotated[list[str], Also(metavar="NAME,..."), LISTED] = Field(
         default_factory=list
     )
-    """Extra names to accept in the Host header when the server listens on a loopback address, such
-    as the name of a reverse proxy."""
+    """The names of reverse proxies. A server on a loopback address accepts them in the Host header,
+    besides `localhost`."""
     public_metrics: bool = False
     """Allow `/metrics` to be read without an API key."""
     metrics: bool = True

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from denoised.errors import StartupError
-from denoised.settings import Settings
-from denoised.settings.flags import flag, flags
-from denoised.settings.option import Options, spellings
+from denoised.settings import Settings, llama_server
+from denoised.settings.flags import flag, flags, is_switch
+from denoised.settings.option import Options
 from denoised.settings.text_files import read_text
 
 _PREFIX = "DENOISED_"
@@ -92,11 +92,13 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 def _from_environment(environment: Mapping[str, str]) -> Source:
     given = {variable: value for variable, value in environment.items() if value}
-    source: Source = {
-        name: (given[variable], variable)
-        for name, field in Settings.model_fields.items()
-        if (variable := spellings(field).env) in given
-    }
+    source: Source = {}
+    ours = {flag(spelling): name for spelling, name in _NAMES.items()}
+    for variable, own_flag, value in llama_server.variables(given, ours):
+        name = ours[own_flag]
+        if is_switch(Settings.model_fields[name]):
+            value = {"enabled": "on", "disabled": "off"}.get(value, value)
+        source[name] = value, variable
     names = {_PREFIX + spelling.upper(): name for spelling, name in _NAMES.items()}
     for variable, value in given.items():
         if variable.startswith(_PREFIX) and not _INJECTED.match(f"{variable}={value}"):

@@ -1,4 +1,4 @@
-"""Reads a file that a user wrote, in any UTF encoding and with any line ends."""
+"""Reads a file that a user wrote, in any UTF encoding or Windows-1252, with any line ends."""
 
 import json
 from pathlib import Path
@@ -14,5 +14,10 @@ def read_text(path: Path, named_by: str) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeError:
-        raise StartupError(f"cannot read {named_by} {path}: save it as UTF-8") from None
+        from charset_normalizer import from_bytes  # late, as --help needs this module
+
+        # Valid UTF-8 must not get here: the library takes a short "1→2" for Windows-1252.
+        if not (western := from_bytes(data, cp_isolation=["cp1252"]).best()):
+            raise StartupError(f"cannot read {named_by} {path}: save it as UTF-8") from None
+        text = str(western)
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -119,5 +119,5 @@ def _usage(accounting: MemoryAccounting) -> float:
     gate = accounting.gate
     shares = [gate.reserved[name] / size for name, size in gate.rules.budget.items() if size]
     if gate.rules.pool_size:
-        shares.append(1 - len(gate.free_contexts) / gate.rules.pool_size)
+        shares.append(1 - gate.free_contexts / gate.rules.pool_size)
     return max(shares, default=0.0)

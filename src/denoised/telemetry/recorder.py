@@ -64,7 +64,8 @@ class Recorder:
         """Writes a request's closing record. Later calls for it do nothing."""
         if not self._open.pop(trace.id, None):
             return
-        trace.closed_at, trace.error = time.monotonic(), error.message if error else ""
+        trace.closed_at = trace.closed_at or time.monotonic()
+        trace.error = error.message if error else ""
         _count_tokens(self.metrics, trace)
         _count(self.metrics, trace, error)
         if error:

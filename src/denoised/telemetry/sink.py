@@ -6,7 +6,12 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import structlog
+
+from denoised import system
 from denoised.errors import StartupError
+
+log = structlog.get_logger()
 
 _STDERR = 2
 _BACKLOG_BYTES = 8 << 20
@@ -28,6 +33,7 @@ class LineSink:
         self._lock = threading.Lock()
         self._backlog = 0
         self._reopen_wanted = False
+        self._is_failing = False
         self.lost_records = 0
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -68,8 +74,17 @@ class LineSink:
             while data:
                 count = os.write(self._descriptor, data)
                 self._torn, data = data[count - 1 : count] != b"\n", data[count:]
-        except OSError:
+        except OSError as error:
+            if self._path and not self._is_failing:
+                reason = system.reason(error)
+                log.error(
+                    f"cannot write --audit-log {self._path}: {reason}; records are being lost"
+                )
+            self._is_failing = True
             return False
+        if self._path and self._is_failing:
+            log.warning(f"{self._path} is written again; {self.lost_records} records were lost")
+        self._is_failing = False
         return True
 
     def _follow_rotation(self) -> None:

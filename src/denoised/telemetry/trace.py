@@ -51,6 +51,8 @@ class ChoiceTrace:
     size: Size
     ticket: Ticket
     stats: StepStats = field(default_factory=StepStats)
+    max_tokens: int = 0  # none for a request that only reads its prompt
+    slot: int | None = None  # of its warm context, as the engine reports it
     cached_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
@@ -111,14 +113,9 @@ class Trace:
 
     @property
     def blocks_requested(self) -> int:
-        limit = self.choices[0].size.max_tokens
-        return -(-limit // (self.facts.canvas_length or limit))
-
-    @property
-    def canvas_tokens(self) -> int:
-        """Slots that were denoised, padding included."""
-        canvas = self.facts.canvas_length
-        return sum(c.stats.blocks * canvas or c.size.max_tokens for c in self.choices)
+        """Canvases. For any other model the whole reply is one."""
+        limit = self.choices[0].max_tokens
+        return -(-limit // (self.facts.canvas_length or limit or 1))
 
     @property
     def stats(self) -> StepStats:

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from denoised.api.dialects.choices import ChoicesWriter
+from denoised.api.dialects.content import newest_user_message, refuse_unreadable
 from denoised.api.dialects.dialect import (
     Frame,
     Json,
@@ -17,11 +18,19 @@ from denoised.api.dialects.dialect import (
     text_in,
 )
 from denoised.api.dialects.fields import ChoicesBody, TopCount
-from denoised.api.dialects.messages import Conversation, Effort, Message, Tool, require_content
+from denoised.api.dialects.messages import (
+    MEDIA_FIELDS,
+    Conversation,
+    Effort,
+    Message,
+    Tool,
+    require_content,
+)
 from denoised.api.http.bodies import Items
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import Text, Thought
 from denoised.chat.prompts import Chat
+from denoised.errors import InvalidRequest
 from denoised.serving.events import Event, Part
 from denoised.serving.request import Request
 
@@ -31,6 +40,18 @@ class ChatPromptBody(Conversation):
     tools: Items[Tool] = Field(default_factory=list)
     reasoning_effort: Effort | None = None
     """`none` turns thinking off, and any other value turns it on."""
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _newest_is_readable(cls, messages: Any) -> Any:
+        if not (isinstance(messages, list) and all(isinstance(each, dict) for each in messages)):
+            return messages
+        if (index := newest_user_message([each.get("role") for each in messages])) is not None:
+            refuse_unreadable(messages[index].get("content"), f"messages[{index}].content")
+            for name in filter(messages[index].get, MEDIA_FIELDS):
+                param = f"messages[{index}].{name}"
+                raise InvalidRequest(f"{param}: this model reads text only", param=param)
+        return messages
 
     def to_chat(self) -> Chat:
         require_content(self.messages)

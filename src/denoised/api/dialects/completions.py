@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
@@ -33,10 +33,6 @@ _PROMPT_FORMS = str | list[int] | list[str | list[int]]
 
 
 class CompletionBody(ChoicesBody):
-    unsupported: ClassVar[dict[str, str]] = {
-        name: reason for name, reason in ChoicesBody.unsupported.items() if name != "suffix"
-    }
-
     prompt: Annotated[list[Any], PlainValidator(_as_prompts, json_schema_input_type=_PROMPT_FORMS)]
     """Markers in it count as markers."""
     suffix: str = ""
@@ -48,20 +44,30 @@ class CompletionBody(ChoicesBody):
     """Return log-probabilities, with this many alternatives."""
     best_of: int | None = None
     """Only the value of `n` is accepted."""
+    add_special_tokens: bool = True
+    """Start a text with the model's BOS token, if it takes one."""
+    skip_special_tokens: bool = True
+    """False leaves the thinking and the special tokens in the reply's text."""
 
     def to_request(self) -> Request:
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of: this server cannot rank choices", param="best_of")
         prompts: list[Prompt] = self.prompt
         request = self.request_for(prompts, top_logprobs=self.logprobs, echo=self.echo)
-        if self.suffix and request.constraints:
+        if self.suffix and (request.constraints or request.bad_words):
             raise InvalidRequest("suffix: the middle cannot be constrained too", param="suffix")
         if self.suffix:
             self.refuse_lengths("the middle ends where the suffix fits")
         for name in ("suffix", "diffusing"):
             if request.scores_prompt and getattr(self, name):
                 raise InvalidRequest(f"{name}: not with logprobs of the prompt", param=name)
-        return replace(request, suffix=self.suffix, echo_only=self.echo and self.output_limit == 0)
+        return replace(
+            request,
+            suffix=self.suffix,
+            prompt_only=self.echo and self.output_limit == 0,
+            adds_bos=self.add_special_tokens,
+            raw=not self.skip_special_tokens,
+        )
 
 
 class CompletionWriter(ChoicesWriter):
@@ -89,8 +95,8 @@ class CompletionWriter(ChoicesWriter):
             for each in part.logprobs if self.request.echo else logprobs_in([part]):
                 logprobs.append(each)
                 offsets.append(self._offsets[part.choice])
-                # A character counts at its first byte.
-                self._offsets[part.choice] += sum(byte & 0xC0 != 0x80 for byte in each.token)
+                if each.is_text:  # a character counts at its first byte
+                    self._offsets[part.choice] += sum(byte & 0xC0 != 0x80 for byte in each.token)
         found = {
             "tokens": Mapped(lambda each: spelled(each.token), logprobs),
             "token_logprobs": Mapped(lambda e: e.logprob if e.is_scored else None, logprobs),

@@ -80,7 +80,6 @@ class ConstraintFields(RequestModel):
 class StructuredOutputs(ConstraintFields):
     json_schema: Schema | None = _either("json")
     json_object: bool = False
-    structural_tag: None = None
 
 
 class Constrained(ConstraintFields):
@@ -92,10 +91,13 @@ class Constrained(ConstraintFields):
     def _empty_is_absent(cls, data: dict[str, Any]) -> dict[str, Any]:
         """Clients of llama.cpp send `"grammar": ""` with every request."""
         ours = {*Constrained.model_fields, "json"}
+        # An empty list of choices is a mistake, as no answer could be one of them.
         return {
             name: value
             for name, value in data.items()
-            if name.removeprefix("guided_") not in ours or value not in (False, "", [])
+            if name.removeprefix("guided_") not in ours
+            or value not in (False, "", [])
+            or (name.endswith("choice") and value == [])
         }
 
     def format_constraints(self) -> list[Constraint]:

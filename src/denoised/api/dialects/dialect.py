@@ -17,7 +17,7 @@ from denoised.serving.request import Request
 Json = dict[str, Any]
 
 # ASCII only: some clients split lines at U+2028 and its like.
-_ASCII = json.JSONEncoder(separators=(",", ":"))
+_ASCII = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 _OF_PROMPT = Scored(of_prompt=True)
 
 

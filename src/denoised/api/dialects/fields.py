@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AliasChoices,
     BeforeValidator,
     Field,
     PlainValidator,
+    StrictInt,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -17,37 +18,38 @@ from pydantic import (
 from denoised.admission.sizing import Allocation
 from denoised.api.dialects.constraints import Constrained, Format
 from denoised.api.http.bodies import Items, RequestModel
+from denoised.api.known_fields import check_fields
 from denoised.chat.parser import ParseOptions
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint, Constraints
 from denoised.serving.request import Prompt, Request
 from denoised.settings.decoding import MOST_TOKENS, DecodingOptions, RepetitionPenalty
+from denoised.steps import NEVER
 
 TokenCount = Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]
 TopCount = Annotated[int | None, Field(ge=0, le=20)]
 Stops = Items[Annotated[str, Field(max_length=1024)]]
+TokenIds = Annotated[Items[StrictInt], Field(max_length=4096)]
+Words = Annotated[
+    Items[Annotated[str, Field(max_length=128, pattern=r"[^ ]")]], Field(max_length=256)
+]
 
 _MOST_BIASES = 4096
 _NO_TOOLS = Constraints(None, {})
-# Features of other servers that we lack. To ignore one would give a wrong reply in silence.
-_UNSUPPORTED = {
-    **dict.fromkeys(("functions", "function_call"), "use `tools` and `tool_choice`"),
-    "audio": "this model writes text only",
-    "chat_template": "a template is never taken from a request",
-    "suffix": "only the routes for completions fill in the middle",
-    "web_search_options": "this server cannot search",
-}
 
 
 def _biases(given: Any) -> dict[int, float]:
     """Its keys are the user's text, so no error may quote them."""
     try:
-        biases = {int(token): float(bias) for token, bias in dict(given).items()}
+        pairs = {int(token): bias for token, bias in dict(given).items()}
+        numbers = {token: float(bias) for token, bias in pairs.items() if type(bias) is not bool}
     except (TypeError, ValueError, OverflowError):
         raise ValueError("Input should map token ids to numbers") from None
-    if len(biases) > _MOST_BIASES or not all(abs(bias) <= 100 for bias in biases.values()):
+    if any(bias is True for bias in pairs.values()):
+        raise ValueError("a bias is a number, or false to ban the token")
+    if len(pairs) > _MOST_BIASES or not all(abs(bias) <= 100 for bias in numbers.values()):
         raise ValueError(f"it holds up to {_MOST_BIASES} biases, from -100 to 100")
-    return biases
+    return dict.fromkeys(pairs, NEVER) | numbers
 
 
 def _one_or_many(value: Any) -> Any:
@@ -66,19 +68,17 @@ class StreamOptions(RequestModel):
 class RequestBody(RequestModel):
     """A body that asks the engine for work."""
 
-    unsupported: ClassVar[dict[str, str]]
-
     model: str | None = None
     """Any name is accepted: the server has one model."""
     request_timeout: Annotated[float, Field(ge=0, le=1e9)] = 0
     """Seconds after which an unfinished request ends with a 504. The server's own limit holds."""
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    """Requests share cached prompts only if they have the same salt."""
 
     @model_validator(mode="before")
     @classmethod
-    def _nothing_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name, reason in cls.unsupported.items():
-            if data.get(name) not in (None, False, "", [], "none"):
-                raise InvalidRequest(f"{name}: {reason}", param=name)
+    def _nothing_is_ignored(cls, data: dict[str, Any]) -> dict[str, Any]:
+        check_fields(data, cls)
         return data
 
     @abstractmethod
@@ -87,8 +87,6 @@ class RequestBody(RequestModel):
 
 class GenerationBody(RequestBody, Constrained, DecodingOptions):
     """The fields of every generating route."""
-
-    unsupported: ClassVar[dict[str, str]] = _UNSUPPORTED
 
     max_completion_tokens: TokenCount = None
     """The output limit. It is lowered to what fits the context."""
@@ -99,8 +97,24 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
         BeforeValidator(_one_or_many, json_schema_input_type=str | list[str]),
     ] = Field(default_factory=list)
     """The answer ends before the first of these texts."""
+    stop_token_ids: TokenIds = Field(default_factory=list)
+    """The reply ends before the first of these tokens."""
+    include_stop_str_in_output: bool = False
+    """The answer ends with the stop text or the stop token."""
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
+    """The model writes only these tokens."""
+    bad_words: Words = Field(default_factory=list)
+    """The model writes no token that would complete one of these."""
+    include_reasoning: bool = True
+    """False leaves the thinking out of the reply."""
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = None
+    """It overrides `--reasoning-format`."""
+    reasoning_budget_message: Annotated[str, Field(max_length=4096)] | None = None
+    """It overrides `--reasoning-budget-message`."""
     repetition_penalty: RepetitionPenalty = named("repetition_penalty", "repeat_penalty")
-    thinking_budget_tokens: TokenCount = named("thinking_budget_tokens", "thinking_token_budget")
+    thinking_budget_tokens: TokenCount = named(
+        "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"
+    )
     """A thought is ended after this many tokens. It cannot lengthen `--reasoning-budget`."""
     logit_bias: Annotated[
         dict[int, float], PlainValidator(_biases, json_schema_input_type=dict[str, float])
@@ -135,7 +149,10 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def refuse_lengths(self, reason: str) -> None:
-        for name in ("min_tokens", "ignore_eos"):
+        self._refuse(("min_tokens", "ignore_eos"), reason)
+
+    def _refuse(self, names: tuple[str, ...], reason: str) -> None:
+        for name in names:
             if getattr(self, name):
                 raise InvalidRequest(f"{name}: {reason}", param=name)
 
@@ -150,6 +167,9 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
         constraints = replace(tools, answer=self.answer_constraint())
         if constraints.binds:
             self.refuse_lengths("a constrained reply ends where its constraint does")
+            self._refuse(("allowed_token_ids", "bad_words"), "a constraint could override it")
+        if self.allowed_token_ids:
+            self._refuse(("bad_words",), "leave their tokens out of allowed_token_ids instead")
         budget = self.thinking_budget_tokens
         sizes = self.n_ctx, self.processing_tokens, self.n_batch, self.n_ubatch
         n_ctx, processing, n_batch, n_ubatch = map(_positive, sizes)
@@ -170,7 +190,15 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
                 [stop for stop in self.stop if stop],
                 "none" if not tools.tools else "many" if tools.many_calls else "one",
                 verbatim=constraints.answer is not None,
+                stop_tokens=frozenset(self.stop_token_ids),
+                includes_stop=self.include_stop_str_in_output,
             ),
+            thinking_budget_message=self.reasoning_budget_message,
+            reasoning_format=self.reasoning_format,
+            hides_thoughts=not self.include_reasoning,
+            allowed_tokens=self.allowed_token_ids or (),
+            bad_words=self.bad_words,
+            cache_salt=self.cache_salt,
             stream=self.stream,
             timeout=self.request_timeout,
             chunk_chars=_positive(self.stream_chunk_chars),
@@ -179,7 +207,7 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
 
 
 class ChoicesBody(GenerationBody):
-    n: Annotated[int, Field(ge=1)] = 1
+    n: int = Field(1, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
     """Choices for each prompt. Each is admitted on its own, and choice i has the seed plus i."""
     stream_options: StreamOptions | None = None
     response_format: Format | None = None

@@ -42,7 +42,7 @@ class InfillBody(_Fields, ChoicesBody):
     def to_request(self) -> Request:
         files = [f"{each.filename}\n{each.text}\n\n".lstrip("\n") for each in self.input_extra]
         request = self.request_for(["".join([*files, self.input_prefix, self.prompt])])
-        if request.constraints:
+        if request.constraints or request.bad_words:
             raise InvalidRequest(
                 "input_suffix: the middle cannot be constrained", param="input_suffix"
             )

@@ -6,8 +6,17 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import structlog
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic.json_schema import SkipJsonSchema
 
+from denoised.api.dialects.content import Content, system_text_of, text_of
 from denoised.api.http.bodies import Items, JsonBudget, RequestModel
 from denoised.api.http.json_text import read_json
 from denoised.chat.calls import NAME_CHARACTER
@@ -22,34 +31,9 @@ _HOSTED = re.compile(
     "web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|computer|"
     "mcp|custom|local_shell|shell|bash|text_editor|memory|apply_patch|tool_search"
 )
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_OTHER_PARTS = (
-    "image_url",
-    "input_image",
-    "image",
-    "input_audio",
-    "audio",
-    "file",
-    "document",
-    "input_file",
-    "video_url",
-)
 _MOST_VARIABLES, _LONGEST_VARIABLE = 16, 256
-
-
-def _text_of(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    kind = str(part.get("type", "text")) if isinstance(part, dict) else ""
-    if kind in _OTHER_PARTS:
-        raise ValueError(f"this model reads text only, and a part has the type {kind}")
-    if kind not in _TEXT_PARTS or not isinstance(text := part.get(_TEXT_PARTS[kind]), str):
-        raise ValueError('each part must be like {"type": "text", "text": "..."}')
-    return text
-
-
-def _as_text(content: Any) -> Any:
-    return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+# The fields of a message that hold media beside its content, and the type of part that each is.
+MEDIA_FIELDS = {"images": "image", "audio": "audio"}
 
 
 def _as_object(arguments: Any, info: ValidationInfo) -> Any:
@@ -95,9 +79,6 @@ def _tool_choice(choice: Any) -> Any:
     raise ValueError("Input should be auto, none, required, or a function with a name")
 
 
-Content = Annotated[
-    str, BeforeValidator(_as_text, json_schema_input_type=str | list[dict[str, Any]])
-]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_as_object, json_schema_input_type=str)]
 Variables = Annotated[dict[str, Any], AfterValidator(_plain_variables)]
 ToolChoice = Annotated[
@@ -138,9 +119,30 @@ class Message(RequestModel):
     )
     tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
+    was_billing_line: SkipJsonSchema[bool] = Field(default=False, exclude=True)  # and nothing else
+
+    @model_validator(mode="before")
+    @classmethod
+    def _all_in_content(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if data.get("function_call"):
+            raise ValueError("its function_call belongs in `tool_calls`")
+        fields = data | {"was_billing_line": False}
+        if data.get("refusal") and not data.get("content"):
+            fields["content"] = data["refusal"]
+        if media := [{"type": kind} for key, kind in MEDIA_FIELDS.items() if data.get(key)]:
+            text = text_of(fields.get("content"))
+            fields["content"] = [text, *media] if text else media
+        if data.get("role") in ("system", "developer") and (content := fields.get("content")):
+            fields["content"] = system_text_of(content)
+            fields["was_billing_line"] = bool(text_of(content)) and not fields["content"]
+        return fields
 
     def for_template(self) -> dict[str, Any]:
-        fields = self.model_dump(exclude_none=True)
+        fields = self.model_dump(exclude_none=True, exclude={"tool_calls"})
+        # One by one: a single call into pydantic would hold the GIL for them all.
+        fields["tool_calls"] = [call.model_dump() for call in self.tool_calls or ()]
         return {key: value for key, value in fields.items() if value or key == "content"}
 
 
@@ -174,9 +176,8 @@ class Conversation(RequestModel):
         elif self.add_generation_prompt is False:
             variables["add_generation_prompt"] = False
         must_call = tuple(calls.tools) if calls.must_call else ()
-        return Chat(
-            [each.for_template() for each in messages], tools, variables, must_call, continues
-        )
+        shown_messages = [each.for_template() for each in messages if not each.was_billing_line]
+        return Chat(shown_messages or [last.for_template()], tools, variables, must_call, continues)
 
     def calls(self, functions: Sequence[Function]) -> Constraints:
         if self.tool_choice == "none":
@@ -202,7 +203,12 @@ def require_content(messages: Sequence[Message]) -> None:
             raise InvalidRequest(f"{param}: Field required", param=param)
 
 
-def log_left_out(kinds: Iterable[str]) -> None:
-    """Only names that we know are logged, as a tool's type is the user's text."""
-    if names := {known[0] if (known := _HOSTED.match(kind)) else "other" for kind in kinds}:
-        log.info(f"left out tools that this server cannot run: {', '.join(sorted(names))}")
+def leave_out_tools(kinds: Iterable[str], *, is_any_left: bool) -> None:
+    """Takes the types of the hosted tools. Only names that we know are shown, not user text."""
+    names = {known[0] if (known := _HOSTED.match(kind)) else "other" for kind in kinds}
+    listed = ", ".join(sorted(names))
+    if names and not is_any_left:  # the client would take what the model invents for their results
+        message = f"tools: this server can run none of these ({listed}); give functions instead"
+        raise InvalidRequest(message, param="tools")
+    if names:
+        log.info(f"left out tools that this server cannot run: {listed}")

@@ -3,7 +3,7 @@
 import json
 import time
 import uuid
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -51,12 +51,6 @@ class QuestionFields(RequestModel):
 
 
 class DecisionBody(RequestBody):
-    unsupported: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(("assets", "images", "audio", "videos"), "this model reads text only"),
-        "stream": "a decision comes whole",
-        "read_kwargs": "this server has one way to read a decision",
-    }
-
     state: Any
     """What the questions are about: a text, or any JSON."""
     questions: Annotated[dict[str, Any], Field(min_length=1)]
@@ -86,6 +80,7 @@ class DecisionBody(RequestBody):
             stream=False,
             chunk_chars=0,
             timeout=self.request_timeout,
+            cache_salt=self.cache_salt,
             decision=Decision(
                 state, questions, instructions, self.joint, self.chat_template_kwargs
             ),
@@ -156,4 +151,18 @@ def _answer(question: Question, criteria: Any, scores: OptionScores) -> Json:
     else:
         answer["score"] = sum(int(level) * chance for level, chance in chances.items())
         answer["legend"] = dict(zip(chances, criteria, strict=True))
-    return answer | {"probabilities": chances, "confidence": chances[best] * scores.label_mass}
+    confidence = _confidence(question.kind, scores.probabilities)
+    return answer | {"probabilities": chances, "confidence": confidence}
+
+
+def _confidence(kind: str, chances: list[float]) -> float:
+    """TypeSafe's measures: 1 for certainty, and 0 where all options are equally likely."""
+    count, highest = len(chances), max(chances)
+    if count == 1:
+        return 1.0
+    if kind != "score":
+        return min(max((count * highest - 1) / (count - 1), 0.0), 1.0)
+    likeliest = chances.index(highest)
+    spread = sum(chance * abs(level - likeliest) for level, chance in enumerate(chances))
+    even_spread = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
+    return max(1 - spread / even_spread, 0.0)

@@ -2,9 +2,9 @@
 
 import sys
 from array import array
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from pydantic import StrictInt
+from pydantic import StrictInt, model_validator
 
 from denoised.api.dialects.anthropic.body import MessagesBody
 from denoised.api.dialects.chat import ChatPromptBody
@@ -13,6 +13,7 @@ from denoised.api.dialects.fields import GenerationBody
 from denoised.api.dialects.responses.body import ResponsesBody
 from denoised.api.http.bodies import Items, RequestModel, within
 from denoised.api.http.replies import Joined, Mapped
+from denoised.api.known_fields import check_fields
 from denoised.chat.effort import windows
 from denoised.serving.model import Model
 from denoised.settings import Settings
@@ -55,6 +56,12 @@ class DetokenizeBody(RequestModel):
 
 class ApplyTemplateBody(ChatPromptBody):
     param: ClassVar[str] = "messages"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_is_ignored(cls, data: dict[str, Any]) -> dict[str, Any]:
+        check_fields(data, cls, generates=False)
+        return data
 
     def answer(self, model: Model, settings: Settings) -> Answer:
         parts = model.render(self.to_chat())

@@ -1,7 +1,5 @@
 """Who may ask. Every path is closed unless it is named here."""
 
-import hashlib
-import hmac
 from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -10,40 +8,14 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from denoised.api.errors import error_response
-from denoised.errors import Forbidden, RequestError, StartupError, Unauthorized
+from denoised.api.http.keys import Keys
+from denoised.errors import Forbidden, RequestError, Unauthorized
 from denoised.settings import Settings
 from denoised.settings.server import is_loopback
-from denoised.settings.text_files import read_text
 from denoised.telemetry.trace import Key
 
-
-class Keys:
-    def __init__(self, settings: Settings) -> None:
-        entries = [(key, "") for key in settings.api_key]
-        if path := settings.api_key_file:
-            lines = [line.strip() for line in read_text(path, "--api-key-file").splitlines()]
-            found = [line.split(None, 1) for line in lines if line and not line.startswith("#")]
-            if not found:
-                raise StartupError(f"--api-key-file {path} holds no key; write one on each line")
-            entries += [(key, "".join(label)[:64]) for key, *label in found]
-        if "api_key" in settings.model_fields_set and not settings.api_key:
-            raise StartupError("--api-key is empty; give a key, or leave the option out")
-        digests = [(_digest(key.encode()), label) for key, label in entries]
-        self._keys = [Key(label or f"sha256:{each[:8]}", each) for each, label in digests]
-
-    @property
-    def required(self) -> bool:
-        return bool(self._keys)
-
-    def find(self, offered: bytes) -> Key | None:
-        """Returns the matching key, if any. The comparison takes constant time."""
-        digest = _digest(offered)
-        matches = [key for key in self._keys if hmac.compare_digest(key.digest, digest)]
-        return matches[-1] if matches else None
-
-
-def _digest(key: bytes) -> str:
-    return hashlib.sha256(key).hexdigest()
+# The playground sends this. Another site's page cannot, as its browser would first ask our leave.
+_PLAYGROUND_HEADER = "x-denoised-playground"
 
 
 class Access:
@@ -58,6 +30,7 @@ class Access:
         self._app = app
         self._settings = settings
         self._keys = keys
+        self._page = page
         self._refused = refused
         self._open = {
             "/health",
@@ -73,7 +46,9 @@ class Access:
         try:
             headers = Headers(scope=scope)
             if self._settings.on_loopback:
-                self._check_browser(headers)
+                self._check_host(headers)
+            if scope["path"] not in self._page:  # a browser cannot add a header to fetch those
+                self._check_origin(headers)
             # The path comes from the scope, never from a URL that the Host header helps to build.
             if self._keys.required and scope["path"] not in self._open:
                 scope["api_key"] = self._identify(headers)
@@ -82,23 +57,34 @@ class Access:
             return await error_response(scope, error)(scope, receive, send)
         return await self._app(scope, receive, send)
 
-    def _check_browser(self, headers: Headers) -> None:
-        """Keeps other sites' pages off a loopback server: DNS rebinding, and cross-site posts."""
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
+    def _check_host(self, headers: Headers) -> None:
+        """Prevents DNS rebinding, by which another site's page would become one of our origin."""
         name = ""
         with suppress(ValueError):
-            name = urlsplit(f"//{host}").hostname or ""
+            name = urlsplit(f"//{headers.get('host', 'localhost')}").hostname or ""
         if not is_loopback(name) and name not in map(str.lower, self._settings.allowed_host):
             raise Forbidden("this server does not answer to that Host; see --allowed-host")
-        allowed = {f"http://{host}", f"https://{host}", *self._settings.cors_origin}
-        if origin is not None and origin not in allowed and "*" not in allowed:
-            raise Forbidden(
-                "this server does not answer to pages of that Origin; see --cors-origin"
-            )
+
+    def _check_origin(self, headers: Headers) -> None:
+        origin, named = headers.get("origin"), self._settings.cors_origin
+        if origin is None or origin in named or "*" in named or _is_own(origin, headers):
+            return
+        raise Forbidden("this server does not answer to pages of that Origin; see --cors-origin")
 
     def _identify(self, headers: Headers) -> Key:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        if key := self._keys.find(offered.strip().encode("latin-1")):
-            return key
+        """Clients send both headers when they have a token of their own, as for a proxy."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token if scheme.lower() == "bearer" else ""
+        for offered in (bearer, headers.get("x-api-key", "")):
+            if key := self._keys.find(offered.strip().encode("latin-1")):
+                return key
         raise Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY'")
+
+
+def _is_own(origin: str, headers: Headers) -> bool:
+    """Whether the page came from this server. A proxy may have rewritten the Host header."""
+    if headers.get("sec-fetch-site") == "same-origin" or _PLAYGROUND_HEADER in headers:
+        return True
+    hosts = [headers.get("host", ""), *headers.get("x-forwarded-host", "").split(",")]
+    own = {f"{scheme}://{host.strip()}".lower() for scheme in ("http", "https") for host in hosts}
+    return origin.lower() in own

@@ -1,6 +1,7 @@
 """From the bytes of a request to a validated body, whatever its Content-Type says."""
 
 import codecs
+import math
 from collections.abc import Collection
 from typing import Annotated, Any, TypeVar
 
@@ -9,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from denoised.api.http.json_text import read_json, shape_of
 from denoised.api.http.misspellings import warn_of_misspellings
+from denoised.api.known_fields import declared_names
 from denoised.errors import InvalidRequest, LimitExceeded
 from denoised.settings import Settings
 from denoised.settings.flags import flag
@@ -89,7 +91,22 @@ def parse_body(raw: bytes, shape: type[Body], json_budget: JsonBudget) -> Body:
         if isinstance(items, list | dict) and not (key == "prompt" and is_tokens(items)):
             within(json_budget.settings, _LISTS[key], len(items), key)
     warn_of_misspellings(data, shape)
+    for key in declared_names(shape) & data.keys():
+        if _has_infinity(data[key]):
+            raise InvalidRequest(f"{key}: a number in it is too large to be finite", param=key)
     return validated(shape, data, json_budget=json_budget)
+
+
+def _has_infinity(value: Any) -> bool:
+    """JSON has no infinity, but 1e999 is parsed as one."""
+    values = [value]
+    while values:
+        value = values.pop()
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, float) and math.isinf(value):
+            return True
+    return False
 
 
 def validated(

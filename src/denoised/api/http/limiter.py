@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 _SMALL = 64 << 10
 # Bodies that take more than this are worked on one at a time, as the work makes copies.
 _LARGE = 16 * MIB
+_NEVER = 1 << 30
 
 
 class UntilSent:
@@ -43,6 +44,7 @@ class BodyLimiter:
         self.workers = workers
         self._limit = max(settings.max_intake_mb, settings.max_body_mb) * MIB
         self._held = self._uncollected = 0
+        self._gc_thresholds = gc.get_threshold()
 
     def change(self, old: int, new: int) -> None:
         # No body counts for the whole limit, so any is accepted alone, or beside a few small ones.
@@ -55,6 +57,10 @@ class BodyLimiter:
                 retry_after=2,
             )
         self._held = total
+        # A full collection would go through a large body's objects with the GIL held, and stall
+        # the event loop. So it waits for `release`.
+        young, middle, old = self._gc_thresholds
+        gc.set_threshold(young, middle, _NEVER if total > _LARGE else old)
 
     def release(self, size: int) -> None:
         self.change(size, 0)

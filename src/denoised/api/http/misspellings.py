@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import islice
 
 import structlog
-from pydantic import AliasChoices, BaseModel
+from pydantic import BaseModel
+
+from denoised.api.known_fields import FIELDS, declared_names
 
 log = structlog.get_logger()
 
@@ -17,8 +19,9 @@ _warned: set[str] = set()  # by the real field, so that no client can fill the l
 
 
 def warn_of_misspellings(fields: Iterable[str], shape: type[BaseModel]) -> None:
-    known = _names(shape)
-    for name in islice((each for each in fields if each not in known), _MOST_CHECKED):
+    known = declared_names(shape)
+    unknown = (name for name in fields if name not in known and name not in FIELDS)
+    for name in islice(unknown, _MOST_CHECKED):
         is_a_name = re.fullmatch(r"[\w-]{1,40}", name, re.ASCII)
         if is_a_name and (meant := _closest(name, known)) and meant not in _warned:
             _warned.add(meant)
@@ -28,10 +31,3 @@ def warn_of_misspellings(fields: Iterable[str], shape: type[BaseModel]) -> None:
 @lru_cache(1024)
 def _closest(name: str, known: frozenset[str]) -> str | None:
     return next(iter(get_close_matches(name.lower(), known, 1, _LIKENESS)), None)
-
-
-@cache
-def _names(shape: type[BaseModel]) -> frozenset[str]:
-    aliases = (field.validation_alias for field in shape.model_fields.values())
-    others = (name for each in aliases if isinstance(each, AliasChoices) for name in each.choices)
-    return frozenset([*shape.model_fields, *map(str, others), *getattr(shape, "unsupported", ())])

@@ -10,6 +10,7 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 
 from denoised.chat.effort import WINDOW, windows
+from denoised.errors import RequestError, as_request_error
 
 _PLAIN = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _WHOLE_BYTES = 256 << 10  # a reply up to this size has a Content-Length
@@ -32,12 +33,18 @@ class Joined:
     parts: Iterable[str]
 
 
-async def json_response(value: Any) -> Response:
+Ended = Callable[[RequestError | None], None]
+
+
+async def json_response(value: Any, ended: Ended = lambda _: None) -> Response:
+    """Calls `ended` after the last piece, or with a failure that comes too late to be raised."""
     head, rest = bytearray(), paced(json_pieces(value, _PLAIN))
     async for piece in rest:
         head += piece
         if len(head) > _WHOLE_BYTES:
-            return StreamingResponse(_after(bytes(head), rest), media_type="application/json")
+            pieces = _after(bytes(head), rest, ended)
+            return StreamingResponse(pieces, media_type="application/json")
+    ended(None)
     return Response(bytes(head), media_type="application/json")
 
 
@@ -104,7 +111,12 @@ def _is_small(value: Any) -> bool:
     return True
 
 
-async def _after(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def _after(first: bytes, rest: AsyncIterator[bytes], ended: Ended) -> AsyncIterator[bytes]:
     yield first
-    async for piece in rest:
-        yield piece
+    try:
+        async for piece in rest:
+            yield piece
+    except Exception as error:
+        ended(as_request_error(error))  # the client is left with JSON that it cannot parse
+    else:
+        ended(None)

@@ -117,7 +117,8 @@ class Reader:
         files = [self._entries(_lines_of(name)) for name in dict.fromkeys(names)]
         started = [(first, rest) for rest in files if (first := next(rest, None))]
         started.sort(key=lambda each: each[0][0].timestamp)
-        return chain.from_iterable(chain([first], rest) for first, rest in started)
+        entries = chain.from_iterable(chain([first], rest) for first, rest in started)
+        return _without_repeats(entries) if len(started) > 1 else entries
 
     def _entries(self, lines: Iterable[str]) -> Iterator[Entry]:
         for line in lines:
@@ -139,6 +140,15 @@ class Reader:
             return
         is_record = last >= 0 or "[audit]" in line or '{"event"'.startswith(line.strip() or " ")
         self.skipped["damaged" if is_record else "other"] += 1
+
+
+def _without_repeats(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """A server writes each record both to its file and to its stderr."""
+    seen: set[int] = set()
+    for record, line in entries:
+        if (fingerprint := hash(line.strip())) not in seen:
+            seen.add(fingerprint)
+            yield record, line
 
 
 def _lines_of(name: str) -> Iterator[str]:

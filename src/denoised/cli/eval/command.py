@@ -13,7 +13,7 @@ from denoised import __version__
 from denoised.cli.client.replies import BadRequest, Client
 from denoised.cli.client.results import check_outputs, save
 from denoised.cli.client.target import Target, target
-from denoised.cli.eval.grading import check_expected
+from denoised.cli.eval.grading import answer_in, check_expected
 from denoised.cli.eval.journal import Journal, SavedReply, key_of
 from denoised.cli.eval.summary import Outcome, panels, summarise, summary_table
 from denoised.cli.examples import Example, read_examples
@@ -115,7 +115,7 @@ class _Evaluation:
             line=example.line,
             preset=preset,
             ran=reply.preset,
-            reply=reply.answer,
+            reply=answer_in(reply.answer),
             finish_reason=reply.finish_reason,
             tokens=reply.usage["completion_tokens"],
             steps=reply.usage["steps"],

@@ -5,13 +5,26 @@ import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 
+from denoised.chat.syntax import GEMMA
 from denoised.cli.examples import Example
 from denoised.cli.options import Match
 
 _NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)")
+# Thousands as LaTeX groups them, and as the SI does, with a thin space.
+_GROUPING = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\[,;: ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 # Scripts that put no spaces between their words, from Thai on, have no edge of a word to check.
 _WORD = r"[0-9a-z\u00c0-\u0dff]"
 _AROUND = " .!*`'\""
+
+
+def answer_in(reply: str) -> str:
+    """Drops the thought that some servers leave in the text. A prompt may have opened it."""
+    for channel in GEMMA.thoughts:  # they include the <think> tags of other families
+        if channel.close in reply:
+            return reply.partition(channel.close)[2].lstrip("\n")
+        if reply.lstrip().startswith(channel.open):
+            return ""
+    return reply
 
 
 def is_right(reply: str, expected: Iterable[str], match: Match) -> bool:
@@ -42,5 +55,5 @@ def check_expected(example: Example, match: Match) -> None:
 
 def _folded(text: str) -> str:
     """Spreadsheets and models differ in case, spaces, apostrophes and the forms of characters."""
-    text = unicodedata.normalize("NFKC", text).casefold()
+    text = unicodedata.normalize("NFKC", _GROUPING.sub(",", text)).casefold()
     return " ".join(text.replace("\u2019", "'").replace("\u2212", "-").split())

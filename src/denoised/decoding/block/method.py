@@ -63,6 +63,12 @@ class BlockMethod(BlockParams, Method):
             {**self.presets.get(given.get("preset", ""), {}), **given, "top_k": top_k}
         )
 
+    @property
+    def options_in_use(self) -> set[str]:
+        if self.self_speculation:
+            return super().options_in_use - {"block_steps", "confidence_threshold"}
+        return super().options_in_use - {"draft_length"}
+
     def validate(self, step_rows: int) -> None:
         if self.fixed_block_length not in (0, self.block_length):
             raise _refusal(

@@ -11,12 +11,12 @@ class CausalPredictor(Predictor):
         return self._predict(cloze.tokens[:blank], blank)
 
     def score(self, tokens: Ints, first: int) -> list[Segment]:
-        end = min(first + self.task.traits.step_rows, len(tokens))
+        end = min(first + self.task.prefill_rows, len(tokens))
         return self._predict(tokens[: end - 1], first)
 
     def _predict(self, tokens: Ints, first: int) -> list[Segment]:
         """Has an output for each position from `first` to the one after these tokens."""
-        step_rows, known = self.task.traits.step_rows, min(self.keep(tokens), first - 1)
+        step_rows, known = self.task.prefill_rows, min(self.keep(tokens), first - 1)
         # Only a prefill reaches the prompt cache. What lies beyond that can share the last step.
         start = max(known, len(self.task.cacheable))
         start = start if start < first and len(tokens) - start <= step_rows else first - 1
@@ -33,4 +33,4 @@ class BlockPredictor(Predictor):
         tokens = cloze.padded(end := start + length, traits.mask_token)
         known = self.keep(tokens[:start]) // length * length
         step = Segment(tokens[start:], start, end, Attention.BLOCK, blanks[blanks < end] - start)
-        return [*prefill(tokens[:start], known, traits.step_rows, length), step]
+        return [*prefill(tokens[:start], known, self.task.prefill_rows, length), step]

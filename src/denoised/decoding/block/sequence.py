@@ -69,7 +69,7 @@ class TokenSequence:
         unit = 1 if params.causal else params.block_length
         if self._stored < (prompt - params.causal) // unit * unit or end - self._stored > spare:
             tokens = self._tokens_from(0)[:end]
-            yield from prefill(tokens, self._stored, self._task.traits.step_rows, unit)
+            yield from prefill(tokens, self._stored, self._task.prefill_rows, unit)
             self._stored = max(self._stored, end)
 
     def _write_forced(self) -> int:

@@ -79,7 +79,7 @@ class CanvasDecoder:
 
     def _prefill(self) -> Generator[Segment, Output, None]:
         known = np.concatenate([self._task.prompt, np.array(self.reply.tokens, np.int32)])
-        for segment in prefill(known, self._prefilled, self._task.traits.step_rows):
+        for segment in prefill(known, self._prefilled, self._task.prefill_rows):
             self._prefilled = segment.kv_length
             yield segment
 

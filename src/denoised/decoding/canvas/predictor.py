@@ -28,4 +28,4 @@ class CanvasPredictor(Predictor):
         canvas = cloze.padded(end, rng.integers(0, traits.vocabulary_size, end, np.int32))[start:]
         self._written = max(self._written, end)
         step = Segment(canvas, start, end, Attention.CANVAS, cloze.blanks - start)
-        return [*prefill(prompt, known, traits.step_rows), step]
+        return [*prefill(prompt, known, self.task.prefill_rows), step]

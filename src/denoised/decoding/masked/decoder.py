@@ -9,7 +9,7 @@ import numpy as np
 from denoised.decoding.constrained import Matcher, allowed_only
 from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.masked.picking import Picker, Picks
-from denoised.decoding.masked.schedule import Block, blocks, for_batch_size, quota, recomputed
+from denoised.decoding.masked.schedule import Block, blocks, quota, recomputed
 from denoised.decoding.masked.slots import Slots
 from denoised.decoding.method import Setup, every_row
 from denoised.decoding.reply import Draft, TokenLogprobs
@@ -28,7 +28,7 @@ class MaskedDecoder:
         self._params = params
         self._mask = task.traits.mask_token
         self._rng = rng
-        self._constrained, self._batch_size = setup.matcher is not None, setup.batch_size
+        self._constrained = setup.matcher is not None
         self._first_stale = -len(task.prompt)  # the slot from which the cache is out of date
         masks = np.full(task.max_tokens, self._mask, np.int32)
         self._sequence = np.concatenate([task.prompt, masks, task.suffix])
@@ -39,13 +39,10 @@ class MaskedDecoder:
         self.reply = self._slots.reply
 
     def steps(self) -> Generator[Segment, Output, None]:
-        usual = self._params
         self._slots.advance()  # a grammar may force the start
-        for block in blocks(usual, self._task.max_tokens):
+        for block in blocks(self._params, self._task.max_tokens):
             if self._may_stop():
                 return
-            # Only between blocks, because the tail must not grow inside one.
-            self._params = for_batch_size(usual, self._batch_size())
             yield from self._fill(block)
             self.reply.blocks += 1
 
@@ -98,7 +95,7 @@ class MaskedDecoder:
             fed = range(kv_length)
         elif stale is not None:
             whole = range(prompt + block.start - shift, prompt + block.end)
-            fed = recomputed(params, whole, readers, stale + prompt, least, self._batch_size())
+            fed = recomputed(params, whole, readers, stale + prompt, least)
         elif self._caching and params.vicinity_refresh:
             fed = range(max(prompt + min(block.start - _VICINITY, self._first_stale), 0), kv_length)
         else:

@@ -38,7 +38,6 @@ _ON_CPU: dict[str, Any] = {
     "tail_length": 24,
     "window_length": 4,
     "cheap_rows": 16,
-    "when_crowded": {"window_length": 2, "tail_length": 8},
 }
 
 
@@ -57,10 +56,8 @@ class MaskedMethod(MaskedParams, Method):
 
     def with_options(self, given: Mapping[str, Any]) -> Self:
         given = {**_PRESETS.get(given.get("preset", ""), {}), **given}
-        # Load never overrules a user.
-        crowded = {name: value for name, value in self.when_crowded.items() if name not in given}
         top_k = max(given.get("top_k", self.top_k), 0)
-        return super().with_options(given | {"when_crowded": crowded, "top_k": top_k})
+        return super().with_options(given | {"top_k": top_k})
 
     def step_rows(self, prefill_chunk: int) -> int:
         return 0

@@ -1,7 +1,7 @@
 """The parameters of masked diffusion."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 Ranking = Literal["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"]
 
@@ -24,9 +24,8 @@ class MaskedParams:
     dual_cache: bool = True
     vicinity_refresh: bool = False
     window_length: int = 0  # 0 is the whole block
-    cheap_rows: int = 512  # a step with more rows is compute-bound, so a batch shares these
+    cheap_rows: int = 512  # a step with more rows is compute-bound
     short_tail: bool = True
     tail_length: int = 96
     early_stop: bool = True
     end_needs_full_pass: bool = False  # stale K/V makes the model too sure that the reply ends
-    when_crowded: dict[str, Any] = field(default_factory=dict)  # overrides for a large batch

@@ -1,7 +1,7 @@
 """The schedule of a masked reply: its blocks, and what each step commits and recomputes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,8 +10,6 @@ from denoised.footprint import rounded_up
 from denoised.steps import Ints
 
 _DREAM_LAST_TIME = 1e-3
-CROWD = 4  # this many requests at once count as load
-_NARROWEST = 2
 
 
 @dataclass(frozen=True)
@@ -48,28 +46,21 @@ def quota(params: MaskedParams, masks: int, step: int, steps: int, rng: np.rando
     return int(masks * share)
 
 
-def for_batch_size(params: MaskedParams, batch_size: int) -> MaskedParams:
-    return replace(params, **params.when_crowded) if batch_size >= CROWD else params
-
-
-def recomputed(
-    params: MaskedParams, block: range, readers: Ints, stale: Ints, least: int, batch_size: int
-) -> range:
+def recomputed(params: MaskedParams, block: range, readers: Ints, stale: Ints, least: int) -> range:
     """Returns the positions that a cached step recomputes: the window of `--window-length`.
 
     `readers` predict the block's masks, and `stale` were just committed. The window covers those,
     and grows with their number. It is a multiple of the window length, so that few graphs serve.
     """
-    share = max(params.cheap_rows // batch_size, _NARROWEST)
-    if not params.window_length and share >= len(block):
+    if not params.window_length and params.cheap_rows >= len(block):
         return block
-    unit = params.window_length or 1 << (share.bit_length() - 1)
+    unit = params.window_length or params.cheap_rows
     start = min([int(readers[0]), *stale[:1].tolist()])
 
     def width(masks: int) -> int:
         last = max([int(readers[:masks][-1]), *stale[-1:].tolist()])
         return rounded_up(last + 1 - start, unit)
 
-    rows = max(width(least), min(width(len(stale) + 1), share // unit * unit))
+    rows = max(width(least), min(width(len(stale) + 1), params.cheap_rows // unit * unit))
     stop = min(start + rows, block.stop)
     return range(max(stop - rows, block.start), stop)

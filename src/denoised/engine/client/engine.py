@@ -111,6 +111,8 @@ class Engine:
                     self._measured(news.gpus, news.cache_bytes)
                 elif isinstance(news, CacheChanged):
                     self.on_cache_change(news)
+                elif isinstance(news, Refused):
+                    raise EngineLost(f"the engine stopped: {news.error}")
                 elif isinstance(news, Progress | Failed) and news.job in self._jobs:
                     inbox = self._jobs[news.job]
                     inbox.put_nowait(news.error if isinstance(news, Failed) else news)

@@ -56,7 +56,16 @@ class Job:
         if not done.is_prefill:
             stats.steps += 1
             stats.batch_sizes += batch_size
+            stats.positions = max(stats.positions, self._reach(done))
         return self._progress(following, with_draft=task.drafts and not done.is_prefill)
+
+    def _reach(self, step: Segment) -> int:
+        """How many positions of the reply are written, or were predicted by this step."""
+        task = self.start.task
+        if not task.max_tokens:
+            return 0
+        last = step.start + int(step.outputs.max()) + int(task.traits.shifted)
+        return max(last + 1 - len(task.prompt), len(self._decoder.reply.tokens))
 
     def _progress(self, following: Segment | None, *, with_draft: bool = False) -> Progress:
         reply = self._decoder.reply

@@ -66,7 +66,10 @@ class Loop:
             return
         stats = StepStats(context_seconds=time.monotonic() - began)
         job = self._jobs[message.job] = Job(message, context, self.cache, stats)
-        self._report(_guarded(job, partial(job.begin, names, self._decoders, self._setup(task))))
+        news = _guarded(job, partial(job.begin, names, self._decoders, self._setup(task)))
+        if isinstance(news, Progress):
+            news = replace(news, slot=self._pool.slot_of(context))
+        self._report(news)
 
     def step(self) -> None:
         wanted = {n: (len(job.segment.tokens), job.layers_done) for n, job in self._jobs.items()}
@@ -91,20 +94,14 @@ class Loop:
             self._end(news.job, news)
 
     def _setup(self, task: Task) -> Setup:
-        """A seeded reply must not change with the load, so its decoder may be told less."""
-        setup = Setup()
-        if not task.repeatable:
-            setup = replace(setup, batch_size=self._batch_size)
-        # The cost decides only a draft's length, and that can change only how rows round.
-        if not task.repeatable or self._backend.is_batch_invariant:
-            setup = replace(setup, step_cost=self._step_cost)
-        return setup
+        # The cost decides only a draft's length. That can change how rows round, and so a seeded
+        # reply, unless the back end is batch-invariant.
+        if task.repeatable and not self._backend.is_batch_invariant:
+            return Setup()
+        return Setup(step_cost=self._step_cost)
 
     def _step_cost(self, keys: int) -> StepCost:
-        return self._times.cost(keys, self._batch_size())
-
-    def _batch_size(self) -> int:
-        return len(self._jobs) if self._batching else 1
+        return self._times.cost(keys, len(self._jobs) if self._batching else 1)
 
     def _run(self, jobs: list[Job], layers: range | None) -> list[Progress | Failed]:
         began = time.monotonic()

@@ -46,6 +46,9 @@ class ContextPool:
             undo.pop_all()
         return context
 
+    def slot_of(self, context: Context) -> int | None:
+        return self._warm.index(context) if context in self._warm else None
+
     def release(self, start: Start, context: Context, *, finished: bool, cached: bool) -> None:
         if start.warm:
             self._free.append(context)

@@ -55,7 +55,7 @@ def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment
     pressure = {"memory_pressure_after_release": now.pressure()}
     return {
         "config": {
-            "temperature": asked["temperature"],
+            "temperature": facts.temperature,
             "top_p": facts.top_p,
             "top_k": facts.top_k,
             "seed": trace.seed,
@@ -67,10 +67,10 @@ def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment
         },
         "tokens": {
             "prompt_tokens": trace.prompt_tokens,
-            "requested_max_tokens": size.max_tokens,
+            "requested_max_tokens": trace.choices[0].max_tokens,
             "processing_tokens_requested": asked["processing_tokens"],
             "output_tokens": trace.output_tokens,
-            "canvas_tokens_processed": trace.canvas_tokens,
+            "canvas_tokens_processed": trace.stats.positions,
         },
         "diffusion": {
             "canvas_mode": facts.canvas_length > 0,
@@ -100,8 +100,8 @@ def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment
         "throughput": {
             "output_tokens_per_sec_total": rate(trace.output_tokens, total),
             "output_tokens_per_sec_generation_only": rate(trace.output_tokens, generation),
-            "canvas_tokens_per_sec_total": rate(trace.canvas_tokens, total),
-            "canvas_tokens_per_sec_generation_only": rate(trace.canvas_tokens, generation),
+            "canvas_tokens_per_sec_total": rate(trace.stats.positions, total),
+            "canvas_tokens_per_sec_generation_only": rate(trace.stats.positions, generation),
             "raw_chars_per_sec_total": rate(raw_chars, total),
             "clean_chars_per_sec_total": rate(clean_chars, total),
         },
@@ -126,9 +126,9 @@ def request_error(readings: Readings) -> Json:
 
 
 def _engine(accounting: MemoryAccounting, facts: AuditFacts) -> Json:
-    wanted, server = accounting.settings.n_gpu_layers, accounting.server
+    server = accounting.server
     return {
-        "n_gpu_layers": wanted if isinstance(wanted, int) else server.offloaded_layers,
+        "n_gpu_layers": server.offloaded_layers,
         "n_threads": server.threads,
         "diffusion_steps": facts.diffusion_steps,
         "streaming_enabled": accounting.settings.streaming,

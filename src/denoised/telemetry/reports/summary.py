@@ -16,7 +16,7 @@ def server_facts(accounting: MemoryAccounting, port: int) -> Json:
         "model_path": server.path,
         "canvas_length": server.decoding.canvas_length,
         "default_max_tokens": max(settings.max_tokens or 0, 0) or server.usual_limit,
-        "max_concurrent_requests": max(settings.max_concurrent, 0),
+        "max_concurrent_requests": accounting.gate.rules.max_running,
         "http_worker_threads": settings.http_worker_threads,
     }
 
@@ -41,7 +41,7 @@ def cost_of(accounting: MemoryAccounting, trace: Trace) -> int:
 
 def pool_number(trace: Trace) -> int:
     """Counted from 1; -1 for a fresh context."""
-    index = trace.choices[0].ticket.warm_context
+    index = trace.choices[0].slot
     return -1 if index is None else index + 1
 
 
@@ -88,14 +88,14 @@ def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment
     return {
         "tokens": {
             "prompt": trace.prompt_tokens,
-            "requested": size.max_tokens,
+            "requested": trace.choices[0].max_tokens,
             "output": trace.output_tokens,
-            "canvas_processed": trace.canvas_tokens,
+            "canvas_processed": trace.stats.positions,
         },
         "speed": {
             "output_tps_total": rate(trace.output_tokens, trace.seconds),
             "output_tps_generation": rate(trace.output_tokens, generation),
-            "canvas_tps_generation": rate(trace.canvas_tokens, generation),
+            "canvas_tps_generation": rate(trace.stats.positions, generation),
         },
         "allocation": {
             "n_ctx": size.n_ctx,

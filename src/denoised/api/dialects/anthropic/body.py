@@ -1,33 +1,31 @@
 """Reads a request of the Messages API as the chat that it stands for."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from denoised.api.dialects.constraints import Format
+from denoised.api.dialects.content import Content, newest_user_message, part_text, refuse_unreadable
 from denoised.api.dialects.fields import GenerationBody, Stops
 from denoised.api.dialects.messages import (
     Call,
     Called,
-    Content,
     Conversation,
     Effort,
     Function,
     Message,
     Variables,
-    log_left_out,
+    leave_out_tools,
 )
 from denoised.api.http.bodies import Items, RequestModel, validated
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
 from denoised.serving.request import Request
 from denoised.settings.decoding import MOST_TOKENS
-
-# Claude Code starts its system prompt with such a block. It differs in every request, so it would
-# defeat the prompt cache.
-_BILLING_HEADER = "x-anthropic-billing-header"
 
 
 def _as_blocks(value: Any) -> Any:
@@ -63,10 +61,26 @@ class _ToolResult(RequestModel):
     tool_use_id: str = ""
     content: Content = ""
     is_error: bool = False
+    status: Literal["running", "completed", "failed"] = "completed"
+
+    @property
+    def text(self) -> str:
+        if self.is_error or self.status == "failed":
+            return f"Error: {self.content}"
+        return f"Still running: {self.content}" if self.status == "running" else self.content
 
 
 class _Tool(Function):
     parameters: dict[str, Any] = Field(default_factory=dict, validation_alias="input_schema")
+    input_examples: Items[dict[str, Any]] = Field(default_factory=list)
+
+    def to_function(self) -> Function:
+        examples = [json.dumps(each, ensure_ascii=False) for each in self.input_examples]
+        lines = [self.description, *(f"Example: {example}" for example in examples)]
+        description = "\n".join(filter(None, lines))
+        return Function(
+            name=self.name, description=description, parameters=self.parameters, strict=self.strict
+        )
 
 
 class MessagesToolChoice(RequestModel):
@@ -86,14 +100,6 @@ class OutputConfig(RequestModel):
 
 
 class MessagesBody(GenerationBody):
-    unsupported: ClassVar[dict[str, str]] = GenerationBody.unsupported | {
-        "mcp_servers": "this server runs no tools; the client has to",
-        "thread": "this server stores nothing; send the whole conversation in `messages`",
-        "compaction": "this server does not summarise; the client has to",
-        "container": "this server runs no code",
-        "diffusing": "only chat and completions stream the canvas",
-    }
-
     messages: Annotated[Items[Turn], Field(min_length=1)]
     """The reply continues a last message that is the assistant's."""
     system: Blocks = Field(default_factory=list)
@@ -127,6 +133,7 @@ class MessagesBody(GenerationBody):
         return replace(
             request,
             parsing=replace(request.parsing, stops=stops),
+            prompt_only=self.output_limit == 0,  # to fill the prompt cache
             thinking_budget=thinking.budget_tokens if thinking else request.thinking_budget,
         )
 
@@ -136,18 +143,23 @@ class MessagesBody(GenerationBody):
 
     def _functions(self) -> list[Function]:
         kinds = [str(tool.get("type") or "custom") for tool in self.tools]
-        log_left_out(kind for kind in kinds if kind != "custom")
+        is_any_left = "custom" in kinds or self.tool_choice.type == "none"
+        leave_out_tools((kind for kind in kinds if kind != "custom"), is_any_left=is_any_left)
         return [
-            validated(_Tool, tool, "tools", index)
+            validated(_Tool, tool, "tools", index).to_function()
             for index, (tool, kind) in enumerate(zip(self.tools, kinds, strict=True))
             if kind == "custom"
         ]
 
     def _messages(self) -> Iterator[Message]:
         texts = [validated(_Text, each, "system", i).text for i, each in enumerate(self.system)]
-        if texts := [text for text in texts if not text.startswith(_BILLING_HEADER)]:
-            yield Message(role="system", content="\n".join(texts))
+        if (system := Message.model_validate({"role": "system", "content": texts})).content:
+            yield system
+        newest = newest_user_message([turn.role for turn in self.messages])
         for index, turn in enumerate(self.messages):
+            # Claude Code puts a file that a tool has read beside that tool's result.
+            if index == newest and all(each.get("type") != "tool_result" for each in turn.content):
+                refuse_unreadable(turn.content, f"messages[{index}].content[{{}}].type")
             yield from _messages_of(turn, index)
 
 
@@ -171,13 +183,19 @@ def _messages_of(turn: Turn, index: int) -> Iterator[Message]:
                 if texts:
                     yield Message(role="user", content="\n".join(texts))
                     texts.clear()
-                content = "Error: " * result.is_error + result.content
-                yield Message(role="tool", content=content, tool_call_id=result.tool_use_id)
-            case kind, _:
-                param = f"messages[{index}].content[{position}].type"
-                own = "thinking or tool_use" if turn.role == "assistant" else "tool_result"
-                message = f"{param}: this model reads text only, so it should be text or {own}"
-                raise InvalidRequest(message, param=param, detail=f"it is {kind!s:.40}")
+                yield Message(role="tool", content=result.text, tool_call_id=result.tool_use_id)
+            case _:
+                texts.append(
+                    _other_text(block, turn, f"messages[{index}].content[{position}].type")
+                )
     if texts or not has_results:
-        text, thought = "\n".join(texts), "\n".join(thoughts)
-        yield Message(role=turn.role, content=text, reasoning_content=thought, tool_calls=calls)
+        fields = {"role": turn.role, "content": texts, "reasoning_content": "\n".join(thoughts)}
+        yield Message.model_validate(fields).model_copy(update={"tool_calls": calls})
+
+
+def _other_text(block: dict[str, Any], turn: Turn, param: str) -> str:
+    with suppress(ValueError):
+        return part_text(block)
+    own = "thinking or tool_use" if turn.role == "assistant" else "document or tool_result"
+    message = f"{param}: the block cannot be read; it should be text, {own}"
+    raise InvalidRequest(message, param=param, detail=f"it is {block.get('type')!s:.40}")

@@ -3,22 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from denoised.api.dialects.constraints import Format
+from denoised.api.dialects.content import Content, newest_user_message, refuse_unreadable
 from denoised.api.dialects.fields import GenerationBody, TokenCount, TopCount, named
 from denoised.api.dialects.messages import (
     Arguments,
     Call,
     Called,
-    Content,
     Conversation,
     Effort,
     Function,
     Message,
-    log_left_out,
+    leave_out_tools,
 )
 from denoised.api.http.bodies import Items, JsonBudget, RequestModel, validated
 from denoised.chat.calls import NAME_CHARACTER
@@ -33,7 +33,7 @@ def _as_items(value: Any) -> Any:
 
 class _Said(RequestModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: Any
 
 
 class _FunctionCall(RequestModel):
@@ -71,15 +71,6 @@ class TextOptions(RequestModel):
 
 
 class ResponsesBody(Conversation, GenerationBody):
-    unsupported: ClassVar[dict[str, str]] = (
-        GenerationBody.unsupported
-        | dict.fromkeys(
-            ("previous_response_id", "conversation", "prompt", "background"),
-            "this server stores nothing; send the whole conversation in `input`",
-        )
-        | {"diffusing": "only chat and completions stream the canvas"}
-    )
-
     input: Annotated[
         Items[dict[str, Any]],
         BeforeValidator(_as_items, json_schema_input_type=str | list[dict[str, Any]]),
@@ -89,7 +80,7 @@ class ResponsesBody(Conversation, GenerationBody):
     """Functions, and namespaces of them. Hosted tools are left out."""
     reasoning: Reasoning = Field(default_factory=Reasoning)
     text: TextOptions | None = None
-    max_tokens: TokenCount = named("max_output_tokens", "max_tokens")
+    max_tokens: TokenCount = named("max_output_tokens", "max_tokens", "n_predict")
     """The output limit. It is lowered to what fits the context."""
     top_logprobs: TopCount = None
     include: Items[str] = Field(default_factory=list)
@@ -126,16 +117,17 @@ class ResponsesBody(Conversation, GenerationBody):
         return given.as_constraints("text.format") if given else []
 
     def _functions(self) -> Iterator[tuple[str | None, Function]]:
-        left_out = set()
+        left_out, is_any_left = set(), self.tool_choice == "none"
         for index, tool in enumerate(self.tools):
             is_namespace = tool.get("type") == "namespace"
             space = validated(_Namespace, tool, "tools", index) if is_namespace else None
             for each in space.tools if space else [tool]:
                 if (kind := each.get("type", "function")) == "function":
+                    is_any_left = True
                     yield space.name if space else None, validated(Function, each, "tools", index)
                 else:
                     left_out.add(str(kind))
-        log_left_out(left_out)
+        leave_out_tools(left_out, is_any_left=is_any_left)
 
     def _messages(self) -> list[Message]:
         messages = [Message(role="system", content=self.instructions)] if self.instructions else []
@@ -147,14 +139,18 @@ class ResponsesBody(Conversation, GenerationBody):
                 messages.append(Message(role="assistant"))
             return messages[-1]
 
+        newest = newest_user_message([item.get("role") for item in self.input])
         for index, item in enumerate(self.input):
             match item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"):
                 case "message":
-                    said = validated(_Said, item, "input", index)
+                    given = validated(_Said, item, "input", index)
+                    if index == newest:
+                        refuse_unreadable(given.content, f"input[{index}].content")
+                    said = validated(Message, dict(given), "input", index)
                     if said.role == "assistant" and not own_turn().content:
                         own_turn().content = said.content
                     else:
-                        messages.append(Message(role=said.role, content=said.content))
+                        messages.append(said)
                 case "reasoning":
                     thought = validated(_Thought, item, "input", index)
                     parts = thought.content or thought.summary

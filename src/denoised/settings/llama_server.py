@@ -1,10 +1,11 @@
-"""llama-server's flags that are no options of ours: each is rewritten, accepted or refused."""
+"""llama-server's flags and variables: each is rewritten, accepted or refused."""
 
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 
-from denoised.errors import UsageError
+from denoised.errors import StartupError, UsageError
 
 _DRAFT_FLAG = re.compile(
     r"--(spec-|no-spec-|draft|.*-draft$|lookup-cache)"
@@ -15,6 +16,24 @@ _DRAFT_REASON = (
     "a diffusion model already writes many at once"
 )
 _VERBOSE = ("-v", "--verbose", "--log-verbose")
+
+_PREFIX = "LLAMA_ARG_"
+# Any other variable is named after its flag.
+_FLAG_OF_VARIABLE = {
+    "BATCH": "--batch-size",
+    "CHAT_TEMPLATE": "--chat-template-text",
+    "CHECKPOINT_MIN_SPACING_NT": "--checkpoint-min-step",
+    "ENDPOINT_METRICS": "--metrics",
+    "ENDPOINT_PROPS": "--props",
+    "ENDPOINT_SLOTS": "--slots",
+    "N_PARALLEL": "--parallel",
+    "STATIC_PATH": "--path",
+    "THINK": "--reasoning-format",
+    "THINK_BUDGET": "--reasoning-budget",
+    "THINK_BUDGET_MESSAGE": "--reasoning-budget-message",
+    "UBATCH": "--ubatch-size",
+}
+_OFF = ("0", "false", "off", "disabled")
 
 # Why each changes nothing here. A flag that ends in = takes a value: any, or one of those after it.
 _ACCEPTED = {
@@ -78,7 +97,7 @@ _REFUSED = {
     "run denoised check to test a file's tensors": "--check-tensors",
     "this sampler is not here; use --temp, --top-k, --top-p, --min-p or the penalties": (
         "--samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --xtc-* --typical* "
-        "--dry-* --adaptive-* --dynatemp-* --mirostat* --repeat-last-n"
+        "--dry-* --adaptive-* --dynatemp-* --mirostat*"
     ),
     "set it in each request, with `logit_bias`, `grammar`, `json_schema` or `stop`": (
         "-l --logit-bias --grammar* -j -jf --json-schema* -r --reverse-prompt"
@@ -110,16 +129,16 @@ _REFUSED = {
 }
 
 
-def translated(arguments: list[str], ours: set[str]) -> tuple[list[str], list[str]]:
-    """Returns the arguments in our own terms, and a note on each that was left out."""
-    kept, notes, words = list[str](), list[str](), list(reversed(arguments))
+def translated(arguments: list[str], ours: Collection[str]) -> list[str]:
+    """Returns the arguments in our own terms, and prints a note on each that is left out."""
+    kept, words = list[str](), list(reversed(arguments))
     while words:
         word = words.pop()
         flag, equals, value = word.partition("=")
         is_followed = bool(words) and not re.match("-[-a-zA-Z]", words[-1])
         if flag == "--chat-template" and (equals or is_followed):
             kept.append(f"--chat-template-text={value if equals else words.pop()}")
-        elif word in ("-fa", "--flash-attn") and not is_followed:
+        elif word in ("-fa", "--flash-attn") and not (is_followed and words[-1].isalnum()):
             kept.append("--flash-attn=on")
         elif word in _VERBOSE:
             kept.append("--log-level=debug")
@@ -127,14 +146,55 @@ def translated(arguments: list[str], ours: set[str]) -> tuple[list[str], list[st
             kept.append(word)
         elif accepted := _accepted(flag, value if equals else words[-1] if is_followed else None):
             reason, takes_value = accepted
-            notes.append(f"{flag} changes nothing here: {reason}")
+            _note(f"{flag} changes nothing here: {reason}")
             if takes_value and not equals and is_followed:
                 words.pop()
         elif reason := _refusal(flag):
             raise UsageError(f"{flag} cannot be honoured: {reason}. Remove the flag")
         else:
             kept.append(word)
-    return kept, notes
+    return kept
+
+
+def variables(
+    environment: Mapping[str, str], ours: Collection[str]
+) -> Iterator[tuple[str, str, str]]:
+    """Yields each variable that stands for a flag of ours, with that flag and its value.
+
+    Any other is accepted or refused as its flag is.
+    """
+    if key := environment.get("LLAMA_API_KEY"):
+        yield "LLAMA_API_KEY", "--api-key", key
+    for variable, value in environment.items():
+        if not variable.startswith(_PREFIX):
+            continue
+        name = variable.removeprefix(_PREFIX)
+        if name.startswith("NO_") and name != "NO_HOST":
+            name, value = name.removeprefix("NO_"), "false"  # whatever its value, as it does there
+        flag = _FLAG_OF_VARIABLE.get(name) or "--" + name.lower().replace("_", "-")
+        if flag in ours:
+            yield variable, flag, value
+        else:
+            _accept_or_refuse(variable, flag, value)
+
+
+def _accept_or_refuse(variable: str, flag: str, value: str) -> None:
+    is_off = value.lower() in _OFF
+    meant = f"--no-{flag[2:]}" if is_off else flag
+    reason = _refusal(meant)
+    accepted = _accepted(meant, value)
+    if reason and not accepted:
+        raise StartupError(f"{variable} cannot be honoured: {reason}. Unset the variable")
+    if accepted := accepted or _accepted(flag, value):
+        _note(f"{variable} changes nothing here: {accepted[0]}")
+    elif is_off and _refusal(flag):
+        _note(f"{variable} changes nothing here: this server lacks what it turns off")
+    else:
+        _note(f"{variable} is ignored, as no flag has that name")
+
+
+def _note(text: str) -> None:
+    print(f"denoised: {text}", file=sys.stderr)
 
 
 def _entries(table: dict[str, str]) -> Iterator[tuple[str, str]]:
