@@ -114,14 +114,13 @@ def test_heads_that_are_wider_than_the_model(tmp_path):
 @pytest.mark.parametrize(
     ("key", "flag"), [(True, None), (None, None), (False, None), (True, False)]
 )
-def test_the_shift_follows_the_flag_then_the_file_and_is_on_without_either(
-    tmp_path, family, key, flag
-):
+def test_the_shift_follows_the_flag_then_the_file_then_the_family(tmp_path, family, key, flag):
     model = describe(
         write_masked(tmp_path / "m.gguf", family, keys={"diffusion.shift_logits": key})
     )
     traits = model.traits(model.load_vocabulary(), shifted=flag)
-    assert traits.shifted == (False not in (key, flag))
+    sources = flag, key, family in ("dream", "rnd1")
+    assert traits.shifted == next(each for each in sources if each is not None)
     prompt = some_tokens(9)
     sampler = model.method(Settings(temperature=0))
     decoder = decoder_for(Task(prompt, 1, 0, sampler, traits))

@@ -9,6 +9,7 @@ from scripts.support.server import events_of, wait_until
 EXPECTED = {
     "guidance over a long block": {200},
     "32 long choices with logprobs": {200},
+    "64 long stop strings that nearly match": {200},
     "four chats of 4,095 messages": {499},
     "128 slow choices, twice": {499},
     "eight 29 MiB chats with an emoji": {400, 429},

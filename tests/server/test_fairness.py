@@ -13,8 +13,8 @@ def test_a_request_that_waits_for_other_programs_is_passed_and_then_refused(serv
     passing = server.complete("Hi", max_tokens=1)
     assert (passing.status_code, head.result().status_code) == (200, 503)
     assert "other programs" in head.result().text and head.result().headers["retry-after"]
+    assert server.closing_record(head.result())["waited_for"] == ["free_memory"]
     assert [each["request_id"] for each in server.records("request_memory_admitted")] == [2]
-    assert server.records("request_error")[0]["waited_for"] == ["free_memory"]
     server.assert_all_released()
 
 

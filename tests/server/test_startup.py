@@ -65,18 +65,9 @@ def test_each_key_that_a_family_reads_has_its_type_checked(tmp_path, toy_file, f
                 read_gguf(rewrite(source, tmp_path / f"{index}.gguf", keys={key: wrong}))
 
 
-@pytest.mark.parametrize(
-    ("family", "shifted", "context"),
-    [("llada", False, 4096), ("llada-moe", False, 4096), ("dream", True, 2048)],
-)
-def test_a_family_knows_what_its_file_leaves_out_or_overstates(tmp_path, family, shifted, context):
-    model = describe(
-        write_masked(tmp_path / "m.gguf", family, keys={"diffusion.shift_logits": None})
-    )
-    assert (model.traits(model.load_vocabulary()).shifted, model.context_length) == (
-        shifted,
-        context,
-    )
+@pytest.mark.parametrize(("family", "context"), [("llada", 4096), ("dream", 2048)])
+def test_dream_has_its_trained_context_and_not_its_files(tmp_path, family, context):
+    assert describe(write_masked(tmp_path / "m.gguf", family)).context_length == context
 
 
 def test_a_port_in_use(tiny_file):
