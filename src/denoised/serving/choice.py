@@ -18,6 +18,8 @@ from denoised.serving.preview import Preview
 from denoised.serving.request import Request
 from denoised.telemetry.trace import ChoiceTrace
 
+_TOKENS_AT_ONCE = 32  # one step can bring thousands
+
 
 class Choice:
     def __init__(
@@ -79,18 +81,18 @@ class Choice:
     async def _read_all(self, job: AsyncIterator[Progress]) -> FinishReason | None:
         is_first = True
         async for progress in job:
-            began, trace = time.monotonic(), self._trace
+            trace = self._trace
             if is_first:
                 is_first, trace.cached_tokens = False, progress.cached_tokens
                 trace.slot = progress.slot
                 self._publish(PromptRead(len(self._task.prompt), trace.cached_tokens))
             trace.stats = progress.stats
             self._read_scores(progress)
-            for token, logprobs in progress.tokens:
-                self._read(token, logprobs)
+            for start in range(0, len(progress.tokens), _TOKENS_AT_ONCE):
+                self._read_tokens(progress.tokens[start : start + _TOKENS_AT_ONCE])
                 if self._parser.stopped:
                     return "stop"
-            trace.parsing_seconds += time.monotonic() - began
+                await asyncio.sleep(0)  # taking news that is already waiting lets no other task run
             await self._check_calls()
             self._outbox.flush()
             if progress.end and self._request.echoes_logprobs:
@@ -99,7 +101,6 @@ class Choice:
             if self._preview and progress.draft:
                 share = len(self.tokens) / (self._task.max_tokens + 1)
                 self._preview.update(progress.draft, progress.stats.steps, round(share, 4))
-            await asyncio.sleep(0)  # taking news that is already waiting lets no other task run
         return progress.finish
 
     def _read_scores(self, progress: Progress) -> None:
@@ -123,6 +124,13 @@ class Choice:
     def _send_scores(self, logprobs: list[Logprob], *, of_prompt: bool) -> None:
         self._outbox.flush()
         self._publish(Part(self._index, Scored(of_prompt), tuple(logprobs)))
+
+    def _read_tokens(self, tokens: list[tuple[int, TokenLogprobs | None]]) -> None:
+        began = time.monotonic()
+        for token, logprobs in tokens:
+            if not self._parser.stopped:
+                self._read(token, logprobs)
+        self._trace.parsing_seconds += time.monotonic() - began
 
     def _read(self, token: int, logprobs: TokenLogprobs | None) -> None:
         parser, piece, logprob = self._parser, self._tokenizer.piece, None
