@@ -2,6 +2,7 @@
 
 import gc
 import json
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -11,7 +12,7 @@ import pytest
 
 from denoised.api.http.limiter import BodyLimiter
 from denoised.settings import Settings
-from scripts.support.server import peak_resident_mib, wait_until
+from scripts.support.server import PATIENCE, peak_resident_mib, wait_until
 
 USER = {"role": "user", "content": "x"}
 DEEP_CALL = USER | {"tool_calls": [{"function": {"name": "f", "arguments": "[" * 70 + "]" * 70}}]}
@@ -56,11 +57,14 @@ def test_bodies_are_bounded_one_by_one_and_together(serve):
     assert server.complete(padding="x" * (1 << 20)).status_code == 413
     chunked = server.http.post("/tokenize", content=iter([b" " * 600_000] * 2))
     assert (chunked.status_code, "--max-body-mb" in chunked.text) == (413, True)
-    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as unfinished:
-        head = b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: 900000\r\n\r\n"
-        unfinished.sendall(head + b" " * 800_000)
-        server.http.get("/health")
-        wait_until(lambda: server.complete(**large).status_code == 429)
+    address = "127.0.0.1", urlsplit(server.url).port
+    head = b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: 900000\r\n\r\n"
+    with socket.create_connection(address) as one, socket.create_connection(address) as other:
+        for unfinished in (one, other):
+            unfinished.sendall(head + b" " * 800_000)
+        # The server reads both at once, so either may be the one that passes the limit.
+        (refused, *_), _, _ = select.select([one, other], [], [], PATIENCE)
+        assert refused.recv(12) == b"HTTP/1.1 429"
         assert server.complete(max_tokens=1).status_code == 200
     wait_until(lambda: server.complete(**large).status_code == 200)
 
