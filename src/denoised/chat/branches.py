@@ -4,10 +4,8 @@ from typing import Any
 
 from denoised.chat.calls import json_type
 from denoised.chat.effort import checkpoint
-from denoised.chat.schemas import MOST_NODES, resolve
+from denoised.chat.schemas import MOST_NODES, Schema, resolve
 from denoised.errors import LimitExceeded
-
-Schema = dict[str, Any]
 
 ALL_TYPES = frozenset({"string", "number", "integer", "boolean", "null", "array", "object"})
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")

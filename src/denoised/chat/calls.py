@@ -107,9 +107,8 @@ def read_value(text: str) -> tuple[Any, str]:
     (value,) = _read_json(f"[{text}]")
     json.dumps(value, allow_nan=False)  # NaN is no value of JSON
     if isinstance(value, str) and value.startswith(_AS_WRITTEN):
-        return value, "integer" if value.removeprefix(_AS_WRITTEN).lstrip(
-            "-"
-        ).isdigit() else "number"
+        digits = value.removeprefix(_AS_WRITTEN).lstrip("-")
+        return value, "integer" if digits.isdigit() else "number"
     return value, json_type(value)
 
 

@@ -8,8 +8,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from denoised.chat.branches import ALL_TYPES, Branches, Schema, types_of
+from denoised.chat.branches import ALL_TYPES, Branches, types_of
 from denoised.chat.calls import ToolCall, inside_json_string, read_value, tool_call
+from denoised.chat.schemas import Schema
 
 FUNCTION_START, FUNCTION_END = "<function=", "</function>"
 PARAMETER_START, PARAMETER_END = "<parameter=", "</parameter>"

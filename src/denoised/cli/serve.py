@@ -78,7 +78,7 @@ def _with_default_host(settings: Settings) -> Settings:
     """Only an address that the user has named may be open to anyone."""
     if not (host := settings.default_host) or "host" in settings.model_fields_set:
         return settings
-    if not (settings.api_key or settings.api_key_file):
+    if not settings.requires_key:
         raise StartupError(
             f"with no API key, anyone who can reach {host} could use this server; set "
             f"DENOISED_API_KEY, or give --host {host} if it is meant to be open"

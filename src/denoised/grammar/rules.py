@@ -8,6 +8,8 @@ from denoised.chat.syntax import Syntax
 from denoised.grammar.checks import marker_name
 from denoised.grammar.constraints import Grammar
 
+ANY_TEXT = "/(?s:.*)/"
+
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
@@ -53,7 +55,7 @@ class LarkRules:
         """Matches any text, up to and including the first occurrence of the marker."""
         if self.is_token(marker):
             return f"TEXT? {self.marker(marker)}"
-        return self.lazy(f"/(?s:.*)/ {literal(marker)}")
+        return self.lazy(f"{ANY_TEXT} {literal(marker)}")
 
     def lazy(self, terminals: str) -> str:
         """Matches the shortest text that these terminals do."""

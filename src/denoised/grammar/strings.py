@@ -4,10 +4,8 @@ from llguidance import regex_to_lark
 
 from denoised.grammar.checks import fault_of_part
 from denoised.grammar.formats import FORMATS
-from denoised.grammar.rules import literal, one_of
+from denoised.grammar.rules import ANY_TEXT, literal, one_of
 from denoised.grammar.schemas import Schema
-
-ANY_TEXT = "/(?s:.*)/"
 
 
 def conditions_of(schema: Schema) -> list[str]:

@@ -3,12 +3,13 @@
 import copy
 from typing import Any
 
-from denoised.chat.branches import Branches, Schema, types_of
+from denoised.chat.branches import Branches, types_of
+from denoised.chat.calls import json_type
 from denoised.chat.tagged import PARAMETER_END, PARAMETER_START
 from denoised.grammar.checks import fault_of_part
-from denoised.grammar.rules import LarkRules, literal, one_of
-from denoised.grammar.schemas import nodes
-from denoised.grammar.strings import ANY_TEXT, conditions_of, searching
+from denoised.grammar.rules import ANY_TEXT, LarkRules, literal, one_of
+from denoised.grammar.schemas import Schema, nodes
+from denoised.grammar.strings import conditions_of, searching
 
 _END = literal(f"\n{PARAMETER_END}\n")
 _NOT_CLOSED = rf'~({ANY_TEXT} "\n{PARAMETER_END}" {ANY_TEXT})'
@@ -103,4 +104,4 @@ def _opening(name: str) -> str:
 def _words(branch: Schema) -> list[str]:
     types, allowed = types_of(branch), branch.get("enum", list(_WORDS))
     values = [value for value in allowed if value is None or isinstance(value, bool)]
-    return [_WORDS[value] for value in values if ("null" if value is None else "boolean") in types]
+    return [_WORDS[value] for value in values if json_type(value) in types]

@@ -166,7 +166,7 @@ def _overwritten() -> ModelChanged:
 
 def _greet(settings: Settings, state: ServerState, url: str) -> None:
     planned, budget = state.planned, state.accounting.budget
-    if not settings.on_loopback and not (settings.api_key or settings.api_key_file):
+    if not settings.on_loopback and not settings.requires_key:
         log.warning(f"anyone who can reach {url} can use it; set --api-key")
     if settings.chat_template and state.model.template.source == PLAIN_TEMPLATE:
         log.warning(

@@ -84,6 +84,10 @@ class AccessOptions(Options):
     metrics: bool = True
     """Has no effect, and is accepted for compatibility: `/metrics` is always served."""
 
+    @property
+    def requires_key(self) -> bool:
+        return bool(self.api_key or self.api_key_file)
+
 
 class LogOptions(Options):
     """Logs"""

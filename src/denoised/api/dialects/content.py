@@ -4,7 +4,6 @@ A part that the model cannot read becomes a note. An agent sends its whole histo
 to refuse such a part would end its session. Only the newest user message is refused for one.
 """
 
-import binascii
 import re
 from base64 import b64decode
 from collections.abc import Sequence
@@ -115,10 +114,9 @@ def _readable_text(part: Any) -> str | None:
 def _text_file(file: dict[str, Any]) -> str | None:
     data = file.get("file_data")
     if isinstance(data, str) and (heading := _TEXT_URL.match(data)):
-        with suppress(binascii.Error, ValueError):
-            return _headed(
-                file, ("filename",), b64decode(data[heading.end() :]).decode("utf-8-sig")
-            )
+        with suppress(ValueError):  # it is not base64, or not UTF-8
+            text = b64decode(data[heading.end() :]).decode("utf-8-sig")
+            return _headed(file, ("filename",), text)
     return None
 
 
