@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from scripts.support.cases import CASES, DATA
-from scripts.support.server import Server
+from harness.cases import CASES, DATA
+from harness.server import Server
 
 TOOLS = CASES["call"]["request"]["tools"]
 COUNT = CASES["canvases"]["expect"]["content"]

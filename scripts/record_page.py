@@ -11,8 +11,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from scripts.support.browser import chromium
-from scripts.support.server import Server
+from harness.browser import chromium
+from harness.server import Server
 
 TARGET = Path(__file__).parents[1] / "docs" / "playground.gif"
 QUESTION = "What is the capital of Iceland?"

@@ -7,10 +7,10 @@ from hypothesis import settings
 
 from denoised.fetch.starter import starter_path
 from denoised.telemetry.logs import configure_logs
-from scripts.ggufs import published
-from scripts.ggufs.tiny import write_masked
-from scripts.support.cases import DATA
-from scripts.support.server import Server
+from harness.ggufs import published
+from harness.ggufs.tiny import write_masked
+from harness.cases import DATA
+from harness.server import Server
 from tests.support.rpc import RPC_FOLDER
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

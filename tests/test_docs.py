@@ -12,7 +12,7 @@ import pytest
 from denoised.cli import main
 from denoised.errors import UsageError
 from scripts import write_options
-from scripts.support.server import PATIENCE, environment
+from harness.server import PATIENCE, environment
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -12,7 +12,7 @@ from denoised import cgroups
 from denoised.admission import monitor as monitoring
 from denoised.admission.monitor import Monitor, read_host
 from denoised.footprint import GpuReading
-from scripts.support.server import wait_until
+from harness.server import wait_until
 from tests.support.files import tree
 
 PCI = "0000:c1:00.0"

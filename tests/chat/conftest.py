@@ -2,7 +2,7 @@ import pytest
 
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
-from scripts.ggufs.tiny import write_masked
+from harness.ggufs.tiny import write_masked
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from denoised.chat.syntax import GEMMA, syntax_of
 from denoised.chat.tagged import Signature, signature_of
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
-from scripts.ggufs.tiny import write_masked
+from harness.ggufs.tiny import write_masked
 
 Q = '<|"|>'
 QWEN = syntax_of("<think> <tool_call>")

@@ -18,7 +18,7 @@ from denoised.chat.template import NAMED_TEMPLATES, ChatTemplate
 from denoised.errors import InvalidRequest
 from tests.support.llama_source import llama_source
 
-TOY = Path(__file__).parents[2] / "scripts" / "ggufs" / "toy_template.jinja"
+TOY = Path(__file__).parents[2] / "harness" / "ggufs" / "toy_template.jinja"
 GEMMA_TURNS, CHATML_TURNS = (
     ("<|turn>", "<turn|>", "model"),
     ("<|im_start|>", "<|im_end|>", "assistant"),

@@ -10,8 +10,8 @@ import pytest
 
 from denoised.cli.audit import tally
 from denoised.cli.audit.records import Reader
-from scripts.support.cases import DATA
-from scripts.support.server import COMMAND, Server, run_command
+from harness.cases import DATA
+from harness.server import COMMAND, Server, run_command
 
 OLD = (DATA / "predecessor-summary.jsonl").read_text()
 START, BEGIN, ADMITTED, COMPLETE, *_ = LINES = OLD.splitlines(keepends=True)

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from scripts.support.server import COMMAND, environment, run_command, wait_until
+from harness.server import COMMAND, environment, run_command, wait_until
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from scripts.ggufs.tiny import write_masked
-from scripts.support.server import refusal, run_command
+from harness.ggufs.tiny import write_masked
+from harness.server import refusal, run_command
 from tests.support.hub import hub_environment, stand_in_hub
 from tests.support.rpc import rpc_server
 

@@ -13,9 +13,9 @@ import tempfile
 from pathlib import Path
 
 from denoised.cli.main import parse
-from scripts.ggufs.tiny import write_masked
-from scripts.support.cases import CASES, DATA
-from scripts.support.server import Server, run_command
+from harness.ggufs.tiny import write_masked
+from harness.cases import CASES, DATA
+from harness.server import Server, run_command
 from tests.support.recorded import RANDOM_CANVAS
 
 TOY = DATA / "toy-canvas.gguf"

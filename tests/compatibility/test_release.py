@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts.support.server import run_command
+from harness.server import run_command
 from tests.compatibility import observe
 
 ROOT = Path(__file__).parents[2]

@@ -11,9 +11,9 @@ from denoised.decoding.block.method import BlockMethod
 from denoised.decoding.block.speculation import DraftLength
 from denoised.decoding.task import Penalties, Task, Traits
 from denoised.steps import StepCost, host_output
-from scripts.ggufs.tiny import MASK
-from scripts.support.backends import decode, decoder_for
-from scripts.support.block_parity import BLOCK, RECORDED, REPLY_END, SAMPLERS, TOKENS, toy_logits
+from harness.ggufs.tiny import MASK
+from harness.backends import decode, decoder_for
+from harness.block_parity import BLOCK, RECORDED, REPLY_END, SAMPLERS, TOKENS, toy_logits
 
 TRAITS = Traits(40, frozenset(), MASK, step_rows=96)
 DELETE, SPLIT = 1, 2

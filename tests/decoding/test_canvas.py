@@ -6,7 +6,7 @@ import pytest
 from denoised.decoding.canvas.method import CanvasMethod
 from denoised.decoding.task import Task, Traits
 from denoised.steps import Attention
-from scripts.support.backends import decode, decoder_for
+from harness.backends import decode, decoder_for
 
 
 def run(script, max_tokens=3, seed=0, blank=None, **settings):

@@ -9,7 +9,7 @@ from denoised.decoding.task import Task, Traits
 from denoised.models.description import describe
 from denoised.settings import Settings
 from denoised.steps import Attention
-from scripts.support.backends import decode, decoder_for, loaded, some_tokens
+from harness.backends import decode, decoder_for, loaded, some_tokens
 
 SIZE, FIRST = 200, 10
 PROMPT = np.arange(FIRST, FIRST + 3, dtype=np.int32)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from denoised.decoding.masked.method import MaskedMethod
 from denoised.decoding.task import Penalties, Task, Traits
 from denoised.errors import GenerationFailed
-from scripts.support.backends import decode, decoder_for, full_pass, loaded, some_tokens
+from harness.backends import decode, decoder_for, full_pass, loaded, some_tokens
 
 SIZE, END, MASK = 12, 0, 1
 PROMPT = np.array([5, 6, 7], np.int32)

@@ -10,7 +10,7 @@ import pytest
 from denoised.decoding.method import every_row, prefill
 from denoised.models.description import FAMILIES
 from denoised.steps import Attention, Segment
-from scripts.support.backends import loaded, logits_of, some_tokens
+from harness.backends import loaded, logits_of, some_tokens
 from tests.decoding.block_causal import BlockCausal
 
 ROOT = Path(__file__).parents[2]

@@ -12,9 +12,9 @@ from denoised.decoding.task import Likelihood, Task
 from denoised.models.description import describe
 from denoised.settings import Settings
 from denoised.steps import Attention, Segment
-from scripts.ggufs import blocks
-from scripts.ggufs.tiny import write_masked
-from scripts.support.backends import decode, loaded
+from harness.ggufs import blocks
+from harness.ggufs.tiny import write_masked
+from harness.backends import decode, loaded
 from tests.support.recorded import RANDOM_CANVAS
 
 WRITERS = {

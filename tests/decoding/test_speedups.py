@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from denoised.decoding.canvas.method import CanvasMethod
 from denoised.decoding.masked.method import MaskedMethod
 from denoised.decoding.task import Task, Traits
-from scripts.support.backends import decode, decoder_for
+from harness.backends import decode, decoder_for
 from tests.decoding.test_masked import END, MASK, PROMPT, REFERENCE, SIZE, commits, run, sure_of
 
 NARROW = MaskedMethod(block_length=32, window_length=4, cheap_rows=16)

@@ -7,7 +7,7 @@ import pytest
 
 from denoised.decoding.task import Task, Traits
 from denoised.models import dream
-from scripts.support.backends import decode, decoder_for
+from harness.backends import decode, decoder_for
 
 SIZE, END, MASK, WORD = 8, 0, 1, 4
 PROMPT = np.full(40, 5, np.int32)

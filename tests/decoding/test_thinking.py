@@ -13,8 +13,8 @@ from denoised.engine.decoders import ThinkingBudget
 from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
-from scripts.support.backends import decode, loaded
-from scripts.support.cases import CASES
+from harness.backends import decode, loaded
+from harness.cases import CASES
 
 
 @pytest.fixture(scope="module")

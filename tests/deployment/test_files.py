@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from denoised.settings.sources import load_settings
-from scripts.support.server import refusal
+from harness.server import refusal
 from tests.support.rpc import free_port
 
 ROOT = Path(__file__).parents[2]

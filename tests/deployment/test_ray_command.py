@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from denoised.fetch.catalogue import resolve
-from scripts.support.server import PATIENCE, environment, wait_until
+from harness.server import PATIENCE, environment, wait_until
 from tests.support.hub import hub_environment, stand_in_hub
 from tests.support.rpc import rpc_server
 

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from scripts.support.server import SLOWEST, events_of, wait_until
+from harness.server import SLOWEST, events_of, wait_until
 from tests.support.rpc import free_port
 
 pytestmark = [

@@ -17,7 +17,7 @@ from denoised.models.description import describe
 from denoised.runtime.head import Head
 from denoised.settings import Settings
 from denoised.steps import SampleSpec
-from scripts.support.backends import bidirectional, loaded, some_tokens
+from harness.backends import bidirectional, loaded, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
 
 PROMPT, BLOCK = 10, 16

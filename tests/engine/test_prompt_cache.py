@@ -12,7 +12,7 @@ from denoised.engine.messages import Cancel, Load, Start
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.placement import Placement
 from denoised.steps import Attention, Segment
-from scripts.support.backends import loaded, logits_of, some_tokens
+from harness.backends import loaded, logits_of, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
 
 

@@ -15,8 +15,8 @@ from denoised.engine.messages import Load, Start
 from denoised.models.description import describe
 from denoised.settings import Settings
 from denoised.steps import Attention, Segment, StepCost
-from scripts.ggufs import blocks
-from scripts.support.backends import loaded, some_tokens
+from harness.ggufs import blocks
+from harness.backends import loaded, some_tokens
 
 
 def step(rows, keys):

@@ -2,8 +2,8 @@ import pytest
 
 from denoised.fetch.catalogue import resolve, suggestion
 from denoised.models.description import describe
-from scripts.ggufs.tiny import write_masked
-from scripts.support.server import refusal, run_command
+from harness.ggufs.tiny import write_masked
+from harness.server import refusal, run_command
 from tests.support.hub import hub_environment, stand_in_hub
 
 

@@ -5,12 +5,12 @@ import pytest
 from denoised.models.loading import plan_backend
 from denoised.runtime.devices import imagined_gpus
 from denoised.settings import Settings
-from scripts.ggufs import published
+from harness.ggufs import published
 
 
 @pytest.fixture(autouse=True)
 def large_bindings(monkeypatch):
-    monkeypatch.setenv("LARGE_BINDINGS", "1")  # see scripts/gpu/vulkan/build
+    monkeypatch.setenv("LARGE_BINDINGS", "1")  # see harness/vulkan/build
 
 
 @pytest.mark.quick

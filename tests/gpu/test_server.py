@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from scripts.ggufs.tiny import write_masked
-from scripts.support.cases import CASES, ask, received
-from scripts.support.server import run_command
+from harness.ggufs.tiny import write_masked
+from harness.cases import CASES, ask, received
+from harness.server import run_command
 
 QUICK = pytest.mark.quick
 SCHEMA = {

@@ -16,7 +16,7 @@ from denoised.grammar.validating import first_breach
 from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
-from scripts.ggufs.tiny import write_masked
+from harness.ggufs.tiny import write_masked
 from tests.support.llama_source import llama_source
 
 TEMPLATES = {

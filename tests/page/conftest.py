@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from scripts.support.browser import chromium
+from harness.browser import chromium
 
 expect.set_options(timeout=60_000)
 

@@ -8,8 +8,8 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from scripts.support.cases import CASES
-from scripts.support.server import environment
+from harness.cases import CASES
+from harness.server import environment
 from tests.support.hub import hub_environment, stand_in_hub
 from tests.support.page import choose, finished, say
 

@@ -15,10 +15,10 @@ from denoised.models.description import describe
 from denoised.runtime.graph import ROPE_NEIGHBOURS
 from denoised.runtime.store import read_into
 from denoised.steps import Attention, Segment
-from scripts.ggufs import blocks
-from scripts.ggufs.tiny import rewrite, write_masked
-from scripts.support.backends import loaded, logits_of
-from scripts.support.block_parity import BLOCK, RECORDED, TOKENS
+from harness.ggufs import blocks
+from harness.ggufs.tiny import rewrite, write_masked
+from harness.backends import loaded, logits_of
+from harness.block_parity import BLOCK, RECORDED, TOKENS
 from tests.support.kernels import each_attention
 
 with np.load(RECORDED) as recorded:

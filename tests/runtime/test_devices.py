@@ -14,8 +14,8 @@ from denoised.runtime.devices import Device, choose_gpus
 from denoised.runtime.ggml import ggml
 from denoised.runtime.graph import describe_node
 from denoised.settings import Settings
-from scripts.ggufs.tiny import MASK, rewrite, write_masked
-from scripts.support.backends import decode, decoder_for, full_pass, loaded, some_tokens
+from harness.ggufs.tiny import MASK, rewrite, write_masked
+from harness.backends import decode, decoder_for, full_pass, loaded, some_tokens
 from tests.support.recorded import RANDOM_CANVAS, replay
 from tests.support.rpc import CountingRelay, rpc_server
 

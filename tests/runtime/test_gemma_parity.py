@@ -1,4 +1,4 @@
-"""DiffusionGemma against what `transformers` computed, in scripts/gemma/record_parity.py."""
+"""DiffusionGemma against what `transformers` computed, in recipes/gemma/record_parity.py."""
 
 from types import SimpleNamespace
 
@@ -13,7 +13,7 @@ from denoised.models import diffusion_gemma
 from denoised.models.experts import Router
 from denoised.runtime import sampler_graph, soft_embeddings, weights
 from denoised.steps import Attention, Segment
-from scripts.support.backends import decode, loaded
+from harness.backends import decode, loaded
 from tests.support.kernels import each_attention
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
 

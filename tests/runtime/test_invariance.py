@@ -7,9 +7,9 @@ import pytest
 
 from denoised.decoding.method import every_row, prefill
 from denoised.steps import Attention, SampleSpec, Segment
-from scripts.ggufs import blocks
-from scripts.ggufs.tiny import write_masked
-from scripts.support.backends import bidirectional, loaded, logits_of, some_tokens
+from harness.ggufs import blocks
+from harness.ggufs.tiny import write_masked
+from harness.backends import bidirectional, loaded, logits_of, some_tokens
 from tests.support import mixes
 from tests.support.kernels import each_set
 from tests.support.recorded import RANDOM_CANVAS

@@ -13,12 +13,12 @@ from denoised.runtime import kernels
 from denoised.runtime.graph import Graph
 from denoised.settings import Settings
 from denoised.steps import Attention
-from scripts.ggufs import gemma
-from scripts.ggufs.gemma import SCALES, random_values
-from scripts.ggufs.gemma_layout import Sizes
-from scripts.ggufs.tiny import write_masked
-from scripts.support.backends import bidirectional, loaded, logits_of, some_tokens
-from scripts.support.products import computing, multiplying
+from harness.ggufs import gemma
+from harness.ggufs.gemma import SCALES, random_values
+from harness.ggufs.gemma_layout import Sizes
+from harness.ggufs.tiny import write_masked
+from harness.backends import bidirectional, loaded, logits_of, some_tokens
+from harness.products import computing, multiplying
 from tests.support.kernels import OURS, each_set
 
 each_type = pytest.mark.parametrize("kind", SCALES)

@@ -12,7 +12,7 @@ from denoised.runtime.groups import bucket, grouped
 from denoised.runtime.placement import Placement
 from denoised.runtime.scheduler import Scheduler
 from denoised.steps import Attention, Segment
-from scripts.support.backends import bidirectional, loaded, some_tokens
+from harness.backends import bidirectional, loaded, some_tokens
 from tests.support import mixes
 from tests.support.recorded import RANDOM_CANVAS
 

@@ -11,7 +11,7 @@ from denoised.runtime import head
 from denoised.runtime.sampler_graph import SamplerShape
 from denoised.runtime.scheduler import Scheduler
 from denoised.steps import Adjustment, Attention, SampleSpec, Segment, sample
-from scripts.support.backends import bidirectional, loaded, some_tokens
+from harness.backends import bidirectional, loaded, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
 
 

@@ -13,7 +13,7 @@ from denoised.api.app import create_app
 from denoised.api.http.keys import Keys
 from denoised.serving.service import Service
 from denoised.settings import Settings
-from scripts.support.server import Server, refusal
+from harness.server import Server, refusal
 
 
 def bearer(key):

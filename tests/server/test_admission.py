@@ -8,7 +8,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from scripts.support.server import CLOSING, SLOWEST, events_of, refusal, wait_until
+from harness.server import CLOSING, SLOWEST, events_of, refusal, wait_until
 from tests.support.recorded import RANDOM_CANVAS
 
 # 1 MiB for 16 tokens, and room for 2,560 of them.

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from scripts.support.cases import CASES, ask
+from harness.cases import CASES, ask
 
 PARAMETERS = {"properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
 TOOLS = [

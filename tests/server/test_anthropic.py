@@ -6,8 +6,8 @@ import re
 import anthropic
 import pytest
 
-from scripts.support.cases import CASES
-from scripts.support.server import SLOWEST
+from harness.cases import CASES
+from harness.server import SLOWEST
 
 TIDE = CASES["call"]["request"]["tools"][0]["function"]
 TOOLS = [{"name": "tide", "description": TIDE["description"], "input_schema": TIDE["parameters"]}]

@@ -14,7 +14,7 @@ from denoised.settings import Settings
 from denoised.telemetry.logs import stderr
 from denoised.telemetry.recorder import Recorder
 from denoised.telemetry.trace import Caller
-from scripts.support.server import COMMAND, Server, environment, refusal, wait_until
+from harness.server import COMMAND, Server, environment, refusal, wait_until
 
 
 def test_a_record_explains_who_asked_and_where_the_time_went(toy):

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from denoised import __version__
-from scripts.ggufs import blocks
-from scripts.support.server import Server
+from harness.ggufs import blocks
+from harness.server import Server
 from tests.support.children import ENGINE, Children
 from tests.support.recorded import RANDOM_CANVAS
 

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from scripts.support.server import run_command, wait_until
+from harness.server import run_command, wait_until
 from tests.support.rpc import free_port
 
 

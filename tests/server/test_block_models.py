@@ -9,9 +9,9 @@ import pytest
 from denoised.fetch import smol
 from denoised.fetch.starter import ADAPTER, base_folder
 from denoised.runtime import kernels
-from scripts.ggufs import blocks
-from scripts.ggufs.tiny import CHATML
-from scripts.support.server import Server, events_of, run_command
+from harness.ggufs import blocks
+from harness.ggufs.tiny import CHATML
+from harness.server import Server, events_of, run_command
 from tests.server.test_prompt_caching import LONG, cached
 
 SECTION = ["<|tool_calls_section_begin|>", "<|tool_call_begin|>", "<|tool_call_argument_begin|>"]

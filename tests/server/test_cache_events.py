@@ -10,7 +10,7 @@ import zmq
 from denoised.engine.messages import CacheChanged
 from denoised.serving.kv_events import CacheEvents
 from denoised.settings import Settings
-from scripts.support.server import PATIENCE, refusal
+from harness.server import PATIENCE, refusal
 from tests.server.test_prompt_caching import LONG, QUICK, cached
 
 

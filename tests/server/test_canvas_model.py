@@ -6,9 +6,9 @@ import pytest
 from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
-from scripts.ggufs.tiny import rewrite
-from scripts.support.cases import CASES, ask, received
-from scripts.support.server import events_of, refusal
+from harness.ggufs.tiny import rewrite
+from harness.cases import CASES, ask, received
+from harness.server import events_of, refusal
 from tests.support.recorded import RANDOM_CANVAS
 
 COUNT = CASES["canvases"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from scripts.support.server import refusal
+from harness.server import refusal
 from tests.support.children import ENGINE, WORKER, Children
 
 SLOW = "kept = [(b'x' * (2 << 20), time.sleep(0.1)) for _ in range(35)]"

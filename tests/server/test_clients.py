@@ -6,8 +6,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from scripts.support.cases import CASES, ask, received
-from scripts.support.server import events_of
+from harness.cases import CASES, ask, received
+from harness.server import events_of
 
 HI, THINKING, CALL = (CASES[name]["request"] for name in ("hello", "thinking", "call"))
 both_ways = pytest.mark.parametrize("stream", [False, True])

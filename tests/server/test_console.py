@@ -6,7 +6,7 @@ import subprocess
 
 import httpx
 
-from scripts.support.server import COMMAND, environment
+from harness.server import COMMAND, environment
 
 
 def test_on_a_terminal_a_request_is_one_line_and_the_file_has_its_records(tiny_file, tmp_path):

@@ -11,8 +11,8 @@ from denoised.models.description import describe
 from denoised.serving import forms
 from denoised.serving.model import Model
 from denoised.settings import Settings
-from scripts.ggufs import blocks
-from scripts.ggufs.tiny import write_masked
+from harness.ggufs import blocks
+from harness.ggufs.tiny import write_masked
 from tests.support.decisions import CHOICES
 
 QUESTIONS = {

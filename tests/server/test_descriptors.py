@@ -9,7 +9,7 @@ import psutil
 import pytest
 import trustme
 
-from scripts.support.server import COMMAND, PATIENCE, events_of, wait_until
+from harness.server import COMMAND, PATIENCE, events_of, wait_until
 from tests.server.test_faults import connect, health, post
 
 

@@ -11,7 +11,7 @@ from denoised.api.openapi import shape
 from denoised.chat.parser import Text
 from denoised.cli.main import main
 from denoised.serving.events import Part
-from scripts.support.server import Server
+from harness.server import Server
 
 
 class SayBody(GenerationBody):

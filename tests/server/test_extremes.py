@@ -2,9 +2,9 @@
 
 import pytest
 
-from scripts.support import extremes
-from scripts.support.extremes import KNOWN
-from scripts.support.server import events_of, wait_until
+from harness import extremes
+from harness.extremes import KNOWN
+from harness.server import events_of, wait_until
 
 EXPECTED = {
     "guidance over a long block": {200},

@@ -1,6 +1,6 @@
 """No request holds up another for long."""
 
-from scripts.support.server import events_of
+from harness.server import events_of
 
 
 def test_a_request_that_waits_for_other_programs_is_passed_and_then_refused(serve, threads):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from denoised.engine.client.supervisor import MOST_FAILURES
-from scripts.support.server import CLOSING, SLOWEST, events_of, wait_until
+from harness.server import CLOSING, SLOWEST, events_of, wait_until
 from tests.support.children import ENGINE, Children
 from tests.support.hub import hub_environment, stand_in_hub
 

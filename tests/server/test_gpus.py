@@ -10,8 +10,8 @@ from denoised.cli.check.command import check_model
 from denoised.models import llada
 from denoised.runtime.graph import ROPE_HALVES
 from denoised.settings import Settings
-from scripts.ggufs.tiny import write_masked
-from scripts.support.server import refusal, run_command
+from harness.ggufs.tiny import write_masked
+from harness.server import refusal, run_command
 from tests.support.recorded import RANDOM_CANVAS
 from tests.support.rpc import free_port, rpc_server
 

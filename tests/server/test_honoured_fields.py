@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from scripts.support.cases import CASES
-from scripts.support.server import Server
+from harness.cases import CASES
+from harness.server import Server
 from tests.support.recorded import RANDOM_CANVAS
 
 CAPITAL = "The capital of France is"

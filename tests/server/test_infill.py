@@ -1,6 +1,6 @@
 import pytest
 
-from scripts.support.server import events_of
+from harness.server import events_of
 
 TURN = "<|im_start|>user\nWrite something.<|im_end|>\n<|im_start|>assistant\n"
 

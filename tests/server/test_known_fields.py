@@ -15,7 +15,7 @@ from typing_extensions import get_type_hints, is_typeddict
 from denoised.api.app import DIALECTS
 from denoised.api.known_fields import FIELDS, check_fields, declared_names
 from denoised.errors import InvalidRequest
-from scripts.support.cases import DATA
+from harness.cases import DATA
 from tests.support.llama_source import llama_source
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -7,8 +7,8 @@ import pytest
 
 from denoised.fetch import smol
 from denoised.fetch.starter import base_folder
-from scripts.ggufs.tiny import write_masked
-from scripts.support.server import events_of
+from harness.ggufs.tiny import write_masked
+from harness.server import events_of
 
 TEXT = "The capital of France is Paris, and the capital of Italy is Rome."
 

@@ -12,7 +12,7 @@ import pytest
 
 from denoised.api.http.limiter import BodyLimiter
 from denoised.settings import Settings
-from scripts.support.server import PATIENCE, peak_resident_mib, wait_until
+from harness.server import PATIENCE, peak_resident_mib, wait_until
 
 USER = {"role": "user", "content": "x"}
 DEEP_CALL = USER | {"tool_calls": [{"function": {"name": "f", "arguments": "[" * 70 + "]" * 70}}]}

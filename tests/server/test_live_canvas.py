@@ -4,8 +4,8 @@ from itertools import pairwise
 import httpx
 import pytest
 
-from scripts.support.cases import CASES
-from scripts.support.server import PATIENCE, events_of
+from harness.cases import CASES
+from harness.server import PATIENCE, events_of
 
 
 def frames(server, path="/v1/chat/completions", **body):

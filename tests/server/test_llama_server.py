@@ -7,7 +7,7 @@ import pytest
 
 from denoised.cli.main import parse
 from denoised.errors import StartupError
-from scripts.support.server import events_of, refusal
+from harness.server import events_of, refusal
 from tests.support.llama_source import llama_source
 
 HI = [{"role": "user", "content": "Hi"}]

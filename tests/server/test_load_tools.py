@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from scripts.ggufs import blocks
-from scripts.support.server import events_of
+from harness.ggufs import blocks
+from harness.server import events_of
 
 
 def lengths(server, end, **fields):

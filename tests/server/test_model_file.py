@@ -9,8 +9,8 @@ import pytest
 from denoised.errors import StartupError
 from denoised.models.description import describe
 from denoised.runtime.vocabulary import Vocabulary
-from scripts.ggufs.tiny import write_masked
-from scripts.support.server import SLOWEST, events_of, wait_until
+from harness.ggufs.tiny import write_masked
+from harness.server import SLOWEST, events_of, wait_until
 from tests.server.test_faults import causes, health
 from tests.support.children import ENGINE, Children
 

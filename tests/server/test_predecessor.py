@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from denoised.cli.main import parse
-from scripts.support.cases import DATA
-from scripts.support.server import Server, events_of
+from harness.cases import DATA
+from harness.server import Server, events_of
 from tests.support.keys import typed_paths
 
 KEYS = json.loads((DATA / "predecessor-keys.json").read_text())

@@ -5,8 +5,8 @@ import numpy as np
 import openai
 import pytest
 
-from scripts.ggufs.tiny import write_masked
-from scripts.support.server import SLOWEST, events_of, wait_until
+from harness.ggufs.tiny import write_masked
+from harness.server import SLOWEST, events_of, wait_until
 
 
 def test_models_and_health(tiny, tiny_file):

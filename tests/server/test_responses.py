@@ -5,8 +5,8 @@ import json
 import openai
 import pytest
 
-from scripts.support.cases import CASES
-from scripts.support.server import events_of
+from harness.cases import CASES
+from harness.server import events_of
 
 TIDE = {"type": "function", **CASES["call"]["request"]["tools"][0]["function"]}
 

@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from scripts.ggufs.tiny import MASK
-from scripts.support.backends import full_pass
-from scripts.support.cases import CASES
-from scripts.support.server import events_of
+from harness.ggufs.tiny import MASK
+from harness.backends import full_pass
+from harness.cases import CASES
+from harness.server import events_of
 
 WARM = {"max_tokens": 6, "temperature": 1}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from scripts.support.server import REFERENCE, SLOWEST, Server, events_of
+from harness.server import REFERENCE, SLOWEST, Server, events_of
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Tell me a story about a dragon."}]

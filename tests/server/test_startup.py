@@ -7,9 +7,9 @@ import pytest
 from denoised.errors import StartupError
 from denoised.models.description import describe
 from denoised.runtime.gguf_file import read_gguf
-from scripts.ggufs import blocks
-from scripts.ggufs.tiny import rewrite, write_masked
-from scripts.support.server import refusal, run_command
+from harness.ggufs import blocks
+from harness.ggufs.tiny import rewrite, write_masked
+from harness.server import refusal, run_command
 
 
 def test_a_missing_file(tmp_path):

@@ -10,7 +10,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from scripts.support.cases import CASES, ask, received
+from harness.cases import CASES, ask, received
 from tests.support.schemas import validate
 
 QUESTION = [{"role": "user", "content": "Hi"}]

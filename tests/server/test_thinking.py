@@ -1,6 +1,6 @@
 import pytest
 
-from scripts.support.cases import CASES, ask, received
+from harness.cases import CASES, ask, received
 
 QUESTION = {"messages": CASES["thinking"]["request"]["messages"]}
 THOUGHT, DIRECT = CASES["thinking"]["expect"], CASES["no-thinking"]["expect"]

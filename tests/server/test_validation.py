@@ -6,7 +6,7 @@ import re
 import psutil
 import pytest
 
-from scripts.support.server import events_of, wait_until
+from harness.server import events_of, wait_until
 from tests.server.test_structured_output import schema_format, tool
 
 ONES = {"type": "array", "items": {"const": 1}, "minItems": 3, "maxItems": 3}

@@ -4,7 +4,7 @@ import pytest
 
 from denoised.errors import StartupError
 from denoised.settings.sources import load_settings
-from scripts.support.server import refusal
+from harness.server import refusal
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.toml"))
 

@@ -2,7 +2,7 @@ import random
 import re
 
 from denoised.cli.eval.grading import is_right
-from scripts.starter import drills, held_out, prompts, subjects
+from recipes.starter import drills, held_out, prompts, subjects
 
 HELD_OUT = [*held_out.FACTS, *held_out.PREDICTABLE, *held_out.OPEN]
 

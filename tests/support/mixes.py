@@ -5,8 +5,8 @@ import numpy as np
 from denoised.decoding.method import every_row
 from denoised.runtime.store import write
 from denoised.steps import Attention, SampleSpec, Segment
-from scripts.ggufs.tiny import rewrite, write_masked
-from scripts.support.backends import bidirectional, loaded
+from harness.ggufs.tiny import rewrite, write_masked
+from harness.backends import bidirectional, loaded
 from tests.support.recorded import RANDOM_CANVAS
 
 TOKENS, SLOTS, SICK = 1024, 6, 2  # the last is the slot that holds NaN

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from denoised.steps import Attention, SampleSpec, Segment
-from scripts.support.backends import loaded
-from scripts.support.cases import DATA
+from harness.backends import loaded
+from harness.cases import DATA
 
 RANDOM_CANVAS = DATA / "random-canvas.gguf"
 with np.load(DATA / "random-canvas.expected.npz") as arrays:

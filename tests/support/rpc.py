@@ -7,7 +7,7 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from scripts.support.server import wait_until
+from harness.server import wait_until
 
 RPC_FOLDER = Path(sys.prefix) / "rpc"
 

@@ -1,0 +1,256 @@
+"""Counts what the published shapes ask of CUDA. scripts/gpu/dry-run sets up the stand-in for it.
+
+Kernels compute nothing, so replies are junk. A failed assert or an illegal launch aborts the
+process that made it, and this then exits 1. Usage: dry-run [steps] [prompts] [faults]
+"""
+
+import ctypes
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from denoised.decoding.task import Task
+from denoised.engine.core.loop import Loop
+from denoised.engine.core.pool import ContextPool
+from denoised.engine.messages import Failed, FromEngine, Load, Progress, Start
+from denoised.errors import OutOfMemory
+from denoised.footprint import MIB
+from denoised.models.description import Description, describe
+from denoised.models.loading import plan_backend
+from denoised.settings import Settings
+from denoised.steps import Attention, Segment
+from denoised.tables import table
+from denoised.telemetry.logs import configure_logs
+from harness.ggufs import published
+from harness.ggufs.published import GEMMA
+from benchmarks.gpu.memory import neighbour, send_longest_prompt
+from harness.server import Server
+
+Result = TypeVar("Result")
+
+_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    cards: str = "h100"
+    requests: int = 1
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def flags(self) -> list[str]:
+        named = ((f"--{name.replace('_', '-')}", value) for name, value in self.options.items())
+        return [flag if value is True else f"{flag}={value}" for flag, value in named]
+
+
+STEPS = [
+    *(Case(GEMMA, requests=count) for count in (1, 4, 16)),
+    Case(GEMMA, "4090,4090", 4),
+    Case(GEMMA, "4090", options={"cpu_moe": True}),
+    Case(GEMMA, options={"preset": "exact"}),
+    *(Case("LLaDA-8B", requests=count) for count in (1, 16, 32)),
+    Case("LLaDA-8B", "4090", options={"n_gpu_layers": 16}),
+    Case("LLaDA-MoE", requests=4),
+    Case("Dream-7B", requests=4),
+    Case("LLaDA2.0-mini", requests=4),
+    *(Case("LLaDA2.2-mini", requests=count) for count in (1, 16)),
+    *(Case("Nemotron-3B", requests=count) for count in (1, 16)),
+]
+# Dream's trained context is short. These let it have its file's, which is a harder test of memory.
+_LONG = {"n_ctx": 131072, "context_pool_n_ctx": 2048}
+PROMPTS = [
+    Case("Dream-7B", "4090:12000", options=_LONG),
+    Case("Dream-7B", "4090", options=_LONG),
+    Case("Dream-7B", "4090", options=_LONG | {"flash_attn": "off"}),
+    Case("Dream-7B", "4090", options=_LONG | {"backend": "llama"}),
+    Case("Dream-7B", "h100", options=_LONG),
+    Case("LLaDA-MoE", "4090:7000"),
+    Case("RND1", "4090,4090"),
+    Case("RND1", "h100"),
+    Case(GEMMA, "4090"),
+    Case("LLaDA2.2-mini", "4090"),
+    Case("Nemotron-3B", "4090:12000"),
+]
+
+
+def take_counts() -> Counter[str]:
+    take = ctypes.CDLL(os.environ["GGML_BACKEND_PATH"]).standin_take_counts
+    take.restype = ctypes.c_char_p
+    return Counter(json.loads(take()))
+
+
+def on_cards(cards: str, function: Callable[..., Result], *arguments: object) -> Result:
+    """In a process of its own, as ggml looks for its devices only once."""
+    os.environ["STANDIN_GPUS"] = cards
+    spawning = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawning, configure_logs, ("warning",)) as child:
+        return child.submit(function, *arguments).result()
+
+
+def count_steps(path: Path, case: Case) -> list[object]:
+    """Keeps that many requests running, each with its own lengths, and counts the later steps."""
+    settings = Settings(max_concurrent=case.requests, canvas_steps=48, **case.options)
+    model, backend = describe(path), plan_backend(path, settings)
+    footprint, before = backend.footprint(_CONTEXT), backend.placement.readings()
+    backend.load()
+    news: list[FromEngine] = []
+    pool = ContextPool(backend, Load(case.requests, _CONTEXT))
+    loop = Loop(backend, pool, news.append, batching=True)
+    tasks, running = enumerate(_tasks(model, settings)), 0
+
+    def step() -> tuple[Counter[str], float]:
+        nonlocal running
+        if running < case.requests:
+            job, task = next(tasks)
+            loop.handle(Start(job, task, True, _CONTEXT, _CONTEXT))
+            running += 1
+        news.clear()
+        began = time.perf_counter()
+        loop.step()
+        seconds, counts = time.perf_counter() - began, take_counts()
+        if any(isinstance(each, Failed) for each in news) or counts["illegal"]:
+            raise RuntimeError(f"a step of {case} failed")
+        running -= sum(isinstance(each, Progress) and bool(each.finish) for each in news)
+        return counts, seconds
+
+    # A canvas takes 48 steps here, so no request of a canvas model ends meanwhile.
+    is_masked = model.family.method.uses_mask_token and backend.placement.all_on_gpus
+    warming, steps = (100, 400) if is_masked else (case.requests + 2, 24)
+    each, seconds = zip(*[step() for _ in range(warming + steps)][warming:], strict=True)
+    counts = sum(each, Counter[str]())
+    reserved = footprint.weights + footprint.pool(case.requests, _CONTEXT)
+    for old, new in zip(before, backend.placement.readings(), strict=True):
+        if (excess := old.free - new.free - reserved[old.name]) > 0:
+            raise RuntimeError(f"{case} took {excess // MIB} MiB more than it reserved")
+    return [
+        counts["launches"] // steps,
+        counts["synchronisations"] // steps,
+        f"{counts['bytes_moved'] / steps / 1e9:.1f}",
+        f"{counts['bytes_up'] / steps / 1e6:.1f}",
+        f"{counts['bytes_down'] / steps / 1e6:.3f}",
+        f"{sum(one['graphs_replayed'] == one['graphs'] for one in each) / steps:.0%}",
+        f"{1000 * sum(seconds) / steps:.1f}",
+    ]
+
+
+def _tasks(model: Description, settings: Settings) -> Iterator[Task]:
+    traits = replace(model.traits(model.load_vocabulary()), step_rows=model.step_rows(settings))
+    method, rng = model.method(settings, on_gpu=True), np.random.default_rng(0)
+    while True:
+        prompt, limit = np.full(rng.integers(40, 300), 300, np.int32), 256
+        if method.uses_mask_token:  # a trained model settles some three tokens a step
+            limit = int(rng.integers(64, 257))
+            method = method.with_options({"diffusion_steps": limit // 3, "block_steps": 11})
+        yield Task(prompt, limit, 0, method, traits, repeatable=False)
+
+
+def steps(file: Callable[[str], Path], _: Path) -> Iterator[str]:
+    rows = (
+        [
+            " ".join([case.model, *case.flags]),
+            case.cards,
+            case.requests,
+            *on_cards(case.cards, count_steps, file(case.model), case),
+        ]
+        for case in STEPS
+    )
+    counted = "Launches", "Syncs", "GB moved", "MB up", "MB down", "Steps replayed", "Host ms"
+    yield "For each step:"
+    yield table(["Model", "Cards", "Requests", *counted], rows)
+
+
+def prompts(file: Callable[[str], Path], folder: Path) -> Iterator[str]:
+    for case in PROMPTS:
+        # With so small a margin, any memory that was not reserved ends the engine.
+        flags = "-m", file(case.model), "-np", 1, "--memory-safety-margin-mb", 80, *case.flags
+        with Server(folder, *flags, env={"STANDIN_GPUS": case.cards}) as server:
+            served = send_longest_prompt(server)
+        name = " ".join([case.model, *case.flags])
+        yield f"{name} on {case.cards}: served {served.tokens} tokens, in {served.reserved_mib} MiB"
+
+
+def cards_opened(path: Path, options: dict[str, Any]) -> list[str]:
+    plan_backend(path, Settings(**options)).footprint(_CONTEXT)
+    return [name.split()[1] for name in take_counts() if name.startswith("opened")]
+
+
+def refusals_beside_a_neighbour(path: Path) -> int:
+    """Another program takes ever less of the card. Each try must be refused, or run to its end."""
+    backend, tokens, refusals = plan_backend(path, Settings()), 16384, 0
+    backend.load()
+    context = backend.new_contexts(1, tokens)[0]
+    (gpu,) = backend.placement.gpus
+    for left in range(64 * MIB, gpu.reading().free, 64 * MIB):
+        with neighbour(gpu, left):
+            try:
+                backend.reserve(tokens)
+            except OutOfMemory:
+                refusals += 1
+            else:
+                backend.warm_up(context, tokens)
+                return refusals
+        backend.reserve(8)
+    raise RuntimeError("the step never fitted")
+
+
+def refusals_to_grow(path: Path) -> int:
+    """A step outgrows its compute buffer on a full card, twice. It must run once there is room."""
+    backend, refusals = plan_backend(path, Settings()), 0
+    backend.load()
+    backend.reserve(2048)
+    context, (gpu,) = backend.new_contexts(1, 4096)[0], backend.placement.gpus
+    tokens = np.zeros(4096, np.int32)
+    work = [(context, Segment(tokens, 0, len(tokens), Attention.BIDIRECTIONAL, tokens[:1]))]
+    with neighbour(gpu, 0):
+        for _ in range(2):
+            try:
+                backend.run(work)
+            except OutOfMemory:
+                refusals += 1
+    backend.run(work)
+    return refusals
+
+
+def faults(file: Callable[[str], Path], _: Path) -> Iterator[str]:
+    path = file("Dream-7B")
+    for options, expected in (
+        ({"device": ["CUDA1"]}, ["CUDA1"]),
+        ({"split_mode": "none"}, ["CUDA0"]),
+        ({"tensor_split": [0, 1]}, ["CUDA1"]),
+        ({"n_gpu_layers": 0}, []),
+    ):
+        if (opened := on_cards("4090,4090", cards_opened, path, options)) != expected:
+            raise RuntimeError(f"{options} opened {opened}")
+    yield "No card is opened that the options leave out."
+    refusals = on_cards("4090", refusals_beside_a_neighbour, path)
+    yield f"Beside another program, a long step was refused {refusals} times, and then ran."
+    if (refusals := on_cards("4090", refusals_to_grow, path)) != 2:
+        raise RuntimeError(f"a compute buffer on a full card was refused {refusals} times, not 2")
+    yield "A compute buffer that cannot grow fails its step, and the engine goes on."
+
+
+def main(names: list[str]) -> None:
+    parts = {part.__name__: part for part in (steps, prompts, faults)}
+    if not parts.keys() >= set(names):
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for part in names or parts:
+            for line in parts[part](lambda m: published.model_file(m, folder, sparse=True), folder):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,104 @@
+"""Runs the GPU tests, then the benchmarks at the published shapes, and writes one report."""
+
+import argparse
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from xml.etree import ElementTree
+
+from denoised import __version__, cpus
+from denoised.footprint import MIB
+from denoised.runtime.devices import choose_gpus
+from denoised.telemetry.logs import configure_logs
+from harness.ggufs import published
+from benchmarks.gpu.serving import MODELS, Benchmarks, Row
+
+PARTS = ["tests", "speed", "prefill", "offloading", "long_prompts"]
+
+
+def run_tests(folder: Path) -> Iterator[Row]:
+    """The GPU tests. Errors are the largest of any case, as a share of the logits' spread."""
+    results = folder / "results.xml"
+    script = Path(__file__).parents[2] / "scripts/gpu/test"
+    status = subprocess.run([script, "--junitxml", results]).returncode
+    by_test = defaultdict(list)
+    for case in ElementTree.parse(results).iter("testcase"):
+        by_test[case.attrib["name"].partition("[")[0]].append(case)
+    yield "Test", "Passed", "Median row", "Worst step"
+    for name, cases in by_test.items():
+        passed = sum(case.find("failure") is None and case.find("error") is None for case in cases)
+        recorded = [each.attrib for case in cases for each in case.iter("property")]
+        errors = (
+            max((each["value"] for each in recorded if each["name"] == kind), default="")
+            for kind in ("median row", "worst step")
+        )
+        yield name.removeprefix("test_").replace("_", " "), f"{passed} of {len(cases)}", *errors
+    if status:
+        raise RuntimeError("a test failed")
+
+
+def markdown(rows: Iterable[Row]) -> Iterator[str]:
+    for index, row in enumerate(rows):
+        yield f"| {' | '.join(map(str, row))} |"
+        if not index:
+            yield "|---" * len(row) + "|"
+
+
+def write_report(path: Path, parts: Sequence[str], models: Path, folder: Path) -> bool:
+    """Each line is saved as it comes, and a part that fails does not stop the others."""
+
+    def say(line: str) -> None:
+        print(line, flush=True)
+        with path.open("a") as file:
+            print(line, file=file)
+
+    gpus = choose_gpus([], []) or sys.exit("This build has no GPU to use.")
+    card, all_passed = gpus[0].reading(), True
+    path.write_text("")
+    say(f"# denoised {__version__} on {card.description} ({card.total // MIB} MiB)\n")
+    say(f"{time.strftime('%Y-%m-%d')}; {gpus[0].library}; {cpus.usable_cores()} cores;")
+    say(f"llama-cpp-python {version('llama-cpp-python')}; Python {platform.python_version()}.")
+    benchmarks = Benchmarks(gpus[0], models, folder)
+    with ThreadPoolExecutor() as writers:  # the models are written while the tests run
+        wanted = MODELS if set(parts) - {"tests"} else []
+        files = writers.map(partial(published.model_file, folder=models), wanted)
+        for name in parts:
+            if name == "tests":
+                rows, purpose = run_tests(folder), run_tests.__doc__
+            else:
+                list(files)
+                rows, purpose = getattr(benchmarks, name)(), getattr(benchmarks, name).__doc__
+            say(f"\n## {name.replace('_', ' ').capitalize()}\n\n{' '.join(str(purpose).split())}\n")
+            try:
+                for line in markdown(rows):
+                    say(line)
+            except Exception:
+                say(f"\nFAILED:\n\n```\n{traceback.format_exc()}```")
+                all_passed = False
+    return all_passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/gpu/report", description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--models", type=Path, help="keep the 31 GB of random weights here")
+    arguments = parser.parse_args()
+    configure_logs("warning")
+    with tempfile.TemporaryDirectory() as name:
+        models = (arguments.models or Path(name)).resolve()
+        models.mkdir(parents=True, exist_ok=True)
+        return not write_report(arguments.output, arguments.only, models, Path(name))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
