@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from denoised.tables import table
+from denoised.cli.tables import table
 from harness import extremes
 from harness.extremes import CHAT, Extreme
 from harness.server import Server

@@ -15,18 +15,20 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from denoised import cpus
-from denoised.decoding.method import every_row, prefill
-from denoised.runtime.graph_backend import GraphBackend
-from denoised.runtime.kv_cache import KVCache
-from denoised.steps import Attention, SampleSpec, Segment
-from denoised.tables import table
-from denoised.telemetry.logs import configure_logs
-from harness.ggufs import shares
-from harness.ggufs.published import GEMMA
 from benchmarks.products import least_seconds
 from benchmarks.profile import profile
+from denoised.cli.tables import table
+from denoised.decoding.method import prefill
+from denoised.host import cpus
+from denoised.runtime.graph_backend import GraphBackend
+from denoised.runtime.kv_cache import KVCache
+from denoised.steps.arrays import every_row
+from denoised.steps.sampling import SampleSpec
+from denoised.steps.segment import Attention, Segment
+from denoised.telemetry.logs import configure_logs
 from harness.backends import loaded, some_tokens
+from harness.ggufs import shares
+from harness.ggufs.published import GEMMA
 
 NEMOTRON, LLADA2 = "Nemotron-3B", "LLaDA2.2-mini"
 KEYS = 256, 4096, 16384  # before the step's own

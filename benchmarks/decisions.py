@@ -14,7 +14,7 @@ from pathlib import Path
 
 from denoised.chat.decisions import Question
 from denoised.cli.bench.prompts import prompt
-from denoised.tables import table
+from denoised.cli.tables import table
 from harness.ggufs import published, shares
 from harness.server import Server
 

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 from statistics import mean
 
-from denoised import cpus
 from denoised.cli.bench.prompts import QUESTIONS, prompt
 from denoised.fetch.starter import masked_starter_path
+from denoised.host import cpus
 from harness.server import Server
 
 PEER = Path(sys.prefix) / "peer" / "llama-diffusion-cli"

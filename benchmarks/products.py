@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
+from denoised.cli.tables import table
 from denoised.runtime import kernels
-from denoised.tables import table
-from scripts.build_hook import compile_kernels
 from harness.ggufs.gemma import SCALES, random_values
 from harness.products import multiplying
+from scripts.build_hook import compile_kernels
 
 INPUTS, OUTPUTS, ROWS = 4096, 10 * 2816, (4, 8, 16, 32, 64, 256)  # too large for the caches
 

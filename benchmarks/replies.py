@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from denoised.tables import table
+from benchmarks.peer import PEER, peer_seconds
+from denoised.cli.tables import table
+from harness.backends import some_tokens
 from harness.ggufs import shares
 from harness.ggufs.published import GEMMA
-from benchmarks.peer import PEER, peer_seconds
-from harness.backends import some_tokens
 from harness.server import Server
 
 PROMPT = 200

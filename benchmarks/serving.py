@@ -11,8 +11,8 @@ from statistics import quantiles
 
 import psutil
 
-from denoised.cli.bench.prompts import prompt
 from benchmarks.memory import CANVAS
+from denoised.cli.bench.prompts import prompt
 from harness.ggufs import gemma
 from harness.server import Server, peak_resident_mib
 

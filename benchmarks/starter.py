@@ -21,12 +21,12 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from denoised import cpus
 from denoised.chat.template import ChatTemplate
 from denoised.fetch import smol
 from denoised.fetch.starter import ADAPTER, base_folder
-from recipes.starter.held_out import FACT_LIMIT, FACTS, OPEN, PREDICTABLE
+from denoised.host import cpus
 from harness.server import Server
+from recipes.starter.held_out import FACT_LIMIT, FACTS, OPEN, PREDICTABLE
 
 LIMIT = 96
 _template = cache(ChatTemplate)

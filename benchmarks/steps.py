@@ -13,16 +13,17 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from denoised import cpus
-from denoised.runtime import kernels
-from denoised.steps import Attention, SampleSpec, Segment
-from denoised.tables import table
-from denoised.telemetry.logs import configure_logs
-from harness.ggufs import shares
-from harness.ggufs.published import GEMMA
 from benchmarks.products import least_seconds, peak
 from benchmarks.profile import profile
+from denoised.cli.tables import table
+from denoised.host import cpus
+from denoised.runtime import kernels
+from denoised.steps.sampling import SampleSpec
+from denoised.steps.segment import Attention, Segment
+from denoised.telemetry.logs import configure_logs
 from harness.backends import bidirectional, loaded, some_tokens
+from harness.ggufs import shares
+from harness.ggufs.published import GEMMA
 
 PROMPT = 256
 ROWS = {GEMMA: (64, 256), "LLaDA-8B": (4, 8, 16, 256), "LLaDA-MoE": (4, 8, 16, 256)}

@@ -7,7 +7,7 @@ import numpy as np
 from denoised.decoding.method import Setup
 from denoised.models.loading import plan_backend
 from denoised.settings import Settings
-from denoised.steps import Attention, Segment, host_output
+from denoised.steps.segment import Attention, Segment, host_output
 
 
 @contextmanager

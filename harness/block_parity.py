@@ -4,10 +4,10 @@ import zlib
 
 import numpy as np
 
-from denoised.steps import Floats, Ints
-from harness.ggufs.tiny import MASK
+from denoised.steps.arrays import Floats, Ints
 from harness.backends import some_tokens
 from harness.cases import DATA
+from harness.ggufs.tiny import MASK
 
 RECORDED = DATA / "block-diffusion.expected.npz"
 TOKENS, BLOCK = some_tokens(96), 32

@@ -13,7 +13,7 @@ import httpx
 import psutil
 
 from denoised.api.app import DIALECTS
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 from harness.ggufs.tiny import write_masked
 from harness.server import PATIENCE, SLOWEST, Server, peak_resident_mib
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from denoised.fetch import smol
 from denoised.fetch.starter import ADAPTER, base_folder
-from recipes.starter.held_out import FACTS
 from harness.server import Server
+from recipes.starter.held_out import FACTS
 
 
 def write_task(folder: Path) -> None:

@@ -7,9 +7,9 @@ from hypothesis import settings
 
 from denoised.fetch.starter import starter_path
 from denoised.telemetry.logs import configure_logs
+from harness.cases import DATA
 from harness.ggufs import published
 from harness.ggufs.tiny import write_masked
-from harness.cases import DATA
 from harness.server import Server
 from tests.support.rpc import RPC_FOLDER
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from denoised import cpus
+from denoised.host import cpus
 
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 # Two performance cores with two threads each, and four efficiency cores.

@@ -11,8 +11,8 @@ import pytest
 
 from denoised.cli import main
 from denoised.errors import UsageError
-from scripts import write_options
 from harness.server import PATIENCE, environment
+from scripts import write_options
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -20,21 +20,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from benchmarks.gpu.memory import neighbour, send_longest_prompt
+from denoised.cli.tables import table
 from denoised.decoding.task import Task
 from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import Failed, FromEngine, Load, Progress, Start
 from denoised.errors import OutOfMemory
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 from denoised.models.description import Description, describe
 from denoised.models.loading import plan_backend
 from denoised.settings import Settings
-from denoised.steps import Attention, Segment
-from denoised.tables import table
+from denoised.steps.segment import Attention, Segment
 from denoised.telemetry.logs import configure_logs
 from harness.ggufs import published
 from harness.ggufs.published import GEMMA
-from benchmarks.gpu.memory import neighbour, send_longest_prompt
 from harness.server import Server
 
 Result = TypeVar("Result")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 from denoised.runtime.devices import Device
 from denoised.runtime.ggml import F32
 from denoised.runtime.store import TensorStore

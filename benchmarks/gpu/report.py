@@ -15,12 +15,13 @@ from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
-from denoised import __version__, cpus
-from denoised.footprint import MIB
+from benchmarks.gpu.serving import MODELS, Benchmarks, Row
+from denoised import __version__
+from denoised.host import cpus
+from denoised.host.footprint import MIB
 from denoised.runtime.devices import choose_gpus
 from denoised.telemetry.logs import configure_logs
 from harness.ggufs import published
-from benchmarks.gpu.serving import MODELS, Benchmarks, Row
 
 PARTS = ["tests", "speed", "prefill", "offloading", "long_prompts"]
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from denoised.footprint import MIB
+from benchmarks.gpu.memory import neighbour, send_longest_prompt
+from denoised.host.footprint import MIB
 from denoised.runtime.devices import Device
 from harness.ggufs import published
 from harness.ggufs.published import GEMMA
-from benchmarks.gpu.memory import neighbour, send_longest_prompt
 from harness.server import Server, run_command
 
 Row = tuple[object, ...]

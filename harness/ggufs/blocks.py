@@ -9,8 +9,8 @@ import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
-from denoised.checkpoints import GGUF_NAMES, paired_up
-from denoised.steps import Floats
+from denoised.models.checkpoints import GGUF_NAMES, paired_up
+from denoised.steps.arrays import Floats
 from harness.ggufs import gemma, tiny
 from harness.ggufs.tiny import HEADS, LAYERS, WIDTH
 

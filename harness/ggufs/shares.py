@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gguf
 
-from denoised.footprint import rounded_up
+from denoised.steps.arrays import rounded_up
 from harness.ggufs import blocks, gemma, published, tiny
 from harness.ggufs.published import GEMMA, MASKED
 

@@ -17,9 +17,9 @@ import torch
 import transformers
 from diffusers import BlockRefinementScheduler, LLaDA2Pipeline
 
-from denoised.checkpoints import GGUF_NAMES
-from harness.ggufs import blocks, tiny
+from denoised.models.checkpoints import GGUF_NAMES
 from harness.block_parity import BLOCK, RECORDED, REPLY_END, SAMPLERS, TOKENS, toy_logits
+from harness.ggufs import blocks, tiny
 
 _SIZES = {
     "vocab_size": 320,

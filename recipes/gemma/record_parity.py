@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from transformers import DiffusionGemmaGenerationConfig, EntropyBoundSamplerConfig
 
-from recipes.gemma.small_model import build, export
 from harness.ggufs.gemma_layout import Sizes
 from harness.ggufs.tiny import add_vocabulary
+from recipes.gemma.small_model import build, export
 
 DATA = Path(__file__).parents[2] / "tests" / "data"
 SIZES = Sizes(

@@ -17,10 +17,10 @@ from denoised.chat.template import ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
 from denoised.telemetry.logs import configure_logs
-from recipes.gemma.small_model import build, export
 from harness.ggufs import toy_vocabulary
 from harness.ggufs.gemma_layout import Sizes
 from harness.ggufs.toy_vocabulary import TEMPLATE
+from recipes.gemma.small_model import build, export
 
 DATA = Path(__file__).parents[2] / "tests" / "data"
 SIZES = Sizes(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from denoised.fetch import smol
-from denoised.footprint import rounded_up
+from denoised.steps.arrays import rounded_up
 from recipes.starter.network import Attend, rotation
 from recipes.starter.teacher import Reply
 

@@ -8,7 +8,7 @@ from denoised.admission.sizing import Allocation, Sizer
 from denoised.decoding.canvas.method import CanvasMethod
 from denoised.decoding.masked.method import MaskedMethod
 from denoised.errors import ContextLengthExceeded, StartupError
-from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint
+from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint
 from denoised.settings import Settings
 
 

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from denoised.admission.gate import MOST_PASSES, Gate, Reading, Rules, Ticket
 from denoised.admission.queue import Queue
 from denoised.errors import NeverFits, OutOfMemory, QueueFull
-from denoised.footprint import Bytes
+from denoised.host.footprint import Bytes
 
 BUDGET, MARGIN = Bytes(host=10, gpu=20), 2
 

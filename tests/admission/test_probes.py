@@ -8,10 +8,10 @@ import psutil
 import pynvml
 import pytest
 
-from denoised import cgroups
 from denoised.admission import monitor as monitoring
 from denoised.admission.monitor import Monitor, read_host
-from denoised.footprint import GpuReading
+from denoised.host import cgroups
+from denoised.host.footprint import GpuReading
 from harness.server import wait_until
 from tests.support.files import tree
 
@@ -70,7 +70,7 @@ def nvml(monkeypatch):
     fake = SimpleNamespace(
         nvmlInit=lambda: None, nvmlDeviceGetHandleByPciBusId=str, nvmlDeviceGetMemoryInfo=memory
     )
-    monkeypatch.setattr("denoised.cards.pynvml", fake)
+    monkeypatch.setattr("denoised.host.cards.pynvml", fake)
     return cards
 
 

@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 
 from denoised.cli.main import parse
-from harness.ggufs.tiny import write_masked
 from harness.cases import CASES, DATA
+from harness.ggufs.tiny import write_masked
 from harness.server import Server, run_command
 from tests.support.recorded import RANDOM_CANVAS
 

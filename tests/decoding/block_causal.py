@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from denoised.cli.main import main
-from denoised.decoding.method import Method, every_row, prefill
+from denoised.decoding.method import Method, prefill
 from denoised.decoding.reply import Draft, Reply
 from denoised.models.description import FAMILIES
-from denoised.steps import Attention, SampleSpec, Segment
+from denoised.steps.arrays import every_row
+from denoised.steps.sampling import SampleSpec
+from denoised.steps.segment import Attention, Segment
 
 
 class BlockDecoder:

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from denoised.decoding.block.method import BlockMethod
 from denoised.decoding.block.speculation import DraftLength
 from denoised.decoding.task import Penalties, Task, Traits
-from denoised.steps import StepCost, host_output
-from harness.ggufs.tiny import MASK
+from denoised.steps.segment import host_output
+from denoised.steps.stats import StepCost
 from harness.backends import decode, decoder_for
 from harness.block_parity import BLOCK, RECORDED, REPLY_END, SAMPLERS, TOKENS, toy_logits
+from harness.ggufs.tiny import MASK
 
 TRAITS = Traits(40, frozenset(), MASK, step_rows=96)
 DELETE, SPLIT = 1, 2

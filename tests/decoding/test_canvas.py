@@ -5,7 +5,7 @@ import pytest
 
 from denoised.decoding.canvas.method import CanvasMethod
 from denoised.decoding.task import Task, Traits
-from denoised.steps import Attention
+from denoised.steps.segment import Attention
 from harness.backends import decode, decoder_for
 
 

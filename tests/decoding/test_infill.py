@@ -8,7 +8,7 @@ from denoised.decoding.masked.method import MaskedMethod
 from denoised.decoding.task import Task, Traits
 from denoised.models.description import describe
 from denoised.settings import Settings
-from denoised.steps import Attention
+from denoised.steps.segment import Attention
 from harness.backends import decode, decoder_for, loaded, some_tokens
 
 SIZE, FIRST = 200, 10

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from denoised.decoding.method import every_row, prefill
+from denoised.decoding.method import prefill
 from denoised.models.description import FAMILIES
-from denoised.steps import Attention, Segment
+from denoised.steps.arrays import every_row
+from denoised.steps.segment import Attention, Segment
 from harness.backends import loaded, logits_of, some_tokens
 from tests.decoding.block_causal import BlockCausal
 

@@ -11,10 +11,10 @@ from denoised.decoding.scoring import DecisionDecoder, LikelihoodDecoder
 from denoised.decoding.task import Likelihood, Task
 from denoised.models.description import describe
 from denoised.settings import Settings
-from denoised.steps import Attention, Segment
+from denoised.steps.segment import Attention, Segment
+from harness.backends import decode, loaded
 from harness.ggufs import blocks
 from harness.ggufs.tiny import write_masked
-from harness.backends import decode, loaded
 from tests.support.recorded import RANDOM_CANVAS
 
 WRITERS = {

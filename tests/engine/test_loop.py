@@ -16,7 +16,7 @@ from denoised.engine.messages import Failed, Load, Start
 from denoised.models.description import describe
 from denoised.runtime.head import Head
 from denoised.settings import Settings
-from denoised.steps import SampleSpec
+from denoised.steps.sampling import SampleSpec
 from harness.backends import bidirectional, loaded, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
 

@@ -11,7 +11,7 @@ from denoised.engine.core.prompt_cache import PromptCache, block_names
 from denoised.engine.messages import Cancel, Load, Start
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.placement import Placement
-from denoised.steps import Attention, Segment
+from denoised.steps.segment import Attention, Segment
 from harness.backends import loaded, logits_of, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from denoised.decoding.block.speculation import DraftLength
-from denoised.decoding.method import every_row
 from denoised.decoding.task import Task
 from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
@@ -14,9 +13,11 @@ from denoised.engine.core.step_times import StepTimes
 from denoised.engine.messages import Load, Start
 from denoised.models.description import describe
 from denoised.settings import Settings
-from denoised.steps import Attention, Segment, StepCost
-from harness.ggufs import blocks
+from denoised.steps.arrays import every_row
+from denoised.steps.segment import Attention, Segment
+from denoised.steps.stats import StepCost
 from harness.backends import loaded, some_tokens
+from harness.ggufs import blocks
 
 
 def step(rows, keys):

@@ -11,11 +11,11 @@ from denoised.decoding.task import Penalties, Task, Traits
 from denoised.models import llada
 from denoised.models.description import describe
 from denoised.runtime.graph import ROPE_HALVES
-from denoised.steps import sample
+from denoised.steps.sampling import sample
+from harness.backends import decoder_for, full_pass, loaded, some_tokens
 from harness.ggufs import blocks, gemma, published
 from harness.ggufs.gemma_layout import Sizes
 from harness.ggufs.tiny import MASK, write_masked
-from harness.backends import decoder_for, full_pass, loaded, some_tokens
 from tests.support import mixes
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
 

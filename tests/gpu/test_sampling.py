@@ -8,7 +8,7 @@ from denoised.runtime.placement import Placement
 from denoised.runtime.sampler_graph import SamplerGraph, SamplerShape
 from denoised.runtime.scheduler import Backends, Scheduler
 from denoised.runtime.store import TensorStore, write
-from denoised.steps import Adjustment, SampleSpec, sample
+from denoised.steps.sampling import Adjustment, SampleSpec, sample
 
 SHAPES = [(1, 320), (33, 321), (3, 49152), (1, 126464), (2, 157184)]
 SHAPES += [pytest.param(5, 262144, marks=pytest.mark.quick)]

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from harness.ggufs.tiny import write_masked
 from harness.cases import CASES, ask, received
+from harness.ggufs.tiny import write_masked
 from harness.server import run_command
 
 QUICK = pytest.mark.quick

@@ -20,8 +20,8 @@ from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
 from denoised.settings.decoding import DecodingOptions
-from harness.ggufs.tiny import CHATML, write_masked
 from harness.backends import decode, decoder_for, loaded
+from harness.ggufs.tiny import CHATML, write_masked
 from tests.support.schemas import PARAMETERS, SCHEMAS, validate
 
 LIMIT, EXAMPLES = 200, 30

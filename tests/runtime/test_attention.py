@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from denoised.decoding.method import every_row, prefill
+from denoised.decoding.method import prefill
 from denoised.runtime.attention_check import (
     Heads,
     attention_error,
@@ -23,7 +23,8 @@ from denoised.runtime.packed_attention import (
     partial_results,
     row_table,
 )
-from denoised.steps import Attention, Segment
+from denoised.steps.arrays import every_row
+from denoised.steps.segment import Attention, Segment
 from tests.support.kernels import each_set
 
 STEP_ROWS = 300

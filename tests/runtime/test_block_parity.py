@@ -8,17 +8,18 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from denoised.decoding.method import every_row, prefill
+from denoised.decoding.method import prefill
 from denoised.errors import StartupError
 from denoised.models import experts, llada2, nemotron
 from denoised.models.description import describe
 from denoised.runtime.graph import ROPE_NEIGHBOURS
 from denoised.runtime.store import read_into
-from denoised.steps import Attention, Segment
-from harness.ggufs import blocks
-from harness.ggufs.tiny import rewrite, write_masked
+from denoised.steps.arrays import every_row
+from denoised.steps.segment import Attention, Segment
 from harness.backends import loaded, logits_of
 from harness.block_parity import BLOCK, RECORDED, TOKENS
+from harness.ggufs import blocks
+from harness.ggufs.tiny import rewrite, write_masked
 from tests.support.kernels import each_attention
 
 with np.load(RECORDED) as recorded:

@@ -8,11 +8,11 @@ import pynvml
 import pytest
 from structlog.testing import capture_logs
 
-from denoised import cards
 from denoised.admission.budget import choose_pool, hopeless
 from denoised.admission.gate import Reading
 from denoised.errors import StartupError
-from denoised.footprint import HOST, MIB, GpuReading
+from denoised.host import cards
+from denoised.host.footprint import HOST, MIB, GpuReading
 from denoised.models import loading
 from denoised.models.loading import plan_backend
 from denoised.runtime import devices

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from denoised.decoding.task import Task, Traits
-from denoised.footprint import HOST
+from denoised.host.footprint import HOST
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
 from denoised.runtime.devices import Device, choose_gpus
 from denoised.runtime.ggml import ggml
 from denoised.runtime.graph import describe_node
 from denoised.settings import Settings
-from harness.ggufs.tiny import MASK, rewrite, write_masked
 from harness.backends import decode, decoder_for, full_pass, loaded, some_tokens
+from harness.ggufs.tiny import MASK, rewrite, write_masked
 from tests.support.recorded import RANDOM_CANVAS, replay
 from tests.support.rpc import CountingRelay, rpc_server
 

@@ -12,7 +12,7 @@ from denoised.decoding.task import Task, Traits
 from denoised.models import diffusion_gemma
 from denoised.models.experts import Router
 from denoised.runtime import sampler_graph, soft_embeddings, weights
-from denoised.steps import Attention, Segment
+from denoised.steps.segment import Attention, Segment
 from harness.backends import decode, loaded
 from tests.support.kernels import each_attention
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay

@@ -9,11 +9,11 @@ from denoised.models import loading
 from denoised.runtime import kernels
 from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import ggml
-from denoised.steps import Attention, Segment
+from denoised.steps.segment import Attention, Segment
+from harness.backends import bidirectional, full_pass, loaded, logits_of, some_tokens
 from harness.ggufs import gemma
 from harness.ggufs.gemma_layout import Sizes
 from harness.ggufs.tiny import masked_shapes, write_masked
-from harness.backends import bidirectional, full_pass, loaded, logits_of, some_tokens
 from tests.support.kernels import each_attention
 from tests.support.recorded import RANDOM_CANVAS
 

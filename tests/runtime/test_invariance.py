@@ -5,11 +5,13 @@ from dataclasses import astuple, replace
 import numpy as np
 import pytest
 
-from denoised.decoding.method import every_row, prefill
-from denoised.steps import Attention, SampleSpec, Segment
+from denoised.decoding.method import prefill
+from denoised.steps.arrays import every_row
+from denoised.steps.sampling import SampleSpec
+from denoised.steps.segment import Attention, Segment
+from harness.backends import bidirectional, loaded, logits_of, some_tokens
 from harness.ggufs import blocks
 from harness.ggufs.tiny import write_masked
-from harness.backends import bidirectional, loaded, logits_of, some_tokens
 from tests.support import mixes
 from tests.support.kernels import each_set
 from tests.support.recorded import RANDOM_CANVAS

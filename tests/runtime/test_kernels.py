@@ -12,12 +12,12 @@ from denoised.models.loading import plan_backend
 from denoised.runtime import kernels
 from denoised.runtime.graph import Graph
 from denoised.settings import Settings
-from denoised.steps import Attention
+from denoised.steps.segment import Attention
+from harness.backends import bidirectional, loaded, logits_of, some_tokens
 from harness.ggufs import gemma
 from harness.ggufs.gemma import SCALES, random_values
 from harness.ggufs.gemma_layout import Sizes
 from harness.ggufs.tiny import write_masked
-from harness.backends import bidirectional, loaded, logits_of, some_tokens
 from harness.products import computing, multiplying
 from tests.support.kernels import OURS, each_set
 

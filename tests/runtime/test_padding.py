@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from denoised.decoding.method import every_row
 from denoised.runtime import attention, kernels
 from denoised.runtime.groups import bucket, grouped
 from denoised.runtime.placement import Placement
 from denoised.runtime.scheduler import Scheduler
-from denoised.steps import Attention, Segment
+from denoised.steps.arrays import every_row
+from denoised.steps.segment import Attention, Segment
 from harness.backends import bidirectional, loaded, some_tokens
 from tests.support import mixes
 from tests.support.recorded import RANDOM_CANVAS

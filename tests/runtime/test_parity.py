@@ -15,8 +15,8 @@ from denoised.fetch import smol
 from denoised.fetch.starter import MASKED_ADAPTER, base_folder, masked_starter_path
 from denoised.models.description import describe
 from denoised.settings import Settings
-from harness.ggufs.tiny import LAYERS, MASK, write_masked
 from harness.backends import decode, decoder_for, full_pass, loaded, some_tokens
+from harness.ggufs.tiny import LAYERS, MASK, write_masked
 
 FAMILIES = ["llada", "llada-moe", "dream", "rnd1"]
 BIASES = {

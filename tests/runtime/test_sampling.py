@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from denoised.decoding.method import every_row
 from denoised.runtime import head
 from denoised.runtime.sampler_graph import SamplerShape
 from denoised.runtime.scheduler import Scheduler
-from denoised.steps import Adjustment, Attention, SampleSpec, Segment, sample
+from denoised.steps.arrays import every_row
+from denoised.steps.sampling import Adjustment, SampleSpec, sample
+from denoised.steps.segment import Attention, Segment
 from harness.backends import bidirectional, loaded, some_tokens
 from tests.support.recorded import RANDOM_CANVAS
 

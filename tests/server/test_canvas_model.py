@@ -6,8 +6,8 @@ import pytest
 from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
-from harness.ggufs.tiny import rewrite
 from harness.cases import CASES, ask, received
+from harness.ggufs.tiny import rewrite
 from harness.server import events_of, refusal
 from tests.support.recorded import RANDOM_CANVAS
 

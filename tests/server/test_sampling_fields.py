@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from harness.ggufs.tiny import MASK
 from harness.backends import full_pass
 from harness.cases import CASES
+from harness.ggufs.tiny import MASK
 from harness.server import events_of
 
 WARM = {"max_tokens": 6, "temperature": 1}

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from denoised.decoding.method import every_row
 from denoised.runtime.store import write
-from denoised.steps import Attention, SampleSpec, Segment
-from harness.ggufs.tiny import rewrite, write_masked
+from denoised.steps.arrays import every_row
+from denoised.steps.sampling import SampleSpec
+from denoised.steps.segment import Attention, Segment
 from harness.backends import bidirectional, loaded
+from harness.ggufs.tiny import rewrite, write_masked
 from tests.support.recorded import RANDOM_CANVAS
 
 TOKENS, SLOTS, SICK = 1024, 6, 2  # the last is the slot that holds NaN

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from denoised.steps import Attention, SampleSpec, Segment
+from denoised.steps.sampling import SampleSpec
+from denoised.steps.segment import Attention, Segment
 from harness.backends import loaded
 from harness.cases import DATA
 

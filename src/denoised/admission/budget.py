@@ -7,9 +7,10 @@ from functools import cached_property
 
 from denoised.admission.gate import Gate, Obstacle, Reading, Rules
 from denoised.errors import StartupError
-from denoised.footprint import HOST, MIB, ROW_MULTIPLE, Bytes, Footprint, GpuReading, times
+from denoised.host.footprint import HOST, MIB, Bytes, Footprint, GpuReading, times
 from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL, USUAL_POOL_SIZE
+from denoised.steps.arrays import ROW_MULTIPLE
 
 _DEFAULT_REQUEST_TOKENS = 512
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from denoised.errors import NeverFits, QueueFull
-from denoised.footprint import HOST, MIB, Bytes, times
+from denoised.host.footprint import HOST, MIB, Bytes, times
 
 # Without FIFO, a request that has been overtaken this many times blocks all behind it.
 MOST_PASSES = 8

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from denoised import cards, cgroups
 from denoised.admission.gate import Reading
-from denoised.footprint import HOST, GpuReading
+from denoised.host import cards, cgroups
+from denoised.host.footprint import HOST, GpuReading
 
 _INTERVAL_SECONDS = 0.25
 STALE_SECONDS = 5.0

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from denoised.admission.gate import Gate, Ticket
 from denoised.errors import OutOfMemory, QueueFull, QueueTimeout
-from denoised.footprint import Bytes
+from denoised.host.footprint import Bytes
 
 _RECHECK_SECONDS = 0.25  # other programs free memory too, and do not say so
 _STALE_READING_SECONDS = 0.75  # until readings show what a request that has left gave back

@@ -6,7 +6,8 @@ from functools import partial
 from denoised.admission.budget import Budget, host_arrays
 from denoised.decoding.method import Method
 from denoised.errors import ContextLengthExceeded
-from denoised.footprint import Bytes, rounded_up
+from denoised.host.footprint import Bytes
+from denoised.steps.arrays import rounded_up
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel
 
-from denoised import system
 from denoised.errors import InvalidRequest
+from denoised.host import system
 
 _EMPTY: tuple[Any, ...] = (0, "", [])  # false equals 0
 

@@ -11,7 +11,7 @@ from denoised.chat.syntax import THINK_TAGS, CallForm, Channel, Syntax
 from denoised.chat.tagged import Signature, read_tagged_call
 from denoised.chat.token_text import TokenText, Unit
 from denoised.chat.tokenizer import Tokenizer
-from denoised.steps import Ints
+from denoised.steps.arrays import Ints
 
 # Inside the parser a marker's token is one of these characters, which decoded text cannot hold.
 _FIRST_SIGN = 0xDC00

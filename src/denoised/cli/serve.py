@@ -13,12 +13,12 @@ import uvicorn
 from sse_starlette.sse import AppStatus
 from starlette.middleware import Middleware
 
-from denoised import system
 from denoised.api.app import DIALECTS, create_app
 from denoised.api.http.capacity import Capacity, RefuseWhenFull, most_connections
 from denoised.api.http.connections import protocol_with_deadlines
 from denoised.api.http.keys import Keys
 from denoised.errors import StartupError
+from denoised.host import system
 from denoised.serving.service import Service
 from denoised.settings import Settings
 from denoised.telemetry.logs import configure_logs, stderr

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from denoised.decoding.reply import TokenLogprobs
 from denoised.errors import GenerationFailed
-from denoised.steps import NEVER, Floats, Ints, Output
+from denoised.steps.arrays import Flags, Floats, Ints
+from denoised.steps.sampling import NEVER
+from denoised.steps.segment import Output
 
-Flags = NDArray[np.bool_]
 # Picks an allowed token for a slot. It returns None if the step has no logits for that slot.
 Choose = Callable[[int, "Matcher"], tuple[int, TokenLogprobs] | None]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from denoised.steps import Ints
+from denoised.steps.arrays import Ints
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ from typing import Protocol
 
 import numpy as np
 
-from denoised.decoding.method import Decoder, every_row
+from denoised.decoding.method import Decoder
 from denoised.decoding.reply import Draft, Reply
 from denoised.decoding.sampling import finite
 from denoised.decoding.task import Task
-from denoised.steps import Ints, Output, SampleSpec, Segment, sample
+from denoised.steps.arrays import Ints, every_row
+from denoised.steps.sampling import SampleSpec, sample
+from denoised.steps.segment import Output, Segment
 
 _FIRST_HOLE = 16
 _HIDDEN = 3  # the suffix's first tokens, which the model is asked to predict at each cut

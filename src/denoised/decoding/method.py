@@ -8,13 +8,13 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
-import numpy as np
-
 from denoised.decoding.constrained import Matcher
 from denoised.decoding.predictor import Predictor
 from denoised.decoding.reply import Draft, Reply
 from denoised.errors import InvalidRequest
-from denoised.steps import Attention, Ints, Output, Segment, StepCost
+from denoised.steps.arrays import Ints
+from denoised.steps.segment import Attention, Output, Segment
+from denoised.steps.stats import StepCost
 
 if TYPE_CHECKING:
     from denoised.decoding.task import Task
@@ -183,7 +183,3 @@ def prefill(tokens: Ints, start: int, rows: int, causal_block: int = 1) -> Itera
         chunk = tokens[start:end]
         yield Segment(chunk, start, end, Attention.CAUSAL, chunk[:0], causal_block=causal_block)
         start = end
-
-
-def every_row(count: int) -> Ints:
-    return np.arange(count, dtype=np.int32)

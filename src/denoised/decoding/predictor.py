@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from denoised.steps import Ints, Segment
+from denoised.steps.arrays import Ints
+from denoised.steps.segment import Segment
 
 if TYPE_CHECKING:
     from denoised.decoding.task import Task

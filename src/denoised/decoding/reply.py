@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from denoised.steps import Ints, SampleResult
+from denoised.steps.arrays import Ints
+from denoised.steps.sampling import SampleResult
 
 if TYPE_CHECKING:
     from denoised.decoding.task import Task

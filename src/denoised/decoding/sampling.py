@@ -8,7 +8,8 @@ import numpy as np
 
 from denoised.decoding.task import Task
 from denoised.errors import GenerationFailed
-from denoised.steps import NEVER, Adjustment, Floats, Ints, SampleResult, draw, entropy_of
+from denoised.steps.arrays import Floats, Ints
+from denoised.steps.sampling import NEVER, Adjustment, SampleResult, draw, entropy_of
 
 # Filters choose among the likeliest tokens, so that whole rows never leave the device.
 CANDIDATES, MOST_CANDIDATES = 256, 1024

@@ -6,21 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from denoised.decoding.forms import Form, Line
-from denoised.decoding.method import Decoder, Setup, Steps, every_row, prefill
+from denoised.decoding.method import Decoder, Setup, Steps, prefill
 from denoised.decoding.predictor import BLANK, Cloze, Predictor
 from denoised.decoding.reply import Draft, OptionScores, Reply, TokenLogprobs
 from denoised.decoding.sampling import finite
 from denoised.decoding.task import Likelihood, Task
-from denoised.steps import (
-    HOST_CHUNK,
-    Floats,
-    Ints,
-    Output,
-    SampleResult,
-    SampleSpec,
-    Segment,
-    sample,
-)
+from denoised.steps.arrays import Floats, Ints, every_row
+from denoised.steps.sampling import HOST_CHUNK, SampleResult, SampleSpec, sample
+from denoised.steps.segment import Output, Segment
 
 Spelling = tuple[int, ...]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from denoised.decoding.forms import Form
 from denoised.decoding.method import Method
-from denoised.steps import Ints
+from denoised.steps.arrays import Ints
 
 
 @dataclass(frozen=True)

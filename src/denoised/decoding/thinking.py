@@ -10,7 +10,7 @@ from denoised.decoding.constrained import Matcher
 from denoised.decoding.method import Setup, advance
 from denoised.decoding.reply import Draft, Reply, TokenLogprobs
 from denoised.decoding.task import Task
-from denoised.steps import Output, Segment
+from denoised.steps.segment import Output, Segment
 
 
 class ThoughtCounter(Protocol):

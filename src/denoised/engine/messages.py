@@ -7,8 +7,9 @@ from denoised.decoding.reply import Draft, FinishReason, Score, TokenLogprobs
 from denoised.decoding.task import Task
 from denoised.engine.decoders import Decoders, ThinkingBudget
 from denoised.errors import DenoisedError, RequestError
-from denoised.footprint import Bytes, Footprint, GpuReading
-from denoised.steps import Ints, StepStats
+from denoised.host.footprint import Bytes, Footprint, GpuReading
+from denoised.steps.arrays import Ints
+from denoised.steps.stats import StepStats
 
 
 @dataclass(frozen=True)

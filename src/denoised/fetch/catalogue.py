@@ -1,6 +1,6 @@
 """Short names for the published diffusion models."""
 
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 
 MASKED_STARTER = "smol-masked"  # it is built here, and is not on the hub
 SHORT_NAMES = {

@@ -7,8 +7,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from denoised.checkpoints import GGUF_NAMES, finish_gguf, paired_up, read_safetensors
-from denoised.steps import Floats
+from denoised.models.checkpoints import GGUF_NAMES, finish_gguf, paired_up, read_safetensors
+from denoised.steps.arrays import Floats
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_FILES = ("model.safetensors", "vocab.json", "merges.txt", "tokenizer_config.json")

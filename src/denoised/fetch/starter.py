@@ -8,11 +8,11 @@ from pathlib import Path
 import structlog
 from filelock import FileLock
 
-from denoised import system
 from denoised.errors import StartupError
 from denoised.fetch import smol
 from denoised.fetch.catalogue import MASKED_STARTER
 from denoised.fetch.hub import download
+from denoised.host import system
 
 log = structlog.get_logger()
 

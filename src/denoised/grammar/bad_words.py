@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from denoised.chat.tokenizer import Tokenizer
-from denoised.decoding.constrained import Flags
+from denoised.steps.arrays import Flags
 
 Endings = dict[bytes, set[int]]  # the tokens that complete a word, by the bytes before them
 

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from denoised import system
 from denoised.errors import CompilerLost
+from denoised.host import system
 
 Child = subprocess.Popen[bytes]
 

@@ -13,9 +13,9 @@ from cachetools import LRUCache
 
 from denoised.chat.syntax import Syntax
 from denoised.errors import InvalidRequest, LimitExceeded, QueueFull
-from denoised.footprint import MIB
 from denoised.grammar.children import killed_after, lost, start_child
 from denoised.grammar.constraints import Constraints, Grammar
+from denoised.host.footprint import MIB
 
 _AT_ONCE, _MOST_WAITING = 2, 64
 _CACHE_BYTES = 16 * MIB

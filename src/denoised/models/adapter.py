@@ -13,9 +13,9 @@ import gguf
 import numpy as np
 import safetensors
 
-from denoised import system
-from denoised.checkpoints import GGUF_NAMES, finish_gguf, paired_up, read_safetensors
 from denoised.errors import StartupError
+from denoised.host import system
+from denoised.models.checkpoints import GGUF_NAMES, finish_gguf, paired_up, read_safetensors
 from denoised.models.hyperparameters import Hyperparameters
 from denoised.runtime.gguf_file import GgufFile, read_gguf
 from denoised.runtime.graph import ROPE_NEIGHBOURS

@@ -4,6 +4,7 @@ from math import sqrt
 
 from denoised.chat.syntax import GEMMA
 from denoised.decoding.canvas.method import CanvasMethod
+from denoised.host.system import warn_once
 from denoised.models.experts import Router
 from denoised.models.family import Family
 from denoised.models.hyperparameters import Hyperparameters
@@ -14,8 +15,7 @@ from denoised.runtime.graph import ROPE_HALVES, Graph, Rope
 from denoised.runtime.kv_cache import CacheLayout, LayerCache
 from denoised.runtime.placement import OUTPUT
 from denoised.runtime.weights import Weights
-from denoised.steps import Attention
-from denoised.system import warn_once
+from denoised.steps.segment import Attention
 
 
 class _GemmaAttention:

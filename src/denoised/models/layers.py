@@ -12,7 +12,8 @@ from denoised.runtime.ggml import Tensor
 from denoised.runtime.graph import Graph, Matrix, Rope
 from denoised.runtime.kv_cache import LayerCache
 from denoised.runtime.weights import Weights
-from denoised.steps import Floats, Segment
+from denoised.steps.arrays import Floats
+from denoised.steps.segment import Segment
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from itertools import compress
 
 import structlog
 
-from denoised.cpus import usable_cores
 from denoised.errors import StartupError, UnsupportedByGraph
-from denoised.footprint import Footprint, GpuReading
+from denoised.host.cpus import usable_cores
+from denoised.host.footprint import Footprint, GpuReading
+from denoised.host.system import warn_once
 from denoised.models.adapter import with_adapter
 from denoised.models.description import Description, describe
 from denoised.runtime import kernels
@@ -24,7 +25,6 @@ from denoised.runtime.llama_backend import LlamaBackend
 from denoised.runtime.placement import Placement, place
 from denoised.runtime.weights import HostLayout
 from denoised.settings import Settings
-from denoised.system import warn_once
 
 log = structlog.get_logger()
 

@@ -15,7 +15,8 @@ from denoised.models.layers import FeedForward, Scope, SelfAttention
 from denoised.models.transformer import Layer, Transformer
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import ROPE_HALVES, ROPE_NEIGHBOURS
-from denoised.steps import Floats, Segment
+from denoised.steps.arrays import Floats
+from denoised.steps.segment import Segment
 
 _ROPES = {"mistral3": ROPE_NEIGHBOURS, "dream": ROPE_HALVES}
 _KEYS = "nemotron_labs.diffusion."

@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from denoised import system
+from denoised.host import system
 from denoised.runtime.devices import cpu
 from denoised.runtime.ggml import F32, Q8_0, ggml
 from denoised.runtime.placement import Placement

@@ -10,12 +10,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from denoised.footprint import ROW_MULTIPLE, padded
 from denoised.runtime.ggml import F16, F32, I32, Tensor
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.groups import Group, GroupShape
 from denoised.runtime.kv_cache import Halves
-from denoised.steps import Attention, Floats, Ints
+from denoised.steps.arrays import ROW_MULTIPLE, Floats, Ints, padded
+from denoised.steps.segment import Attention
 
 # Makes an input of this type and these sizes, which is filled from the group at each step.
 NewInput = Callable[[int, tuple[int, ...], Callable[[Group], NDArray[np.generic]]], Tensor]

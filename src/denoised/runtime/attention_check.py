@@ -14,7 +14,8 @@ from denoised.runtime.kv_cache import CacheLayout, KVStorage, LayerCache
 from denoised.runtime.packed_attention import ROW_FIELDS, PackedAttention, packed_layout, row_table
 from denoised.runtime.placement import Placement
 from denoised.runtime.scheduler import Backends, Scheduler
-from denoised.steps import Attention, Floats, Segment
+from denoised.steps.arrays import Floats
+from denoised.steps.segment import Attention, Segment
 
 _CHUNK, _CHUNKS = 256, 6  # enough for several spans of keys, and to go round a ring
 _COMPARED_ROWS = 8  # of the last chunk

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from denoised.footprint import Footprint
+from denoised.host.footprint import Footprint
 from denoised.runtime.placement import Placement
-from denoised.steps import Output, Segment
+from denoised.steps.segment import Output, Segment
 
 
 class Context(Protocol):

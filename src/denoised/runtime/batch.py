@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from denoised.footprint import rounded_up
 from denoised.runtime.attention import GroupAttention
 from denoised.runtime.ggml import F32, I32, I64, Tensor
 from denoised.runtime.graph import Graph, shape
@@ -16,7 +15,8 @@ from denoised.runtime.groups import Group, GroupShape, Member
 from denoised.runtime.kernels import Kernels
 from denoised.runtime.kv_cache import CacheLayout
 from denoised.runtime.packed_attention import ROW_FIELDS, PackedAttention, row_table
-from denoised.steps import Attention, Floats, Ints, Segment
+from denoised.steps.arrays import Floats, Ints, rounded_up
+from denoised.steps.segment import Attention, Segment
 
 Groups = Sequence[Group]
 Fill = Callable[[Groups], NDArray[np.generic]]

@@ -9,9 +9,9 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from denoised import cards
 from denoised.errors import StartupError
-from denoised.footprint import MIB, GpuReading
+from denoised.host import cards
+from denoised.host.footprint import MIB, GpuReading
 from denoised.runtime.ggml import LIBRARY_FOLDER, DeviceProperties, ggml, take_error
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2

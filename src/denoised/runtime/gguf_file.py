@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from denoised import system
 from denoised.errors import StartupError
+from denoised.host import system
 from denoised.runtime.ggml import GgufParams, ggml, gguf, take_error
 from denoised.runtime.gguf_keys import type_name, wrong_type
 from denoised.runtime.held_file import HeldFile

@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 
 from denoised.errors import UnsupportedByGraph
-from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
+from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings
 from denoised.runtime.batch import Batch, BatchShape, Network
 from denoised.runtime.ggml import F32, ROWS_WORTH_ABORTING
 from denoised.runtime.gguf_file import GgufFile
@@ -27,7 +27,9 @@ from denoised.runtime.soft_embeddings import TransposedTable
 from denoised.runtime.store import TensorStore, read_into, write
 from denoised.runtime.weights import HostLayout, Weights
 from denoised.runtime.workspace import grow_cuda_pool, workspace_size
-from denoised.steps import Adjustment, Ints, Output, SampleSpec, Segment, SoftEmbeddings
+from denoised.steps.arrays import Ints, padded
+from denoised.steps.sampling import Adjustment, SampleSpec, SoftEmbeddings
+from denoised.steps.segment import Output, Segment
 
 _WIDEST_BATCH = 16  # in segments of the largest size
 _NODES_A_LAYER, _NODES_A_REQUEST = 128, 16

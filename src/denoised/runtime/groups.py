@@ -11,9 +11,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from denoised.footprint import ROW_MULTIPLE, padded, rounded_up
 from denoised.runtime.kv_cache import KVCache, KVStorage
-from denoised.steps import Attention, Segment
+from denoised.steps.arrays import ROW_MULTIPLE, padded, rounded_up
+from denoised.steps.segment import Attention, Segment
 
 Work = Sequence[tuple[KVCache, Segment]]
 

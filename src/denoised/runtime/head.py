@@ -19,7 +19,9 @@ from denoised.runtime.sampler_graph import SamplerGraph, SamplerShape, Share
 from denoised.runtime.scheduler import Scheduler
 from denoised.runtime.soft_embeddings import TransposedTable
 from denoised.runtime.store import copy_rows, read_into
-from denoised.steps import Floats, Ints, Output, SampleResult, joined
+from denoised.steps.arrays import Floats, Ints
+from denoised.steps.sampling import SampleResult, joined
+from denoised.steps.segment import Output
 
 # The logits that penalties and biases may change in one chunk. Each takes some 40 bytes.
 _MOST_ADJUSTED = 1 << 18

@@ -8,11 +8,11 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from denoised.footprint import padded
 from denoised.runtime.ggml import F16, F32, Tensor, ggml
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.runtime.store import TensorStore, clear_rows, read_into, write
-from denoised.steps import Attention, Floats, Segment
+from denoised.steps.arrays import Floats, padded
+from denoised.steps.segment import Attention, Segment
 
 Halves = NDArray[np.float16]
 

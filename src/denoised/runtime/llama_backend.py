@@ -7,13 +7,14 @@ import llama_cpp
 import numpy as np
 
 from denoised.errors import GenerationFailed, OutOfMemory
-from denoised.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings, padded
+from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings
 from denoised.runtime.devices import cpu
 from denoised.runtime.ggml import ROWS_WORTH_ABORTING, take_error
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.llama_model import load_model
 from denoised.runtime.placement import OUTPUT, Placement
-from denoised.steps import MOST_HOST_OUTPUTS, Attention, Floats, Ints, Output, Segment, host_output
+from denoised.steps.arrays import Floats, Ints, padded
+from denoised.steps.segment import MOST_HOST_OUTPUTS, Attention, Output, Segment, host_output
 
 _FLASH = {
     None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from denoised.footprint import Footprint, GpuReading
+from denoised.host.footprint import Footprint, GpuReading
 from denoised.runtime.devices import Device, ImaginedGpu, cpu
 from denoised.runtime.gguf_file import GgufFile
 

@@ -16,7 +16,7 @@ from denoised.runtime.graph import Graph, shape
 from denoised.runtime.groups import power_of_two
 from denoised.runtime.scheduler import Inputs
 from denoised.runtime.soft_embeddings import LIKELIEST, TransposedTable, of_likeliest
-from denoised.steps import SampleResult, SampleSpec, SoftEmbeddings
+from denoised.steps.sampling import SampleResult, SampleSpec, SoftEmbeddings
 
 # A request's spec, and which rows of the chunk are its own.
 Share = tuple[SampleSpec, slice]

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from denoised.errors import GenerationFailed, OutOfMemory
-from denoised.footprint import Bytes
+from denoised.host.footprint import Bytes
 from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import F32, I32, Tensor, ggml, header, take_error
 from denoised.runtime.graph import Graph

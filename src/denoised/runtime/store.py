@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from denoised.errors import OutOfMemory
-from denoised.footprint import MIB, Bytes
+from denoised.host.footprint import MIB, Bytes
 from denoised.runtime.devices import Device
 from denoised.runtime.ggml import (
     USAGE_WEIGHTS,

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from denoised import system
 from denoised.errors import StartupError
-from denoised.footprint import HOST, Bytes
+from denoised.host import system
+from denoised.host.footprint import HOST, Bytes
 from denoised.runtime.devices import Device, cpu
 from denoised.runtime.ggml import (
     F32,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from math import prod
 
 from denoised.errors import GenerationFailed, OutOfMemory
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 from denoised.runtime.devices import Device
 from denoised.runtime.ggml import F16, F32, PRECISION_F32, Tensor, ggml, header, take_error
 from denoised.runtime.graph import Graph, shape

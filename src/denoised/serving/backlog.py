@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from denoised.errors import IntakeFull, LimitExceeded, RequestError
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 from denoised.serving.events import Part
 
 

@@ -15,7 +15,7 @@ from denoised.decoding.method import Method
 from denoised.decoding.predictor import shared_length
 from denoised.errors import InvalidRequest
 from denoised.serving.model import Model
-from denoised.steps import Ints
+from denoised.steps.arrays import Ints
 
 _SHOWN_CHARACTERS = 64  # of a state, so that the tokens next to a question are the real ones
 

@@ -19,7 +19,7 @@ from denoised.runtime.gguf_file import Source
 from denoised.serving.request import Prompt
 from denoised.settings import Settings
 from denoised.settings.text_files import read_text
-from denoised.steps import Ints
+from denoised.steps.arrays import Ints
 
 
 class Model:

@@ -8,7 +8,7 @@ from denoised.decoding.method import Method
 from denoised.decoding.task import Penalties, Traits
 from denoised.errors import InvalidRequest
 from denoised.serving.request import Request
-from denoised.steps import NEVER
+from denoised.steps.sampling import NEVER
 
 # The options that no method holds, so that the server's flags have to be applied to each request.
 SHARED_OPTIONS = (

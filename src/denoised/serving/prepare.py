@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from denoised import system
 from denoised.admission.sizing import Size, Sizer
 from denoised.chat.decisions import Decision
 from denoised.chat.parser import ReplyParser
@@ -19,9 +18,10 @@ from denoised.decoding.method import Method
 from denoised.decoding.task import Likelihood, Task, Traits
 from denoised.engine.decoders import ThinkingBudget
 from denoised.errors import InvalidRequest
-from denoised.footprint import Bytes
 from denoised.grammar.bad_words import Endings, endings_of
 from denoised.grammar.constraints import Grammar
+from denoised.host import system
+from denoised.host.footprint import Bytes
 from denoised.serving.forms import FormWriter
 from denoised.serving.model import Model
 from denoised.serving.options import SHARED_OPTIONS, penalties_of, seed_of, unused_options
@@ -30,7 +30,7 @@ from denoised.serving.scoring import likelihood_of, with_logits
 from denoised.serving.workers import Workers
 from denoised.settings import Settings
 from denoised.settings.server import CHUNK_CHARS
-from denoised.steps import Ints
+from denoised.steps.arrays import Ints
 from denoised.telemetry.trace import Trace
 
 # Every OpenAI client sends these, whether or not its user has chosen them.

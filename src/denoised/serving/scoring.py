@@ -9,7 +9,7 @@ from denoised.decoding.sampling import HOST_COPIES
 from denoised.decoding.task import Likelihood, Task
 from denoised.errors import InvalidRequest, LimitExceeded
 from denoised.serving.request import Request
-from denoised.steps import HOST_CHUNK
+from denoised.steps.sampling import HOST_CHUNK
 
 
 def likelihood_of(request: Request, tokens: int, method: Method, most_steps: int) -> Likelihood:

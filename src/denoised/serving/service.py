@@ -19,7 +19,7 @@ from denoised.errors import (
     Restarting,
 )
 from denoised.fetch.catalogue import suggestion
-from denoised.footprint import HOST
+from denoised.host.footprint import HOST
 from denoised.serving.backlog import Backlog
 from denoised.serving.kv_events import CacheEvents
 from denoised.serving.request import Request

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from denoised import system
 from denoised.admission.budget import Budget, fits_gpus, plan_budget
 from denoised.admission.gate import Gate
 from denoised.admission.monitor import Monitor
@@ -20,7 +19,8 @@ from denoised.engine.client.supervisor import Supervisor
 from denoised.engine.messages import Load, Planned
 from denoised.errors import InvalidRequest, StartupError
 from denoised.fetch.locate import locate
-from denoised.footprint import HOST, MIB
+from denoised.host import system
+from denoised.host.footprint import HOST, MIB
 from denoised.models.description import Description, describe
 from denoised.models.loading import gpus_in_use, plan_backend
 from denoised.serving.model import Model

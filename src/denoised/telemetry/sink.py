@@ -8,8 +8,8 @@ from pathlib import Path
 
 import structlog
 
-from denoised import system
 from denoised.errors import StartupError
+from denoised.host import system
 
 log = structlog.get_logger()
 

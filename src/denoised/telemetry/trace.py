@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from denoised.admission.gate import Ticket
 from denoised.admission.sizing import Allocation, Size
 from denoised.decoding.method import AuditFacts
-from denoised.steps import StepStats
+from denoised.steps.stats import StepStats
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from denoised import system
 from denoised.errors import InvalidRequest
+from denoised.host import system
 
 # The key that holds the text, by the part's type.
 _TEXT_KEYS = {

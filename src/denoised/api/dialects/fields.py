@@ -24,7 +24,7 @@ from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint, Constraints
 from denoised.serving.request import Prompt, Request
 from denoised.settings.decoding import MOST_TOKENS, DecodingOptions, RepetitionPenalty
-from denoised.steps import NEVER
+from denoised.steps.sampling import NEVER
 
 TokenCount = Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]
 TopCount = Annotated[int | None, Field(ge=0, le=20)]

@@ -14,11 +14,11 @@ from typing import NoReturn
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from denoised import system
 from denoised.api.errors import error_response
 from denoised.api.http.connections import Connection
 from denoised.api.http.identity import caller_of
 from denoised.errors import TooManyConnections
+from denoised.host import system
 from denoised.telemetry.recorder import Recorder
 
 _MOST_CONNECTIONS = 10_000  # each takes memory too

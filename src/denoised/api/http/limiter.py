@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from denoised.api.http.bodies import Body, JsonBudget, parse_body
 from denoised.api.http.departure import while_connected
 from denoised.errors import BodyTooLarge, ClientLeft, IntakeFull
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 from denoised.serving.workers import Workers
 from denoised.settings import Settings
 

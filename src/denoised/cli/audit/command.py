@@ -8,8 +8,8 @@ from datetime import datetime
 from denoised.cli.audit.records import STANDARD_INPUT, Entry, Reader
 from denoised.cli.audit.tally import CLOSING_EVENTS, Json, Tally, written
 from denoised.cli.options import AuditOptions
+from denoised.cli.tables import printable, table
 from denoised.errors import StartupError
-from denoised.tables import printable, table
 
 _COUNTS = {"outcomes": "Outcome", "refusals": "Cause of refusal", "failures": "Cause of failure"}
 _PERCENTILES = {

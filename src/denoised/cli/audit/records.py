@@ -17,8 +17,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from denoised import system
 from denoised.errors import StartupError
+from denoised.host import system
 
 STANDARD_INPUT = "-"
 _TORN = '{"event"'  # stands in for the lost end of a damaged gzip file, to count as damaged

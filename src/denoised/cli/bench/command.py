@@ -15,9 +15,9 @@ from denoised.cli.client.results import Panel, check_outputs, save
 from denoised.cli.client.target import Target, target
 from denoised.cli.examples import Example, read_examples
 from denoised.cli.options import BenchOptions
+from denoised.cli.tables import table
 from denoised.errors import StartupError
 from denoised.settings import Settings
-from denoised.tables import table
 
 _USUAL_LIMIT = 96
 _COLUMNS = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import mean, median
 
 from denoised.cli.client.replies import Client, Messages, TimedReply
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 
 Gauge = Callable[[], Awaitable[int | None]]
 

@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from denoised import __version__, system
+from denoised import __version__
 from denoised.admission.budget import fits_gpus
 from denoised.chat.tokenizer import Tokenizer
 from denoised.cli.check.trial import ROWS, Trial, run_trial
 from denoised.errors import RequestError, StartupError
 from denoised.fetch.locate import locate
-from denoised.footprint import HOST, MIB
+from denoised.host import system
+from denoised.host.footprint import HOST, MIB
 from denoised.models.description import describe
 from denoised.models.loading import gpus_in_use
 from denoised.runtime import kernels
 from denoised.runtime.attention_check import attention_error
 from denoised.runtime.devices import cpu, describe_devices
 from denoised.settings import Settings
-from denoised.steps import Floats
+from denoised.steps.arrays import Floats
 from denoised.telemetry.logs import configure_logs, stderr
 
 _TEXT = (

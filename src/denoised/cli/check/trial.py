@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from denoised.footprint import HOST, Bytes
+from denoised.host.footprint import HOST, Bytes
 from denoised.models.loading import Fits, plan_backend
 from denoised.runtime.backend import Backend, Context
 from denoised.runtime.kv_cache import KVCache, LayerCache
 from denoised.settings import Settings
-from denoised.steps import Adjustment, Floats, SampleSpec, Segment, sample
+from denoised.steps.arrays import Floats
+from denoised.steps.sampling import Adjustment, SampleSpec, sample
+from denoised.steps.segment import Segment
 
 ROWS = 32
 _CONTEXT = 512

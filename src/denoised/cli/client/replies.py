@@ -8,8 +8,8 @@ from typing import Any
 
 import httpx
 
+from denoised.cli.tables import printable
 from denoised.errors import StartupError
-from denoised.tables import printable
 
 Messages = list[dict[str, Any]]
 

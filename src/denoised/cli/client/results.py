@@ -7,9 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from denoised import __version__, system
+from denoised import __version__
 from denoised.cli.options import ClientOptions
 from denoised.errors import StartupError
+from denoised.host import system
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from denoised import system
 from denoised.errors import StartupError
+from denoised.host import system
 
 
 class SavedReply(BaseModel):

@@ -9,7 +9,7 @@ from denoised.cli.eval.grading import is_right
 from denoised.cli.eval.journal import SavedReply
 from denoised.cli.examples import Example
 from denoised.cli.options import Match
-from denoised.tables import table
+from denoised.cli.tables import table
 
 # An example, and its reply under each preset.
 Outcome = tuple[Example, Mapping[str, SavedReply]]

@@ -7,12 +7,12 @@ from typing import Any
 
 from denoised.cli.options import PlanOptions
 from denoised.cli.plan.planner import Change, Plan, Planner
+from denoised.cli.tables import printable, table
 from denoised.fetch.locate import locate
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 from denoised.models.description import Description
 from denoised.settings import Settings
 from denoised.settings.flags import flag
-from denoised.tables import printable, table
 from denoised.telemetry.logs import configure_logs, stderr
 
 Json = dict[str, Any]

@@ -11,7 +11,7 @@ from denoised.admission.budget import Budget, choose_pool, fits_gpus, hopeless, 
 from denoised.admission.gate import Gate, Reading
 from denoised.admission.monitor import read_host
 from denoised.cli.options import PlanOptions
-from denoised.footprint import HOST
+from denoised.host.footprint import HOST
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
 from denoised.runtime.devices import imagined_gpus

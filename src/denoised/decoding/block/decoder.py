@@ -7,12 +7,14 @@ import numpy as np
 from denoised.decoding.block.params import BlockParams
 from denoised.decoding.block.sequence import TokenSequence
 from denoised.decoding.block.slots import Slots, share_of_step, to_fill
-from denoised.decoding.constrained import Flags, Matcher, follow
-from denoised.decoding.method import Setup, Steps, every_row
+from denoised.decoding.constrained import Matcher, follow
+from denoised.decoding.method import Setup, Steps
 from denoised.decoding.reply import Draft, TokenLogprobs
 from denoised.decoding.sampling import uniforms
 from denoised.decoding.task import Task
-from denoised.steps import NEVER, Attention, Ints, Output, SampleResult, SampleSpec, Segment, sample
+from denoised.steps.arrays import Flags, Ints, every_row
+from denoised.steps.sampling import NEVER, SampleResult, SampleSpec, sample
+from denoised.steps.segment import Attention, Output, Segment
 
 SHOWN_SUFFIX = 16
 _EDITING_STEPS = 16  # after the block's own masks are filled

@@ -14,13 +14,13 @@ from denoised.decoding.block.params import BlockParams
 from denoised.decoding.block.predictor import BlockPredictor, CausalPredictor
 from denoised.decoding.block.speculation import ShiftedDecoder, SpeculativeDecoder
 from denoised.decoding.infill import Filler, InfillDecoder
-from denoised.decoding.method import Decoder, Method, Setup, every_row, prefill
+from denoised.decoding.method import Decoder, Method, Setup, prefill
 from denoised.decoding.predictor import Predictor
 from denoised.decoding.sampling import CANDIDATE_BYTES, HOST_COPIES, most_candidates
 from denoised.decoding.task import Task
 from denoised.errors import InvalidRequest
-from denoised.footprint import ROW_MULTIPLE, rounded_up
-from denoised.steps import Attention, Ints, Segment
+from denoised.steps.arrays import ROW_MULTIPLE, Ints, every_row, rounded_up
+from denoised.steps.segment import Attention, Segment
 
 _FILE_KEYS = {
     "usual_context": "diffusion.usual_context",

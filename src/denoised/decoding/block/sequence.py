@@ -7,7 +7,7 @@ import numpy as np
 
 from denoised.decoding.block.params import BlockParams
 from denoised.decoding.constrained import Matcher, allowed_only, forced_start
-from denoised.decoding.method import Setup, Steps, every_row, prefill
+from denoised.decoding.method import Setup, Steps, prefill
 from denoised.decoding.reply import Draft, Reply, TokenLogprobs
 from denoised.decoding.sampling import (
     COLDEST,
@@ -19,16 +19,9 @@ from denoised.decoding.sampling import (
 )
 from denoised.decoding.task import Task
 from denoised.errors import GenerationFailed
-from denoised.steps import (
-    Attention,
-    Floats,
-    Ints,
-    Output,
-    SampleResult,
-    SampleSpec,
-    Segment,
-    sample,
-)
+from denoised.steps.arrays import Floats, Ints, every_row
+from denoised.steps.sampling import SampleResult, SampleSpec, sample
+from denoised.steps.segment import Attention, Output, Segment
 
 _DRAWN_AT_ONCE = 256
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from denoised.decoding.constrained import Flags
 from denoised.decoding.reply import TokenLogprobs
-from denoised.steps import Floats, Ints
+from denoised.steps.arrays import Flags, Floats, Ints
 
 
 @dataclass

@@ -9,11 +9,14 @@ import numpy as np
 
 from denoised.decoding.block.params import BlockParams
 from denoised.decoding.block.sequence import TokenSequence
-from denoised.decoding.method import Setup, Steps, every_row
+from denoised.decoding.method import Setup, Steps
 from denoised.decoding.reply import Draft
 from denoised.decoding.sampling import adjustment, finite
 from denoised.decoding.task import Task
-from denoised.steps import Attention, Floats, Ints, Output, SampleSpec, Segment, StepCost
+from denoised.steps.arrays import Floats, Ints, every_row
+from denoised.steps.sampling import SampleSpec
+from denoised.steps.segment import Attention, Output, Segment
+from denoised.steps.stats import StepCost
 
 # A pass has one row more than its draft. There are few lengths, as each needs its own graph.
 _LENGTHS = 0, 1, 3, 7, 15, 31

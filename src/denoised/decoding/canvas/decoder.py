@@ -6,22 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from denoised.decoding.constrained import Flags, Matcher, Path, allowed_only, follow, forced_start
-from denoised.decoding.method import Setup, every_row, prefill
+from denoised.decoding.constrained import Matcher, Path, allowed_only, follow, forced_start
+from denoised.decoding.method import Setup, prefill
 from denoised.decoding.reply import MOST_RETRIES, Draft, Reply, TokenLogprobs
 from denoised.decoding.sampling import adjustment, finite, uniforms
 from denoised.decoding.task import Task
-from denoised.steps import (
-    Attention,
-    Floats,
-    Ints,
-    Output,
-    SampleResult,
-    SampleSpec,
-    Segment,
-    SoftEmbeddings,
-    sample,
-)
+from denoised.steps.arrays import Flags, Floats, Ints, every_row
+from denoised.steps.sampling import SampleResult, SampleSpec, SoftEmbeddings, sample
+from denoised.steps.segment import Attention, Output, Segment
 
 _SHORTEST_CANVAS = 64
 

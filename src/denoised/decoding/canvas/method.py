@@ -9,10 +9,12 @@ import numpy as np
 from denoised.decoding.canvas.decoder import CanvasDecoder, CanvasParams
 from denoised.decoding.canvas.predictor import CanvasPredictor
 from denoised.decoding.infill import InfillDecoder
-from denoised.decoding.method import Decoder, Method, Setup, every_row, prefill
+from denoised.decoding.method import Decoder, Method, Setup, prefill
 from denoised.decoding.task import Task
 from denoised.errors import InvalidRequest
-from denoised.steps import Attention, Ints, SampleSpec, Segment
+from denoised.steps.arrays import Ints, every_row
+from denoised.steps.sampling import SampleSpec
+from denoised.steps.segment import Attention, Segment
 
 _FILE_KEYS = {
     "canvas_length": "diffusion.canvas_length",

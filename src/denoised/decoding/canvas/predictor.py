@@ -6,8 +6,8 @@ import numpy as np
 
 from denoised.decoding.method import prefill
 from denoised.decoding.predictor import Cloze, Predictor
-from denoised.footprint import rounded_up
-from denoised.steps import Attention, Segment
+from denoised.steps.arrays import rounded_up
+from denoised.steps.segment import Attention, Segment
 
 _CANVAS_MULTIPLE = 16
 

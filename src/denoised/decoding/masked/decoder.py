@@ -11,11 +11,13 @@ from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.masked.picking import Picker, Picks
 from denoised.decoding.masked.schedule import Block, blocks, quota, recomputed
 from denoised.decoding.masked.slots import Slots
-from denoised.decoding.method import Setup, every_row
+from denoised.decoding.method import Setup
 from denoised.decoding.reply import Draft, TokenLogprobs
 from denoised.decoding.sampling import adjustment
 from denoised.decoding.task import Task
-from denoised.steps import HOST_CHUNK, Attention, Floats, Ints, Output, Segment, host_output, sample
+from denoised.steps.arrays import Floats, Ints, every_row
+from denoised.steps.sampling import HOST_CHUNK, sample
+from denoised.steps.segment import Attention, Output, Segment, host_output
 
 _VICINITY = 16
 

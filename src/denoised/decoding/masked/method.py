@@ -16,10 +16,12 @@ from denoised.decoding.masked.decoder import MaskedDecoder
 from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.masked.predictor import TAIL, MaskedPredictor
 from denoised.decoding.masked.schedule import blocks
-from denoised.decoding.method import Decoder, Method, Setup, every_row
+from denoised.decoding.method import Decoder, Method, Setup
 from denoised.decoding.sampling import CANDIDATE_BYTES, HOST_COPIES, most_candidates
 from denoised.decoding.task import Task
-from denoised.steps import HOST_CHUNK, MOST_HOST_OUTPUTS, Attention, Ints, Segment
+from denoised.steps.arrays import Ints, every_row
+from denoised.steps.sampling import HOST_CHUNK
+from denoised.steps.segment import MOST_HOST_OUTPUTS, Attention, Segment
 
 _EXACT = {
     "confidence_threshold": 0.0,

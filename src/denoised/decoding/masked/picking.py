@@ -6,7 +6,8 @@ import numpy as np
 
 from denoised.decoding.masked.params import MaskedParams
 from denoised.decoding.sampling import COLDEST, filtered, finite, most_candidates, uniforms
-from denoised.steps import Adjustment, Floats, SampleResult, SampleSpec
+from denoised.steps.arrays import Floats
+from denoised.steps.sampling import Adjustment, SampleResult, SampleSpec
 
 
 @dataclass(frozen=True)

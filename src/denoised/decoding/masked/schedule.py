@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from denoised.decoding.masked.params import MaskedParams
-from denoised.footprint import rounded_up
-from denoised.steps import Ints
+from denoised.steps.arrays import Ints, rounded_up
 
 _DREAM_LAST_TIME = 1e-3
 

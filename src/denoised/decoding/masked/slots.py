@@ -5,7 +5,8 @@ import numpy as np
 from denoised.decoding.constrained import Choose, Matcher, follow
 from denoised.decoding.reply import Draft, Reply, TokenLogprobs
 from denoised.decoding.task import Task
-from denoised.steps import Ints, SampleResult
+from denoised.steps.arrays import Ints
+from denoised.steps.sampling import SampleResult
 
 
 class Slots:

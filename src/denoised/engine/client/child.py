@@ -15,10 +15,10 @@ from contextlib import suppress
 import psutil
 import structlog
 
-from denoised import system
 from denoised.engine.core import process
 from denoised.engine.messages import FromEngine, Logged, ToEngine
 from denoised.errors import EngineLost
+from denoised.host import system
 from denoised.runtime.backend import Backend
 
 log = structlog.get_logger()

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from typing import NoReturn, TypeVar
 
-from denoised import system
 from denoised.engine.client.child import Child
 from denoised.engine.messages import (
     CacheChanged,
@@ -20,7 +19,8 @@ from denoised.engine.messages import (
     Start,
 )
 from denoised.errors import EngineLost, RequestError, StartupError
-from denoised.footprint import GpuReading
+from denoised.host import system
+from denoised.host.footprint import GpuReading
 from denoised.runtime.backend import Backend
 
 Expected = TypeVar("Expected", Planned, Ready)

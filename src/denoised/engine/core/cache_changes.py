@@ -5,7 +5,7 @@ from itertools import groupby
 
 from denoised.engine.messages import CacheChanged, StoredBlocks
 from denoised.runtime.kv_cache import BLOCK_TOKENS
-from denoised.steps import Ints
+from denoised.steps.arrays import Ints
 
 
 class CacheChanges:

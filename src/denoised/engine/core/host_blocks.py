@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from cachetools import LRUCache
 
-from denoised.footprint import rounded_up
 from denoised.runtime.kv_cache import BLOCK_TOKENS, CacheLayout, Halves, KVCache
+from denoised.steps.arrays import rounded_up
 
 _OVERHEAD = 1024  # bytes for a block's name and the Python objects that hold it
 

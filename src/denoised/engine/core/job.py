@@ -9,7 +9,8 @@ from denoised.engine.core.prompt_cache import PromptCache
 from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Progress, Start
 from denoised.runtime.backend import Context
-from denoised.steps import Output, Segment, StepStats
+from denoised.steps.segment import Output, Segment
+from denoised.steps.stats import StepStats
 
 
 class Job:

@@ -16,7 +16,8 @@ from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Cancel, Failed, FromEngine, Progress, Start
 from denoised.errors import RequestError, as_request_error
 from denoised.runtime.backend import Backend
-from denoised.steps import Output, Segment, StepCost, StepStats
+from denoised.steps.segment import Output, Segment
+from denoised.steps.stats import StepCost, StepStats
 
 
 class Loop:

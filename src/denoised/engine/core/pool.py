@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from denoised.engine.messages import Load, Start
 from denoised.errors import OutOfMemory
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 from denoised.runtime.backend import Backend, Context
 
 _SMALLEST = 8

@@ -13,8 +13,6 @@ from typing import Any, Protocol
 
 import structlog
 
-from denoised import system
-from denoised.cpus import IdleCores
 from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import (
@@ -29,7 +27,9 @@ from denoised.engine.messages import (
     Start,
 )
 from denoised.errors import DenoisedError
-from denoised.footprint import Bytes, Footprint, GpuReading
+from denoised.host import system
+from denoised.host.cpus import IdleCores
+from denoised.host.footprint import Bytes, Footprint, GpuReading
 from denoised.runtime.backend import Backend
 
 log = structlog.get_logger()

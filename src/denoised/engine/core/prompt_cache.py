@@ -14,10 +14,9 @@ from itertools import takewhile
 from denoised.engine.core.cache_changes import CacheChanges
 from denoised.engine.core.host_blocks import HostBlocks
 from denoised.engine.messages import CacheChanged
-from denoised.footprint import rounded_up
 from denoised.runtime.backend import Context
 from denoised.runtime.kv_cache import BLOCK_TOKENS, KVCache
-from denoised.steps import Ints
+from denoised.steps.arrays import Ints, rounded_up
 
 _DOWNLOAD_SHARE, _MOST_SAVED_SECONDS = 0.1, 1.0  # of a busy engine's time
 _BLOCKS_AT_ONCE = 8

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from denoised.steps import Segment, StepCost
+from denoised.steps.segment import Segment
+from denoised.steps.stats import StepCost
 
 _KEYS_A_UNIT = 4096  # which gives the counts similar sizes
 _MEMORY = 0.99  # the share of its weight that a step keeps after the next one

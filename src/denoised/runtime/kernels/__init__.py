@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from denoised import cpus
-from denoised.footprint import rounded_up
+from denoised.host import cpus
 from denoised.runtime.ggml import F32, I8, Tensor, header
 from denoised.runtime.graph import Graph, Matrix, shape
+from denoised.steps.arrays import rounded_up
 
 INSTRUCTION_SETS = "avx512", "avx2"  # the faster first
 FOLDER = Path(__file__).parent

@@ -8,7 +8,7 @@ from denoised.admission.gate import Obstacle, Reading, Ticket
 from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
 from denoised.decoding.method import AuditFacts
-from denoised.footprint import HOST, Bytes
+from denoised.host.footprint import HOST, Bytes
 from denoised.settings import Settings
 from denoised.telemetry.reports.readings import Json, Readings, sized
 from denoised.telemetry.trace import Moment

@@ -6,7 +6,7 @@ from typing import Any
 
 from denoised.admission.gate import Reading
 from denoised.admission.monitor import Monitor
-from denoised.footprint import HOST, MIB
+from denoised.host.footprint import HOST, MIB
 
 Json = dict[str, Any]
 

@@ -1,6 +1,6 @@
 """Audit records in the default, summary form."""
 
-from denoised.footprint import MIB
+from denoised.host.footprint import MIB
 from denoised.telemetry.reports.memory import MemoryAccounting
 from denoised.telemetry.reports.readings import Json, Readings
 from denoised.telemetry.trace import Asked, Moment, Trace

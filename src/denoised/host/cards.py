@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pynvml
 
-from denoised.cgroups import ROOT
+from denoised.host.cgroups import ROOT
 
 _LEAST_USEFUL = 4 << 30  # anything smaller is a CPU's integrated graphics
 _HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")

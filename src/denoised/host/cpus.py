@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from denoised import cgroups
+from denoised.host import cgroups
 
 _WINDOW_SECONDS = 0.2  # the system counts CPU time in ticks of 10 ms
 _TOLERATED = 0.4  # of a core; our HTTP process and the system's own work stay below it

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from denoised.steps.arrays import ROW_MULTIPLE, padded
+
 MIB = 1 << 20
 HOST = "CPU"
-
-# Context sizes and KV lengths are multiples of this, as CUDA's flash attention requires.
-ROW_MULTIPLE = 256
 
 # By device name. Counters add, and their subtraction stops at zero.
 Bytes = Counter[str]
@@ -17,14 +16,6 @@ Bytes = Counter[str]
 
 def times(sizes: Bytes, factor: int) -> Bytes:
     return Bytes({name: size * factor for name, size in sizes.items()})
-
-
-def rounded_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
-def padded(rows: int) -> int:
-    return rounded_up(rows, ROW_MULTIPLE)
 
 
 def doublings(longest: int) -> list[int]:

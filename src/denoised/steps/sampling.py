@@ -1,28 +1,18 @@
-"""What a decoder asks of a step, and what it gets back."""
+"""What a step computes from each row of logits, and the same in plain NumPy."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import astuple, dataclass, fields, replace
-from enum import Enum, auto
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int32]
-Floats = NDArray[np.float32]
+from denoised.steps.arrays import Floats, Ints
+
 SoftEmbeddings = Literal["likeliest", "all"]  # the tokens that a row's expected embedding sums over
 
 # Far below any logit, yet finite, so that no arithmetic on it gives NaN.
 NEVER = -1e9
 HOST_CHUNK = 16  # rows that NumPy samples at once
-MOST_HOST_OUTPUTS = 512  # rows of logits that a llama.cpp context holds; more take another pass
-
-
-class Attention(Enum):
-    BIDIRECTIONAL = auto()  # every row sees the first `kv_length` positions
-    CAUSAL = auto()  # prefill: a row sees its own causal block, and all before it
-    CANVAS = auto()  # every row sees the prefix and all the other rows
-    BLOCK = auto()  # a row sees the prefix, and the rows up to its `last_visible`
 
 
 @dataclass(frozen=True)
@@ -65,49 +55,6 @@ class SampleSpec:
 
 
 @dataclass(frozen=True)
-class Segment:
-    """One sequence's work in a step. Its K/V replaces what the context held at these positions."""
-
-    tokens: Ints
-    start: int
-    kv_length: int
-    attention: Attention
-    outputs: Ints  # indices into `tokens` of the rows that need logits
-    sampling: SampleSpec | None = None  # of those rows; None leaves only their logits to read
-    conditioned: bool = False  # add the soft embeddings that the last step kept
-    causal_block: int = 1  # with causal attention, rows see each other in blocks of this many
-    last_visible: Ints | None = None  # for each row, an index into `tokens`; None is the last
-    draft_rows: int = 0  # the draft adapter, if there is one, applies to this many last rows
-
-    @property
-    def positions(self) -> Ints:
-        return np.arange(self.start, self.start + len(self.tokens), dtype=np.int32)
-
-    def first_visible(self, window: int) -> Ints:
-        """For each row, the first position that it sees in a layer with this window."""
-        if not window:
-            return np.zeros(len(self.tokens), np.int32)
-        if self.attention is Attention.CAUSAL:
-            return np.maximum(self.positions - window + 1, 0)
-        # A canvas's window does not slide with its rows: all see the same end of the prefix.
-        return np.full(len(self.tokens), max(self.start - window + 1, 0), np.int32)
-
-    @property
-    def visible_ends(self) -> Ints:
-        """For each row, the position after the last that it sees."""
-        if self.attention is Attention.CAUSAL:
-            block_ends = (self.positions // self.causal_block + 1) * self.causal_block
-            return np.minimum(block_ends, self.kv_length)
-        if self.last_visible is not None:
-            return self.last_visible + np.int32(self.start + 1)
-        return np.full(len(self.tokens), self.kv_length, np.int32)
-
-    @property
-    def is_prefill(self) -> bool:
-        return not len(self.outputs)
-
-
-@dataclass(frozen=True)
 class SampleResult:
     """A few numbers a row. Only those that the spec asked for have a meaning."""
 
@@ -120,51 +67,6 @@ class SampleResult:
     candidate_probability: Floats  # tempered
     candidate_confidence: Floats  # untempered
     rank: Floats  # of a given token: how many are likelier
-
-
-@dataclass(frozen=True)
-class Output:
-    """What a step gives back for one segment."""
-
-    samples: SampleResult  # it has no rows where the segment has no `sampling`
-    logits: Callable[[Ints], Floats]  # whole rows, by index into `outputs`, until the next step
-
-
-@dataclass(frozen=True)
-class StepCost:
-    """The time that one sequence adds to the engine's work with a step. Only the ratios matter."""
-
-    fixed: float  # its share of reading the weights, and reading its own keys
-    row: float
-    adapter: float  # if the draft adapter applies to any row
-
-    def of(self, rows: int) -> float:
-        return self.fixed + self.row * rows
-
-
-@dataclass
-class StepStats:
-    """The steps of one reply, and where their time went."""
-
-    steps: int = 0
-    blocks: int = 0
-    retries: int = 0
-    positions: int = 0  # after the prompt that were denoised, padding included
-    batch_sizes: int = 0  # summed over the steps
-    context_seconds: float = 0.0
-    prefill_seconds: float = 0.0
-    denoising_seconds: float = 0.0
-
-    @property
-    def batch_size(self) -> float:
-        return self.batch_sizes / max(self.steps, 1)
-
-    def __add__(self, other: "StepStats") -> "StepStats":
-        return StepStats(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
-
-
-def host_output(logits: Floats, spec: SampleSpec | None) -> Output:
-    return Output(sample(logits, spec) if spec else joined([]), logits.__getitem__)
 
 
 def sample(logits: Floats, spec: SampleSpec) -> SampleResult:

@@ -1,0 +1,74 @@
+"""A segment is one sequence's part of a step, and an output is what the step gives back for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from denoised.steps.arrays import Floats, Ints
+from denoised.steps.sampling import SampleResult, SampleSpec, joined, sample
+
+MOST_HOST_OUTPUTS = 512  # rows of logits that a llama.cpp context holds; more take another pass
+
+
+class Attention(Enum):
+    BIDIRECTIONAL = auto()  # every row sees the first `kv_length` positions
+    CAUSAL = auto()  # prefill: a row sees its own causal block, and all before it
+    CANVAS = auto()  # every row sees the prefix and all the other rows
+    BLOCK = auto()  # a row sees the prefix, and the rows up to its `last_visible`
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence's work in a step. Its K/V replaces what the context held at these positions."""
+
+    tokens: Ints
+    start: int
+    kv_length: int
+    attention: Attention
+    outputs: Ints  # indices into `tokens` of the rows that need logits
+    sampling: SampleSpec | None = None  # of those rows; None leaves only their logits to read
+    conditioned: bool = False  # add the soft embeddings that the last step kept
+    causal_block: int = 1  # with causal attention, rows see each other in blocks of this many
+    last_visible: Ints | None = None  # for each row, an index into `tokens`; None is the last
+    draft_rows: int = 0  # the draft adapter, if there is one, applies to this many last rows
+
+    @property
+    def positions(self) -> Ints:
+        return np.arange(self.start, self.start + len(self.tokens), dtype=np.int32)
+
+    def first_visible(self, window: int) -> Ints:
+        """For each row, the first position that it sees in a layer with this window."""
+        if not window:
+            return np.zeros(len(self.tokens), np.int32)
+        if self.attention is Attention.CAUSAL:
+            return np.maximum(self.positions - window + 1, 0)
+        # A canvas's window does not slide with its rows: all see the same end of the prefix.
+        return np.full(len(self.tokens), max(self.start - window + 1, 0), np.int32)
+
+    @property
+    def visible_ends(self) -> Ints:
+        """For each row, the position after the last that it sees."""
+        if self.attention is Attention.CAUSAL:
+            block_ends = (self.positions // self.causal_block + 1) * self.causal_block
+            return np.minimum(block_ends, self.kv_length)
+        if self.last_visible is not None:
+            return self.last_visible + np.int32(self.start + 1)
+        return np.full(len(self.tokens), self.kv_length, np.int32)
+
+    @property
+    def is_prefill(self) -> bool:
+        return not len(self.outputs)
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a step gives back for one segment."""
+
+    samples: SampleResult  # it has no rows where the segment has no `sampling`
+    logits: Callable[[Ints], Floats]  # whole rows, by index into `outputs`, until the next step
+
+
+def host_output(logits: Floats, spec: SampleSpec | None) -> Output:
+    return Output(sample(logits, spec) if spec else joined([]), logits.__getitem__)
