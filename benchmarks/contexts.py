@@ -42,7 +42,9 @@ def segment_of(name: str, keys: int, rows: int) -> Segment:
     step = partial(Segment, tokens=tokens, start=keys, kv_length=keys + rows)
     if name == GEMMA:
         uniforms = np.full(rows, 0.5, np.float32)
-        spec = SampleSpec(0.6, uniforms, entropy=True, soft_embeddings="likeliest")
+        spec = SampleSpec(
+            temperature=0.6, uniforms=uniforms, entropy=True, soft_embeddings="likeliest"
+        )
         return step(attention=Attention.CANVAS, outputs=every, sampling=spec, conditioned=True)
     spec = SampleSpec(confidence=True)
     if rows == CHUNK:

@@ -35,7 +35,10 @@ def segment_of(name: str, rows: int) -> Segment:
         segment = bidirectional(tokens, PROMPT - rows, PROMPT)
         return replace(segment, outputs=segment.outputs[-16:], sampling=SampleSpec(confidence=True))
     spec = SampleSpec(
-        0.6, np.full(rows, 0.5, np.float32), entropy=True, soft_embeddings="likeliest"
+        temperature=0.6,
+        uniforms=np.full(rows, 0.5, np.float32),
+        entropy=True,
+        soft_embeddings="likeliest",
     )
     canvas = replace(bidirectional(tokens, PROMPT, PROMPT + rows), attention=Attention.CANVAS)
     return replace(canvas, sampling=spec, conditioned=True)

@@ -31,7 +31,13 @@ def some_tokens(count, vocabulary=320, seed=1):
 
 def bidirectional(tokens, start=0, kv_length=None):
     every = np.arange(len(tokens), dtype=np.int32)
-    return Segment(tokens, start, kv_length or len(tokens), Attention.BIDIRECTIONAL, every)
+    return Segment(
+        tokens=tokens,
+        start=start,
+        kv_length=kv_length or len(tokens),
+        attention=Attention.BIDIRECTIONAL,
+        outputs=every,
+    )
 
 
 def logits_of(backend, context, segment):

@@ -106,7 +106,7 @@ def count_steps(path: Path, case: Case) -> list[object]:
     footprint, before = backend.footprint(_CONTEXT), backend.placement.readings()
     backend.load()
     news: list[FromEngine] = []
-    pool = ContextPool(backend, Load(case.requests, _CONTEXT))
+    pool = ContextPool(backend, Load(pool_size=case.requests, pool_tokens=_CONTEXT))
     loop = Loop(backend, pool, news.append, batching=True)
     tasks, running = enumerate(_tasks(model, settings)), 0
 
@@ -114,7 +114,11 @@ def count_steps(path: Path, case: Case) -> list[object]:
         nonlocal running
         if running < case.requests:
             job, task = next(tasks)
-            loop.handle(Start(job, task, True, _CONTEXT, _CONTEXT))
+            loop.handle(
+                Start(
+                    job=job, task=task, warm=True, context_tokens=_CONTEXT, needed_tokens=_CONTEXT
+                )
+            )
             running += 1
         news.clear()
         began = time.perf_counter()
@@ -153,7 +157,9 @@ def _tasks(model: Description, settings: Settings) -> Iterator[Task]:
         if method.uses_mask_token:  # a trained model settles some three tokens a step
             limit = int(rng.integers(64, 257))
             method = method.with_options({"diffusion_steps": limit // 3, "block_steps": 11})
-        yield Task(prompt, limit, 0, method, traits, repeatable=False)
+        yield Task(
+            prompt=prompt, max_tokens=limit, seed=0, method=method, traits=traits, repeatable=False
+        )
 
 
 def steps(file: Callable[[str], Path], _: Path) -> Iterator[str]:
@@ -212,7 +218,18 @@ def refusals_to_grow(path: Path) -> int:
     backend.reserve(2048)
     context, (gpu,) = backend.new_contexts(1, 4096)[0], backend.placement.gpus
     tokens = np.zeros(4096, np.int32)
-    work = [(context, Segment(tokens, 0, len(tokens), Attention.BIDIRECTIONAL, tokens[:1]))]
+    work = [
+        (
+            context,
+            Segment(
+                tokens=tokens,
+                start=0,
+                kv_length=len(tokens),
+                attention=Attention.BIDIRECTIONAL,
+                outputs=tokens[:1],
+            ),
+        )
+    ]
     with neighbour(gpu, 0):
         for _ in range(2):
             try:

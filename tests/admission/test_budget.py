@@ -16,8 +16,13 @@ def budget_on(devices, **options):
     def each(mib):
         return Bytes(dict.fromkeys(devices, mib * MIB))
 
-    footprint = Footprint(each(100), 0, Curve({1024: each(64)}), Curve({1024: each(16)}))
-    readings = {name: Reading(mib * MIB, mib * MIB) for name, mib in devices.items()}
+    footprint = Footprint(
+        weights=each(100),
+        mapped=0,
+        context=Curve({1024: each(64)}),
+        compute_buffer=Curve({1024: each(16)}),
+    )
+    readings = {name: Reading(total=mib * MIB, free=mib * MIB) for name, mib in devices.items()}
     return plan_budget(Settings(memory_safety_margin_mb=10, **options), footprint, readings, 2048)
 
 
@@ -75,9 +80,12 @@ def test_given_costs_follow_the_predecessors_formula():
 def size(prompt, limit, canvas=0, host=9000, one_batch=False, options=None, **asked):
     budget = budget_on({HOST: host}, **(options or {}))
     method = CanvasMethod(canvas) if canvas else MaskedMethod()
-    return Sizer(budget, 8192, one_batch, budget.settings.context_pool_strict).size(
-        prompt, limit, method, Allocation(**asked), budget.for_requests
-    )
+    return Sizer(
+        budget=budget,
+        model_tokens=8192,
+        one_batch=one_batch,
+        pool_only=budget.settings.context_pool_strict,
+    ).size(prompt, limit, method, Allocation(**asked), budget.for_requests)
 
 
 @pytest.mark.parametrize(

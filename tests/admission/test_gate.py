@@ -17,7 +17,7 @@ BUDGET, MARGIN = Bytes(host=10, gpu=20), 2
 
 
 def ticket(gpu=0, host=0, pooled=False):
-    return Ticket(Bytes(gpu=gpu, host=host), pooled)
+    return Ticket(cost=Bytes(gpu=gpu, host=host), pooled=pooled)
 
 
 def offer(gate, new):
@@ -35,12 +35,22 @@ class GateMachine(RuleBasedStateMachine):
     )
     def start(self, fifo, pool, running, waiting):
         self.outside, self.passed = 0, {}
-        self.gate = Gate(Rules(BUDGET, MARGIN, pool, running, waiting, fifo=fifo), self.readings)
+        self.gate = Gate(
+            Rules(
+                budget=BUDGET,
+                margin=MARGIN,
+                pool_size=pool,
+                max_running=running,
+                max_waiting=waiting,
+                fifo=fifo,
+            ),
+            self.readings,
+        )
 
     def readings(self):
         """Taken just now, on a card of 24, where only allocated requests show."""
         seen = sum(t.cost["gpu"] for t in self.gate.running if t.allocated_at is not None)
-        return {"gpu": Reading(24, max(24 - self.outside - seen, 0), taken_at=1.0)}
+        return {"gpu": Reading(total=24, free=max(24 - self.outside - seen, 0), taken_at=1.0)}
 
     def taken(self, device):
         return sum(t.cost[device] for t in self.gate.running)
@@ -132,7 +142,7 @@ TestGate.settings = settings(max_examples=150, stateful_step_count=40)
 
 
 def test_without_fifo_a_large_request_is_passed_only_so_often():
-    gate = Gate(Rules(BUDGET, fifo=False))
+    gate = Gate(Rules(budget=BUDGET, fifo=False))
     holder, large = offer(gate, ticket(5)), offer(gate, ticket(20))
     small = [offer(gate, ticket(1)) for _ in range(MOST_PASSES + 1)]
     assert gate.waiting == [large, small[-1]]
@@ -142,7 +152,7 @@ def test_without_fifo_a_large_request_is_passed_only_so_often():
 
 
 def test_queue_limits_are_only_for_requests_that_must_wait():
-    gate = Gate(Rules(BUDGET, max_waiting_bytes=5))
+    gate = Gate(Rules(budget=BUDGET, max_waiting_bytes=5))
     assert offer(gate, ticket(18)) in gate.running
     assert offer(gate, ticket(4)) in gate.waiting
     with pytest.raises(QueueFull):
@@ -153,12 +163,12 @@ def test_queue_limits_are_only_for_requests_that_must_wait():
 
 def test_a_waiter_wakes_when_another_program_frees_memory():
     async def scenario():
-        readings = {"gpu": Reading(24, 3)}
-        queue, waiter = Queue(Gate(Rules(BUDGET), lambda: readings)), ticket(10)
+        readings = {"gpu": Reading(total=24, free=3)}
+        queue, waiter = Queue(Gate(Rules(budget=BUDGET), lambda: readings)), ticket(10)
         waking = asyncio.create_task(queue.keep_waking())
         queue.join([waiter])
         assert waiter.waits_for == "free_memory"
-        readings["gpu"] = Reading(24, 12)
+        readings["gpu"] = Reading(total=24, free=12)
         await asyncio.wait_for(queue.turn(waiter), 60)
         waking.cancel()
         return queue.gate.running == [waiter]
@@ -168,8 +178,8 @@ def test_a_waiter_wakes_when_another_program_frees_memory():
 
 def test_a_head_that_waits_only_for_other_programs_holds_up_nobody_and_is_refused():
     async def scenario():
-        rules = Rules(BUDGET, pool_size=1, starved_seconds=1.5)
-        queue = Queue(Gate(rules, lambda: {"gpu": Reading(24, 3)}))
+        rules = Rules(budget=BUDGET, pool_size=1, starved_seconds=1.5)
+        queue = Queue(Gate(rules, lambda: {"gpu": Reading(total=24, free=3)}))
         head, warm = ticket(10), ticket(pooled=True)
         queue.join([head])
         queue.join([warm])
@@ -184,7 +194,7 @@ def test_a_head_that_waits_only_for_other_programs_holds_up_nobody_and_is_refuse
 
 
 def test_a_head_that_waits_for_our_own_requests_still_holds_the_queue():
-    gate = Gate(Rules(BUDGET, pool_size=1), lambda: {"gpu": Reading(24, 12)})
+    gate = Gate(Rules(budget=BUDGET, pool_size=1), lambda: {"gpu": Reading(total=24, free=12)})
     _, head, warm = (offer(gate, each) for each in (ticket(6), ticket(10), ticket(pooled=True)))
     assert [each.waits_for for each in (head, warm)] == ["free_memory", "queue_order"]
     assert not head.starved
@@ -193,9 +203,9 @@ def test_a_head_that_waits_for_our_own_requests_still_holds_the_queue():
 @pytest.mark.parametrize(
     ("rules", "size"),
     [
-        (Rules(BUDGET, pool_size=4), {"pooled": True}),
-        (Rules(BUDGET, max_running=4), {}),
-        (Rules(BUDGET), {"gpu": 5}),
+        (Rules(budget=BUDGET, pool_size=4), {"pooled": True}),
+        (Rules(budget=BUDGET, max_running=4), {}),
+        (Rules(budget=BUDGET), {"gpu": 5}),
     ],
 )
 def test_the_choices_of_a_request_leave_a_place_for_others(rules, size):
@@ -212,7 +222,7 @@ def test_the_choices_of_a_request_leave_a_place_for_others(rules, size):
 
 
 def test_choices_take_turns_with_other_requests_and_one_place_in_the_queue():
-    gate, order = Gate(Rules(BUDGET, max_running=1, max_waiting=2)), []
+    gate, order = Gate(Rules(budget=BUDGET, max_running=1, max_waiting=2)), []
     ours, theirs = ([ticket() for _ in range(128)] for _ in range(2))
     for choices in (ours, theirs):
         gate.arrive(choices)

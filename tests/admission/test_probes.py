@@ -79,7 +79,9 @@ def watch(tmp_path, nvml):
     monitor = Monitor(tmp_path)
 
     def start():
-        monitor.update([GpuReading("CUDA0", "a card", PCI, total=1000, free=900)])
+        monitor.update(
+            [GpuReading(name="CUDA0", description="a card", pci_id=PCI, total=1000, free=900)]
+        )
         asyncio.run(monitor.settle())
         return lambda: (monitor.readings()["CUDA0"].source, monitor.readings()["CUDA0"].free)
 

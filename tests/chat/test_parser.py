@@ -39,7 +39,7 @@ def test_bytes_that_are_not_utf8_are_replaced(tokenizer, data):
 def test_text_ends_before_the_first_stop_to_be_complete(tokenizer, text, stops):
     ends = sorted((text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text)
     used, kept = ends[0] if ends else (len(text), len(text))
-    parser = ReplyParser(tokenizer, Syntax(), ParseOptions(stops))
+    parser = ReplyParser(tokenizer, Syntax(), ParseOptions(stops=stops))
     assert "".join(streamed(parser, byte_tokens(tokenizer, text.encode()))) == text[:kept]
     assert (parser.stopped, parser.tokens) == (bool(ends), used)
 
@@ -50,7 +50,7 @@ def gemma(toy_file):
 
 
 def parse(tokenizer, reply, stops=(), prompt=""):
-    parser = ReplyParser(tokenizer, GEMMA, ParseOptions(stops), tokenizer.encode(prompt))
+    parser = ReplyParser(tokenizer, GEMMA, ParseOptions(stops=stops), tokenizer.encode(prompt))
     pieces = parser.feed(tokenizer.encode(reply, add_bos=False)) + parser.finish()
     return ["".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Thought, Text)]
 
@@ -95,7 +95,7 @@ def test_the_parser_starts_where_the_prompt_left_it(gemma, end, thought):
 )
 def test_a_stop_text_may_spell_a_special_token_or_a_tag(gemma, reply, stop, answer):
     assert parse(gemma, reply, [stop])[1] == answer
-    parser = ReplyParser(gemma, GEMMA, ParseOptions([stop], includes_stop=True))
+    parser = ReplyParser(gemma, GEMMA, ParseOptions(stops=[stop], includes_stop=True))
     pieces = parser.feed(gemma.encode(reply, add_bos=False)) + parser.finish()
     assert "".join(p.text for p in pieces if isinstance(p, Text)) == answer + stop
     assert (parser.stopped, parser.stop) == (True, stop)

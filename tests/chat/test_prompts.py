@@ -108,7 +108,7 @@ BOUNDED = {
 def declared(kind):
     tool = {"name": "dive", "description": "Dives.", "parameters": BOUNDED}
     template, syntax = ChatTemplate(kind), GEMMA if "<|turn>" in kind else syntax_of(kind)
-    chat = Chat([{"role": "user", "content": "Hi"}], [tool], {})
+    chat = Chat(messages=[{"role": "user", "content": "Hi"}], tools=[tool], variables={})
     return "".join(Renderer(template, syntax, Markers({}), {}).render(chat))
 
 

@@ -32,7 +32,14 @@ class BlockDecoder:
             tokens = np.full(block, task.traits.mask_token, np.int32)
             tokens[: len(given)] = given
             masks = every_row(block)[len(given) :]
-            segment = Segment(tokens, start, start + block, Attention.CANVAS, masks, SampleSpec())
+            segment = Segment(
+                tokens=tokens,
+                start=start,
+                kv_length=start + block,
+                attention=Attention.CANVAS,
+                outputs=masks,
+                sampling=SampleSpec(),
+            )
             output = yield segment
             self.reply.extend(output.samples.best)
 
@@ -53,10 +60,24 @@ class BlockCausal(Method):
 
     def largest_step(self, tokens, step_rows):
         every = every_row(min(tokens, step_rows))
-        return Segment(every, tokens - len(every), tokens, Attention.CANVAS, every)
+        return Segment(
+            tokens=every,
+            start=tokens - len(every),
+            kv_length=tokens,
+            attention=Attention.CANVAS,
+            outputs=every,
+        )
 
     def check_steps(self, text, outputs, mask_token):
-        return [Segment(text, 0, len(text), Attention.CANVAS, every_row(outputs))] * 2
+        return [
+            Segment(
+                tokens=text,
+                start=0,
+                kv_length=len(text),
+                attention=Attention.CANVAS,
+                outputs=every_row(outputs),
+            )
+        ] * 2
 
     def decoder(self, task, setup):
         return BlockDecoder(task, self.block_length, setup.prefilled)

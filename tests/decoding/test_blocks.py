@@ -16,7 +16,7 @@ from harness.backends import decode, decoder_for
 from harness.block_parity import BLOCK, RECORDED, REPLY_END, SAMPLERS, TOKENS, toy_logits
 from harness.ggufs.tiny import MASK
 
-TRAITS = Traits(40, frozenset(), MASK, step_rows=96)
+TRAITS = Traits(vocabulary_size=40, end_tokens=frozenset(), mask_token=MASK, step_rows=96)
 DELETE, SPLIT = 1, 2
 RESHAPING = BlockMethod(
     block_length=4, confidence_threshold=0.5, edit_threshold=0, edit_tokens=(DELETE, SPLIT)
@@ -50,7 +50,15 @@ def test_llada2_makes_the_choices_of_diffusers(name):
     prompt, steps, fill, edit = SAMPLERS[name]
     method = BlockMethod(block_steps=steps, confidence_threshold=fill, edit_threshold=edit)
     decoder, cache, given = (
-        decoder_for(Task(TOKENS[:prompt], REPLY_END - prompt, 0, method, TRAITS)),
+        decoder_for(
+            Task(
+                prompt=TOKENS[:prompt],
+                max_tokens=REPLY_END - prompt,
+                seed=0,
+                method=method,
+                traits=TRAITS,
+            )
+        ),
         Cache(method),
         [],
     )
@@ -75,7 +83,10 @@ def test_llada2_makes_the_choices_of_diffusers(name):
 
 def scripted(*steps):
     """Runs LLaDA2.2 on a block of 4. Returns what each step was given, and the reply."""
-    decoder, given = decoder_for(Task(TOKENS[:1], 3, 0, RESHAPING, TRAITS)), []
+    decoder, given = (
+        decoder_for(Task(prompt=TOKENS[:1], max_tokens=3, seed=0, method=RESHAPING, traits=TRAITS)),
+        [],
+    )
 
     def run(segment):
         given.append((segment.tokens[1:].tolist(), list(decoder.reply.tokens)))
@@ -139,7 +150,9 @@ def causal_run(method):
             "draft_length": st.sampled_from([None, 1, 7]),
         }
     ),
-    penalties=st.sampled_from([Penalties(), Penalties(0.5, 1.0, 1.3, {9: 2.0})]),
+    penalties=st.sampled_from(
+        [Penalties(), Penalties(presence=0.5, frequency=1.0, repetition=1.3, bias={9: 2.0})]
+    ),
     shifted=st.booleans(),
     seed=st.integers(0, 99),
     prompt=st.sampled_from([1, 9, 96]),
@@ -148,7 +161,15 @@ def test_speculation_writes_what_a_token_at_a_time_would(options, penalties, shi
     def reply(**changes):
         method, traits = NEMOTRON.with_options(options | changes), replace(TRAITS, shifted=shifted)
         decoder = decoder_for(
-            Task(TOKENS[:prompt] % 36 + 4, 30, seed, method, traits, penalties, 2)
+            Task(
+                prompt=TOKENS[:prompt] % 36 + 4,
+                max_tokens=30,
+                seed=seed,
+                method=method,
+                traits=traits,
+                penalties=penalties,
+                top_logprobs=2,
+            )
         )
         segments = decode(decoder, causal_run(method))
         assert max(each.kv_length for each in segments) <= prompt + 30
@@ -181,7 +202,12 @@ def test_a_draft_does_not_run_past_the_tokens_that_a_grammar_forces(shifted):
     def reply(draft_length):
         method = NEMOTRON.with_options({"temperature": 0.8, "draft_length": draft_length})
         task = Task(
-            TOKENS[:9] % 36 + 4, 60, 0, method, replace(TRAITS, shifted=shifted), top_logprobs=2
+            prompt=TOKENS[:9] % 36 + 4,
+            max_tokens=60,
+            seed=0,
+            method=method,
+            traits=replace(TRAITS, shifted=shifted),
+            top_logprobs=2,
         )
         decode(decoder := decoder_for(task, matcher=EveryFourthIsForced()), causal_run(method))
         return decoder.reply.take_new()
@@ -196,7 +222,12 @@ def test_with_a_temperature_a_drafted_token_comes_as_often_as_the_model_says():
     )
     firsts = []
     for seed in range(1000):
-        decode(decoder := decoder_for(Task(prompt, 3, seed, method, TRAITS)), causal_run(method))
+        decode(
+            decoder := decoder_for(
+                Task(prompt=prompt, max_tokens=3, seed=seed, method=method, traits=TRAITS)
+            ),
+            causal_run(method),
+        )
         firsts.append(decoder.reply.tokens[0])
     weights = np.exp(next_token_logits([9]))
     assert np.abs(np.bincount(firsts, minlength=40) / 1000 - weights / weights.sum()).max() < 0.04
@@ -205,7 +236,9 @@ def test_with_a_temperature_a_drafted_token_comes_as_often_as_the_model_says():
 @pytest.mark.parametrize("seeded", [True, False])
 def test_nemotrons_diffusion_commits_each_block_causally(seeded):
     method = replace(NEMOTRON, self_speculation=False, seeded=seeded)
-    decoder = decoder_for(Task(TOKENS[:9] % 36 + 4, 24, 0, method, TRAITS))
+    decoder = decoder_for(
+        Task(prompt=TOKENS[:9] % 36 + 4, max_tokens=24, seed=0, method=method, traits=TRAITS)
+    )
     steps = [each for each in decode(decoder, causal_run(method)) if not each.is_prefill]
     assert [int((each.tokens == MASK).sum()) for each in steps] == ([0, 7] if seeded else [8]) * 3
     assert len(decoder.reply.tokens) == 24

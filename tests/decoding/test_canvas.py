@@ -12,8 +12,15 @@ from harness.backends import decode, decoder_for
 def run(script, max_tokens=3, seed=0, blank=None, **settings):
     """Each step is sure of the script's next canvas, as (tokens, how sure); the last repeats."""
     sampler = CanvasMethod(canvas_length=3, canvas_steps=6, **settings)
-    traits = Traits(50, frozenset({0}), step_rows=4)
-    task = Task(np.ones(5, np.int32), max_tokens, seed, sampler, traits, blank_tokens=blank)
+    traits = Traits(vocabulary_size=50, end_tokens=frozenset({0}), step_rows=4)
+    task = Task(
+        prompt=np.ones(5, np.int32),
+        max_tokens=max_tokens,
+        seed=seed,
+        method=sampler,
+        traits=traits,
+        blank_tokens=blank,
+    )
     decoder = decoder_for(task)
 
     def model(segment):
@@ -95,7 +102,13 @@ def test_a_retry_starts_from_fresh_noise_that_the_seed_repeats():
 )
 def test_outside_exact_a_canvas_shrinks_to_what_the_limit_leaves(preset, limit, lengths):
     method = CanvasMethod(canvas_steps=1).with_options({"preset": preset})
-    task = Task(np.ones(5, np.int32), limit, 0, method, Traits(4, frozenset(), step_rows=256))
+    task = Task(
+        prompt=np.ones(5, np.int32),
+        max_tokens=limit,
+        seed=0,
+        method=method,
+        traits=Traits(vocabulary_size=4, end_tokens=frozenset(), step_rows=256),
+    )
     decoder = decoder_for(task)
     offered = decode(decoder, lambda segment: np.zeros((len(segment.outputs), 4), np.float32))
     assert [len(each.tokens) for each in offered if each.attention is Attention.CANVAS] == lengths

@@ -19,8 +19,10 @@ SAMPLERS = [MaskedMethod(), MaskedMethod(dual_cache=False), CanvasMethod(canvas_
 def fill(sampler, missing, limit):
     """The model expects position p to hold FIRST + p, and a near miss more than a far one."""
     suffix = np.arange(4, dtype=np.int32) + PROMPT[-1] + 1 + missing
-    traits = Traits(SIZE, frozenset({0}), 1, step_rows=96)
-    decoder = decoder_for(Task(PROMPT, limit, 0, sampler, traits, suffix=suffix))
+    traits = Traits(vocabulary_size=SIZE, end_tokens=frozenset({0}), mask_token=1, step_rows=96)
+    decoder = decoder_for(
+        Task(prompt=PROMPT, max_tokens=limit, seed=0, method=sampler, traits=traits, suffix=suffix)
+    )
 
     def model(segment):
         distance = np.abs(np.arange(SIZE) - (FIRST + segment.positions[segment.outputs])[:, None])
@@ -46,11 +48,20 @@ def test_a_middle_that_needs_more_than_the_limit_ends_with_length(sampler):
 @pytest.mark.parametrize("name", ["tiny_file", "toy_file"])
 def test_the_first_slot_sees_the_suffix(request, name):
     model, first_logits = describe(request.getfixturevalue(name)), []
-    traits = Traits(320, frozenset(), 3, step_rows=32)
+    traits = Traits(vocabulary_size=320, end_tokens=frozenset(), mask_token=3, step_rows=32)
     with loaded(model.file.path) as (backend, context):
         for seed in (1, 2):
             sampler, suffix = model.method(Settings()), some_tokens(6, seed=seed)
-            steps = decoder_for(Task(PROMPT, 64, 0, sampler, traits, suffix=suffix)).steps()
+            steps = decoder_for(
+                Task(
+                    prompt=PROMPT,
+                    max_tokens=64,
+                    seed=0,
+                    method=sampler,
+                    traits=traits,
+                    suffix=suffix,
+                )
+            ).steps()
             (output,) = backend.run([(context, segment := next(steps))])
             if segment.attention is Attention.CAUSAL:
                 (output,) = backend.run([(context, steps.send(output))])

@@ -22,8 +22,15 @@ REFERENCE = MaskedMethod(
 def run(sampler, table, *, shifted=False, seed=0):
     """Slot i always gets row i of the table. Returns the reply and the rows of each step."""
     table = np.asarray(table, np.float32)
-    traits = Traits(table.shape[1], frozenset({END}), MASK, shifted)
-    decoder = decoder_for(Task(PROMPT, len(table), seed, sampler, traits))
+    traits = Traits(
+        vocabulary_size=table.shape[1],
+        end_tokens=frozenset({END}),
+        mask_token=MASK,
+        shifted=shifted,
+    )
+    decoder = decoder_for(
+        Task(prompt=PROMPT, max_tokens=len(table), seed=seed, method=sampler, traits=traits)
+    )
 
     def model(segment):
         return table[segment.positions[segment.outputs] + shifted - len(PROMPT)]
@@ -144,14 +151,22 @@ def test_logits_that_are_not_finite_fail_the_request(value):
 
 
 def test_guidance_pushes_away_from_the_reply_without_a_prompt():
-    traits = Traits(4, frozenset({END}), MASK)
+    traits = Traits(vocabulary_size=4, end_tokens=frozenset({END}), mask_token=MASK)
 
     def model(segment):
         without_prompt = (segment.tokens[:3] == MASK).all()
         return np.array([[0, 0, 5, 1] if without_prompt else [0, 0, 5, 4]], np.float32)
 
     for scale, expected in ((0, [2]), (1, [3])):
-        decoder = decoder_for(Task(PROMPT, 1, 0, MaskedMethod(guidance_scale=scale), traits))
+        decoder = decoder_for(
+            Task(
+                prompt=PROMPT,
+                max_tokens=1,
+                seed=0,
+                method=MaskedMethod(guidance_scale=scale),
+                traits=traits,
+            )
+        )
         decode(decoder, model)
         assert decoder.reply.tokens == expected
 
@@ -192,7 +207,15 @@ def test_the_reference_sampler_on_our_graph_equals_a_plain_loop_on_libllama(tiny
             slot = np.where(sequence[block] == mask, confidence, 0).argmax()
             sequence[block][slot] = logits[slot].argmax()
     sampler = replace(REFERENCE, block_length=4)
-    decoder = decoder_for(Task(prompt, 8, 0, sampler, Traits(320, frozenset(), mask)))
+    decoder = decoder_for(
+        Task(
+            prompt=prompt,
+            max_tokens=8,
+            seed=0,
+            method=sampler,
+            traits=Traits(vocabulary_size=320, end_tokens=frozenset(), mask_token=mask),
+        )
+    )
     with loaded(tiny_file) as (backend, context):
         decode(decoder, lambda rows: backend.run([(context, rows)])[0])
     assert decoder.reply.tokens == sequence[6:].tolist()
@@ -211,12 +234,12 @@ def test_the_reference_sampler_on_our_graph_equals_a_plain_loop_on_libllama(tiny
 def test_penalties_count_what_is_committed(penalties, expected):
     table = (sure_of([5] * 4, 4) + sure_of([4] * 4, 3)).astype(np.float32)
     task = Task(
-        PROMPT,
-        4,
-        0,
-        replace(REFERENCE, block_length=1),
-        Traits(SIZE, frozenset({END}), MASK),
-        penalties,
+        prompt=PROMPT,
+        max_tokens=4,
+        seed=0,
+        method=replace(REFERENCE, block_length=1),
+        traits=Traits(vocabulary_size=SIZE, end_tokens=frozenset({END}), mask_token=MASK),
+        penalties=penalties,
     )
     decoder = decoder_for(task)
     decode(decoder, lambda segment: table[segment.outputs - len(PROMPT)])

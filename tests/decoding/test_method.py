@@ -25,11 +25,23 @@ def test_prefill_is_block_causal_however_it_is_chunked(tiny_file, monkeypatch):
         with loaded(tiny_file, step_rows=48) as (backend, context):
             for segment in steps:
                 backend.run([(context, segment)])
-            return logits_of(backend, context, Segment(every, 48, 56, Attention.CANVAS, every))
+            return logits_of(
+                backend,
+                context,
+                Segment(
+                    tokens=every, start=48, kv_length=56, attention=Attention.CANVAS, outputs=every
+                ),
+            )
 
     # A block at a time, each seeing itself and all before it, is what block-causal means.
     plain = next_block(
-        Segment(prompt[at : at + 8], at, at + 8, Attention.CANVAS, every[:0])
+        Segment(
+            tokens=prompt[at : at + 8],
+            start=at,
+            kv_length=at + 8,
+            attention=Attention.CANVAS,
+            outputs=every[:0],
+        )
         for at in range(0, 48, 8)
     )
     assert [len(segment.tokens) for segment in prefill(prompt, 0, 20, 8)] == [16, 16, 16]

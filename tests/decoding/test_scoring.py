@@ -44,7 +44,9 @@ class Rig:
 
     def scores(self, prompt, **fields):
         self.context.clear()
-        task = Task(prompt, 0, 0, self.method, self.traits, **fields)
+        task = Task(
+            prompt=prompt, max_tokens=0, seed=0, method=self.method, traits=self.traits, **fields
+        )
         decoder = (
             DecisionDecoder(task, Setup())
             if task.forms
@@ -63,7 +65,7 @@ def rig(request, tmp_path_factory):
 
 def form(rest, lines=1):
     line = Line([40, 41], [[[50]], [[51], [52]], [[53]]])
-    return Form(rest, [line] * lines, 2, 2)
+    return Form(rest=rest, lines=[line] * lines, end=2, padding=2)
 
 
 @pytest.mark.parametrize("rig", WRITERS, indirect=True)
@@ -106,7 +108,16 @@ def plain_logprobs(rig, text):
     row, rows = len(text) - (causal or rig.traits.shifted), np.arange(len(whole), dtype=np.int32)
     kind = Attention.BLOCK if block else Attention.BIDIRECTIONAL
     visible = rows // block * block + block - 1 if block else None
-    output = rig.run(Segment(whole, 0, len(whole), kind, rows[[row]], last_visible=visible))
+    output = rig.run(
+        Segment(
+            tokens=whole,
+            start=0,
+            kv_length=len(whole),
+            attention=kind,
+            outputs=rows[[row]],
+            last_visible=visible,
+        )
+    )
     (logits,) = output.logits(rows[:1]).astype(float)
     return logits - np.logaddexp.reduce(logits)
 
@@ -128,7 +139,7 @@ def test_a_token_is_scored_with_only_those_before_it_in_view(rig, first):
 def test_an_option_has_the_probability_of_all_its_tokens(rig):
     text, ways = tokens(30, 3), [[50, 60, 61], [50, 62], [51], [51, 63]]
     line = Line([40], [[way] for way in ways])
-    (found,) = rig.scores(text, forms=(Form(text[:0], [line], 2, 2),))
+    (found,) = rig.scores(text, forms=(Form(rest=text[:0], lines=[line], end=2, padding=2),))
 
     def chance(way):
         whole = np.append(text, np.array([40, *way], np.int32))

@@ -35,7 +35,13 @@ def test_the_factor_asks_more_of_each_further_slot():
 @pytest.mark.parametrize(("strength", "widest"), [(2, 4), (9, 16)])
 def test_the_window_widens_with_success(strength, widest):
     table = sure_of([4] * 32, [2] + [strength] * 31).astype(np.float32)
-    task = Task(PROMPT, 32, 0, NARROW, Traits(SIZE, frozenset({END}), MASK))
+    task = Task(
+        prompt=PROMPT,
+        max_tokens=32,
+        seed=0,
+        method=NARROW,
+        traits=Traits(vocabulary_size=SIZE, end_tokens=frozenset({END}), mask_token=MASK),
+    )
     decoder = decoder_for(task)
 
     def model(segment):

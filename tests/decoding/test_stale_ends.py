@@ -41,8 +41,13 @@ def run(sampler, matcher=None):
             logits[:, END], logits[:, 5] = 20, 30 * bool(matcher)
         return logits
 
-    traits = Traits(SIZE, frozenset({END}), MASK, shifted=True)
-    decoder = decoder_for(Task(PROMPT, LIMIT, 0, sampler, traits), matcher=matcher)
+    traits = Traits(
+        vocabulary_size=SIZE, end_tokens=frozenset({END}), mask_token=MASK, shifted=True
+    )
+    decoder = decoder_for(
+        Task(prompt=PROMPT, max_tokens=LIMIT, seed=0, method=sampler, traits=traits),
+        matcher=matcher,
+    )
     return decoder.reply, decode(decoder, model)
 
 

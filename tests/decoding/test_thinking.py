@@ -20,12 +20,23 @@ from harness.cases import CASES
 @pytest.fixture(scope="module")
 def run(toy_file):
     model = Model(description := describe(toy_file), Settings(reasoning="on"))
-    prompt = model.encode(Chat(CASES["thinking"]["request"]["messages"], [], {}), 999)
+    prompt = model.encode(
+        Chat(messages=CASES["thinking"]["request"]["messages"], tools=[], variables={}), 999
+    )
     method, traits = description.method(Settings()), replace(model.traits, step_rows=32)
 
     def run(budget, written=()):
-        task = Task(np.int32([*prompt, *written]), 64, 1, method, traits, top_logprobs=1)
-        thinking = budget and ThinkingBudget(budget, " Stop.", ParseOptions(), None)
+        task = Task(
+            prompt=np.int32([*prompt, *written]),
+            max_tokens=64,
+            seed=1,
+            method=method,
+            traits=traits,
+            top_logprobs=1,
+        )
+        thinking = budget and ThinkingBudget(
+            tokens=budget, message=" Stop.", parsing=ParseOptions(), answer_grammar=None
+        )
         decoder = model.decoders().new(task, Setup(), thinking)
         with loaded(toy_file) as (backend, context):
             segments = decode(decoder, lambda segment: backend.run([(context, segment)])[0])

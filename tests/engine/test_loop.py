@@ -28,13 +28,27 @@ def last_requests_steps(path, requests, **options):
     model, fed = describe(path), []
     sampler = model.method(Settings(**options))
     traits = model.traits(model.load_vocabulary())
-    task = Task(some_tokens(PROMPT), 64, 0, sampler, traits, repeatable=False)
+    task = Task(
+        prompt=some_tokens(PROMPT),
+        max_tokens=64,
+        seed=0,
+        method=sampler,
+        traits=traits,
+        repeatable=False,
+    )
     with loaded(path) as (backend, _):
-        loop = Loop(backend, ContextPool(backend, Load(requests, 1024)), id, batching=True)
+        loop = Loop(
+            backend,
+            ContextPool(backend, Load(pool_size=requests, pool_tokens=1024)),
+            id,
+            batching=True,
+        )
         run = backend.run
         backend.run = lambda work: fed.append(len(work[-1][1].tokens)) or run(work)
         for number in range(requests):
-            loop.handle(Start(number, task, True, 1024, 1024))
+            loop.handle(
+                Start(job=number, task=task, warm=True, context_tokens=1024, needed_tokens=1024)
+            )
         for _ in range(8):
             loop.step()
     return fed
@@ -50,7 +64,7 @@ def test_load_changes_neither_the_tail_nor_the_window(tiny_file, options):
 def test_a_failure_in_a_batchs_head_changes_no_reply(monkeypatch, failing_chunk):
     """A canvas's next step reads the soft embeddings that each chunk of the head overwrites."""
     method = CanvasMethod(48, 4, canvas_stability=99, short_canvas=False)
-    traits = Traits(288, frozenset(), step_rows=96)
+    traits = Traits(vocabulary_size=288, end_tokens=frozenset(), step_rows=96)
 
     def replies(failing_chunk):
         sent, chunks, compute = [], count(), Head._compute
@@ -61,10 +75,24 @@ def test_a_failure_in_a_batchs_head_changes_no_reply(monkeypatch, failing_chunk)
             return compute(*arguments)
 
         with loaded(RANDOM_CANVAS, step_rows=96) as (backend, _), monkeypatch.context() as patch:
-            loop = Loop(backend, ContextPool(backend, Load(2, 256)), sent.append, batching=True)
+            loop = Loop(
+                backend,
+                ContextPool(backend, Load(pool_size=2, pool_tokens=256)),
+                sent.append,
+                batching=True,
+            )
             for number in range(2):
-                task = Task(some_tokens(5, 288), 48, number, method, traits, top_logprobs=0)
-                loop.handle(Start(number, task, True, 256, 256))
+                task = Task(
+                    prompt=some_tokens(5, 288),
+                    max_tokens=48,
+                    seed=number,
+                    method=method,
+                    traits=traits,
+                    top_logprobs=0,
+                )
+                loop.handle(
+                    Start(job=number, task=task, warm=True, context_tokens=256, needed_tokens=256)
+                )
             for _ in range(2):  # the prefill, and the first step
                 loop.step()
             patch.setattr(Head, "_compute", failing)
@@ -93,15 +121,15 @@ def test_a_full_batch_needs_no_more_compute_buffer_than_is_reserved(tiny_file, r
 def task_of(path, prompt, **options):
     model = describe(path)
     method, traits = model.method(Settings(**options)), model.traits(model.load_vocabulary())
-    return Task(some_tokens(prompt), 8, 0, method, traits)
+    return Task(prompt=some_tokens(prompt), max_tokens=8, seed=0, method=method, traits=traits)
 
 
 def run_all(backend, tasks, **options):
     """The news of these jobs, in order."""
-    news, pool = [], ContextPool(backend, Load(len(tasks), 512))
+    news, pool = [], ContextPool(backend, Load(pool_size=len(tasks), pool_tokens=512))
     loop = Loop(backend, pool, news.append, batching=True, **options)
     for number, task in enumerate(tasks):
-        loop.handle(Start(number, task, True, 512, 512))
+        loop.handle(Start(job=number, task=task, warm=True, context_tokens=512, needed_tokens=512))
     while loop.busy:
         loop.step()
     return news
@@ -168,12 +196,29 @@ class Misshapen(MaskedMethod):
 @pytest.mark.parametrize("preset", ["balanced", "exact"])
 def test_the_transposed_table_lives_as_long_as_a_request_or_the_server_needs_it(preset):
     with loaded(RANDOM_CANVAS, preset=preset) as (backend, _):
-        loop, filled = Loop(backend, ContextPool(backend, Load(3, 256)), id, batching=True), []
-        traits = Traits(288, frozenset(), step_rows=32)
+        loop, filled = (
+            Loop(
+                backend, ContextPool(backend, Load(pool_size=3, pool_tokens=256)), id, batching=True
+            ),
+            [],
+        )
+        traits = Traits(vocabulary_size=288, end_tokens=frozenset(), step_rows=32)
         for number, (own, steps) in enumerate([("balanced", 9), ("exact", 2), ("exact", 4)]):
             method = CanvasMethod(8, steps, canvas_stability=99).with_options({"preset": own})
             loop.handle(
-                Start(number, Task(some_tokens(3, 288), 8, 0, method, traits), True, 256, 256)
+                Start(
+                    job=number,
+                    task=Task(
+                        prompt=some_tokens(3, 288),
+                        max_tokens=8,
+                        seed=0,
+                        method=method,
+                        traits=traits,
+                    ),
+                    warm=True,
+                    context_tokens=256,
+                    needed_tokens=256,
+                )
             )
         while loop.busy:
             filled.append(backend._table.is_filled)

@@ -30,10 +30,29 @@ def encode(model, cache, tokens, owner=""):
     cached = cache.restore(prompt, context)
     for start in range(cached, len(tokens), 40):
         chunk = tokens[start : start + 40]
-        backend.run([(context, Segment(chunk, start, start + len(chunk), Attention.CAUSAL, none))])
+        backend.run(
+            [
+                (
+                    context,
+                    Segment(
+                        tokens=chunk,
+                        start=start,
+                        kv_length=start + len(chunk),
+                        attention=Attention.CAUSAL,
+                        outputs=none,
+                    ),
+                )
+            ]
+        )
         cache.keep(prompt, context, tokens[: start + len(chunk)])
     every = np.arange(8, dtype=np.int32)
-    canvas = Segment(every, len(tokens), len(tokens) + 8, Attention.CANVAS, every)
+    canvas = Segment(
+        tokens=every,
+        start=len(tokens),
+        kv_length=len(tokens) + 8,
+        attention=Attention.CANVAS,
+        outputs=every,
+    )
     return cached, logits_of(backend, context, canvas)
 
 
@@ -77,7 +96,10 @@ class Engine:
     def __init__(self, backend, monkeypatch):
         self.news, self.copies = [], []
         self.loop = Loop(
-            backend, ContextPool(backend, Load(2, 1024)), self.news.append, batching=True
+            backend,
+            ContextPool(backend, Load(pool_size=2, pool_tokens=1024)),
+            self.news.append,
+            batching=True,
         )
         for name in ("export", "restore"):
             monkeypatch.setattr(KVCache, name, self._noted(name, getattr(KVCache, name)))
@@ -86,13 +108,28 @@ class Engine:
         return lambda *given: self.copies.append((name, given[1])) or plain(*given)
 
     def start(self, prompt, limit=8, owner="", room=1 << 30, warm=True):
-        traits = Traits(288, frozenset(), step_rows=40)
+        traits = Traits(vocabulary_size=288, end_tokens=frozenset(), step_rows=40)
         task = Task(
-            prompt, limit, 0, CanvasMethod(32, 1), traits, top_logprobs=0, cache_owner=owner
+            prompt=prompt,
+            max_tokens=limit,
+            seed=0,
+            method=CanvasMethod(32, 1),
+            traits=traits,
+            top_logprobs=0,
+            cache_owner=owner,
         )
         self.news.clear()
         self.copies.clear()
-        self.loop.handle(Start(0, task, warm, 1024, 1024, room))
+        self.loop.handle(
+            Start(
+                job=0,
+                task=task,
+                warm=warm,
+                context_tokens=1024,
+                needed_tokens=1024,
+                cache_room=room,
+            )
+        )
         return self.news[0].cached_tokens
 
     def reply(self, prompt, **options):

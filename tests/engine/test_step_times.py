@@ -21,7 +21,13 @@ from harness.ggufs import blocks
 
 
 def step(rows, keys):
-    return Segment(every_row(rows), keys - rows, keys, Attention.BLOCK, every_row(rows))
+    return Segment(
+        tokens=every_row(rows),
+        start=keys - rows,
+        kv_length=keys,
+        attention=Attention.BLOCK,
+        outputs=every_row(rows),
+    )
 
 
 def true_cost(keys, batch_size=1):
@@ -91,13 +97,22 @@ def test_timing_decides_a_draft_only_where_it_cannot_change_a_seeded_reply(
 ):
     model, rows = describe(path := blocks.write_nemotron(tmp_path / "m.gguf")), []
     traits = replace(model.traits(model.load_vocabulary()), step_rows=512, end_tokens=frozenset())
-    task = Task(some_tokens(9), 64, 0, model.method(Settings()), traits, repeatable=seeded)
+    task = Task(
+        prompt=some_tokens(9),
+        max_tokens=64,
+        seed=0,
+        method=model.method(Settings()),
+        traits=traits,
+        repeatable=seeded,
+    )
     monkeypatch.setattr(StepTimes, "cost", lambda *_: StepCost(fixed=0, row=1, adapter=0))
     with loaded(path, step_rows=512) as (backend, _):
         backend.is_batch_invariant, run = is_batch_invariant, backend.run
         backend.run = lambda work: rows.append(len(work[0][1].tokens)) or run(work)
-        loop = Loop(backend, ContextPool(backend, Load(1, 256)), id, batching=True)
-        loop.handle(Start(0, task, True, 256, 256))
+        loop = Loop(
+            backend, ContextPool(backend, Load(pool_size=1, pool_tokens=256)), id, batching=True
+        )
+        loop.handle(Start(job=0, task=task, warm=True, context_tokens=256, needed_tokens=256))
         for _ in range(6):
             loop.step()
     assert (set(rows[-4:]) == {1}) == is_measured

@@ -58,10 +58,10 @@ def tasks(model):
         return
     canvas = family == CANVAS
     traits = Traits(
-        size,
-        frozenset(),
-        -1 if canvas else MASK,
-        family in ("dream", "rnd1"),
+        vocabulary_size=size,
+        end_tokens=frozenset(),
+        mask_token=-1 if canvas else MASK,
+        shifted=family in ("dream", "rnd1"),
         step_rows=40 * canvas,
     )
     for seed, length in enumerate((5, 37, 330 if canvas else 101)):  # 330 wraps a sliding layer
@@ -69,11 +69,19 @@ def tasks(model):
         sampler = CanvasMethod(16, 3) if canvas else masked
         penalties = Penalties(repetition=1.2, bias={9: 2.0}) if seed == 1 else Penalties()
         prompt = some_tokens(length, size, seed)
-        yield Task(prompt, 32 if canvas else 8, seed, sampler, traits, penalties, top_logprobs=3)
+        yield Task(
+            prompt=prompt,
+            max_tokens=32 if canvas else 8,
+            seed=seed,
+            method=sampler,
+            traits=traits,
+            penalties=penalties,
+            top_logprobs=3,
+        )
 
 
 def block_tasks(method, size):
-    traits = Traits(size, frozenset(), MASK, step_rows=64)
+    traits = Traits(vocabulary_size=size, end_tokens=frozenset(), mask_token=MASK, step_rows=64)
     for seed, length in enumerate((5, 37, 101)):
         options = {
             "temperature": 0.8 * seed,
@@ -83,7 +91,14 @@ def block_tasks(method, size):
         }
         own = method.with_options(options | {"self_speculation": method.causal and seed > 0})
         limit = 4 if own.self_speculation else 40
-        yield Task(some_tokens(length, size, seed), limit, seed, own, traits, top_logprobs=3)
+        yield Task(
+            prompt=some_tokens(length, size, seed),
+            max_tokens=limit,
+            seed=seed,
+            method=own,
+            traits=traits,
+            top_logprobs=3,
+        )
 
 
 def errors_of_each_step(path, placement, **options):

@@ -35,12 +35,21 @@ def logits_and_specs(rows, vocabulary):
     rng = np.random.default_rng(0)
     uniforms = rng.uniform(0.01, 0.99, rows).astype(np.float32)
     tokens = np.array([0, 7, vocabulary - 1], np.int32)
-    change = Adjustment(tokens, np.float32([-100, 20, 19]), np.float32([1, 1.3, 1]))
+    change = Adjustment(
+        tokens=tokens, bias=np.float32([-100, 20, 19]), repetition=np.float32([1, 1.3, 1])
+    )
     return 4 * rng.standard_normal((rows, vocabulary), np.float32), [
         SampleSpec(confidence=True),
-        SampleSpec(0.6, uniforms, confidence=True, entropy=True),
-        SampleSpec(1.0, uniforms, confidence=True, candidates=5),
-        SampleSpec(0.7, uniforms, change, confidence=True, entropy=True, candidates=256),
+        SampleSpec(temperature=0.6, uniforms=uniforms, confidence=True, entropy=True),
+        SampleSpec(temperature=1.0, uniforms=uniforms, confidence=True, candidates=5),
+        SampleSpec(
+            temperature=0.7,
+            uniforms=uniforms,
+            adjustment=change,
+            confidence=True,
+            entropy=True,
+            candidates=256,
+        ),
         SampleSpec(
             confidence=True, candidates=1, given=rng.integers(0, vocabulary, rows, np.int32)
         ),

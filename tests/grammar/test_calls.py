@@ -18,7 +18,11 @@ def allows(toy_file):
     matchers, words = model.decoders().matchers, model.tokenizer
 
     def check(schema, arguments, strict=False):
-        forced = Constraints(None, {"f": Constraint("json", schema, "tools[0]", strict)}, True)
+        forced = Constraints(
+            answer=None,
+            tools={"f": Constraint(kind="json", value=schema, param="tools[0]", strict=strict)},
+            must_call=True,
+        )
         matcher = matchers.matcher(compose(forced, model.syntax, words.markers.tokens).starting())
         text = f"<|tool_call>call:f{arguments}<tool_call|>"
         return all(map(matcher.accept, words.encode(text, add_bos=False)))

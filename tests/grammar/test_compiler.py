@@ -11,7 +11,9 @@ from denoised.grammar.constraints import Constraint, Constraints
 def test_a_schema_is_compiled_once_however_it_is_asked_for(monkeypatch):
     runs, run = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: runs.append(1) or run(*a, **k))
-    constraints = Constraints(Constraint("json", {"type": "boolean"}, "response_format"), {})
+    constraints = Constraints(
+        answer=Constraint(kind="json", value={"type": "boolean"}, param="response_format"), tools={}
+    )
 
     async def ask():
         compiler = Compiler(GEMMA, GEMMA.markers, 1000, 60)
@@ -28,7 +30,10 @@ def test_only_so_many_new_schemas_may_wait(monkeypatch):
     async def ask():
         compiler = Compiler(GEMMA, GEMMA.markers, 1000, 60)
         jobs = (
-            compiler.compile(Constraints(Constraint("regex", each, "regex"), {})) for each in "abc"
+            compiler.compile(
+                Constraints(answer=Constraint(kind="regex", value=each, param="regex"), tools={})
+            )
+            for each in "abc"
         )
         return await asyncio.gather(*jobs, return_exceptions=True)
 

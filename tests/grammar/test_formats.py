@@ -17,7 +17,7 @@ def checker(name):
 
 
 def checker_of(given):
-    schema = prepared(Constraint("json", given, "", True))
+    schema = prepared(Constraint(kind="json", value=given, param="", strict=True))
     matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(schema))
     return lambda text: matcher.validate_tokens(list(raw := json.dumps(text).encode())) == len(raw)
 

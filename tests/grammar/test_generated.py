@@ -48,7 +48,14 @@ def writer(path):
         grammar = compose(constraints, model.syntax, words.markers.tokens).starting()
         sampler = model.description.method(options)
         prompt, traits = np.array([40, 41], np.int32), replace(model.traits, step_rows=32)
-        task = Task(prompt, LIMIT, seed, sampler, traits, nudge)
+        task = Task(
+            prompt=prompt,
+            max_tokens=LIMIT,
+            seed=seed,
+            method=sampler,
+            traits=traits,
+            penalties=nudge,
+        )
         decoder = decoder_for(task, matcher=matchers.matcher(grammar))
         decode(decoder, lambda rows: backend.run([(context, rows)])[0])
         if decoder.reply.finish == "length":
@@ -87,7 +94,13 @@ def test_an_answer_that_stops_is_valid(write):
     @settings(max_examples=EXAMPLES)
     @given(SCHEMAS, OPTIONS, st.integers(0, 99))
     def check(schema, options, seed):
-        if pieces := write(Constraints(Constraint("json", schema, "", True), {}), options, seed):
+        if pieces := write(
+            Constraints(
+                answer=Constraint(kind="json", value=schema, param="", strict=True), tools={}
+            ),
+            options,
+            seed,
+        ):
             (answer,) = pieces
             validate(json.loads(answer.text), schema)
             assert first_breach(schema, answer.text) is None
@@ -103,9 +116,14 @@ def test_a_forced_call_that_stops_has_valid_arguments(write):
     @settings(max_examples=EXAMPLES)
     @given(PARAMETERS, OPTIONS, st.integers(0, 99))
     def check(schema, options, seed):
-        tools = {name: Constraint("json", schema, "", True) for name in ("f", "f.g")}
+        tools = {
+            name: Constraint(kind="json", value=schema, param="", strict=True)
+            for name in ("f", "f.g")
+        }
         pieces = write(
-            Constraints(None, tools, must_call=True, many_calls=seed < 20), options, seed
+            Constraints(answer=None, tools=tools, must_call=True, many_calls=seed < 20),
+            options,
+            seed,
         )
         for call in pieces or []:
             assert isinstance(call, ToolCall)

@@ -94,7 +94,11 @@ class Family:
         return parser.feed(tokens) + parser.finish()
 
     def forces(self, tokens, name, schema):
-        forced = Constraints(None, {name: Constraint("json", schema, "tools[0]", True)}, True)
+        forced = Constraints(
+            answer=None,
+            tools={name: Constraint(kind="json", value=schema, param="tools[0]", strict=True)},
+            must_call=True,
+        )
         grammar = compose(forced, self.model.syntax, self.model.tokenizer.markers.tokens)
         matcher = self.matchers.matcher(grammar.starting())
         return all(map(matcher.accept, [*tokens, min(self.model.traits.end_tokens)]))

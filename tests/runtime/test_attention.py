@@ -48,7 +48,14 @@ def random_heads(rng, tokens, size=64, kv_heads=2, sharing=3):
 
 def segment(start, end, attention=Attention.CAUSAL, kv_length=None, **rest):
     rows = every_row(end - start)
-    return Segment(rows, start, kv_length or end, attention, rows, **rest)
+    return Segment(
+        tokens=rows,
+        start=start,
+        kv_length=kv_length or end,
+        attention=attention,
+        outputs=rows,
+        **rest,
+    )
 
 
 def run(ours, cache, heads, step, scale=None, threads=2):
@@ -250,8 +257,8 @@ def test_one_row_with_two_kv_heads_is_cut_by_its_keys_and_if_they_are_few_by_its
 @each_set
 def test_a_head_that_is_too_large_keeps_ggmls_attention(ours):
     layers = [LayerCache(heads=1, head_size=size) for size in (512, 576)]
-    assert packed_layout(CacheLayout(layers[:1]), ours).is_packed
-    assert not packed_layout(CacheLayout(layers), ours).is_packed
+    assert packed_layout(CacheLayout(layers=layers[:1]), ours).is_packed
+    assert not packed_layout(CacheLayout(layers=layers), ours).is_packed
 
 
 @each_set

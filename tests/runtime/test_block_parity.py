@@ -33,8 +33,14 @@ def logits(path, last_visible, start=0, unit=1, **options):
     with loaded(path, step_rows=128, **options) as (backend, context):
         for segment in prefill(TOKENS[:start], 0, BLOCK, unit):
             backend.run([(context, segment)])
-        place = start, len(TOKENS), Attention.BLOCK, ROWS[: len(TOKENS) - start]
-        segment = Segment(TOKENS[start:], *place, last_visible=last_visible[start:] - start)
+        segment = Segment(
+            tokens=TOKENS[start:],
+            start=start,
+            kv_length=len(TOKENS),
+            attention=Attention.BLOCK,
+            outputs=ROWS[: len(TOKENS) - start],
+            last_visible=last_visible[start:] - start,
+        )
         return logits_of(backend, context, segment)
 
 
@@ -120,7 +126,19 @@ def test_llada22_routes_by_block_as_numpy_does(tmp_path, monkeypatch):
     stored = {each.name: each.data for each in gguf.GGUFReader(path).tensors}
     with loaded(path, step_rows=128) as (backend, context):
         backend.run(
-            [(context, Segment(TOKENS, 0, 96, Attention.BLOCK, ROWS[-1:], last_visible=BY_BLOCK))]
+            [
+                (
+                    context,
+                    Segment(
+                        tokens=TOKENS,
+                        start=0,
+                        kv_length=96,
+                        attention=Attention.BLOCK,
+                        outputs=ROWS[-1:],
+                        last_visible=BY_BLOCK,
+                    ),
+                )
+            ]
         )
         for layer, tensors in enumerate(seen[-2:], 1):
             x, chosen = (
@@ -156,7 +174,14 @@ def test_an_adapter_applies_to_the_rows_of_a_draft_only(tmp_path, monkeypatch, l
         logits(each, LAST_BLOCK) for each in (plain, rewrite(plain, tmp_path / "m.gguf", changed))
     ]
     assert error(*expected) > 1
-    segment = Segment(TOKENS, 0, len(TOKENS), Attention.BLOCK, ROWS, last_visible=LAST_BLOCK)
+    segment = Segment(
+        tokens=TOKENS,
+        start=0,
+        kv_length=len(TOKENS),
+        attention=Attention.BLOCK,
+        outputs=ROWS,
+        last_visible=LAST_BLOCK,
+    )
     with loaded(path, step_rows=256, draft_adapter=tmp_path) as (backend, _):
         contexts = backend.new_contexts(2, 256)
         work = [

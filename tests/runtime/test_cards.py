@@ -30,7 +30,9 @@ class Card(Device):
     total: int = 24 * GIB
 
     def reading(self):
-        return GpuReading(self.name, "a stand-in", PCI, self.total, self.total)
+        return GpuReading(
+            name=self.name, description="a stand-in", pci_id=PCI, total=self.total, free=self.total
+        )
 
 
 def footprint(path, card, **options):
@@ -41,7 +43,10 @@ def footprint(path, card, **options):
 
 
 def refusal(path, card, host):
-    readings = {HOST: Reading(host, host), card.name: Reading(card.total, card.total)}
+    readings = {
+        HOST: Reading(total=host, free=host),
+        card.name: Reading(total=card.total, free=card.total),
+    }
     return hopeless(choose_pool(Settings(), footprint(path, card), readings, 8192)) or ""
 
 

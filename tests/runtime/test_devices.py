@@ -91,7 +91,13 @@ def test_the_bytes_that_cross_in_a_step_do_not_grow_with_the_vocabulary(two, tmp
         options = Settings(diffusion_steps=1, canvas_steps=2, canvas_stability=9)
         sampler = describe(path).method(options, on_gpu=True)
         task = Task(
-            some_tokens(9), 12, 0, sampler, Traits(vocabulary, frozenset(), MASK, step_rows=32)
+            prompt=some_tokens(9),
+            max_tokens=12,
+            seed=0,
+            method=sampler,
+            traits=Traits(
+                vocabulary_size=vocabulary, end_tokens=frozenset(), mask_token=MASK, step_rows=32
+            ),
         )
         with loaded(path, n_gpu_layers="all", device=two.names[1]) as (backend, context):
             backend.placement.readings()  # waits until the weights have arrived

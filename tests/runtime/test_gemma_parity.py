@@ -109,9 +109,18 @@ def decoder_with_the_recorded_draws():
     sampler = CanvasMethod(
         12, int(EXPECTED.steps), canvas_entropy_bound=float(EXPECTED.entropy_bound)
     )
-    traits = Traits(288, frozenset(), step_rows=100)
+    traits = Traits(vocabulary_size=288, end_tokens=frozenset(), step_rows=100)
     return CanvasDecoder(
-        Task(EXPECTED.prompt.astype(np.int32), 24, 0, sampler, traits), sampler, rng, Setup()
+        Task(
+            prompt=EXPECTED.prompt.astype(np.int32),
+            max_tokens=24,
+            seed=0,
+            method=sampler,
+            traits=traits,
+        ),
+        sampler,
+        rng,
+        Setup(),
     )
 
 

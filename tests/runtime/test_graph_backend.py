@@ -94,7 +94,11 @@ def test_weights_that_are_not_repacked_stay_mapped(tiny_file):
 
 def canvas_step(tokens, start):
     return Segment(
-        tokens, start, start + len(tokens), Attention.CANVAS, np.arange(len(tokens), dtype=np.int32)
+        tokens=tokens,
+        start=start,
+        kv_length=start + len(tokens),
+        attention=Attention.CANVAS,
+        outputs=np.arange(len(tokens), dtype=np.int32),
     )
 
 
@@ -102,7 +106,13 @@ def canvas_step(tokens, start):
 def test_requests_that_share_a_step_get_what_each_would_alone(tiny_file, canvas):
     first, second = some_tokens(20, 288), some_tokens(9, 288, seed=2)
     if canvas:  # one is encoded while the other is denoised
-        encoding = Segment(first, 0, 20, Attention.CAUSAL, np.empty(0, np.int32))
+        encoding = Segment(
+            tokens=first,
+            start=0,
+            kv_length=20,
+            attention=Attention.CAUSAL,
+            outputs=np.empty(0, np.int32),
+        )
         steps = [
             (encoding, canvas_step(second, 0)),
             (canvas_step(first[:12], 20), canvas_step(second, 0)),
@@ -141,7 +151,17 @@ def test_kept_graphs_equal_new_ones_in_any_order(tiny_file):
 def test_a_last_layer_of_few_rows_equals_one_of_all(tiny_file):
     tokens, few = some_tokens(100), np.array([3, 50, 99], np.int32)
     with loaded(tiny_file) as (backend, context):
-        found = logits_of(backend, context, Segment(tokens, 0, 100, Attention.BIDIRECTIONAL, few))
+        found = logits_of(
+            backend,
+            context,
+            Segment(
+                tokens=tokens,
+                start=0,
+                kv_length=100,
+                attention=Attention.BIDIRECTIONAL,
+                outputs=few,
+            ),
+        )
     assert np.abs(found - full_pass(tiny_file, tokens)[few]).max() < 0.02
 
 

@@ -32,7 +32,13 @@ WRITERS = {
 def test_neither_the_prefills_chunks_nor_the_threads_change_a_step(tmp_path, ours, name):
     path, block = WRITERS[name](tmp_path / "m.gguf"), 32 if "LLaDA2" in name else 1
     attention = Attention.CANVAS if name == "DiffusionGemma" else Attention.BLOCK
-    step = Segment(PROMPT[-32:], len(PROMPT) - 32, len(PROMPT), attention, every_row(32))
+    step = Segment(
+        tokens=PROMPT[-32:],
+        start=len(PROMPT) - 32,
+        kv_length=len(PROMPT),
+        attention=attention,
+        outputs=every_row(32),
+    )
 
     def logits(chunk, threads):
         with loaded(path, len(PROMPT), 512, threads=threads, cpu_kernels=ours.name) as (
@@ -55,7 +61,14 @@ def test_neither_the_prefills_chunks_nor_the_threads_change_a_step(tmp_path, our
 def test_verifying_a_draft_gives_the_logits_of_single_tokens(tmp_path, ours, name):
     def verifying(start, count):
         rows, end = every_row(count), start + count
-        return Segment(PROMPT[start:end], start, end, Attention.BLOCK, rows, last_visible=rows)
+        return Segment(
+            tokens=PROMPT[start:end],
+            start=start,
+            kv_length=end,
+            attention=Attention.BLOCK,
+            outputs=rows,
+            last_visible=rows,
+        )
 
     path = WRITERS[name](tmp_path / "m.gguf")
     with loaded(path, 1024, 512, cpu_kernels=ours.name) as (backend, cache):
@@ -82,7 +95,7 @@ def test_a_batch_beside_a_request_of_nan_gives_each_its_own_logits(tmp_path, our
 @each_set
 def test_what_another_request_asks_of_the_sampler_changes_no_sample(tiny_file, ours):
     uniforms = np.linspace(0.1, 0.9, 9, dtype=np.float32)
-    own = SampleSpec(0.7, uniforms, confidence=True, candidates=3)
+    own = SampleSpec(temperature=0.7, uniforms=uniforms, confidence=True, candidates=3)
     other = SampleSpec(entropy=True, candidates=40)
     step = bidirectional(PROMPT[:9])
     with loaded(tiny_file, cpu_kernels=ours.name) as (backend, cache):

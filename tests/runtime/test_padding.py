@@ -93,7 +93,13 @@ def test_requests_that_join_leave_and_grow_build_no_new_graph(tiny_file, pad, mo
 
 def test_a_graph_has_as_many_nodes_for_many_canvases_as_for_two(pad):
     pad()
-    canvas = Segment(some_tokens(32, 288), 0, 32, Attention.CANVAS, every_row(32))
+    canvas = Segment(
+        tokens=some_tokens(32, 288),
+        start=0,
+        kv_length=32,
+        attention=Attention.CANVAS,
+        outputs=every_row(32),
+    )
     with loaded(RANDOM_CANVAS, max_concurrent=64) as (backend, _):
         contexts, nodes = backend.new_contexts(16, 256), []
         for count in (2, 8):

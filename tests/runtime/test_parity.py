@@ -123,7 +123,7 @@ def test_the_shift_follows_the_flag_then_the_file_then_the_family(tmp_path, fami
     assert traits.shifted == next(each for each in sources if each is not None)
     prompt = some_tokens(9)
     sampler = model.method(Settings(temperature=0))
-    decoder = decoder_for(Task(prompt, 1, 0, sampler, traits))
+    decoder = decoder_for(Task(prompt=prompt, max_tokens=1, seed=0, method=sampler, traits=traits))
     with loaded(model.file.path) as (backend, context):
         decode(decoder, lambda rows: backend.run([(context, rows)])[0])
     logits = full_pass(model.file.path, np.append(prompt, np.int32(MASK)), backend="llama")

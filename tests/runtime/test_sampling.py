@@ -20,7 +20,9 @@ def some_spec(rng, rows):
     count = rng.choice([0, 1, 3, 100])
     tokens = rng.choice(320, count, replace=False).astype(np.int32)
     change = Adjustment(
-        tokens, 3 * rng.standard_normal(count, np.float32), 1 + rng.random(count, np.float32)
+        tokens=tokens,
+        bias=3 * rng.standard_normal(count, np.float32),
+        repetition=1 + rng.random(count, np.float32),
     )
     change = replace(change, ends=tokens[:2].tolist(), early_rows=rng.choice([0, 2, 40]))
     return SampleSpec(
@@ -64,10 +66,20 @@ def test_each_segment_of_a_step_is_sampled_as_numpy_would_by_its_own_spec(tiny_f
 def canvas(seed, step, rows):
     uniforms = np.random.default_rng([seed, step]).random(rows, np.float32)
     spec = SampleSpec(
-        0.9 - step / 20 - seed / 50, uniforms, soft_embeddings="all" if seed % 2 else "likeliest"
+        temperature=0.9 - step / 20 - seed / 50,
+        uniforms=uniforms,
+        soft_embeddings="all" if seed % 2 else "likeliest",
     )
     tokens = some_tokens(rows, 288, seed)
-    return Segment(tokens, 0, rows, Attention.CANVAS, every_row(rows), spec, conditioned=step > 0)
+    return Segment(
+        tokens=tokens,
+        start=0,
+        kv_length=rows,
+        attention=Attention.CANVAS,
+        outputs=every_row(rows),
+        sampling=spec,
+        conditioned=step > 0,
+    )
 
 
 def test_soft_embeddings_reach_their_own_context_across_chunks():
@@ -109,7 +121,11 @@ def test_a_steady_step_builds_no_graph_and_launches_one_for_each_chunk(
 
 def test_many_adjusted_logits_make_smaller_chunks_with_the_same_samples(tiny_file, monkeypatch):
     rng, tokens = np.random.default_rng(1), np.arange(100, dtype=np.int32)
-    change = Adjustment(tokens, 3 * rng.standard_normal(100, np.float32), np.ones(100, np.float32))
+    change = Adjustment(
+        tokens=tokens,
+        bias=3 * rng.standard_normal(100, np.float32),
+        repetition=np.ones(100, np.float32),
+    )
     segment = replace(bidirectional(some_tokens(20)), sampling=SampleSpec(adjustment=change))
     shapes, of = [], SamplerShape.of
     with loaded(tiny_file) as (backend, context):

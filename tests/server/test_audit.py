@@ -135,7 +135,9 @@ def test_no_record_is_built_unless_it_is_wanted(audit, readings):
     monitor = Monitor()
     recorder = Recorder(Settings(audit=audit), monitor)
     with mock.patch.object(monitor, "host", wraps=monitor.host) as host:
-        recorder.closed(recorder.arrived("/v1/completions", Caller("a")), NotReady("loading"))
+        recorder.closed(
+            recorder.arrived("/v1/completions", Caller(x_request_id="a")), NotReady("loading")
+        )
     monitor.stop()
     stderr().flush()
     assert host.call_count == readings

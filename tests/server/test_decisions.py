@@ -108,7 +108,13 @@ def test_the_state_is_tokenised_once(request, monkeypatch, name, joint):
     model = Model(describe(request.getfixturevalue(name)), Settings())
     state, tokenised = "Zebras graze. " + "The keeper wrote in his log.\n" * 30, []
     questions = [Question("noul", f"{i}: true?", {"yes": "", "no": ""}) for i in range(64)]
-    decision = Decision(state, questions, "Zebras matter. " + "Be fair. " * 20, joint, {})
+    decision = Decision(
+        state=state,
+        questions=questions,
+        instructions="Zebras matter. " + "Be fair. " * 20,
+        joint=joint,
+        variables={},
+    )
     writer = forms.FormWriter(model, model.description.method(Settings()), 10_000)
     vocabulary, tokenize = model.tokenizer.vocabulary, model.tokenizer.vocabulary.tokenize
     monkeypatch.setattr(vocabulary, "tokenize", lambda t: tokenised.append(t) or tokenize(t))

@@ -58,5 +58,13 @@ def test_a_dialect_is_a_parser_a_writer_and_an_error_shape(tmp_path, tiny_file):
 
 
 if __name__ == "__main__":
-    DIALECTS["/say"] = "Says", Dialect(SayBody, lambda *_: SayWriter(), shape(said="string"), sorry)
+    DIALECTS["/say"] = (
+        "Says",
+        Dialect(
+            body=SayBody,
+            writer=lambda *_: SayWriter(),
+            reply=shape(said="string"),
+            error_body=sorry,
+        ),
+    )
     sys.exit(main())

@@ -38,12 +38,25 @@ def canvas_segments(rng):
     known = 0
     while True:
         tokens = rng.integers(4, 288, rng.integers(1, 101), np.int32)
-        yield Segment(tokens, known, known + len(tokens), Attention.CAUSAL, tokens[:0])
+        yield Segment(
+            tokens=tokens,
+            start=known,
+            kv_length=known + len(tokens),
+            attention=Attention.CAUSAL,
+            outputs=tokens[:0],
+        )
         known, rows = known + len(tokens), int(rng.choice([5, 32, 64]))
         for step in range(rng.integers(0, 3)):
-            place, spec = (known, known + rows, Attention.CANVAS), SampleSpec(soft_embeddings="all")
             tokens = rng.integers(4, 288, rows, np.int32)
-            yield Segment(tokens, *place, every_row(rows), spec, conditioned=step > 0)
+            yield Segment(
+                tokens=tokens,
+                start=known,
+                kv_length=known + rows,
+                attention=Attention.CANVAS,
+                outputs=every_row(rows),
+                sampling=SampleSpec(soft_embeddings="all"),
+                conditioned=step > 0,
+            )
 
 
 def poison(context):

@@ -21,12 +21,26 @@ def replay(step_rows=32, path=RANDOM_CANVAS, soft="all", **options):
     with loaded(path, 512, step_rows, **options) as (backend, context):
         for index, new in enumerate((EXPECTED.prompt, EXPECTED.reply[:length])):
             for chunk in np.split(new, range(step_rows, len(new), step_rows)):
-                segment = Segment(chunk, known, known + len(chunk), Attention.CAUSAL, every[:0])
+                segment = Segment(
+                    tokens=chunk,
+                    start=known,
+                    kv_length=known + len(chunk),
+                    attention=Attention.CAUSAL,
+                    outputs=every[:0],
+                )
                 backend.run([(context, segment)])
                 known = segment.kv_length
             for step, canvas in enumerate(EXPECTED.canvases[index * steps :][:steps]):
-                spec = SampleSpec(0.8 - 0.4 * step / steps, soft_embeddings=soft)
-                place = known, known + length, Attention.CANVAS
-                (output,) = backend.run([(context, Segment(canvas, *place, every, spec, step > 0))])
+                spec = SampleSpec(temperature=0.8 - 0.4 * step / steps, soft_embeddings=soft)
+                segment = Segment(
+                    tokens=canvas,
+                    start=known,
+                    kv_length=known + length,
+                    attention=Attention.CANVAS,
+                    outputs=every,
+                    sampling=spec,
+                    conditioned=step > 0,
+                )
+                (output,) = backend.run([(context, segment)])
                 found.append(output.logits(every))
     return np.array(found)

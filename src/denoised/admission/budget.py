@@ -18,7 +18,7 @@ _INDEX_BYTES_A_TOKEN = 900  # of the vocabulary, in the engine's tokeniser and g
 _SMALL_ARRAYS = 4 * MIB  # a context's own overhead covers this much of each kind
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Budget:
     settings: Settings
     footprint: Footprint
@@ -154,7 +154,11 @@ def choose_pool(
     settings: Settings, footprint: Footprint, readings: Mapping[str, Reading], usual_tokens: int
 ) -> Budget:
     """Chooses the largest pool that fits, by readings taken before the model is loaded."""
-    empty = Budget(settings, footprint, Bytes({name: r.total for name, r in readings.items()}))
+    empty = Budget(
+        settings=settings,
+        footprint=footprint,
+        totals=Bytes({name: r.total for name, r in readings.items()}),
+    )
     free = Bytes({name: r.free for name, r in readings.items()}) & empty.limits
     pools = [replace(empty, pool_size=s, pool_tokens=t) for s, t in _pools(settings, usual_tokens)]
     for budget in pools:
@@ -172,7 +176,13 @@ def fits_gpus(
     """Whether the GPUs have room for their layers and for one request, or the pool asked for."""
     size = settings.context_pool_size or max(settings.max_concurrent, 1)
     totals = Bytes({gpu.name: gpu.total for gpu in gpus})
-    budget = Budget(settings, footprint, totals, size, _pools(settings, usual_tokens)[0][1])
+    budget = Budget(
+        settings=settings,
+        footprint=footprint,
+        totals=totals,
+        pool_size=size,
+        pool_tokens=_pools(settings, usual_tokens)[0][1],
+    )
     needed = budget.standing + budget.base
     return all(needed[gpu.name] <= min(gpu.free, budget.limits[gpu.name]) for gpu in gpus)
 

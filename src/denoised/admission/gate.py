@@ -17,7 +17,7 @@ Obstacle = Literal[
 _MEMORY = ("memory_limit", "free_memory")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rules:
     budget: Bytes  # what requests may take of each device, all together
     margin: int = 0
@@ -30,7 +30,7 @@ class Rules:
     cache_limit: int = 0  # of the prompt cache, in bytes; below 0 is no limit
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading:
     total: int
     free: int
@@ -39,7 +39,7 @@ class Reading:
     reclaimable: int = 0  # the prompt cache, which is evicted for any request that needs the room
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Ticket:
     cost: Bytes
     pooled: bool

@@ -25,16 +25,19 @@ def read_host(mapped: int = 0, root: Path = cgroups.ROOT) -> Reading:
     total, free = system.total, system.available - mapped
     for group in cgroups.memory_limits(root):
         total, free = min(total, group.limit), min(free, group.limit - group.used - mapped)
-    return Reading(total, max(free, 0), source="cgroup" if total < system.total else "psutil")
+    return Reading(
+        total=total, free=max(free, 0), source="cgroup" if total < system.total else "psutil"
+    )
 
 
 def _read_nvml(pci_id: str) -> Reading:
-    return Reading(*cards.nvml_memory(pci_id), source="nvml")
+    total, free = cards.nvml_memory(pci_id)
+    return Reading(total=total, free=free, source="nvml")
 
 
 def _read_drm(pci_id: str, root: Path) -> Reading:
     total, used = cards.drm_memory(pci_id, root)
-    return Reading(total, total - used, source="drm_sysfs")
+    return Reading(total=total, free=total - used, source="drm_sysfs")
 
 
 class _Probe:
@@ -73,7 +76,9 @@ class Monitor:
         self.cache_bytes = cache_bytes
         for gpu in gpus:
             self.gpus[gpu.name] = gpu
-            self._from_engine[gpu.name] = Reading(gpu.total, gpu.free, time.monotonic(), "ggml")
+            self._from_engine[gpu.name] = Reading(
+                total=gpu.total, free=gpu.free, taken_at=time.monotonic(), source="ggml"
+            )
             if gpu.name not in self._probes and gpu.pci_id:
                 reads = partial(_read_nvml, gpu.pci_id), partial(_read_drm, gpu.pci_id, self._root)
                 self._probes[gpu.name] = [_Probe(read, self._stopped) for read in reads]
@@ -95,7 +100,7 @@ class Monitor:
         return found
 
     def host(self) -> Reading:
-        return self._probes[HOST][0].latest or Reading(psutil.virtual_memory().total, 0)
+        return self._probes[HOST][0].latest or Reading(total=psutil.virtual_memory().total, free=0)
 
     def stop(self) -> None:
         self._stopped.set()

@@ -10,7 +10,7 @@ from denoised.host.footprint import Bytes
 from denoised.steps.arrays import rounded_up
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Allocation:
     """The sizes that a request asks for. 0 is unset."""
 
@@ -22,7 +22,7 @@ class Allocation:
     headroom: int = -1  # here 0 is a value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Size:
     max_tokens: int
     needed: int
@@ -33,7 +33,7 @@ class Size:
     cost: Bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sizer:
     budget: Budget
     model_tokens: int
@@ -82,7 +82,15 @@ class Sizer:
             raise _too_long(explicit, self.budget.warm_tokens, Allocation())
         fresh = self.budget.fresh_cost(n_ctx, needed, max(n_batch, n_ubatch))
         cost = (self.budget.warm_cost(needed) if pooled else fresh) + arrays(max_tokens)
-        return Size(max_tokens, needed, n_ctx, n_batch, n_ubatch, pooled, cost)
+        return Size(
+            max_tokens=max_tokens,
+            needed=needed,
+            n_ctx=n_ctx,
+            n_batch=n_batch,
+            n_ubatch=n_ubatch,
+            pooled=pooled,
+            cost=cost,
+        )
 
     def _arrays(self, method: Method, max_tokens: int) -> Bytes:
         """Returns what its method needs besides a context."""

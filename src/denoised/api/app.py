@@ -43,8 +43,8 @@ from denoised.serving.state import ServerState
 from denoised.telemetry.logs import on_terminal
 from denoised.telemetry.metrics import CONTENT_TYPE
 
-_CHAT = Dialect(ChatBody, ChatWriter, CHOICES)
-_RESPONSE = Dialect(ResponsesBody, ResponsesWriter, RESPONSE)
+_CHAT = Dialect(body=ChatBody, writer=ChatWriter, reply=CHOICES)
+_RESPONSE = Dialect(body=ResponsesBody, writer=ResponsesWriter, reply=RESPONSE)
 _OBJECT = shape()  # `response_fields` can leave out any key
 DIALECTS = {
     "/v1/chat/completions": ("A chat completion", _CHAT),
@@ -53,25 +53,33 @@ DIALECTS = {
     "/responses": ("The same", _RESPONSE),
     "/v1/messages": (
         "A message of Anthropic's API",
-        Dialect(MessagesBody, MessagesWriter, MESSAGE, messages_error),
+        Dialect(body=MessagesBody, writer=MessagesWriter, reply=MESSAGE, error_body=messages_error),
     ),
-    "/v1/completions": ("A text completion", Dialect(CompletionBody, CompletionWriter, CHOICES)),
+    "/v1/completions": (
+        "A text completion",
+        Dialect(body=CompletionBody, writer=CompletionWriter, reply=CHOICES),
+    ),
     "/v1/fim/completions": (
         "The same, as Mistral has it",
-        Dialect(CompletionBody, FimWriter, CHOICES),
+        Dialect(body=CompletionBody, writer=FimWriter, reply=CHOICES),
     ),
     "/completions": (
         "The same, as llama-server has it",
-        Dialect(PlainCompletionBody, LlamaServerWriter, _OBJECT),
+        Dialect(body=PlainCompletionBody, writer=LlamaServerWriter, reply=_OBJECT),
     ),
     "/completion": (
         "The same, as llama-diffusion-http has it",
-        Dialect(PlainCompletionBody, PlainCompletionWriter, _OBJECT),
+        Dialect(body=PlainCompletionBody, writer=PlainCompletionWriter, reply=_OBJECT),
     ),
-    "/infill": ("The text between two others", Dialect(InfillBody, LlamaServerWriter, _OBJECT)),
+    "/infill": (
+        "The text between two others",
+        Dialect(body=InfillBody, writer=LlamaServerWriter, reply=_OBJECT),
+    ),
     "/v1/systemone": (
         "Probabilities for typed questions",
-        Dialect(DecisionBody, DecisionWriter, shape(answers="object", usage="object")),
+        Dialect(
+            body=DecisionBody, writer=DecisionWriter, reply=shape(answers="object", usage="object")
+        ),
     ),
 }
 _COUNT, _COUNT_MESSAGES = shape(input_tokens="integer"), "/v1/messages/count_tokens"

@@ -16,7 +16,7 @@ from denoised.host import system
 _EMPTY: tuple[Any, ...] = (0, "", [])  # false equals 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     kind: Literal["honoured", "harmless", "refused"]
     reason: str
@@ -28,16 +28,22 @@ def _honoured(
     names: str, *neutral: Any, reason: str = "this route does not take it"
 ) -> dict[str, Verdict]:
     """Some routes honour these, and the others refuse them."""
-    return dict.fromkeys(names.split(), Verdict("honoured", reason, neutral or _EMPTY))
+    return dict.fromkeys(
+        names.split(), Verdict(kind="honoured", reason=reason, neutral=neutral or _EMPTY)
+    )
 
 
 def _harmless(reason: str, names: str, *, is_logged: bool = False) -> dict[str, Verdict]:
     """A reply is as right without these. The log names those that a user may miss, once."""
-    return dict.fromkeys(names.split(), Verdict("harmless", reason, is_logged=is_logged))
+    return dict.fromkeys(
+        names.split(), Verdict(kind="harmless", reason=reason, is_logged=is_logged)
+    )
 
 
 def _refused(reason: str, names: str, *neutral: Any) -> dict[str, Verdict]:
-    return dict.fromkeys(names.split(), Verdict("refused", reason, neutral or _EMPTY))
+    return dict.fromkeys(
+        names.split(), Verdict(kind="refused", reason=reason, neutral=neutral or _EMPTY)
+    )
 
 
 _NOT_STORED = "this server stores nothing; send the whole conversation each time"

@@ -15,7 +15,7 @@ ChatMessage = dict[str, Any]
 NO_RESULT = "No result was given."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Abilities:
     """What a template shows properly. The rest is rewritten for it."""
 

@@ -37,7 +37,7 @@ class Question:
         return "\n".join([*lines, f"Answer with one of these only: {', '.join(labels)}."])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Decision:
     state: str
     questions: list[Question]
@@ -49,7 +49,11 @@ class Decision:
         # The state comes first, so that all prompts of a decision share it as their prefix.
         system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
         user = {"role": "user", "content": "\n\n".join(filter(None, [self.state, question]))}
-        return Chat([*system, user], [], self.variables | {"enable_thinking": False})
+        return Chat(
+            messages=[*system, user],
+            tools=[],
+            variables=self.variables | {"enable_thinking": False},
+        )
 
 
 def asked_alone(question: str) -> str:

@@ -41,7 +41,7 @@ def add_piece(pieces: list[Piece], piece: Piece) -> None:
         pieces.append(piece)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ParseOptions:
     stops: Collection[str] = ()
     calls: Literal["none", "one", "many", "bare"] = "none"  # a bare call is the whole answer

@@ -17,7 +17,7 @@ from denoised.errors import InvalidRequest
 _TAIL_PARTS, _TAIL_CHARACTERS = 8, 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Chat:
     messages: list[ChatMessage]
     tools: list[dict[str, Any]]  # each has a name, a description and parameters

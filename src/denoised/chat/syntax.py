@@ -16,7 +16,7 @@ from denoised.chat.calls import (
 from denoised.chat.tagged import FUNCTION_START, inside_tagged_string
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Channel:
     open: str
     close: str
@@ -28,7 +28,7 @@ class Channel:
         return self.open + self.label + self.close
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CallForm:
     open: str
     close: str
@@ -50,7 +50,7 @@ class Turns:
     close: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Syntax:
     thoughts: tuple[Channel, ...] = ()
     calls: CallForm | None = None
@@ -64,8 +64,14 @@ class Syntax:
         return [marker for each in self.thoughts for marker in (each.open, each.close)] + calls
 
 
-THINK_TAGS = Channel("<think>", "</think>", label="\n", padding="\n\n")
-JSON_IN_TAGS = CallForm("<tool_call>", "</tool_call>", '"', read_json_call, inside_json_string)
+THINK_TAGS = Channel(open="<think>", close="</think>", label="\n", padding="\n\n")
+JSON_IN_TAGS = CallForm(
+    open="<tool_call>",
+    close="</tool_call>",
+    quote='"',
+    read=read_json_call,
+    inside_string=inside_json_string,
+)
 TAGGED = replace(
     JSON_IN_TAGS,
     inside_string=inside_tagged_string,
@@ -74,22 +80,22 @@ TAGGED = replace(
     after_name=">",
 )
 SECTIONED = CallForm(
-    "<|tool_call_begin|>",
-    "<|tool_call_end|>",
-    '"',
-    read_sectioned_call,
-    inside_json_string,
+    open="<|tool_call_begin|>",
+    close="<|tool_call_end|>",
+    quote='"',
+    read=read_sectioned_call,
+    inside_string=inside_json_string,
     section=("<|tool_calls_section_begin|>", ARGUMENTS_BEGIN, "<|tool_calls_section_end|>"),
 )
 
 GEMMA = Syntax(
-    thoughts=(Channel("<|channel>", "<channel|>", label="thought\n"), THINK_TAGS),
+    thoughts=(Channel(open="<|channel>", close="<channel|>", label="thought\n"), THINK_TAGS),
     calls=CallForm(
-        "<|tool_call>",
-        "<tool_call|>",
-        '<|"|>',
-        read_gemma_call,
-        inside_gemma_string,
+        open="<|tool_call>",
+        close="<tool_call|>",
+        quote='<|"|>',
+        read=read_gemma_call,
+        inside_string=inside_gemma_string,
         before_name="call:",
         after_name="{(",
     ),

@@ -29,7 +29,7 @@ class ClientOptions(Options):
     prompt_column: Annotated[str | None, Also(metavar="NAME")] = None
     """The column or key that holds the prompts. Unset is `prompt`, `question`, `input` or
     `messages`."""
-    json_file: Annotated[Path | None, Also("--json")] = None
+    json_file: Annotated[Path | None, Also(flags="--json")] = None
     """Also write the results to this file, as JSON."""
     plot: Path | None = None
     """Also draw them, to a .png, .svg or .pdf. It needs the `plot` extra."""
@@ -92,7 +92,7 @@ class PlanOptions(Options):
     """Plan for GPUs of these sizes, such as 24G, instead of this machine's."""
     host_memory: Annotated[MemorySize | None, Also(metavar="SIZE")] = None
     """Plan for this much free memory on the host."""
-    print_json: Annotated[bool, Also("--json", only=True)] = False
+    print_json: Annotated[bool, Also(flags="--json", only=True)] = False
     """Print JSON."""
 
 
@@ -115,5 +115,5 @@ class AuditOptions(Options):
     UTC unless it says otherwise."""
     request: Annotated[str | None, Also(metavar="ID")] = None
     """Show the timeline of this request, by its `request_id` or its `x-request-id`."""
-    print_json: Annotated[bool, Also("--json", only=True)] = False
+    print_json: Annotated[bool, Also(flags="--json", only=True)] = False
     """Print JSON."""

@@ -19,7 +19,7 @@ class Line:
         return len(self.lead) + max(len(way) for option in self.spellings for way in option)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Form:
     """A prompt, and the lines of its reply."""
 

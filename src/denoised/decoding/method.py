@@ -43,7 +43,7 @@ class Setup:
     step_cost: Callable[[int], StepCost] = lambda _: StepCost(fixed=1, row=0.04, adapter=0.08)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AuditFacts:
     """What audit records say about a method. One that lacks a parameter keeps its default."""
 
@@ -181,5 +181,12 @@ def prefill(tokens: Ints, start: int, rows: int, causal_block: int = 1) -> Itera
     while start < len(tokens):
         end = min((start + max(rows, causal_block)) // causal_block * causal_block, len(tokens))
         chunk = tokens[start:end]
-        yield Segment(chunk, start, end, Attention.CAUSAL, chunk[:0], causal_block=causal_block)
+        yield Segment(
+            tokens=chunk,
+            start=start,
+            kv_length=end,
+            attention=Attention.CAUSAL,
+            outputs=chunk[:0],
+            causal_block=causal_block,
+        )
         start = end

@@ -99,11 +99,11 @@ def adjustment(
     if not len(tokens):
         return None
     return Adjustment(
-        tokens,
-        np.array([bias.get(token, 0.0) for token in tokens.tolist()], np.float32),
-        np.where(np.isin(tokens, repeated), penalties.repetition, 1).astype(np.float32),
-        ends,
-        early_rows,
+        tokens=tokens,
+        bias=np.array([bias.get(token, 0.0) for token in tokens.tolist()], np.float32),
+        repetition=np.where(np.isin(tokens, repeated), penalties.repetition, 1).astype(np.float32),
+        ends=ends,
+        early_rows=early_rows,
     )
 
 

@@ -9,7 +9,7 @@ from denoised.decoding.method import Method
 from denoised.steps.arrays import Ints
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Traits:
     """What decoding needs to know of the model."""
 
@@ -22,7 +22,7 @@ class Traits:
     pad_token: int | None = None  # what a canvas holds after its end token
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Penalties:
     presence: float = 0.0
     frequency: float = 0.0
@@ -43,7 +43,7 @@ class Likelihood:
     alternatives: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
     prompt: Ints
     max_tokens: int

@@ -17,7 +17,7 @@ from denoised.grammar.bad_words import BadWordsMatcher
 from denoised.grammar.matchers import Matchers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ThinkingBudget:
     tokens: int
     message: str  # joins a thought that is cut

@@ -12,7 +12,7 @@ from denoised.steps.arrays import Ints
 from denoised.steps.stats import StepStats
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Load:
     pool_size: int
     pool_tokens: int
@@ -23,7 +23,7 @@ class Load:
     cache_events: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Start:
     job: int
     task: Task
@@ -39,7 +39,7 @@ class Cancel:
     job: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Planned:
     """The first message of an engine: its sizes, before it allocates anything."""
 
@@ -65,7 +65,7 @@ class Refused:
     error: DenoisedError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
     """Sent when a job has its context, and after each of its steps."""
 

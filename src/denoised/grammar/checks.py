@@ -18,7 +18,7 @@ def marker_name(index: int) -> str:
     return f"<marker{index}>"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tokens:
     """The interface that llguidance expects of a tokeniser."""
 
@@ -35,7 +35,9 @@ class Tokens:
 def _stand_in() -> LLTokenizer:
     names = ["<end>", *map(marker_name, range(_MARKERS))]
     pieces = [bytes([byte]) for byte in range(256)] + [SPECIAL + name.encode() for name in names]
-    return LLTokenizer(TokenizerWrapper(Tokens(pieces, 256, list)), slices=[])
+    return LLTokenizer(
+        TokenizerWrapper(Tokens(tokens=pieces, eos_token_id=256, encode=list)), slices=[]
+    )
 
 
 def fault_of(grammar: str) -> str:

@@ -26,7 +26,7 @@ from denoised.grammar.schemas import Schema, prepared
 from denoised.grammar.tagged import TaggedArguments
 from denoised.grammar.validating import schema_fault
 
-_ANY_OBJECT = Constraint("json", {"type": "object"}, "tools")
+_ANY_OBJECT = Constraint(kind="json", value={"type": "object"}, param="tools")
 _LITERAL_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?:#|//).*|/(?:[^/\\\n]|\\.)+/')
 _LONGEST_DETAIL = 600
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Constraint:
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
@@ -13,7 +13,7 @@ class Constraint:
     strict: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Constraints:
     answer: Constraint | None  # None is any text
     tools: dict[str, Constraint | None]  # the arguments of each; None is any object

@@ -62,7 +62,9 @@ class Matchers:
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax, traits: Traits) -> None:
         pieces = _pieces(tokenizer, syntax, {*traits.end_tokens, traits.mask_token} - {-1})
         ends = sorted(traits.end_tokens)
-        tokens = TokenizerWrapper(Tokens(pieces, ends[0], _encoder(tokenizer, pieces)))
+        tokens = TokenizerWrapper(
+            Tokens(tokens=pieces, eos_token_id=ends[0], encode=_encoder(tokenizer, pieces))
+        )
         compile_ = partial(
             LLMatcher, LLTokenizer(tokens, eos_token=ends), log_level=0, limits=LIMITS
         )

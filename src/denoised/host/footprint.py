@@ -45,7 +45,7 @@ class Curve:
         return Bytes({name: below[name] + rise[name] // (high - low) for name in above})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Footprint:
     weights: Bytes
     mapped: int  # the host's share of the weights that the system counts as reclaimable
@@ -88,7 +88,7 @@ class Footprint:
         return replace(self, compute_buffer=self.compute_buffer.map(bounded))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GpuReading:
     name: str
     description: str

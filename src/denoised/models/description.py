@@ -91,7 +91,11 @@ class Description:
         metadata, special = self.file.metadata, vocabulary.control | vocabulary.user_defined
         ends = {special[marker] for marker in self.family.end_markers if marker in special}
         if not self.family.method.uses_mask_token:
-            return Traits(vocabulary.size, vocabulary.ends | ends, pad_token=special.get("<pad>"))
+            return Traits(
+                vocabulary_size=vocabulary.size,
+                end_tokens=vocabulary.ends | ends,
+                pad_token=special.get("<pad>"),
+            )
         if mask_token is None:
             mask_token = metadata.get("tokenizer.ggml.mask_token_id", self.family.mask_token)
         if mask_token is None or not 0 <= mask_token < vocabulary.size:
@@ -108,7 +112,12 @@ class Description:
                 f"--shift-logits or the GGUF file asks for shifted logits, but those of {name} "
                 "are never shifted; use --no-shift-logits"
             )
-        return Traits(vocabulary.size, vocabulary.ends | ends, mask_token, shifted)
+        return Traits(
+            vocabulary_size=vocabulary.size,
+            end_tokens=vocabulary.ends | ends,
+            mask_token=mask_token,
+            shifted=shifted,
+        )
 
 
 def _running(settings: Settings) -> int:

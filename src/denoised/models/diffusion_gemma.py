@@ -34,7 +34,9 @@ class _GemmaAttention:
         divisors = None
         if not sliding:
             divisors = scope.weights.vector("rope_freqs.weight", scope.layer, size // 2)
-        self._rope = Rope(ROPE_HALVES, hyper.get(f"rope.freq_base{suffix}"), divisors=divisors)
+        self._rope = Rope(
+            mode=ROPE_HALVES, base=hyper.get(f"rope.freq_base{suffix}"), divisors=divisors
+        )
         self._q = Linear(scope, "attn_q", width, size * heads)
         self._k = Linear(scope, "attn_k", width, self.cache.width)
         self._v = Linear(scope, "attn_v", width, self.cache.width) if sliding else None
@@ -110,11 +112,15 @@ class DiffusionGemma:
         self.width, self.vocabulary_size = sizes = hyper.width, hyper.vocabulary_size
         self._epsilon, self._cap = hyper.epsilon, hyper.get("final_logit_softcapping")
         self._embeddings = weights.table("token_embd.weight", *sizes)
-        first, head = Scope(weights, hyper, 0), Scope(weights, hyper, OUTPUT)
+        first, head = (
+            Scope(weights=weights, hyper=hyper, layer=0),
+            Scope(weights=weights, hyper=hyper, layer=OUTPUT),
+        )
         self._conditioning_norm = Norm(first, "self_cond_pre_norm")
         self._conditioning = FeedForward(first, "gelu", "self_cond")
         self._layers = [
-            _GemmaLayer(Scope(weights, hyper, i, f"blk.{i}.")) for i in range(hyper.layers)
+            _GemmaLayer(Scope(weights=weights, hyper=hyper, layer=i, prefix=f"blk.{i}."))
+            for i in range(hyper.layers)
         ]
         self._norm = Norm(head, "output_norm")
         self._output = head.matrix("token_embd.weight", *sizes)
@@ -125,7 +131,7 @@ class DiffusionGemma:
         self._looks_up_on_host = table == self._embeddings or devices[0] != devices[OUTPUT]
         self._embeddings = self._embeddings if self._looks_up_on_host else table
         caches = [layer.attention.cache for layer in self._layers]
-        self.layout = CacheLayout(caches, step_rows, soft_width=self.width)
+        self.layout = CacheLayout(layers=caches, step_rows=step_rows, soft_width=self.width)
         for key in hyper.unknown_keys():
             warn_once(f"{weights.file.path} has the key {key}, which we do not know and pass over")
 

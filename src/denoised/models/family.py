@@ -9,7 +9,7 @@ from denoised.runtime.batch import Network
 from denoised.runtime.weights import Weights
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
     architecture: str
     network: Callable[[Weights, int], Network]  # also takes `Method.step_rows`

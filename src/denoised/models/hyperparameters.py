@@ -72,7 +72,7 @@ class Hyperparameters:
         factor = self.get("rope.scaling.factor", self.get("rope.scale_linear", 0.0)) or 1.0
         original = self.get("rope.scaling.original_context_length", self.get("context_length"))
         return Rope(
-            mode,
+            mode=mode,
             base=self.get("rope.freq_base", 10000.0),
             scale=1.0 if kind == "none" else 1 / factor,
             magnitude=self.get("rope.scaling.attn_factor", 1.0),

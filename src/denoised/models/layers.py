@@ -16,7 +16,7 @@ from denoised.steps.arrays import Floats
 from denoised.steps.segment import Segment
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scope:
     """Looks up the weights and hyperparameters of one layer."""
 

@@ -45,12 +45,15 @@ class Transformer:
         hyper = Hyperparameters(weights.file)
         self.width, self.vocabulary_size = sizes = hyper.width, hyper.vocabulary_size
         self._embeddings = weights.table("token_embd.weight", *sizes)
-        scopes = (Scope(weights, hyper, i, f"blk.{i}.") for i in range(hyper.layers))
+        scopes = (
+            Scope(weights=weights, hyper=hyper, layer=i, prefix=f"blk.{i}.")
+            for i in range(hyper.layers)
+        )
         self._layers = [make_layer(scope) for scope in scopes]
         caches = [layer.attention.cache for layer in self._layers]
         has_adapter = any(name.endswith(".lora_a") for name in weights.file.tensors)
-        self.layout = CacheLayout(caches, step_rows, has_adapter=has_adapter)
-        head = Scope(weights, hyper, OUTPUT)
+        self.layout = CacheLayout(layers=caches, step_rows=step_rows, has_adapter=has_adapter)
+        head = Scope(weights=weights, hyper=hyper, layer=OUTPUT)
         self._norm = Norm(head, "output_norm")
         tied = not head.has("output.weight")
         self._output = head.matrix("token_embd.weight" if tied else "output.weight", *sizes)

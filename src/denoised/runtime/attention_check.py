@@ -37,7 +37,7 @@ class Heads:
 def one_layer_storage(
     kernels: Kernels, layer: LayerCache, *, tokens: int, step_rows: int, slots: int = 1
 ) -> KVStorage:
-    layout = packed_layout(CacheLayout([layer], step_rows), kernels)
+    layout = packed_layout(CacheLayout(layers=[layer], step_rows=step_rows), kernels)
     storage = KVStorage(layout, Placement((cpu(), cpu())), tokens, slots)
     storage.store.allocate()
     return storage
@@ -87,7 +87,13 @@ def attention_error(kernels: Kernels, layer: LayerCache, threads: int) -> float:
     try:
         for start in range(0, tokens, _CHUNK):
             zeros = np.zeros(_CHUNK, np.int32)
-            chunk = Segment(zeros, start, start + _CHUNK, Attention.CAUSAL, outputs=zeros[:0])
+            chunk = Segment(
+                tokens=zeros,
+                start=start,
+                kv_length=start + _CHUNK,
+                attention=Attention.CAUSAL,
+                outputs=zeros[:0],
+            )
             own = heads[start : start + _CHUNK]
             found = our_attention(kernels, [(cache, chunk)], own, scale, threads)
     finally:

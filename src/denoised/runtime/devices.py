@@ -20,7 +20,7 @@ _IMAGINED = "imagined"
 _DRIVER_BYTES, _DRIVER_SHARE = 1024 * MIB, 0.005
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Device:
     handle: int
     name: str
@@ -73,7 +73,13 @@ class Device:
         ggml.backend_dev_get_props(self.handle, ctypes.byref(found))
         pci_id = found.device_id.decode() if found.device_id else None
         description = found.description.decode(errors="replace")
-        return GpuReading(self.name, description, pci_id, found.memory_total, found.memory_free)
+        return GpuReading(
+            name=self.name,
+            description=description,
+            pci_id=pci_id,
+            total=found.memory_total,
+            free=found.memory_free,
+        )
 
     def supports(self, operation: int) -> bool:
         return bool(ggml.backend_dev_supports_op(self.handle, operation))
@@ -117,7 +123,9 @@ class ImaginedGpu(Device):
     free: int
 
     def reading(self) -> GpuReading:
-        return GpuReading(self.name, _IMAGINED, None, self.total, self.free)
+        return GpuReading(
+            name=self.name, description=_IMAGINED, pci_id=None, total=self.total, free=self.free
+        )
 
 
 def imagined_gpus(sizes: Sequence[int]) -> list[Device]:
@@ -139,7 +147,7 @@ def all_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
         handle = ggml.backend_dev_get(index)
         name, kind = ggml.backend_dev_name(handle).decode(), ggml.backend_dev_type(handle)
         library = ggml.backend_reg_name(ggml.backend_dev_backend_reg(handle)).decode()
-        devices.append(Device(handle, name, kind, library))
+        devices.append(Device(handle=handle, name=name, kind=kind, library=library))
     return devices
 
 

@@ -27,7 +27,7 @@ _LONGEST_KEPT_ARRAY = 4096
 _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StoredTensor:
     kind: int
     shape: tuple[int, ...]  # in ggml's order, always four long

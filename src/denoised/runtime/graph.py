@@ -17,7 +17,7 @@ ROPE_NEIGHBOURS, ROPE_HALVES = 0, 2  # which elements of a head turn together
 _DESCENDING, _ALL_THREADS, _MAXIMUM = 1, -1, 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rope:
     mode: int
     base: float

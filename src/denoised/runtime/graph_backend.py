@@ -40,7 +40,7 @@ _KEPT_GRAPH = 3 * MIB  # its description, on the host
 _MASK_ROW = 4096  # bytes; a padded batch has masks where the largest step may have none
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _ComputeBuffers:
     """All that the steps of every request share."""
 
@@ -148,9 +148,15 @@ class GraphBackend:
         )
         if self._always_transposed:
             weights, table = weights + table, Bytes()
-        sizes = self._network.vocabulary_size, 4 * self._network.width * (self.layers > 1)
-        curves = Curve(contexts), Curve(buffers)
-        found = Footprint(weights, self._weights.mapped_bytes, *curves, *sizes, table)
+        found = Footprint(
+            weights=weights,
+            mapped=self._weights.mapped_bytes,
+            context=Curve(contexts),
+            compute_buffer=Curve(buffers),
+            vocabulary_size=self._network.vocabulary_size,
+            paused_row=4 * self._network.width if self.layers > 1 else 0,
+            transposed_table=table,
+        )
         return self.placement.charged(found, self._weights.file)
 
     def _for_padding(self, tokens: int) -> Bytes:
@@ -281,10 +287,19 @@ class GraphBackend:
         backends = Backends(self.placement, self.threads, self._kernels)
         hidden = store.new(devices[OUTPUT], F32, (network.width, self._step_rows(tokens)))
         head = Head(
-            network, hidden, Scheduler(backends, devices[OUTPUT:], _HEAD_NODES), self._table
+            network=network,
+            hidden=hidden,
+            scheduler=Scheduler(backends, devices[OUTPUT:], _HEAD_NODES),
+            table=self._table,
         )
         nodes = (_NODES_A_LAYER + _NODES_A_REQUEST * self._most_requests) * len(devices)
-        return _ComputeBuffers(tokens, backends, Scheduler(backends, devices, nodes), head, store)
+        return _ComputeBuffers(
+            tokens=tokens,
+            backends=backends,
+            layers=Scheduler(backends, devices, nodes),
+            head=head,
+            store=store,
+        )
 
     def _grouped(
         self, buffers: _ComputeBuffers, work: Work, layers: range
@@ -337,7 +352,7 @@ def _hardest_spec(rows: int, soft_embeddings: SoftEmbeddings) -> SampleSpec:
     return SampleSpec(
         temperature=0.5,
         uniforms=np.full(rows, 0.5, np.float32),
-        adjustment=Adjustment(np.zeros(1, np.int32), twos, twos),
+        adjustment=Adjustment(tokens=np.zeros(1, np.int32), bias=twos, repetition=twos),
         confidence=True,
         entropy=True,
         candidates=256,

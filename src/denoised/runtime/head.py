@@ -41,7 +41,7 @@ def split_outputs(work: Work, outputs: Ints) -> list[Ints]:
     return np.split(outputs, ends[:-1])
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Head:
     network: Network
     hidden: Tensor  # the last layer's rows

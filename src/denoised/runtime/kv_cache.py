@@ -25,7 +25,7 @@ _MINUS_INFINITY = np.float16(-np.inf).view(np.uint16)
 _serials = count()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LayerCache:
     heads: int
     head_size: int
@@ -46,7 +46,7 @@ class LayerCache:
         return bool(np.isfinite(scales).all())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CacheLayout:
     layers: list[LayerCache]
     step_rows: int = 0  # the most that one sequence has in a step; 0 is all of it

@@ -72,8 +72,13 @@ class LlamaBackend:
         for name, tensor in self._file.tensors.items():
             weights[self.placement.of_tensor(name).name] += tensor.size
         contexts = {tokens: self._context_size(tokens) for tokens in doublings(longest)}
-        curves = Curve(contexts), Curve({longest: Bytes()})
-        found = Footprint(weights, weights[HOST], *curves, self._vocabulary_size)
+        found = Footprint(
+            weights=weights,
+            mapped=weights[HOST],
+            context=Curve(contexts),
+            compute_buffer=Curve({longest: Bytes()}),
+            vocabulary_size=self._vocabulary_size,
+        )
         return self.placement.charged(found, self._file)
 
     def _context_size(self, tokens: int) -> Bytes:
@@ -116,7 +121,20 @@ class LlamaBackend:
 
     def warm_up(self, context: LlamaContext, tokens: int) -> None:
         first = np.zeros(1, np.int32)
-        self.run([(context, Segment(np.zeros(2, np.int32), 0, 2, Attention.BIDIRECTIONAL, first))])
+        self.run(
+            [
+                (
+                    context,
+                    Segment(
+                        tokens=np.zeros(2, np.int32),
+                        start=0,
+                        kv_length=2,
+                        attention=Attention.BIDIRECTIONAL,
+                        outputs=first,
+                    ),
+                )
+            ]
+        )
 
     def keep_transposed(self, wanted: bool) -> None:
         """It runs no model with self-conditioning."""

@@ -5,6 +5,7 @@ same graph. `steps.sample` is the plain path.
 """
 
 from collections.abc import Sequence
+from dataclasses import fields
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -134,7 +135,8 @@ class SamplerGraph:
             + [found.get("rank", zeros)[rows, 0]]
             for spec, rows in shares
         ]
-        return [SampleResult(*part) for part in parts]
+        names = [field.name for field in fields(SampleResult)]
+        return [SampleResult(**dict(zip(names, part, strict=True))) for part in parts]
 
     def _draw(self, probabilities: Tensor, best: Tensor) -> Tensor:
         """Draws a block of tokens by its sum, and then a token in it, so it reads the row once."""

@@ -33,7 +33,7 @@ from denoised.runtime.store import TensorStore, placeholder, write
 _PROBE_ROWS = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HostLayout:
     """How host matrices are kept: in the first of these that suits one, or else mapped."""
 

@@ -34,7 +34,7 @@ class Choice:
         self._task, self._parser = prepared.task, prepared.parser
         self._tokenizer, self._trace, self._publish = model.tokenizer, trace, publish
         self._validator = model.validator
-        self._constraints = request.constraints or Constraints(None, {})
+        self._constraints = request.constraints or Constraints(answer=None, tools={})
         self._must_be_whole = request.parsing.verbatim or self._constraints.must_call
         self._echo_lacks_bos = prepared.echo_lacks_bos
         self._answer: list[str] = []

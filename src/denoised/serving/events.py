@@ -121,7 +121,7 @@ class Span:
     confidence: float
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Snapshot:
     """The whole of a reply so far, with what is not settled yet."""
 
@@ -139,7 +139,7 @@ class PreviewUpdate:
     draw: Callable[[], Snapshot | None]  # the latest, unless the choice has ended
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Usage:
     """The last event."""
 

@@ -38,7 +38,9 @@ class FormWriter:
             forms = [replace(form, rest=np.append(lost, form.rest)) for form in forms]
             end = self._end_of_turn(prompt)
             padding = end if (pad := self.model.traits.pad_token) is None else pad
-            forms.append(Form(prompt[len(common) :].copy(), lines, end, padding))
+            forms.append(
+                Form(rest=prompt[len(common) :].copy(), lines=lines, end=end, padding=padding)
+            )
             if len(prompt) >= self.at_most:
                 break  # it will be refused as too long
         assert common is not None

@@ -38,7 +38,7 @@ _ALWAYS_SENT = ("temperature", "top_p")
 _THOUGHTS: dict[str, Any] = {"none": "inline", "deepseek-legacy": "both"}  # by reasoning format
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Prepared:
     """One choice of a request, ready for the queue."""
 
@@ -50,7 +50,7 @@ class Prepared:
     echo_lacks_bos: bool = False  # the prompt starts with a token that its text does not spell
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Preparer:
     settings: Settings
     model: Model
@@ -171,13 +171,13 @@ class Preparer:
             limit, allocation = 1 if request.prompt_only else request.max_tokens, request.allocation
             size = self.sizer.size(len(tokens) + extra, limit, method, allocation, room)
             task = Task(
-                tokens,
-                0 if request.prompt_only else size.max_tokens,
-                seed,
-                method,
-                self.traits,
-                penalties,
-                request.top_logprobs,
+                prompt=tokens,
+                max_tokens=0 if request.prompt_only else size.max_tokens,
+                seed=seed,
+                method=method,
+                traits=self.traits,
+                penalties=penalties,
+                top_logprobs=request.top_logprobs,
                 repeatable=repeatable,
                 cache_owner=owner,
                 suffix=suffix,
@@ -225,10 +225,18 @@ class Preparer:
         copies = 1 if method.prefix_unit else len(forms)
         trace.prompt_tokens = copies * len(common) + sum(len(form.rest) for form in forms)
         longest = len(common) + max(form.length for form in forms) + method.prediction_tail
-        task = Task(common, 0, trace.seed, method, self.traits, cache_owner=owner, forms=forms)
+        task = Task(
+            prompt=common,
+            max_tokens=0,
+            seed=trace.seed,
+            method=method,
+            traits=self.traits,
+            cache_owner=owner,
+            forms=forms,
+        )
         size = self.sizer.size(longest, 1, method, request.allocation, self.room())
         parser = ReplyParser(self.model.tokenizer, None, request.parsing)
-        return Prepared(task, with_logits(size, task), None, parser)
+        return Prepared(task=task, size=with_logits(size, task), thinking=None, parser=parser)
 
     def _likelihood(self, request: Request, tokens: int, method: Method) -> Likelihood | None:
         if request.scores_prompt:
@@ -272,7 +280,7 @@ class Preparer:
                 parsing=request.parsing,
                 answer_grammar=grammar.starting() if grammar else None,
             )
-        return Prepared(task, size, thinking, parser)
+        return Prepared(task=task, size=size, thinking=thinking, parser=parser)
 
 
 def _min_tokens(request: Request, limit: int) -> int:

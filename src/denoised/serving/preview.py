@@ -21,7 +21,7 @@ class Preview:
         self._parser = parser
         self._end_tokens = end_tokens
         self._publish = publish
-        self._final = Snapshot([], [], 0, 0.0)
+        self._final = Snapshot(answer=[], thought=[], step=0, progress=0.0)
         self._draft: Draft | None = None
         self._announced = False
 

@@ -13,7 +13,7 @@ from denoised.grammar.constraints import Constraints
 Prompt = Chat | str | list[int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
     """A size of 0 is unset, until `Preparer.with_defaults` has put the server's in its place."""
 

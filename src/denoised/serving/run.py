@@ -89,8 +89,17 @@ class Run:
         trace, queue = self._trace, self._queue
         choices = await self._preparer.prepare(self._request, cache_owner, trace)
         sizes = [choice.size for choice in choices]
-        tickets = [Ticket(size.cost, size.pooled, trace.id, trace.arrived_at) for size in sizes]
-        trace.choices, trace.queued_at = list(map(ChoiceTrace, sizes, tickets)), time.monotonic()
+        tickets = [
+            Ticket(
+                cost=size.cost, pooled=size.pooled, request_id=trace.id, arrived_at=trace.arrived_at
+            )
+            for size in sizes
+        ]
+        trace.choices = [
+            ChoiceTrace(size=size, ticket=ticket)
+            for size, ticket in zip(sizes, tickets, strict=True)
+        ]
+        trace.queued_at = time.monotonic()
         queue.join(tickets)
         try:
             await queue.turn(tickets[0])
@@ -109,8 +118,15 @@ class Run:
         task, size, trace = prepared.task, prepared.size, self._trace.choices[index]
         trace.max_tokens, model = task.max_tokens, self._preparer.model
         choice = Choice(index, prepared, self._request, model, trace, self._publish)
-        context = ticket.pooled, size.n_ctx, size.needed, self._queue.gate.cache_room()
-        start = Start(ticket.number, task, *context, prepared.thinking)
+        start = Start(
+            job=ticket.number,
+            task=task,
+            warm=ticket.pooled,
+            context_tokens=size.n_ctx,
+            needed_tokens=size.needed,
+            cache_room=self._queue.gate.cache_room(),
+            thinking=prepared.thinking,
+        )
         job = self._engine.generate(start, partial(self._queue.allocated, ticket))
         try:
             async with aclosing(job):
@@ -138,9 +154,16 @@ class Run:
             failure = task.exception()
         error = as_request_error(failure) if failure else None
         trace = self._trace
-        tokens = trace.prompt_tokens, trace.cached_tokens, trace.output_tokens
-        work = trace.stats.steps, trace.stats.prefill_seconds, trace.stats.denoising_seconds
-        self._events.put_nowait(error or Usage(*tokens, trace.reasoning_tokens, *work))
+        usage = Usage(
+            prompt_tokens=trace.prompt_tokens,
+            cached_tokens=trace.cached_tokens,
+            completion_tokens=trace.output_tokens,
+            reasoning_tokens=trace.reasoning_tokens,
+            steps=trace.stats.steps,
+            prefill_seconds=trace.stats.prefill_seconds,
+            denoising_seconds=trace.stats.denoising_seconds,
+        )
+        self._events.put_nowait(error or usage)
         trace.closed_at, self._has_ended = time.monotonic(), True
         if error or self._is_written:
             self._recorder.closed(trace, error)

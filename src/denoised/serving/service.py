@@ -123,7 +123,12 @@ class Service:
         limit = 0 if request.prompt_only else request.max_tokens or usual.usual_limit
         temperature = request.options.get("temperature", usual.decoding.temperature)
         asked = Asked(
-            limit, temperature, request.stream, request.allocation, request.choices, request.preset
+            max_tokens=limit,
+            temperature=temperature,
+            stream=request.stream,
+            allocation=request.allocation,
+            choices=request.choices,
+            preset=request.preset,
         )
         self.recorder.began(trace, asked)
         if self._draining:

@@ -33,7 +33,7 @@ from denoised.telemetry.reports.memory import MemoryAccounting, ServerFacts
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServerState:
     model: Model
     engine: Engine
@@ -73,8 +73,13 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Workers) -> 
     queue = Queue(gate, settings.queue_timeout_ms / 1000 or None)
     on_graph = planned.backend == "graph"
     traits = replace(model.traits, has_cache=on_graph, step_rows=description.step_rows(settings))
-    given = settings.context_pool_strict, settings.n_ctx or settings.processing_tokens
-    sizer = Sizer(budget, description.context_length, not on_graph, *given)
+    sizer = Sizer(
+        budget=budget,
+        model_tokens=description.context_length,
+        one_batch=not on_graph,
+        pool_only=settings.context_pool_strict,
+        given_tokens=settings.n_ctx or settings.processing_tokens,
+    )
     facts = ServerFacts(
         name=model.name,
         architecture=file.architecture,
@@ -93,7 +98,15 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Workers) -> 
         supervisor=Supervisor(engine, same_plan, planned, load),
         planned=planned,
         queue=queue,
-        preparer=Preparer(settings, model, method, traits, sizer, queue.room_alone, workers),
+        preparer=Preparer(
+            settings=settings,
+            model=model,
+            method=method,
+            traits=traits,
+            sizer=sizer,
+            room=queue.room_alone,
+            workers=workers,
+        ),
         accounting=MemoryAccounting(settings, facts, budget, queue, monitor, at_start),
     )
 
@@ -136,9 +149,15 @@ def _pinned(settings: Settings, planned: Planned) -> Settings:
 def _load(settings: Settings, budget: Budget, model: Model) -> Load:
     checks = settings.gpu_memory_guard and settings.post_context_memory_check
     least_free = budget.margin // 2 if checks else 0
-    clear, batching = settings.context_pool_clear, settings.cont_batching
-    pool = budget.pool_size, budget.pool_tokens
-    return Load(*pool, clear, least_free, batching, model.decoders(), bool(settings.kv_events))
+    return Load(
+        pool_size=budget.pool_size,
+        pool_tokens=budget.pool_tokens,
+        clear=settings.context_pool_clear,
+        least_free=least_free,
+        batching=settings.cont_batching,
+        decoders=model.decoders(),
+        cache_events=bool(settings.kv_events),
+    )
 
 
 async def _in_background(work: Callable[[], Result]) -> Result:

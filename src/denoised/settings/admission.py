@@ -17,17 +17,17 @@ Amount = Annotated[int, Field(ge=0, le=1 << 40)]
 class ContextOptions(Options):
     """Contexts"""
 
-    n_ctx: Annotated[Length, Also("-c --ctx-size")] = 0
+    n_ctx: Annotated[Length, Also(flags="-c --ctx-size")] = 0
     """The context size of each request, in tokens, which limits its prompt plus its reply. 0 sizes
     each context to what its request needs."""
-    processing_tokens: Annotated[Length, Also("--allocated-tokens --alloc-tokens")] = 0
+    processing_tokens: Annotated[Length, Also(flags="--allocated-tokens --alloc-tokens")] = 0
     """Sets the context size as `--n-ctx` does. If both are given, `--n-ctx` wins."""
-    ctx_headroom_tokens: Annotated[int, Also("--ctx-headroom"), Field(le=MOST_TOKENS)] = 2048
+    ctx_headroom_tokens: Annotated[int, Also(flags="--ctx-headroom"), Field(le=MOST_TOKENS)] = 2048
     """Canvas and block models: a context that is allocated for one request, outside the pool, has
     room for at least this many tokens besides the prompt."""
-    n_batch: Annotated[Length, Also("-b --batch-size")] = 0
+    n_batch: Annotated[Length, Also(flags="-b --batch-size")] = 0
     """The logical batch size, in tokens. It is an upper bound on `--n-ubatch`. 0 sets no bound."""
-    n_ubatch: Annotated[Length, Also("-ub --ubatch-size")] = 0
+    n_ubatch: Annotated[Length, Also(flags="-ub --ubatch-size")] = 0
     """The physical batch size. Canvas and block models prefill this many tokens at a time, up to
     4096, and 0 means 512. The `llama` back end refuses a request that needs more tokens than
     this."""
@@ -37,18 +37,18 @@ class PoolOptions(Options):
     """The pool"""
 
     context_pool_size: Annotated[
-        int | None, Also("--ctx-pool-size"), Field(ge=0, le=LARGEST_POOL)
+        int | None, Also(flags="--ctx-pool-size"), Field(ge=0, le=LARGEST_POOL)
     ] = None
     """The number of warm contexts: contexts that are allocated at start-up and reused, one request
     at a time, like llama-server's slots. The default is `--max-concurrent` if that is set, or else
     4, and fewer if memory is short."""
-    context_pool_n_ctx: Annotated[Length, Also("--ctx-pool-n-ctx")] = 0
+    context_pool_n_ctx: Annotated[Length, Also(flags="--ctx-pool-n-ctx")] = 0
     """The size of each warm context, in tokens. 0 uses `--n-ctx` if that is set, or else 2048 for a
     masked model and 8192 for any other."""
-    context_pool_n_batch: Annotated[Length, Also("--ctx-pool-n-batch")] = 0
+    context_pool_n_batch: Annotated[Length, Also(flags="--ctx-pool-n-batch")] = 0
     """Affects only memory accounting: with `--bytes-per-token`, each warm context is counted as at
     least this many tokens. A warm context has no batch size of its own."""
-    context_pool_n_ubatch: Annotated[Length, Also("--ctx-pool-n-ubatch")] = 0
+    context_pool_n_ubatch: Annotated[Length, Also(flags="--ctx-pool-n-ubatch")] = 0
     """Has the same effect as `--context-pool-n-batch`."""
     context_pool_strict: bool = False
     """Refuse a request that is too long for a warm context, instead of allocating a new context for
@@ -62,12 +62,12 @@ class PoolOptions(Options):
 class MemoryOptions(Options):
     """Memory"""
 
-    memory_limit_mb: Annotated[Amount, Also("--mem-limit-mb")] = 0
+    memory_limit_mb: Annotated[Amount, Also(flags="--mem-limit-mb")] = 0
     """The most memory that the server may reserve on the model's GPU, or on the host if it uses no
     GPU. 0 allows all that the device or cgroup has."""
-    memory_safety_margin_mb: Annotated[Amount, Also("--mem-safety-margin-mb")] = 512
+    memory_safety_margin_mb: Annotated[Amount, Also(flags="--mem-safety-margin-mb")] = 512
     """The memory to keep free on each device."""
-    cache_ram: Annotated[int, Also("-cram"), Field(ge=-1, le=1 << 40)] = 8192
+    cache_ram: Annotated[int, Also(flags="-cram"), Field(ge=-1, le=1 << 40)] = 8192
     """Canvas and block models: the most host memory, in MB, for the prompt cache. 0 turns it off,
     and -1 lets it use all the memory that requests leave free."""
     model_memory_mb: Amount = 0
@@ -96,7 +96,7 @@ class QueueOptions(Options):
 
     max_concurrent: Annotated[
         int,
-        Also("-np --parallel --max-concurrent-requests"),
+        Also(flags="-np --parallel --max-concurrent-requests"),
         Field(ge=-1),
     ] = 0
     """The most requests that run at once. With 0, only the context pool and the memory limit
@@ -119,7 +119,7 @@ class QueueOptions(Options):
     fifo_queue: bool = True
     """Start requests in the order of their arrival. When off, a waiting request can be overtaken by
     at most 8 later ones."""
-    cont_batching: Annotated[bool, Also("-cb", off="-nocb")] = True
+    cont_batching: Annotated[bool, Also(flags="-cb", off="-nocb")] = True
     """Continuous batching: running requests are batched together in each step. When off, they take
     turns, one step each."""
     serialize_generation: Annotated[bool, Also(off="--parallel-generation")] = False

@@ -9,7 +9,7 @@ from denoised.settings.option import Also, Options
 MOST_TOKENS = 1 << 31
 
 Preset = Literal["exact", "balanced", "fast"]
-RepetitionPenalty = Annotated[float | None, Also("--repeat-penalty"), Field(ge=0.01, le=10)]
+RepetitionPenalty = Annotated[float | None, Also(flags="--repeat-penalty"), Field(ge=0.01, le=10)]
 
 
 class DecodingOptions(Options):
@@ -19,10 +19,10 @@ class DecodingOptions(Options):
     """A set of decoding options. `exact` is the model's reference sampler; `balanced` and `fast`
     trade some quality for speed. Options that you give with a preset override it. The default is
     `balanced`."""
-    seed: Annotated[int | None, Also("-s"), Field(ge=-(1 << 63), lt=1 << 64)] = None
+    seed: Annotated[int | None, Also(flags="-s"), Field(ge=-(1 << 63), lt=1 << 64)] = None
     """The random seed. The same seed gives the same reply. With -1, or by default, each request
     gets a new random seed, unless its temperature is 0."""
-    temperature: Annotated[float | None, Also("--temp"), Field(ge=0, le=10)] = None
+    temperature: Annotated[float | None, Also(flags="--temp"), Field(ge=0, le=10)] = None
     """Masked and block models: the sampling temperature. 0 is greedy. The default depends on the
     model family. On a canvas model, 0 only fixes the seed."""
     top_p: Annotated[float | None, Field(ge=0, le=1)] = None

@@ -14,22 +14,22 @@ class ModelOptions(Options):
 
     config: Path | None = None
     """Read options from this TOML file. Flags and environment variables override it."""
-    model: Annotated[Path | None, Also("-m")] = None
+    model: Annotated[Path | None, Also(flags="-m")] = None
     """The GGUF file to serve, or any part of a split one. If you name no model, the server runs the
     starter, a small demonstration model."""
     hf_repo: Annotated[
         str | None,
-        Also("-hf -hfr", metavar="REPO[:QUANT]"),
+        Also(flags="-hf -hfr", metavar="REPO[:QUANT]"),
         Field(min_length=1),
     ] = None
     """Download and serve a model from this Hugging Face repository, or by a short name such as
     `diffusiongemma`."""
-    hf_file: Annotated[str | None, Also("-hff", metavar="NAME")] = None
+    hf_file: Annotated[str | None, Also(flags="-hff", metavar="NAME")] = None
     """The file to download from `--hf-repo`, instead of choosing one by its quantisation."""
     draft_adapter: Path | None = None
     """A LoRA adapter that is applied only to the draft pass of self-speculation. Give a PEFT
     folder, or a `.safetensors` file that has its `adapter_config.json` beside it."""
-    alias: Annotated[str | None, Also("-a")] = None
+    alias: Annotated[str | None, Also(flags="-a")] = None
     """The model's name in the API. The default is the name stored in the GGUF file."""
     chat_template: bool = True
     """Format chats with a chat template. When off, the prompt is one `role: content` line per
@@ -50,15 +50,15 @@ class ModelOptions(Options):
     shift_logits: bool | None = None
     """Override whether the logits at each position predict the next position's token (on) or its
     own (off). Use it if the GGUF file has this wrong."""
-    max_tokens: Annotated[int | None, Also("-n --n-predict --predict"), Field(le=MOST_TOKENS)] = (
-        None
-    )
+    max_tokens: Annotated[
+        int | None, Also(flags="-n --n-predict --predict"), Field(le=MOST_TOKENS)
+    ] = None
     """The most tokens to generate for a request that sets no limit of its own. By default, masked
     models and the starter model stop at 256 tokens unless asked for more. Other models generate
     until an end token or the end of their context."""
-    raw: Annotated[bool, Also("-sp --special")] = False
+    raw: Annotated[bool, Also(flags="-sp --special")] = False
     """Leave the model's reasoning and its special tokens in the reply's text."""
-    reasoning: Annotated[Literal["on", "off", "auto"], Also("-rea")] = "auto"
+    reasoning: Annotated[Literal["on", "off", "auto"], Also(flags="-rea")] = "auto"
     """Whether the model reasons before it answers. `auto` leaves that to the chat template. A
     request can override this."""
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = "auto"

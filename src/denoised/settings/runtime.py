@@ -21,24 +21,26 @@ class RuntimeOptions(Options):
     llama.cpp's, and runs masked models only. `auto` uses `graph` if it supports the file."""
     n_gpu_layers: Annotated[
         Annotated[int, Field(ge=-1)] | Literal["auto", "all"],
-        Also("-ngl --gpu-layers", metavar="N|auto|all"),
+        Also(flags="-ngl --gpu-layers", metavar="N|auto|all"),
     ] = 99
     """The number of layers to offload to GPUs. The output layer counts as one. `auto` offloads as
     many as fit in the memory budget."""
-    device: Annotated[list[str], Also("-dev", metavar="A,B"), LISTED] = Field(default_factory=list)
+    device: Annotated[list[str], Also(flags="-dev", metavar="A,B"), LISTED] = Field(
+        default_factory=list
+    )
     """The GPUs to use, by the names that `--list-devices` prints, or `none` for the CPU only. The
     default is all GPUs."""
     require_gpu: bool = False
     """Refuse to start without a GPU, rather than run a hundred times slower."""
     list_devices: bool = False
     """Print the devices, and exit."""
-    split_mode: Annotated[Literal["none", "layer"], Also("-sm")] = "layer"
+    split_mode: Annotated[Literal["none", "layer"], Also(flags="-sm")] = "layer"
     """`layer` splits the model's layers across the GPUs. `none` uses only `--main-gpu`."""
-    main_gpu: Annotated[int, Also("-mg"), Field(ge=0)] = 0
+    main_gpu: Annotated[int, Also(flags="-mg"), Field(ge=0)] = 0
     """The index of the one GPU that `--split-mode none` uses."""
     tensor_split: Annotated[
         list[Annotated[float, Field(ge=0)]],
-        Also("-ts", metavar="X,Y"),
+        Also(flags="-ts", metavar="X,Y"),
         LISTED,
     ] = Field(default_factory=list)
     """The proportion of the layers to put on each GPU, such as `3,1`. By default they are split in
@@ -46,20 +48,20 @@ class RuntimeOptions(Options):
     rpc: Annotated[list[str], Also(metavar="HOST:PORT,..."), LISTED] = Field(default_factory=list)
     """Use these `ggml-rpc-server` instances as GPUs. This needs a build with ggml's RPC back
     end."""
-    cpu_moe: Annotated[bool, Also("-cmoe")] = False
+    cpu_moe: Annotated[bool, Also(flags="-cmoe")] = False
     """Keep all mixture-of-experts (MoE) expert weights in host memory. Use it if the GPU cannot
     hold the whole model."""
-    n_cpu_moe: Annotated[int, Also("-ncmoe"), Field(ge=0)] = 0
+    n_cpu_moe: Annotated[int, Also(flags="-ncmoe"), Field(ge=0)] = 0
     """Keep the MoE expert weights of the first N layers in host memory."""
     op_offload: bool = True
     """For each batch of 32 tokens or more, upload the weights that are in host memory and compute
     with them on the GPU. When off, the CPU computes with those weights."""
-    threads: Annotated[int, Also("-t"), Field(ge=-1, le=1024)] = 0
+    threads: Annotated[int, Also(flags="-t"), Field(ge=-1, le=1024)] = 0
     """The most CPU threads to compute with. Fewer are used while other programs keep cores busy. 0
     uses one per performance core, within the cgroup's CPU quota."""
     flash_attn: Annotated[
         Literal["on", "off", "auto"],
-        Also("-fa"),
+        Also(flags="-fa"),
         BeforeValidator(_on_or_off),
     ] = "auto"
     """Whether to use flash attention. `auto` uses it on devices that support it. On a CPU, `off`

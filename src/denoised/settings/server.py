@@ -30,9 +30,9 @@ class HttpOptions(Options):
     """The port to listen on. 0 takes any free one."""
     api_prefix: Annotated[str, Also(metavar="/PATH"), Field(pattern=r"^(/[\w.~-]+)*/?$")] = ""
     """Also serve every route under this URL prefix."""
-    http_worker_threads: Annotated[int, Also("--threads-http"), Field(ge=0, le=1024)] = 0
+    http_worker_threads: Annotated[int, Also(flags="--threads-http"), Field(ge=0, le=1024)] = 0
     """The number of threads for tokenising and other blocking work. 0 uses 4 threads."""
-    playground: Annotated[bool, Also("--webui --ui", off="--no-webui --no-ui")] = True
+    playground: Annotated[bool, Also(flags="--webui --ui", off="--no-webui --no-ui")] = True
     """Serve the playground, a web UI, at `/`."""
     streaming: bool = True
     """Allow streamed replies. When off, a request that sets `stream` gets HTTP 400."""
@@ -41,7 +41,7 @@ class HttpOptions(Options):
     sse_ping_interval: Annotated[float, Field(gt=0)] = 10
     """Seconds between the SSE comments that keep a silent stream alive. After three comments, the
     server sends an empty chunk."""
-    client_timeout: Annotated[float, Also("-to --timeout"), Field(gt=0)] = 60
+    client_timeout: Annotated[float, Also(flags="-to --timeout"), Field(gt=0)] = 60
     """Seconds that a client has to send its whole request, or to read output that the server has
     sent it."""
     keep_alive_timeout: Annotated[int, Field(ge=1)] = 75
@@ -70,8 +70,8 @@ class AccessOptions(Options):
     api_key_file: Path | None = None
     """Read API keys from this file, one per line. A key may be followed by a space and a label,
     which identifies it in audit records. SIGHUP reads the file again."""
-    cors_origin: Annotated[list[str], Also("--cors-origins", metavar="URL,..."), LISTED] = Field(
-        default_factory=list
+    cors_origin: Annotated[list[str], Also(flags="--cors-origins", metavar="URL,..."), LISTED] = (
+        Field(default_factory=list)
     )
     """Allow browser requests (CORS) from these origins, or from any with `*`."""
     allowed_host: Annotated[list[str], Also(metavar="NAME,..."), LISTED] = Field(
@@ -99,9 +99,9 @@ class LogOptions(Options):
     users' text."""
     audit: bool = True
     """Write audit records: JSON lines that describe each request."""
-    audit_full: Annotated[bool, Also("--audit-verbose", off="--audit-summary --audit-compact")] = (
-        False
-    )
+    audit_full: Annotated[
+        bool, Also(flags="--audit-verbose", off="--audit-summary --audit-compact")
+    ] = False
     """Write full audit records instead of the shorter summaries."""
     audit_memory_pressure: bool = True
     """Add memory readings to each audit record when `--audit-full` is on."""

@@ -15,7 +15,7 @@ NEVER = -1e9
 HOST_CHUNK = 16  # rows that NumPy samples at once
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adjustment:
     """Changes to a few tokens' logits: the repetition penalty first, then the bias."""
 
@@ -33,7 +33,7 @@ class Adjustment:
         return np.where(banned, np.float32(NEVER), self.bias)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SampleSpec:
     """Which numbers to compute from each row of logits."""
 
@@ -54,7 +54,7 @@ class SampleSpec:
         return spec if self.given is None else replace(spec, given=self.given[rows])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SampleResult:
     """A few numbers a row. Only those that the spec asked for have a meaning."""
 
@@ -78,8 +78,11 @@ def sample(logits: Floats, spec: SampleSpec) -> SampleResult:
 def joined(parts: Sequence[SampleResult]) -> SampleResult:
     if len(parts) == 1:
         return parts[0]
-    columns = ([getattr(part, field.name) for part in parts] for field in fields(SampleResult))
-    return SampleResult(*(np.concatenate(column or [[]]) for column in columns))
+    columns = {}
+    for field in fields(SampleResult):
+        pieces = [getattr(part, field.name) for part in parts]
+        columns[field.name] = np.concatenate(pieces or [[]])
+    return SampleResult(**columns)
 
 
 def _sample(logits: Floats, spec: SampleSpec) -> SampleResult:

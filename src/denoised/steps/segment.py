@@ -19,7 +19,7 @@ class Attention(Enum):
     BLOCK = auto()  # a row sees the prefix, and the rows up to its `last_visible`
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Segment:
     """One sequence's work in a step. Its K/V replaces what the context held at these positions."""
 

@@ -1,6 +1,6 @@
 """What steps cost, and what one reply's steps took."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class StepCost:
         return self.fixed + self.row * rows
 
 
-@dataclass
+@dataclass(kw_only=True)
 class StepStats:
     """The steps of one reply, and where their time went."""
 
@@ -33,4 +33,6 @@ class StepStats:
         return self.batch_sizes / max(self.steps, 1)
 
     def __add__(self, other: "StepStats") -> "StepStats":
-        return StepStats(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return StepStats(
+            **{name: value + getattr(other, name) for name, value in vars(self).items()}
+        )

@@ -41,7 +41,7 @@ class Recorder:
         self._write("server_start", None, lambda: ours | self._form.server_start(accounting, port))
 
     def arrived(self, endpoint: str, caller: Caller) -> Trace:
-        trace = Trace(next(self._ids), endpoint, caller)
+        trace = Trace(id=next(self._ids), endpoint=endpoint, caller=caller)
         self._open[trace.id] = trace
         return trace
 

@@ -15,7 +15,7 @@ class Key:
     digest: str = field(repr=False)  # keys the prompt cache, as two keys can share a label
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Caller:
     x_request_id: str
     user_agent: str = ""
@@ -23,7 +23,7 @@ class Caller:
     key: Key | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Asked:
     max_tokens: int
     temperature: float
@@ -33,7 +33,7 @@ class Asked:
     preset: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Moment:
     """The gate and the readings when a request was admitted."""
 
@@ -46,7 +46,7 @@ class Moment:
     gpu_free: int
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ChoiceTrace:
     size: Size
     ticket: Ticket
@@ -62,7 +62,7 @@ class ChoiceTrace:
     finish_reason: str | None = None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Trace:
     id: int
     endpoint: str

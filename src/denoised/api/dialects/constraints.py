@@ -50,7 +50,7 @@ class Format(JsonSchema):
         if given.definition is None and self.type == "json_schema":
             raise InvalidRequest(f"{param}: the type json_schema needs a `schema`", param=param)
         schema = _ANY_OBJECT if given.definition is None else given.definition
-        return [Constraint("json", schema, param, given.strict)]
+        return [Constraint(kind="json", value=schema, param=param, strict=given.strict)]
 
 
 class ConstraintFields(RequestModel):
@@ -71,7 +71,7 @@ class ConstraintFields(RequestModel):
             ("json", "json" if prefix else "json_schema", self.json_schema),
         ]
         return [
-            Constraint(kind, value, prefix + name)
+            Constraint(kind=kind, value=value, param=prefix + name)
             for kind, name, value in given
             if value is not None
         ]
@@ -108,7 +108,9 @@ class Constrained(ConstraintFields):
         given = self.format_constraints() + self.as_constraints()
         if nested := self.structured_outputs:
             given += nested.as_constraints("structured_outputs.")
-            given += [Constraint("json", _ANY_OBJECT, "structured_outputs")] * nested.json_object
+            given += [
+                Constraint(kind="json", value=_ANY_OBJECT, param="structured_outputs")
+            ] * nested.json_object
         if len(given) > 1:
             first, second = given[0].param, given[1].param
             raise InvalidRequest(f"{second}: it cannot be used together with {first}", param=second)

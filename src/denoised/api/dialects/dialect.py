@@ -58,7 +58,7 @@ class Writer(WholeWriter):
     def failure(self, error: RequestError) -> Iterator[Frame]: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Dialect:
     body: type[RequestBody]
     writer: Callable[[Any, Request, str], WholeWriter]  # from the body, request and model name

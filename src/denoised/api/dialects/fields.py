@@ -35,7 +35,7 @@ Words = Annotated[
 ]
 
 _MOST_BIASES = 4096
-_NO_TOOLS = Constraints(None, {})
+_NO_TOOLS = Constraints(answer=None, tools={})
 
 
 def _biases(given: Any) -> dict[int, float]:
@@ -178,7 +178,12 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
             prompts=prompts,
             options=self.decoding_options(),
             allocation=Allocation(
-                n_ctx or processing, n_ctx, processing, n_batch, n_ubatch, headroom
+                context=n_ctx or processing,
+                n_ctx=n_ctx,
+                processing_tokens=processing,
+                n_batch=n_batch,
+                n_ubatch=n_ubatch,
+                headroom=headroom,
             ),
             max_tokens=_positive(self.output_limit),
             choices=self.choices,
@@ -187,8 +192,8 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
             top_logprobs=top_logprobs,
             echo=echo,
             parsing=ParseOptions(
-                [stop for stop in self.stop if stop],
-                "none" if not tools.tools else "many" if tools.many_calls else "one",
+                stops=[stop for stop in self.stop if stop],
+                calls="none" if not tools.tools else "many" if tools.many_calls else "one",
                 verbatim=constraints.answer is not None,
                 stop_tokens=frozenset(self.stop_token_ids),
                 includes_stop=self.include_stop_str_in_output,

@@ -46,7 +46,12 @@ class LiveWriter(Writer):
                     [Span(text, True, 1.0)] if (text := text_in(parts, kind)) else []
                     for kind in (Text, Thought)
                 )
-                last = self._chunk(choice, Snapshot(answer, thought, None, 1.0), parts, reason)
+                last = self._chunk(
+                    choice,
+                    Snapshot(answer=answer, thought=thought, step=None, progress=1.0),
+                    parts,
+                    reason,
+                )
                 yield from self._plain.finish(choice, last)
             case Part(choice):
                 self._parts[choice].append(event)

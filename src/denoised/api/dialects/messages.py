@@ -177,15 +177,23 @@ class Conversation(RequestModel):
             variables["add_generation_prompt"] = False
         must_call = tuple(calls.tools) if calls.must_call else ()
         shown_messages = [each.for_template() for each in messages if not each.was_billing_line]
-        return Chat(shown_messages or [last.for_template()], tools, variables, must_call, continues)
+        return Chat(
+            messages=shown_messages or [last.for_template()],
+            tools=tools,
+            variables=variables,
+            must_call=must_call,
+            continues=continues,
+        )
 
     def calls(self, functions: Sequence[Function]) -> Constraints:
         if self.tool_choice == "none":
-            return Constraints(None, {})
+            return Constraints(answer=None, tools={})
         named = self.tool_choice["name"] if isinstance(self.tool_choice, dict) else None
         forced = self.tool_choice != "auto"
         tools = {
-            each.name: Constraint("json", each.parameters, f"tools[{index}]", each.strict)
+            each.name: Constraint(
+                kind="json", value=each.parameters, param=f"tools[{index}]", strict=each.strict
+            )
             if forced or each.strict
             else None
             for index, each in enumerate(functions)
@@ -193,7 +201,12 @@ class Conversation(RequestModel):
         }
         if forced and not tools:
             raise InvalidRequest("tool_choice: `tools` has no such function", param="tool_choice")
-        return Constraints(None, tools, forced, self.parallel_tool_calls and named is None)
+        return Constraints(
+            answer=None,
+            tools=tools,
+            must_call=forced,
+            many_calls=self.parallel_tool_calls and named is None,
+        )
 
 
 def require_content(messages: Sequence[Message]) -> None:

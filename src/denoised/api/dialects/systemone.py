@@ -82,7 +82,11 @@ class DecisionBody(RequestBody):
             timeout=self.request_timeout,
             cache_salt=self.cache_salt,
             decision=Decision(
-                state, questions, instructions, self.joint, self.chat_template_kwargs
+                state=state,
+                questions=questions,
+                instructions=instructions,
+                joint=self.joint,
+                variables=self.chat_template_kwargs,
             ),
         )
 

@@ -22,7 +22,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _ASTRAL = re.compile(rb"\\u[dD][89abAB]")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Shape:
     values: int = 0
     containers: int = 0

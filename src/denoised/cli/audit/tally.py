@@ -43,7 +43,7 @@ class _Histogram:
         }
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _ListedRequest:
     request_id: int | None
     x_request_id: str | None
@@ -53,8 +53,13 @@ class _ListedRequest:
 
     @classmethod
     def of(cls, record: Record) -> "_ListedRequest":
-        names = record.request_id, record.x_request_id, record.endpoint
-        return cls(*names, record.event, written(record.timestamp))
+        return cls(
+            request_id=record.request_id,
+            x_request_id=record.x_request_id,
+            endpoint=record.endpoint,
+            last_event=record.event,
+            timestamp=written(record.timestamp),
+        )
 
 
 class Tally:

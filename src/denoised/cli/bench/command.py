@@ -80,4 +80,5 @@ def _table(rounds: Sequence[Round]) -> str:
 def _panel(rounds: Sequence[Round], name: str) -> Panel:
     values = {str(each.clients): getattr(each, name) for each in rounds}
     known = {clients: value for clients, value in values.items() if value is not None}
-    return Panel(*_COLUMNS[name], known, axis="Clients")
+    title, form = _COLUMNS[name]
+    return Panel(title=title, form=form, bars=known, axis="Clients")

@@ -14,7 +14,7 @@ Gauge = Callable[[], Awaitable[int | None]]
 _SAMPLE_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Round:
     """A round's results. A figure that the server does not report is None."""
 

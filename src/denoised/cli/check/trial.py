@@ -21,7 +21,7 @@ ROWS = 32
 _CONTEXT = 512
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trial:
     backend: str
     kernels: str
@@ -83,9 +83,18 @@ def _packed_layers(context: Context) -> set[LayerCache]:
 def _spec() -> SampleSpec:
     uniforms = np.linspace(0.05, 0.95, ROWS, dtype=np.float32)
     change = Adjustment(
-        np.arange(2, dtype=np.int32), np.ones(2, np.float32), np.full(2, 2, np.float32)
+        tokens=np.arange(2, dtype=np.int32),
+        bias=np.ones(2, np.float32),
+        repetition=np.full(2, 2, np.float32),
     )
-    return SampleSpec(0.7, uniforms, change, confidence=True, entropy=True, candidates=8)
+    return SampleSpec(
+        temperature=0.7,
+        uniforms=uniforms,
+        adjustment=change,
+        confidence=True,
+        entropy=True,
+        candidates=8,
+    )
 
 
 def _in_use(backend: Backend) -> Bytes:

@@ -20,7 +20,7 @@ class BadRequest(StartupError):
     """The server will never take this request."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TimedReply:
     text: str = ""  # with its thought
     answer: str = ""

@@ -13,7 +13,7 @@ from denoised.errors import StartupError
 from denoised.host import system
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Panel:
     """One bar chart."""
 

@@ -19,7 +19,7 @@ from denoised.settings import Settings
 _TIMEOUT = httpx.Timeout(3600, connect=10)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Target:
     url: str
     key: str
@@ -56,12 +56,12 @@ def target(
         print(f"denoised: using the server that is running at {url}", file=sys.stderr)
     if not url:
         with own_server(arguments, key := key or secrets.token_hex(), port) as server:
-            yield Target(server.url, key, fields | extra, server)
+            yield Target(url=server.url, key=key, fields=fields | extra, own=server)
         return
     if has_model:
         raise StartupError("--url and a model both say what to measure; give one of them")
     fields |= settings.decoding_options() | ({"model": settings.alias} if settings.alias else {})
-    yield Target(url, key, fields | extra, None)
+    yield Target(url=url, key=key, fields=fields | extra, own=None)
 
 
 def _is_listening(host: str, port: int) -> bool:

@@ -33,7 +33,7 @@ def evaluate(path: Path, options: EvalOptions, settings: Settings, arguments: Se
     if settings.preset or "preset" in (options.extra_body or {}):
         raise StartupError("eval sets the preset itself; choose some with --presets")
     examples = _examples(path, options)
-    run = _Evaluation(list(dict.fromkeys(options.presets)), Journal(replies))
+    run = _Evaluation(presets=list(dict.fromkeys(options.presets)), journal=Journal(replies))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with target(options, settings, arguments, _USUAL_LIMIT) as server:
@@ -72,7 +72,7 @@ def _examples(path: Path, options: EvalOptions) -> list[Example]:
     return examples
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Evaluation:
     presets: Sequence[str]
     journal: Journal

@@ -17,7 +17,7 @@ Outcome = tuple[Example, Mapping[str, SavedReply]]
 _Z = 1.959964  # for 95%
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Summary:
     """A figure is None where there are no expected answers, or no `exact` to compare with."""
 
@@ -92,8 +92,10 @@ def panels(summaries: Sequence[Summary]) -> list[Panel]:
 
     intervals = {s.preset: s.accuracy_interval for s in summaries if s.accuracy_interval}
     return [
-        Panel("Right, with 95% interval", ".0%", bars("accuracy"), intervals),
-        Panel("Same as exact", ".0%", bars("agreement")),
-        Panel("Tokens a step", ".2f", bars("tokens_per_step")),
-        Panel("Tokens a second", ".1f", bars("tokens_per_s")),
+        Panel(
+            title="Right, with 95% interval", form=".0%", bars=bars("accuracy"), intervals=intervals
+        ),
+        Panel(title="Same as exact", form=".0%", bars=bars("agreement")),
+        Panel(title="Tokens a step", form=".2f", bars=bars("tokens_per_step")),
+        Panel(title="Tokens a second", form=".1f", bars=bars("tokens_per_s")),
     ]

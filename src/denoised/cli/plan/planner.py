@@ -22,7 +22,7 @@ Change = dict[str, Any]  # new values of options
 _SHORT_CONTEXTS = (1024, 512)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     budget: Budget
     readings: dict[str, Reading]  # before loading
@@ -38,14 +38,16 @@ class Planner:
         self.model = describe(path)
         self._gpus = imagined_gpus(options.gpu_memory)
         host = options.host_memory
-        self._host = Reading(host, host) if host else read_host()
+        self._host = Reading(total=host, free=host) if host else read_host()
 
     def plan(self, settings: Settings) -> Plan:
         model, fits = self.model, partial(fits_gpus, settings, self.model.usual_context)
         backend = plan_backend(model.file.path, settings, fits, self._gpus)
         footprint, gpus = backend.footprint(model.longest(settings)), backend.placement.readings()
         backend.free()
-        readings = {HOST: self._host} | {gpu.name: Reading(gpu.total, gpu.free) for gpu in gpus}
+        readings = {HOST: self._host} | {
+            gpu.name: Reading(total=gpu.total, free=gpu.free) for gpu in gpus
+        }
         budget = choose_pool(settings, footprint, readings, model.usual_context)
         taken = budget.loaded
         loaded = {name: replace(r, free=r.free - taken[name]) for name, r in readings.items()}
@@ -57,7 +59,15 @@ class Planner:
             counts = {"free_memory": 0}
         binding, layers = min(counts, key=counts.__getitem__), backend.placement.device_layers
         suffice, uploaded = fits(footprint, gpus), backend.placement.uploads(model.file).total()
-        return Plan(budget, readings, layers, counts[binding], binding, suffice, uploaded)
+        return Plan(
+            budget=budget,
+            readings=readings,
+            layers=layers,
+            at_once=counts[binding],
+            binding_limit=binding,
+            gpus_suffice=suffice,
+            uploaded=uploaded,
+        )
 
     def remedies(self, settings: Settings) -> list[tuple[Change, Plan]]:
         """Returns changes of options that make the model fit, each with its plan."""

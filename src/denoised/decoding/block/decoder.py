@@ -105,9 +105,15 @@ class BlockDecoder(TokenSequence):
         last_visible[:finished] = every_row(finished) if self._params.causal else finished - 1
         # A model that is shifted is a causal one, and can denoise only with its adapter.
         shifted = self._task.traits.shifted
-        place, rows = (first, first + len(tokens), Attention.BLOCK), finished + outputs - shifted
         return Segment(
-            tokens, *place, rows, spec, last_visible=last_visible, draft_rows=len(block) * shifted
+            tokens=tokens,
+            start=first,
+            kv_length=first + len(tokens),
+            attention=Attention.BLOCK,
+            outputs=finished + outputs - shifted,
+            sampling=spec,
+            last_visible=last_visible,
+            draft_rows=len(block) * shifted,
         )
 
     def _least(self, step: int) -> int:

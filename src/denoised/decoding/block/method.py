@@ -107,7 +107,12 @@ class BlockMethod(BlockParams, Method):
         every = every_row(rounded_up(min(tokens, step_rows), self.fixed_block_length or 1))
         end = max(tokens, len(every))
         return Segment(
-            np.zeros_like(every), end - len(every), end, Attention.BLOCK, every, draft_rows=1
+            tokens=np.zeros_like(every),
+            start=end - len(every),
+            kv_length=end,
+            attention=Attention.BLOCK,
+            outputs=every,
+            draft_rows=1,
         )
 
     def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
@@ -115,7 +120,12 @@ class BlockMethod(BlockParams, Method):
         block = text[start:].copy()
         block[1::4] = mask_token
         step = Segment(
-            block, start, len(text), Attention.BLOCK, every_row(outputs), draft_rows=outputs
+            tokens=block,
+            start=start,
+            kv_length=len(text),
+            attention=Attention.BLOCK,
+            outputs=every_row(outputs),
+            draft_rows=outputs,
         )
         return [*prefill(text[:start], 0, len(text), min(self.prefix_unit, start)), step, step]
 

@@ -22,8 +22,14 @@ class CausalPredictor(Predictor):
         start = max(known, len(self.task.cacheable))
         start = start if start < first and len(tokens) - start <= step_rows else first - 1
         rows = every_row(len(tokens) - start)
-        place, outputs = (start, len(tokens), Attention.BLOCK), rows[first - 1 - start :]
-        step = Segment(tokens[start:], *place, outputs, last_visible=rows)
+        step = Segment(
+            tokens=tokens[start:],
+            start=start,
+            kv_length=len(tokens),
+            attention=Attention.BLOCK,
+            outputs=rows[first - 1 - start :],
+            last_visible=rows,
+        )
         return [*prefill(tokens[:start], known, step_rows), step]
 
 
@@ -33,5 +39,11 @@ class BlockPredictor(Predictor):
         start = int(blanks[0]) // length * length
         tokens = cloze.padded(end := start + length, traits.mask_token)
         known = self.keep(tokens[:start]) // length * length
-        step = Segment(tokens[start:], start, end, Attention.BLOCK, blanks[blanks < end] - start)
+        step = Segment(
+            tokens=tokens[start:],
+            start=start,
+            kv_length=end,
+            attention=Attention.BLOCK,
+            outputs=blanks[blanks < end] - start,
+        )
         return [*prefill(tokens[:start], known, self.task.prefill_rows, length), step]

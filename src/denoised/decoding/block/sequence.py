@@ -41,8 +41,15 @@ class TokenSequence:
         prompt, suffix = self._task.prompt, self._task.suffix[:hidden]
         start, self._junction_stored = self._junction_stored, len(prompt) + len(middle) - 1
         tokens = np.concatenate([prompt[-1:], middle, suffix[:-1]])[start - len(prompt) + 1 :]
-        rows, place = every_row(len(tokens)), (start, start + len(tokens), Attention.BLOCK)
-        return Segment(tokens, *place, rows[-len(suffix) :], last_visible=rows)
+        rows = every_row(len(tokens))
+        return Segment(
+            tokens=tokens,
+            start=start,
+            kv_length=start + len(tokens),
+            attention=Attention.BLOCK,
+            outputs=rows[-len(suffix) :],
+            last_visible=rows,
+        )
 
     @property
     def _length(self) -> int:
@@ -90,8 +97,16 @@ class TokenSequence:
         )
         if masks and spec.uniforms is not None:  # a draft is of the likeliest tokens, not the drawn
             spec = replace(spec, candidates=max(spec.candidates, 1))
-        place = self._stored, self._stored + len(tokens), Attention.BLOCK, rows[-len(draws) :]
-        output = yield Segment(tokens, *place, spec, last_visible=last_visible, draft_rows=masks)
+        output = yield Segment(
+            tokens=tokens,
+            start=self._stored,
+            kv_length=self._stored + len(tokens),
+            attention=Attention.BLOCK,
+            outputs=rows[-len(draws) :],
+            sampling=spec,
+            last_visible=last_visible,
+            draft_rows=masks,
+        )
         result = self._picked(output.samples, draws)
         for row in range(len(draft) + 1):
             own, at = result, row

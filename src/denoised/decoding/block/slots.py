@@ -8,7 +8,7 @@ from denoised.decoding.reply import TokenLogprobs
 from denoised.steps.arrays import Flags, Floats, Ints
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Slots:
     """The part of a block that the reply may write."""
 
@@ -19,7 +19,12 @@ class Slots:
 
     @classmethod
     def masked(cls, count: int, mask: int) -> "Slots":
-        return cls(mask, np.full(count, mask, np.int32), np.ones(count, np.bool_), [None] * count)
+        return cls(
+            mask=mask,
+            tokens=np.full(count, mask, np.int32),
+            original=np.ones(count, np.bool_),
+            logprobs=[None] * count,
+        )
 
     @property
     def masks(self) -> Flags:

@@ -114,9 +114,18 @@ class SpeculativeDecoder(TokenSequence):
         written = np.array(self.reply.tokens if task.penalties.follow_the_reply else [], np.int32)
         slots = len(self.reply.tokens) + every_row(length)
         spec = SampleSpec(adjustment=adjustment(task, written, slots, banned=()))
-        place, rows = (start, start + len(tokens), Attention.BLOCK), every_row(len(tokens))
         result = finite(
-            (yield Segment(tokens, *place, rows[1:], spec, draft_rows=len(tokens))).samples
+            (
+                yield Segment(
+                    tokens=tokens,
+                    start=start,
+                    kv_length=start + len(tokens),
+                    attention=Attention.BLOCK,
+                    outputs=every_row(len(tokens))[1:],
+                    sampling=spec,
+                    draft_rows=len(tokens),
+                )
+            ).samples
         )
         self._shown = Draft(result.best.tolist(), result.probability.tolist(), [False] * length)
         if given is None:

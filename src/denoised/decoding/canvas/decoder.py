@@ -18,7 +18,7 @@ from denoised.steps.segment import Attention, Output, Segment
 _SHORTEST_CANVAS = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CanvasParams:
     canvas_length: int = 256
     canvas_steps: int = 48
@@ -77,7 +77,13 @@ class CanvasDecoder:
 
     def _segment(self, canvas: Ints, outputs: Ints) -> Segment:
         start = self._prefilled
-        return Segment(canvas, start, start + len(canvas), Attention.CANVAS, outputs)
+        return Segment(
+            tokens=canvas,
+            start=start,
+            kv_length=start + len(canvas),
+            attention=Attention.CANVAS,
+            outputs=outputs,
+        )
 
     def _denoise(self, pinned: list[int]) -> Generator[Segment, Output, None]:
         params, count = self._params, self._task.top_logprobs

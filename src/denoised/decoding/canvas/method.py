@@ -76,12 +76,26 @@ class CanvasMethod(CanvasParams, Method):
     def largest_step(self, tokens: int, step_rows: int) -> Segment:
         every = every_row(min(tokens, step_rows))
         zeros, start = np.zeros_like(every), tokens - len(every)
-        return Segment(zeros, start, tokens, Attention.CANVAS, every, conditioned=True)
+        return Segment(
+            tokens=zeros,
+            start=start,
+            kv_length=tokens,
+            attention=Attention.CANVAS,
+            outputs=every,
+            conditioned=True,
+        )
 
     def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
         start = len(text) - outputs
         rows, spec = every_row(outputs), SampleSpec(soft_embeddings=self.soft_embeddings)
-        canvas = Segment(text[start:], start, len(text), Attention.CANVAS, rows, spec)
+        canvas = Segment(
+            tokens=text[start:],
+            start=start,
+            kv_length=len(text),
+            attention=Attention.CANVAS,
+            outputs=rows,
+            sampling=spec,
+        )
         return [
             *prefill(text[:start], 0, len(text)),
             canvas,

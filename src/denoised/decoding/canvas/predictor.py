@@ -27,5 +27,11 @@ class CanvasPredictor(Predictor):
         rng = np.random.default_rng([zlib.crc32(prompt.tobytes()), self.task.seed])
         canvas = cloze.padded(end, rng.integers(0, traits.vocabulary_size, end, np.int32))[start:]
         self._written = max(self._written, end)
-        step = Segment(canvas, start, end, Attention.CANVAS, cloze.blanks - start)
+        step = Segment(
+            tokens=canvas,
+            start=start,
+            kv_length=end,
+            attention=Attention.CANVAS,
+            outputs=cloze.blanks - start,
+        )
         return [*prefill(prompt, known, self.task.prefill_rows), step]

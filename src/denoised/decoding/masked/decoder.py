@@ -58,7 +58,13 @@ class MaskedDecoder:
         sequence = np.concatenate([prompt, middle, suffix])
         start = len(prompt) - shift if self._caching else 0
         outputs = len(prompt) + len(middle) - shift - start + every_row(len(suffix[:hidden]))
-        return Segment(sequence[start:], start, len(sequence), Attention.BIDIRECTIONAL, outputs)
+        return Segment(
+            tokens=sequence[start:],
+            start=start,
+            kv_length=len(sequence),
+            attention=Attention.BIDIRECTIONAL,
+            outputs=outputs,
+        )
 
     def _fill(self, block: Block) -> Generator[Segment, Output, None]:
         params, slots, stale, refresh = self._params, self._slots, None, False
@@ -104,7 +110,13 @@ class MaskedDecoder:
             fed = range(kv_length)
         outputs = readers[readers < fed.stop] - fed.start
         tokens = self._sequence[fed.start : fed.stop].copy()
-        return Segment(tokens, fed.start, kv_length, Attention.BIDIRECTIONAL, outputs)
+        return Segment(
+            tokens=tokens,
+            start=fed.start,
+            kv_length=kv_length,
+            attention=Attention.BIDIRECTIONAL,
+            outputs=outputs,
+        )
 
     def _predict(self, segment: Segment) -> Generator[Segment, Output, Output]:
         if not (scale := np.float32(self._params.guidance_scale)):

@@ -75,13 +75,27 @@ class MaskedMethod(MaskedParams, Method):
 
     def largest_step(self, tokens: int, step_rows: int) -> Segment:
         every = every_row(tokens)
-        return Segment(np.zeros_like(every), 0, tokens, Attention.BIDIRECTIONAL, every)
+        return Segment(
+            tokens=np.zeros_like(every),
+            start=0,
+            kv_length=tokens,
+            attention=Attention.BIDIRECTIONAL,
+            outputs=every,
+        )
 
     def check_steps(self, text: Ints, outputs: int, mask_token: int) -> list[Segment]:
         masked, start = text.copy(), len(text) - outputs
         masked[start + 1 :: 4] = mask_token
         last = start + every_row(outputs)
-        return [Segment(masked, 0, len(text), Attention.BIDIRECTIONAL, last)] * 2
+        return [
+            Segment(
+                tokens=masked,
+                start=0,
+                kv_length=len(text),
+                attention=Attention.BIDIRECTIONAL,
+                outputs=last,
+            )
+        ] * 2
 
     def decoder(self, task: Task, setup: Setup) -> Decoder:
         rng = np.random.default_rng(task.seed)

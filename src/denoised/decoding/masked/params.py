@@ -6,7 +6,7 @@ from typing import Literal
 Ranking = Literal["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MaskedParams:
     temperature: float = 0.0
     top_p: float = 1.0

@@ -11,4 +11,12 @@ class MaskedPredictor(Predictor):
         traits = self.task.traits
         tokens = cloze.padded(len(cloze.tokens) + TAIL, traits.mask_token)
         outputs = cloze.blanks - traits.shifted
-        return [Segment(tokens, 0, len(tokens), Attention.BIDIRECTIONAL, outputs)]
+        return [
+            Segment(
+                tokens=tokens,
+                start=0,
+                kv_length=len(tokens),
+                attention=Attention.BIDIRECTIONAL,
+                outputs=outputs,
+            )
+        ]

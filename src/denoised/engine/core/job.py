@@ -72,9 +72,13 @@ class Job:
         reply = self._decoder.reply
         stats = replace(self._stats, blocks=reply.blocks, retries=reply.retries)
         news = partial(
-            Progress, self.start.job, stats, reply.take_new(), scores=reply.take_scores()
+            Progress,
+            job=self.start.job,
+            stats=stats,
+            tokens=reply.take_new(),
+            scores=reply.take_scores(),
         )
         if not following:
-            return news(reply.finish, end=reply.end)
+            return news(finish=reply.finish, end=reply.end)
         self.segment = following
         return news(draft=self._decoder.draft() if with_draft else None)

@@ -98,7 +98,16 @@ def _start(
 ) -> tuple[Load, ContextPool]:
     footprint, before = backend.footprint(longest), backend.placement.readings()
     layers = backend.placement.gpu_layers
-    send(Planned(backend.name, footprint, before, layers, backend.threads, backend.kernels))
+    send(
+        Planned(
+            backend=backend.name,
+            footprint=footprint,
+            gpus=before,
+            gpu_layers=layers,
+            threads=backend.threads,
+            kernels=backend.kernels,
+        )
+    )
     load: Load = pipe.recv()
     with ThreadPoolExecutor(1) as beside:  # loading the weights mostly waits for the disk
         indexed = beside.submit(load.decoders.load) if load.decoders else None

@@ -14,7 +14,7 @@ from denoised.telemetry.reports.readings import Json, Readings, sized
 from denoised.telemetry.trace import Moment
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServerFacts:
     """What reports say of the loaded model."""
 
@@ -66,8 +66,15 @@ class MemoryAccounting:
 
     def moment(self) -> Moment:
         gate, now = self.gate, self.now()
-        counts = len(gate.running), len(gate.waiting), self.reserved, self.waiting_bytes
-        return Moment(time.monotonic(), *counts, now.host.free, now.gpu.free)
+        return Moment(
+            at=time.monotonic(),
+            running=len(gate.running),
+            waiting=len(gate.waiting),
+            reserved=self.reserved,
+            waiting_bytes=self.waiting_bytes,
+            host_free=now.host.free,
+            gpu_free=now.gpu.free,
+        )
 
     def costs(self) -> Json:
         budget, tokens = self.budget, self.budget.pool_tokens

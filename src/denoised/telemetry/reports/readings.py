@@ -15,7 +15,7 @@ def sized(name: str, size: int, suffix: str = "") -> Json:
     return {f"{name}_bytes{suffix}": size, f"{name}_mib{suffix}": size / MIB}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Readings:
     host: Reading
     gpu: Reading  # zero without one
@@ -30,9 +30,15 @@ class Readings:
         names = [name for name in primary if name != HOST]
         own = [found[name] for name in names]
         source = own[0].source if own else "no_gpu_in_use"
-        gpu = Reading(sum(r.total for r in own), sum(r.free for r in own), source=source)
+        gpu = Reading(total=sum(r.total for r in own), free=sum(r.free for r in own), source=source)
         description = " + ".join(monitor.gpus[name].description for name in names)
-        return cls(found.get(HOST) or monitor.host(), gpu, description, len(monitor.gpus), policy)
+        return cls(
+            host=found.get(HOST) or monitor.host(),
+            gpu=gpu,
+            gpu_name=description,
+            gpu_count=len(monitor.gpus),
+            policy=policy,
+        )
 
     def os_memory(self) -> Json:
         host = self.host
