@@ -13,7 +13,7 @@ from denoised.decoding.predictor import Predictor
 from denoised.decoding.reply import Draft, Reply
 from denoised.errors import InvalidRequest
 from denoised.steps.arrays import Ints
-from denoised.steps.segment import Attention, Output, Segment
+from denoised.steps.segment import Attention, Output, Segment, SegmentKind
 from denoised.steps.stats import StepCost
 
 if TYPE_CHECKING:
@@ -187,6 +187,7 @@ def prefill(tokens: Ints, start: int, rows: int, causal_block: int = 1) -> Itera
             kv_length=end,
             attention=Attention.CAUSAL,
             outputs=chunk[:0],
+            kind=SegmentKind.PREFILL,
             causal_block=causal_block,
         )
         start = end

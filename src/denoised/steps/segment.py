@@ -19,6 +19,19 @@ class Attention(Enum):
     BLOCK = auto()  # a row sees the prefix, and the rows up to its `last_visible`
 
 
+class SegmentKind(Enum):
+    PREFILL = auto()  # stores the K/V of tokens that are final, and needs no logits
+    DECODE = auto()  # predicts tokens
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """Rows that enter the first layer as they are, in place of some tokens' embeddings."""
+
+    first_row: int  # an index into the segment's tokens
+    values: Floats  # one row of the model's width for each token
+
+
 @dataclass(frozen=True, kw_only=True)
 class Segment:
     """One sequence's work in a step. Its K/V replaces what the context held at these positions."""
@@ -28,7 +41,9 @@ class Segment:
     kv_length: int
     attention: Attention
     outputs: Ints  # indices into `tokens` of the rows that need logits
+    kind: SegmentKind = SegmentKind.DECODE
     sampling: SampleSpec | None = None  # of those rows; None leaves only their logits to read
+    embeddings: tuple[Embeddings, ...] = ()
     conditioned: bool = False  # add the soft embeddings that the last step kept
     causal_block: int = 1  # with causal attention, rows see each other in blocks of this many
     last_visible: Ints | None = None  # for each row, an index into `tokens`; None is the last
@@ -59,7 +74,7 @@ class Segment:
 
     @property
     def is_prefill(self) -> bool:
-        return not len(self.outputs)
+        return self.kind is SegmentKind.PREFILL
 
 
 @dataclass(frozen=True)
