@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.chat.effort import WINDOW
+from denoised.chat.effort import CHUNK_LENGTH
 from denoised.chat.template import ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
 from denoised.errors import InvalidRequest, StartupError
@@ -27,7 +27,9 @@ def test_a_users_text_never_makes_a_marker_even_across_two_strings(tokenizer, fi
 
 
 @pytest.mark.parametrize("marker", ["<|im_start|>", "<|call>"])
-@pytest.mark.parametrize("before", [WINDOW - 13, WINDOW - 5, WINDOW - 1, WINDOW])
+@pytest.mark.parametrize(
+    "before", [CHUNK_LENGTH - 13, CHUNK_LENGTH - 5, CHUNK_LENGTH - 1, CHUNK_LENGTH]
+)
 def test_a_marker_is_found_where_the_work_is_cut(tokenizer, marker, before):
     text, token = "a" * before + marker + "b" * 20, tokenizer.markers.tokens[marker]
     assert tokenizer.encode(text).count(token) == 1

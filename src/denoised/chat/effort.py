@@ -8,7 +8,7 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 # A call into C holds the GIL until it returns, so none is given more characters than this.
-WINDOW = 16 << 10
+CHUNK_LENGTH = 16 << 10
 
 
 class Stopped(BaseException):
@@ -51,9 +51,9 @@ def checkpoint() -> None:
         allowance.check()
 
 
-def windows(*texts: str) -> Iterator[str]:
-    """Yields the texts in short pieces, with a checkpoint before each."""
+def text_chunks(*texts: str) -> Iterator[str]:
+    """Yields the texts in short chunks, with a checkpoint before each."""
     for text in texts:
-        for start in range(0, len(text), WINDOW):
+        for start in range(0, len(text), CHUNK_LENGTH):
             checkpoint()
-            yield text[start : start + WINDOW]
+            yield text[start : start + CHUNK_LENGTH]

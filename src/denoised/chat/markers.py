@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from denoised.chat.effort import WINDOW, checkpoint, windows
+from denoised.chat.effort import CHUNK_LENGTH, checkpoint, text_chunks
 
 _FIRST_SURROGATE = 0xD800
 
@@ -40,7 +40,7 @@ class Markers:
 
     def split(self, *texts: str) -> Iterator[str | int]:
         """Yields short pieces of the texts, still escaped, and the markers' ids between them."""
-        for plain, marker in self._scan(windows(*texts)):
+        for plain, marker in self._scan(text_chunks(*texts)):
             yield plain
             if marker:
                 yield self.tokens[marker]
@@ -59,7 +59,7 @@ class Markers:
         text = ""
         for piece in chain(pieces, [None]):
             text += piece or ""
-            if piece is not None and len(text) < WINDOW:
+            if piece is not None and len(text) < CHUNK_LENGTH:
                 continue
             # A marker that starts after this may go on in the next piece.
             start, sure = 0, len(text) - (0 if piece is None else self._longest)
@@ -77,15 +77,17 @@ class Markers:
         end = _trimmed_length(text)
         tail = range(max(end - self._longest, 0), end)
         unfinished = [at for at in tail if text[at:end] in self._prefixes]
-        if not unfinished and not any(marker for _, marker in self._scan(windows(text))):
+        if not unfinished and not any(marker for _, marker in self._scan(text_chunks(text))):
             return text  # and not a copy
         pieces = []
-        for start in range(0, len(text), WINDOW):
+        for start in range(0, len(text), CHUNK_LENGTH):
             checkpoint()
-            window = text[start : start + WINDOW + self._longest]
-            pieces.append(self._starts.sub(lambda match: self._escape[match[0]], window)[:WINDOW])
+            chunk = text[start : start + CHUNK_LENGTH + self._longest]
+            pieces.append(
+                self._starts.sub(lambda match: self._escape[match[0]], chunk)[:CHUNK_LENGTH]
+            )
         for at in unfinished:
-            index, offset = divmod(at, WINDOW)
+            index, offset = divmod(at, CHUNK_LENGTH)
             piece = pieces[index]
             pieces[index] = piece[:offset] + self._escape[text[at]] + piece[offset + 1 :]
         return "".join(pieces)
@@ -93,8 +95,8 @@ class Markers:
 
 def _trimmed_length(text: str) -> int:
     """The length of `text.rstrip()`, which would be a copy."""
-    for start in reversed(range(0, len(text), WINDOW)):
-        if kept := text[start : start + WINDOW].rstrip():
+    for start in reversed(range(0, len(text), CHUNK_LENGTH)):
+        if kept := text[start : start + CHUNK_LENGTH].rstrip():
             return start + len(kept)
     return 0
 

@@ -14,7 +14,7 @@ from denoised.api.dialects.responses.body import ResponsesBody
 from denoised.api.http.bodies import Items, RequestModel, within
 from denoised.api.http.replies import Joined, Mapped
 from denoised.api.known_fields import check_fields
-from denoised.chat.effort import windows
+from denoised.chat.effort import text_chunks
 from denoised.serving.model import Model
 from denoised.settings import Settings
 
@@ -65,7 +65,7 @@ class ApplyTemplateBody(ChatPromptBody):
 
     def answer(self, model: Model, settings: Settings) -> Answer:
         parts = model.render(self.to_chat())
-        prompt = Joined(map(model.tokenizer.markers.unescape, windows(*parts)))
+        prompt = Joined(map(model.tokenizer.markers.unescape, text_chunks(*parts)))
         return {"prompt": prompt}, sum(map(sys.getsizeof, parts))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
-from denoised.chat.effort import WINDOW
+from denoised.chat.effort import CHUNK_LENGTH
 
 _PAIR = rb"\\u[dD][89abAB]..\\u[dD][c-fC-F].."
 # Up to 128 KiB, and never ending inside an escape or a surrogate pair.
@@ -74,7 +74,7 @@ def _width(stretch: bytes) -> int:
 def _check_utf8(raw: bytes) -> None:
     start = 0
     while start < len(raw):
-        end = start + WINDOW
+        end = start + CHUNK_LENGTH
         try:
             start += codecs.utf_8_decode(raw[start:end], "strict", end >= len(raw))[1]
         except UnicodeDecodeError as error:

@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from denoised.chat.effort import WINDOW, windows
+from denoised.chat.effort import CHUNK_LENGTH, text_chunks
 from denoised.errors import RequestError, as_request_error
 
 _PLAIN = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -53,7 +53,7 @@ async def paced(pieces: Iterable[str]) -> AsyncIterator[bytes]:
     gathered = bytearray()
     for piece in pieces:
         gathered += piece.encode()
-        if len(gathered) >= WINDOW:
+        if len(gathered) >= CHUNK_LENGTH:
             yield bytes(gathered)
             gathered.clear()
             await asyncio.sleep(0)
@@ -68,8 +68,8 @@ def json_pieces(value: Any, encoder: json.JSONEncoder) -> Iterator[str]:
     elif isinstance(value, str | Joined):
         parts = [value] if isinstance(value, str) else value.parts
         yield '"'
-        for window in chain.from_iterable(map(windows, parts)):
-            yield encoder.encode(window)[1:-1]
+        for chunk in chain.from_iterable(map(text_chunks, parts)):
+            yield encoder.encode(chunk)[1:-1]
         yield '"'
     elif isinstance(value, dict):
         for index, (key, item) in enumerate(value.items()):
@@ -98,7 +98,7 @@ def _items(array: list[Any] | Mapped, encoder: json.JSONEncoder) -> Iterator[str
 
 
 def _is_small(value: Any) -> bool:
-    room, values = WINDOW, [value]
+    room, values = CHUNK_LENGTH, [value]
     for each in values:
         if isinstance(each, str):
             room -= len(each)
