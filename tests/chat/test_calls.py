@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from denoised.chat.calls import ToolCall, read_gemma_call, read_json_call
-from denoised.chat.parser import ParseOptions, ReplyParser, Text, Thought
+from denoised.chat.parser import ParseOptions, ReplyParser
+from denoised.chat.pieces import Text, Thought
 from denoised.chat.syntax import GEMMA, syntax_of
 from denoised.chat.tagged import Signature, signature_of
 from denoised.chat.tokenizer import Tokenizer

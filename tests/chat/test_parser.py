@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.chat.parser import ParseOptions, ReplyParser, Text, Thought
+from denoised.chat.parser import ParseOptions, ReplyParser
+from denoised.chat.pieces import Text, Thought
 from denoised.chat.scanner import Scanner
 from denoised.chat.syntax import GEMMA, Syntax
 from denoised.chat.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ from denoised.api.app import DIALECTS
 from denoised.api.dialects.dialect import Dialect, Frame, Writer, text_in
 from denoised.api.dialects.fields import GenerationBody
 from denoised.api.openapi import shape
-from denoised.chat.parser import Text
+from denoised.chat.pieces import Text
 from denoised.cli.main import main
 from denoised.serving.events import Part
 from harness.server import Server

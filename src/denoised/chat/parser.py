@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from denoised.chat.calls import ToolCall, read_json_call
+from denoised.chat.pieces import Piece, Text, Thought, add_piece
 from denoised.chat.scanner import Scanner, scan
 from denoised.chat.syntax import THINK_TAGS, CallForm, Channel, Syntax
 from denoised.chat.tagged import Signature, read_tagged_call
@@ -16,29 +17,6 @@ from denoised.steps.arrays import Ints
 # Inside the parser a marker's token is one of these characters, which decoded text cannot hold.
 _FIRST_SIGN = 0xDC00
 _PROMPT_TAIL = 16  # enough to see whether the template has opened a thought
-
-
-@dataclass(frozen=True, slots=True)
-class Text:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Thought:
-    text: str
-
-
-Piece = Text | Thought | ToolCall
-
-
-def add_piece(pieces: list[Piece], piece: Piece) -> None:
-    """Text joins the last piece, if that is of its kind."""
-    if isinstance(piece, ToolCall):
-        pieces.append(piece)
-    elif pieces and isinstance(last := pieces[-1], type(piece)):
-        pieces[-1] = type(piece)(last.text + piece.text)
-    elif piece.text:
-        pieces.append(piece)
 
 
 @dataclass(frozen=True, kw_only=True)

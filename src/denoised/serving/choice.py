@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from denoised.chat.calls import ToolCall
-from denoised.chat.parser import Piece, Text, add_piece
+from denoised.chat.pieces import Piece, Text, add_piece
 from denoised.decoding.reply import FinishReason, OptionScores, TokenLogprobs
 from denoised.engine.messages import Progress
 from denoised.errors import GenerationFailed

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from denoised.chat.calls import ToolCall
-from denoised.chat.parser import Piece
+from denoised.chat.pieces import Piece
 from denoised.decoding.reply import OptionScores, TokenLogprobs
 
 _PAIR = struct.Struct("=id")  # a token, and its log-probability

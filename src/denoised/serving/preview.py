@@ -4,7 +4,8 @@ import copy
 from collections.abc import Callable
 
 from denoised.chat.calls import ToolCall
-from denoised.chat.parser import Piece, ReplyParser, Text
+from denoised.chat.parser import ReplyParser
+from denoised.chat.pieces import Piece, Text
 from denoised.decoding.reply import Draft
 from denoised.serving.events import PreviewUpdate, Snapshot, Span
 

@@ -28,7 +28,7 @@ from denoised.api.dialects.messages import (
 )
 from denoised.api.http.bodies import Items
 from denoised.chat.calls import ToolCall
-from denoised.chat.parser import Text, Thought
+from denoised.chat.pieces import Text, Thought
 from denoised.chat.prompts import Chat
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Event, Part

@@ -12,7 +12,7 @@ from denoised.api.dialects.dialect import Json, logprobs_in, prompt_logprobs, sp
 from denoised.api.dialects.fields import ChoicesBody, TopCount
 from denoised.api.http.bodies import is_tokens
 from denoised.api.http.replies import Mapped
-from denoised.chat.parser import Text
+from denoised.chat.pieces import Text
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Logprob, Part
 from denoised.serving.request import Prompt, Request

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from denoised.api.dialects.fields import RequestBody
 from denoised.api.errors import error_body
 from denoised.api.http.replies import Mapped, json_pieces
-from denoised.chat.parser import Text, Thought
+from denoised.chat.pieces import Text, Thought
 from denoised.errors import RequestError
 from denoised.serving.events import Event, Logprob, Part, Scored
 from denoised.serving.request import Request

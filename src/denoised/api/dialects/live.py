@@ -7,7 +7,7 @@ from dataclasses import asdict
 from denoised.api.dialects.choices import ChoicesWriter
 from denoised.api.dialects.dialect import Frame, Json, Writer, text_in
 from denoised.chat.calls import ToolCall
-from denoised.chat.parser import Text, Thought
+from denoised.chat.pieces import Text, Thought
 from denoised.errors import RequestError
 from denoised.serving.events import Event, Finish, Part, PreviewUpdate, Snapshot, Span, Usage
 

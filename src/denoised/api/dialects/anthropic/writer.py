@@ -8,7 +8,7 @@ from denoised.api.dialects.anthropic.body import MessagesBody
 from denoised.api.dialects.dialect import Frame, Json, Writer, text_in
 from denoised.api.errors import error_body, status_and_type
 from denoised.chat.calls import ToolCall
-from denoised.chat.parser import Piece, Text, Thought
+from denoised.chat.pieces import Piece, Text, Thought
 from denoised.errors import ContextLengthExceeded, RequestError
 from denoised.serving.events import Event, Finish, Part, PromptRead, Usage
 from denoised.serving.request import Request

@@ -10,7 +10,7 @@ from denoised.api.dialects.dialect import Frame, Json, Writer, logprob_entries
 from denoised.api.dialects.responses.body import ResponsesBody
 from denoised.api.errors import error_body
 from denoised.chat.calls import ToolCall
-from denoised.chat.parser import Text, Thought
+from denoised.chat.pieces import Text, Thought
 from denoised.errors import QueueFull, RequestError
 from denoised.serving.events import Event, Finish, Logprob, Part, Usage
 from denoised.serving.request import Request
