@@ -1,11 +1,9 @@
-"""Starts one engine process, and exchanges messages with it from asyncio."""
+"""Exchanges messages with one engine process from asyncio."""
 
 import asyncio
-import multiprocessing
 import os
 import queue
 import signal
-import socket
 import threading
 import time
 from collections import deque
@@ -15,37 +13,28 @@ from contextlib import suppress
 import psutil
 import structlog
 
-from denoised.engine.core import process
+from denoised.engine.client.launch import launch
 from denoised.engine.messages import FromEngine, Logged, ToEngine
 from denoised.errors import EngineLost
-from denoised.host import system
 from denoised.runtime.backend import Backend
 
 log = structlog.get_logger()
 
-_ONE_MESSAGE_SECONDS = 0.5
+_ONE_MESSAGE_SECONDS = 0.5  # lines of stderr that come this close together are one message
 
 
 class Child:
     """The engine's process. Threads read and write its pipe, which blocks during a step."""
 
     def __init__(self, plan: Callable[[], Backend], longest: int) -> None:
-        # Without this, glibc would keep freed contexts of up to 32 MiB, which we count as released.
-        os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
-        spawning = multiprocessing.get_context("spawn")
-        self._pipe, theirs = spawning.Pipe()
-        self._stderr, their_stderr = socket.socketpair()
-        self._process = spawning.Process(
-            target=process.main, args=(theirs, their_stderr, plan, longest), name="denoised-engine"
-        )
-        with system.signals_held():
-            self._process.start()
-        theirs.close()
-        their_stderr.close()
-        self.pid = self._process.pid
+        launched = launch()
+        self._process = launched.process
+        self._pipe = launched.pipe
+        self._stderr = launched.stderr
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[FromEngine | EngineLost] = asyncio.Queue()
-        self._outbox: queue.SimpleQueue[ToEngine | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()  # None ends the writer
+        self._outbox.put((plan, longest))
         self._ended = asyncio.Event()
         self._last_lines: deque[tuple[float, str]] = deque(maxlen=4)
         self._relay = threading.Thread(target=self._relay_stderr, daemon=True)
@@ -63,36 +52,44 @@ class Child:
         return message
 
     def progress(self) -> tuple[int, int] | None:
-        """Figures that move while it loads. CPU time is not one, as a hung driver may spin."""
+        """Returns the engine's resident and read bytes, which change as long as it loads.
+
+        CPU time would not show progress, as a hung driver may spin.
+        """
         try:
-            engine = psutil.Process(self.pid)
-            counters = getattr(engine, "io_counters", None)  # macOS and some kernels have none
-            return engine.memory_info().rss, counters().read_bytes if counters else 0
+            engine = psutil.Process(self._process.pid)
+            resident = engine.memory_info().rss
+            if not hasattr(engine, "io_counters"):  # macOS and some kernels have none
+                return resident, 0
+            return resident, engine.io_counters().read_bytes
         except psutil.Error:
             return None
 
     async def stop(self) -> None:
-        self._process.kill()  # it holds nothing that must be saved
+        self._process.kill()  # the engine holds nothing that must be saved
         await self._ended.wait()
 
     def _read(self) -> None:
         with suppress(RuntimeError):  # the event loop has closed
-            with suppress(EOFError, OSError):
-                while True:
-                    message = self._pipe.recv()
-                    if isinstance(message, Logged):
-                        getattr(log, message.level)(message.text)
-                    else:
-                        self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
+            self._read_until_closed()
             self._process.join()
             self._outbox.put(None)
             lost = EngineLost(f"the engine {self._exit_reason()}")
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, lost)
             self._loop.call_soon_threadsafe(self._ended.set)
 
+    def _read_until_closed(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                message = self._pipe.recv()
+                if isinstance(message, Logged):
+                    getattr(log, message.level)(message.text)
+                else:
+                    self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
+
     def _write(self) -> None:
-        while (message := self._outbox.get()) is not None:
-            with suppress(OSError):  # the reader reports the end
+        for message in iter(self._outbox.get, None):
+            with suppress(OSError):  # the reading thread reports that the engine has ended
                 self._pipe.send(message)
         self._pipe.close()
 
@@ -100,8 +97,9 @@ class Child:
         with self._stderr, self._stderr.makefile(errors="replace") as lines:
             for line in lines:
                 self._last_lines.append((time.monotonic(), " ".join(line.split())))
+                # Not sys.stderr: if nobody reads it, we would block while holding its lock.
                 with suppress(OSError):
-                    os.write(2, line.encode())  # a stuck reader must not hold sys.stderr's lock
+                    os.write(2, line.encode())
 
     def _exit_reason(self) -> str:
         code = self._process.exitcode or 0
@@ -111,7 +109,15 @@ class Child:
         if code != -signal.SIGABRT:
             return ended
         # ggml and the C++ runtime say why they abort, and only on stderr.
+        message = self._last_message()
+        return f"{ended} ({message})" if message else ended
+
+    def _last_message(self) -> str:
+        """Joins the last lines of the engine's stderr, without repeats."""
         self._relay.join(timeout=1)
         lines = list(self._last_lines)
-        recent = [line for at, line in lines if lines[-1][0] - at < _ONE_MESSAGE_SECONDS]
-        return f"{ended} ({' '.join(dict.fromkeys(recent))})" if recent else ended
+        if not lines:
+            return ""
+        last_time, _ = lines[-1]
+        recent = [line for written, line in lines if last_time - written < _ONE_MESSAGE_SECONDS]
+        return " ".join(dict.fromkeys(recent))
