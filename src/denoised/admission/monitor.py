@@ -21,13 +21,14 @@ _FIRST_READING_SECONDS = 2.0
 
 def read_host(mapped: int = 0, root: Path = cgroups.ROOT) -> Reading:
     """Reads host memory. `mapped` weights count as used, though the OS calls them reclaimable."""
-    system = psutil.virtual_memory()
-    total, free = system.total, system.available - mapped
+    host = psutil.virtual_memory()
+    total = host.total
+    free = host.available
     for group in cgroups.memory_limits(root):
-        total, free = min(total, group.limit), min(free, group.limit - group.used - mapped)
-    return Reading(
-        total=total, free=max(free, 0), source="cgroup" if total < system.total else "psutil"
-    )
+        total = min(total, group.limit)
+        free = min(free, group.limit - group.used)
+    source = "cgroup" if total < host.total else "psutil"
+    return Reading(total=total, free=max(free - mapped, 0), source=source)
 
 
 def _read_nvml(pci_id: str) -> Reading:
@@ -41,6 +42,8 @@ def _read_drm(pci_id: str, root: Path) -> Reading:
 
 
 class _Probe:
+    """Reads one source again and again, in a thread."""
+
     def __init__(self, read: Callable[[], Reading], stopped: threading.Event) -> None:
         self.latest: Reading | None = None
         self.tried = threading.Event()
@@ -48,7 +51,9 @@ class _Probe:
 
     def fresh(self) -> Reading | None:
         latest = self.latest
-        return latest if latest and time.monotonic() - latest.taken_at < STALE_SECONDS else None
+        if latest and time.monotonic() - latest.taken_at < STALE_SECONDS:
+            return latest
+        return None
 
     def _repeat(self, read: Callable[[], Reading], stopped: threading.Event) -> None:
         while not stopped.is_set():
@@ -63,7 +68,7 @@ class _Probe:
 
 class Monitor:
     def __init__(self, root: Path = cgroups.ROOT) -> None:
-        self.mapped = 0
+        self.mapped = 0  # bytes of weights that are mapped from the model's file
         self.cache_bytes = 0  # of the prompt cache
         self.gpus: dict[str, GpuReading] = {}
         self._root = root
@@ -80,27 +85,33 @@ class Monitor:
                 total=gpu.total, free=gpu.free, taken_at=time.monotonic(), source="ggml"
             )
             if gpu.name not in self._probes and gpu.pci_id:
-                reads = partial(_read_nvml, gpu.pci_id), partial(_read_drm, gpu.pci_id, self._root)
-                self._probes[gpu.name] = [_Probe(read, self._stopped) for read in reads]
+                self._probes[gpu.name] = [
+                    _Probe(partial(_read_nvml, gpu.pci_id), self._stopped),
+                    _Probe(partial(_read_drm, gpu.pci_id, self._root), self._stopped),
+                ]
 
     async def settle(self) -> None:
         """Waits a short while for each probe's first answer."""
         deadline = time.monotonic() + _FIRST_READING_SECONDS
         for probes in self._probes.values():
-            while not all(p.tried.is_set() for p in probes) and time.monotonic() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
+            for probe in probes:
+                if not probe.tried.is_set():
+                    await asyncio.to_thread(probe.tried.wait, deadline - time.monotonic())
 
     def readings(self) -> dict[str, Reading]:
         """Returns the latest readings. A device with none is limited by our accounting alone."""
         found = dict(self._from_engine)
         for name, probes in self._probes.items():
-            fresh = (reading for probe in probes if (reading := probe.fresh()))
-            if reading := next((each for each in fresh if self._describes(name, each)), None):
-                found[name] = reading
+            for probe in probes:
+                reading = probe.fresh()
+                if reading and self._describes(name, reading):
+                    found[name] = reading
+                    break
         return found
 
     def host(self) -> Reading:
-        return self._probes[HOST][0].latest or Reading(total=psutil.virtual_memory().total, free=0)
+        (probe,) = self._probes[HOST]
+        return probe.latest or Reading(total=psutil.virtual_memory().total, free=0)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -109,5 +120,7 @@ class Monitor:
         return replace(read_host(self.mapped, self._root), reclaimable=self.cache_bytes)
 
     def _describes(self, name: str, reading: Reading) -> bool:
-        # A MIG slice has the PCI id of its whole card.
-        return name == HOST or abs(reading.total - self.gpus[name].total) < 0.1 * reading.total
+        """Whether a reading is of this device. A MIG slice has the PCI id of its whole card."""
+        if name == HOST:
+            return True
+        return abs(reading.total - self.gpus[name].total) < 0.1 * reading.total

@@ -11,7 +11,7 @@ from denoised.host import system
 
 Child = subprocess.Popen[bytes]
 
-# A child writes this once it runs, so that neither a slow start nor a failed one is the schema's.
+# A child writes this once it has started, so that a slow or failed start is not blamed on a schema.
 _BEGUN = b"+"
 _START_SECONDS = 60
 
@@ -41,7 +41,7 @@ def say_begun() -> None:
 
 @contextmanager
 def killed_after(child: Child, seconds: float) -> Iterator[threading.Event]:
-    """Yields an event that is set if the time runs out."""
+    """Kills the child if the block outlasts the time. Yields an event that is set if it does."""
     timed_out = threading.Event()
 
     def kill() -> None:

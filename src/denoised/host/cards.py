@@ -8,16 +8,17 @@ import pynvml
 
 from denoised.host.cgroups import ROOT
 
-_LEAST_USEFUL = 4 << 30  # anything smaller is a CPU's integrated graphics
-_HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
+_LEAST_USEFUL_BYTES = 4 << 30  # anything smaller is a CPU's integrated graphics
+_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
 
 
 def drm_memory(pci_id: str, root: Path = ROOT) -> tuple[int, int]:
     """Returns total and used VRAM. Only AMD's driver reports it; others raise OSError."""
     for device in root.glob("sys/class/drm/card*/device"):
         if device.resolve().name == pci_id:
-            total, used = ((device / f"mem_info_vram_{n}").read_text() for n in ("total", "used"))
-            return int(total), int(used)
+            total = int((device / "mem_info_vram_total").read_text())
+            used = int((device / "mem_info_vram_used").read_text())
+            return total, used
     raise FileNotFoundError(f"no DRM card at {pci_id}")
 
 
@@ -29,7 +30,8 @@ def nvml_memory(pci_id: str) -> tuple[int, int]:
 
 
 def hidden_on_purpose() -> bool:
-    return any(os.environ.get(name) in ("", "-1") for name in _HIDING)
+    """Whether the user has hidden all cards with an environment variable."""
+    return any(os.environ.get(name) in ("", "-1") for name in _VISIBILITY_VARIABLES)
 
 
 def nvidia_card() -> str | None:
@@ -43,9 +45,12 @@ def nvidia_card() -> str | None:
 
 def amd_card(root: Path = ROOT) -> str | None:
     """Describes the first AMD card with a device file: in a container, sysfs lists others too."""
-    for size in root.glob("sys/class/drm/renderD*/device/mem_info_vram_total"):
-        ours = (root / "dev/dri" / size.parents[1].name).exists()
-        if ours and (total := int(size.read_text())) >= _LEAST_USEFUL:
+    for size_file in root.glob("sys/class/drm/renderD*/device/mem_info_vram_total"):
+        device_file = root / "dev/dri" / size_file.parents[1].name
+        if not device_file.exists():
+            continue
+        total = int(size_file.read_text())
+        if total >= _LEAST_USEFUL_BYTES:
             return f"an AMD GPU of {total >> 20} MiB"
     return None
 

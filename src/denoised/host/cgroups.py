@@ -8,13 +8,23 @@ from pathlib import Path, PurePosixPath
 
 ROOT = Path("/")
 
-# The limit, the usage, and the prefix of the statistics that include descendants.
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", ""),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
 _PAGE_CACHE = ("active_file", "inactive_file")
-_NO_LIMIT = 1 << 62
+_NO_LIMIT = 1 << 62  # v1 writes a huge number where v2 writes "max"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MemoryFiles:
+    limit: str
+    usage: str
+    prefix: str  # of the statistics that include descendants
+
+
+_MEMORY_FILES = (
+    _MemoryFiles(limit="memory.max", usage="memory.current", prefix=""),
+    _MemoryFiles(limit="memory.limit_in_bytes", usage="memory.usage_in_bytes", prefix="total_"),
+)
+# Both hold a quota and then a period: v2 in one file, and v1 in two.
+_CPU_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
 
 
 @dataclass(frozen=True)
@@ -25,23 +35,28 @@ class MemoryLimit:
 
 def memory_limits(root: Path = ROOT) -> Iterator[MemoryLimit]:
     for folder in _folders(root, "memory"):
-        for limit_file, usage_file, prefix in _MEMORY_FILES:
+        for files in _MEMORY_FILES:
             with suppress(OSError, ValueError):  # absent, or "max"
-                limit = int((folder / limit_file).read_text())
+                limit = int((folder / files.limit).read_text())
                 if limit < _NO_LIMIT:
-                    statistics = _statistics(folder)
-                    cache = sum(statistics.get(prefix + name, 0) for name in _PAGE_CACHE)
-                    yield MemoryLimit(limit, int((folder / usage_file).read_text()) - cache)
+                    yield MemoryLimit(limit=limit, used=_used_memory(folder, files))
 
 
 def cpu_quotas(root: Path = ROOT) -> Iterator[int]:
     """Yields each CPU quota, in whole cores."""
     for folder in _folders(root, "cpu"):
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with suppress(OSError, ValueError):
-                quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+        for names in _CPU_FILES:
+            with suppress(OSError, ValueError):  # absent, or "max"
+                text = " ".join((folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
                 if quota > 0:
                     yield max(math.floor(quota / period), 1)
+
+
+def _used_memory(folder: Path, files: _MemoryFiles) -> int:
+    statistics = _statistics(folder)
+    page_cache = sum(statistics.get(files.prefix + name, 0) for name in _PAGE_CACHE)
+    return int((folder / files.usage).read_text()) - page_cache
 
 
 def _statistics(folder: Path) -> dict[str, int]:
@@ -62,7 +77,13 @@ def _folders(root: Path, controller: str) -> Iterator[Path]:
         return
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            own = PurePosixPath(path.lstrip("/"))
-            for mount in (controller,) if controllers else ("", "unified"):
-                yield from (root / "sys/fs/cgroup" / mount / each for each in (own, *own.parents))
+        if not controllers:  # v2, which a hybrid host mounts at "unified"
+            mounts = ["", "unified"]
+        elif controller in controllers.split(","):
+            mounts = [controller]
+        else:
+            continue
+        own = PurePosixPath(path.lstrip("/"))
+        for mount in mounts:
+            for group in (own, *own.parents):
+                yield root / "sys/fs/cgroup" / mount / group

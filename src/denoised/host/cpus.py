@@ -12,8 +12,9 @@ import psutil
 
 from denoised.host import cgroups
 
-_WINDOW_SECONDS = 0.2  # the system counts CPU time in ticks of 10 ms
-_TOLERATED = 0.4  # of a core; our HTTP process and the system's own work stay below it
+_SAMPLE_SECONDS = 0.2  # the system counts CPU time in ticks of 10 ms
+_TOLERATED_CORES = 0.4  # our HTTP process and the system's own work stay below this
+_EFFICIENCY_SHARE = 0.6  # an Arm core rated below this share of the best is an efficiency core
 
 
 def usable_cores(root: Path = cgroups.ROOT) -> int:
@@ -29,21 +30,30 @@ class IdleCores:
     """
 
     def __init__(self) -> None:
-        self._count, self._last = len(_allowed()), self._clocks()
+        self._count = len(_allowed())
+        self._sampled_at = time.monotonic()
+        self._others_seconds = _others_cpu_seconds()
 
     def count(self) -> int:
-        if time.monotonic() - self._last[0] >= _WINDOW_SECONDS:
-            before, self._last = self._last, self._clocks()
-            others = (self._last[1] - before[1]) / (self._last[0] - before[0])
-            self._count = max(math.floor(len(_allowed()) - others + _TOLERATED), 1)
+        now = time.monotonic()
+        elapsed = now - self._sampled_at
+        if elapsed >= _SAMPLE_SECONDS:
+            others_seconds = _others_cpu_seconds()
+            busy_cores = (others_seconds - self._others_seconds) / elapsed
+            self._count = max(math.floor(len(_allowed()) - busy_cores + _TOLERATED_CORES), 1)
+            self._sampled_at = now
+            self._others_seconds = others_seconds
         return self._count
 
-    def _clocks(self) -> tuple[float, float]:
-        """Returns the time, and the seconds that others have spent on our CPUs."""
-        allowed = _allowed()
-        times = (each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in allowed)
-        busy = sum(each.user + each.system + getattr(each, "nice", 0) for each in times)
-        return time.monotonic(), busy - time.process_time()
+
+def _others_cpu_seconds() -> float:
+    """Returns the seconds that other processes have spent on our CPUs."""
+    allowed = _allowed()
+    busy = 0.0
+    for cpu, times in enumerate(psutil.cpu_times(percpu=True)):
+        if cpu in allowed:
+            busy += times.user + times.system + getattr(times, "nice", 0)
+    return busy - time.process_time()
 
 
 def _allowed() -> set[int]:
@@ -53,22 +63,42 @@ def _allowed() -> set[int]:
 
 
 def _performance_cores(root: Path) -> int:
-    """An efficiency core would hold back the others, which wait for it after every operation."""
+    """Leaves out efficiency cores, as the others would wait for them after every operation."""
     with suppress(OSError, ValueError, subprocess.CalledProcessError):
         if sys.platform == "darwin":
             return int(subprocess.check_output(["sysctl", "-n", "hw.perflevel0.physicalcpu"]))
-        folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in _allowed()}
-        fast = folders.keys() - _efficiency_cpus(root, folders) or folders.keys()
-        return len({(folders[cpu] / "topology/thread_siblings_list").read_text() for cpu in fast})
-    return min(psutil.cpu_count(logical=False) or len(_allowed()), len(_allowed()))
+        return _linux_performance_cores(root)
+    allowed = len(_allowed())
+    physical = psutil.cpu_count(logical=False) or allowed
+    return min(physical, allowed)
 
 
-def _efficiency_cpus(root: Path, folders: dict[int, Path]) -> set[int]:
-    with suppress(OSError):  # Intel lists them, as in "16-23,26"
-        listed = (root / "sys/devices/cpu_atom/cpus").read_text().split(",")
-        ends = [list(map(int, each.split("-"))) for each in listed]
-        return {cpu for each in ends for cpu in range(each[0], each[-1] + 1)}
+def _linux_performance_cores(root: Path) -> int:
+    cpus = _allowed() - _efficiency_cpus(root)
+    if not cpus:
+        cpus = _allowed()
+    # The hardware threads of one core all have the same list of siblings.
+    return len({_read_cpu_file(root, cpu, "topology/thread_siblings_list") for cpu in cpus})
+
+
+def _efficiency_cpus(root: Path) -> set[int]:
+    with suppress(OSError):  # Intel lists them
+        return _parse_cpu_list((root / "sys/devices/cpu_atom/cpus").read_text())
     with suppress(OSError):  # Arm rates each core
-        rated = {cpu: int((each / "cpu_capacity").read_text()) for cpu, each in folders.items()}
-        return {cpu for cpu, capacity in rated.items() if capacity < 0.6 * max(rated.values())}
+        capacities = {cpu: int(_read_cpu_file(root, cpu, "cpu_capacity")) for cpu in _allowed()}
+        threshold = _EFFICIENCY_SHARE * max(capacities.values())
+        return {cpu for cpu, capacity in capacities.items() if capacity < threshold}
     return set()
+
+
+def _read_cpu_file(root: Path, cpu: int, name: str) -> str:
+    return (root / f"sys/devices/system/cpu/cpu{cpu}" / name).read_text()
+
+
+def _parse_cpu_list(text: str) -> set[int]:
+    """Reads a list such as "16-23,26"."""
+    cpus: set[int] = set()
+    for part in text.split(","):
+        first, _, last = part.partition("-")
+        cpus.update(range(int(first), int(last or first) + 1))
+    return cpus

@@ -1,4 +1,4 @@
-"""The HTTP process's side of the engine: starts it, gives it jobs, and sorts its news."""
+"""The HTTP process's side of the engine: starts it, gives it jobs, and routes its messages."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -60,7 +60,8 @@ class Engine:
             self._child = Child(plan, self._longest)
         except OSError as error:
             raise StartupError(f"cannot start the engine: {system.reason(error)}") from None
-        self._idle, self.has_served = True, False
+        self._idle = True
+        self.has_served = False
 
     async def planned(self) -> Planned:
         planned = await self._expect(Planned)
@@ -76,46 +77,39 @@ class Engine:
     async def generate(
         self, start: Start, allocated: Callable[[], None]
     ) -> AsyncGenerator[Progress, None]:
-        """Calls `allocated` whenever the job is known to have its context.
+        """Runs a job, and calls `allocated` whenever the job is known to have its context.
 
-        Closing this cancels the job. The engine reads in order, so its context is free then.
+        Closing the generator cancels the job. The engine reads its messages in order, so the
+        context is free for any job that starts after that.
         """
         if not self.ready:
             raise EngineLost("the engine is restarting")
-        job, child = start.job, self._child
-        inbox = self._jobs[job] = asyncio.Queue()
+        child = self._child  # a restart replaces it, and the new one must not get our Cancel
+        inbox: asyncio.Queue[Progress | RequestError] = asyncio.Queue()
+        self._jobs[start.job] = inbox
         child.send(start)
         self._idle = False
         try:
             while True:
-                news = await inbox.get()
-                if isinstance(news, RequestError):
-                    raise news
+                message = await inbox.get()
+                if isinstance(message, RequestError):
+                    raise message
                 allocated()
-                yield news
-                if news.finish:
+                yield message
+                if message.finish:
                     self.has_served = True
                     return
         finally:
-            del self._jobs[job]
-            child.send(Cancel(job))
+            del self._jobs[start.job]
+            child.send(Cancel(start.job))
 
     async def serve(self) -> NoReturn:
-        """Passes news to the jobs until the engine is lost."""
-        self.on_cache_change(CacheChanged(cleared=True))  # routers may know an earlier engine's
+        """Passes messages to the jobs until the engine is lost."""
+        # Routers may still list the blocks of an earlier engine.
+        self.on_cache_change(CacheChanged(cleared=True))
         try:
             while True:
-                news = await self._watch()
-                if isinstance(news, Measured):
-                    self._idle = news.idle and not self._jobs
-                    self._measured(news.gpus, news.cache_bytes)
-                elif isinstance(news, CacheChanged):
-                    self.on_cache_change(news)
-                elif isinstance(news, Refused):
-                    raise EngineLost(f"the engine stopped: {news.error}")
-                elif isinstance(news, Progress | Failed) and news.job in self._jobs:
-                    inbox = self._jobs[news.job]
-                    inbox.put_nowait(news.error if isinstance(news, Failed) else news)
+                self._route(await self._watch())
         except EngineLost as lost:
             self.ready = False
             for inbox in self._jobs.values():
@@ -126,22 +120,46 @@ class Engine:
         self.ready = False
         await self._child.stop()
 
+    def _route(self, message: FromEngine) -> None:
+        if isinstance(message, Measured):
+            self._idle = message.idle and not self._jobs
+            self._measured(message.gpus, message.cache_bytes)
+        elif isinstance(message, CacheChanged):
+            self.on_cache_change(message)
+        elif isinstance(message, Refused):
+            raise EngineLost(f"the engine stopped: {message.error}")
+        elif isinstance(message, Progress) and message.job in self._jobs:
+            self._jobs[message.job].put_nowait(message)
+        elif isinstance(message, Failed) and message.job in self._jobs:
+            self._jobs[message.job].put_nowait(message.error)
+
     async def _watch(self) -> FromEngine:
-        """Waits for a message. It counts ticks, so that our own pauses never look like a hang."""
-        silence, when_idle = 0.0, min(_IDLE_SILENCE_SECONDS, self._step_timeout)
-        while silence < (when_idle if self._idle else self._step_timeout):
+        """Waits for a message. Counts ticks, not time, so our own pauses never look like a hang."""
+        silence = 0.0
+        while silence < self._longest_silence():
             if message := await self._tick():
                 return message
             silence += _TICK_SECONDS
         raise EngineLost(f"the engine was silent for {silence:g} s (see --step-timeout)")
 
+    def _longest_silence(self) -> float:
+        if self._idle:
+            return min(_IDLE_SILENCE_SECONDS, self._step_timeout)
+        return self._step_timeout
+
     async def _watch_loading(self) -> FromEngine:
-        stalled, before = 0.0, None
+        """Waits for a message for as long as the engine's loading makes progress."""
+        stalled = 0.0
+        last_progress = None
         while stalled < self._load_timeout:
             if message := await self._tick():
                 return message
-            now = self._child.progress()
-            stalled, before = (stalled + _TICK_SECONDS if now == before else 0), now
+            progress = self._child.progress()
+            if progress == last_progress:
+                stalled += _TICK_SECONDS
+            else:
+                stalled = 0
+            last_progress = progress
         raise StartupError(
             f"the engine made no progress for {stalled:g} s while loading; "
             "check the model's disk and the devices, or raise --load-timeout"
@@ -154,7 +172,7 @@ class Engine:
         except TimeoutError:
             return None
         finally:
-            # A write moves the file's time first, so no token from changed weights gets past this.
+            # A write changes the file's time first, so no token from new weights gets past this.
             self._check_file()
 
     async def _expect(self, kind: type[Expected]) -> Expected:
