@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import ssl
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import httpx
@@ -17,6 +19,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
+
+from harness import forks
 
 COMMAND = [sys.executable, "-m", "denoised"]
 PATIENCE = 180  # seconds; only a broken test waits this long
@@ -35,19 +39,51 @@ def environment(extra=None):
     return {k: v for k, v in os.environ.items() if not k.startswith(ours)} | (extra or {})
 
 
-def run_command(*arguments, env=None):
-    command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, env=environment(env), timeout=PATIENCE
-    )
+def _start(arguments, *, command, env, cwd, stdout, stderr):
+    """Starts `denoised` with its output in two files. With no `command`, it may be forked."""
+    arguments = list(map(str, arguments))
+    env = environment(env)
+    with Path(stdout).open("w") as output, Path(stderr).open("w") as errors:
+        if command is None and forks.can_fork(env):
+            return forks.Fork(arguments, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
+        return subprocess.Popen(
+            [*(command or COMMAND), *arguments],
+            env=env,
+            cwd=cwd,
+            stdout=output,
+            stderr=errors,
+            start_new_session=True,
+        )
+
+
+def run_command(*arguments, env=None, command=None):
+    with tempfile.TemporaryDirectory() as folder:
+        stdout = Path(folder, "stdout")
+        stderr = Path(folder, "stderr")
+        process = _start(
+            arguments, command=command, env=env, cwd=Path.cwd(), stdout=stdout, stderr=stderr
+        )
+        try:
+            status = process.wait(PATIENCE)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(
+            process.args, status, stdout.read_text(), stderr.read_text()
+        )
 
 
 def refusal(*arguments, env=None):
     """The one line with which `serve` refuses to start."""
     result = run_command("serve", "--port", 0, *arguments, env=env)
     assert result.returncode != 0
-    (line,) = (each for each in result.stderr.splitlines() if "while the model loads" not in each)
+    (line,) = (line for line in result.stderr.splitlines() if "while the model loads" not in line)
     return line
+
+
+def is_engine(process):
+    """Whether a server's child is its engine, which multiprocessing has spawned or forked."""
+    line = " ".join(process.cmdline())
+    return "spawn_main" in line or "multiprocessing.forkserver" in line
 
 
 def peak_resident_mib(process):
@@ -92,18 +128,25 @@ def events_of(response):
             yield line[6:] if line == "data: [DONE]" else valid(json.loads(line[6:]))
 
 
+@cache
+def _tls_context():
+    """One for all clients, as each would otherwise read the system's certificates again."""
+    return ssl.create_default_context()
+
+
 class Server:
-    def __init__(self, folder, *flags, env=None, command=COMMAND, wait=True):
-        self.audit_path, self.log_path = folder / "audit.jsonl", folder / "stderr.txt"
-        arguments = ["serve", "--port", 0, "--audit-log", self.audit_path, *flags]
-        with self.log_path.open("w") as log:
-            self.process = subprocess.Popen(
-                [*command, *map(str, arguments)],
-                stderr=log,
-                env=environment(env),
-                cwd=folder,
-                start_new_session=True,
-            )
+    def __init__(self, folder, *flags, env=None, command=None, wait=True):
+        """Give `command=COMMAND` for a new Python process, where the tests would fork one."""
+        self.audit_path = folder / "audit.jsonl"
+        self.log_path = folder / "stderr.txt"
+        self.process = _start(
+            ["serve", "--port", 0, "--audit-log", self.audit_path, *flags],
+            command=command,
+            env=env,
+            cwd=folder,
+            stdout=os.devnull,
+            stderr=self.log_path,
+        )
         try:
             if wait:
                 self.wait_for_log("is ready at")
@@ -121,6 +164,7 @@ class Server:
             base_url=self.url,
             timeout=PATIENCE,
             limits=httpx.Limits(),
+            verify=_tls_context(),
             event_hooks={"response": [_validate_reply]},
         )
 
@@ -130,6 +174,7 @@ class Server:
             base_url=f"{self.url}/v1",
             api_key="none",
             max_retries=0,
+            http_client=openai.DefaultHttpxClient(verify=_tls_context()),
             _strict_response_validation=True,
         )
 
@@ -146,12 +191,13 @@ class Server:
     @property
     def engine(self):
         children = psutil.Process(self.process.pid).children()
-        (engine,) = (child for child in children if "spawn_main" in " ".join(child.cmdline()))
+        (engine,) = filter(is_engine, children)
         return engine
 
     def wait_for_log(self, pattern):
         def found():
-            exited, match = self.process.poll() is not None, re.search(pattern, self.log)
+            exited = self.process.poll() is not None
+            match = re.search(pattern, self.log)
             assert match or not exited, self.log
             return match
 

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from denoised.fetch.starter import starter_path
 from denoised.telemetry.logs import configure_logs
+from harness import forks
 from harness.cases import DATA
 from harness.ggufs import published
 from harness.ggufs.tiny import write_masked
@@ -29,6 +30,12 @@ def pytest_configure(config):
     if not config.getoption("gpu"):  # these tests expect a CPU, also on a host with a card
         os.environ["GGML_BACKEND_PATH"] = str(RPC_FOLDER / "libggml-rpc.so")
         os.environ.update({f"{api}_VISIBLE_DEVICES": "" for api in ("CUDA", "HIP", "GGML_VK")})
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(request):
+    if not request.config.getoption("gpu"):  # a GPU's driver may not survive a fork
+        forks.enable()
 
 
 def pytest_ignore_collect(collection_path, config):
