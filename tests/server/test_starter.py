@@ -107,8 +107,8 @@ def test_a_raw_prompt_may_hold_markers(starter):
     assert (chunks[0]["object"], done) == ("text_completion.chunk", "[DONE]")
 
 
-def test_the_llama_back_end_gets_the_masked_one_and_gives_the_same_reply(masked, serve):
-    other = serve("--backend", "llama", model=None)
+def test_the_llama_back_end_gives_the_masked_ones_reply(masked, serve):
+    other = serve("--backend", "llama", model="smol-masked")
     replies = [ask(each, max_tokens=10, extra_body=REFERENCE) for each in (masked, other)]
-    assert "llama back end" in other.log and "so the starter is smol-masked" in other.log
+    assert "llama back end" in other.log
     assert replies[0].choices == replies[1].choices

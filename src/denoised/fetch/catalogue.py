@@ -21,13 +21,19 @@ _GIB = 1024 * MIB
 def resolve(name: str) -> tuple[str, str | None]:
     """Returns the repository and quantisation for `REPO[:QUANT]` or `SHORT[:QUANT]`."""
     repository, _, quant = name.partition(":")
-    repository, _, usual = SHORT_NAMES.get(repository.lower(), repository).partition(":")
-    return repository, quant or usual or None
+    repository, _, default_quant = SHORT_NAMES.get(repository.lower(), repository).partition(":")
+    return repository, quant or default_quant or None
 
 
 def suggestion(gpu_bytes: int, host_bytes: int) -> str:
+    """Tells a user of the starter which other models to try."""
+    masked = f"To try the options of masked models on a small one, give -m {MASKED_STARTER}"
+    return f"{_real_model(gpu_bytes, host_bytes)}. {masked}"
+
+
+def _real_model(gpu_bytes: int, host_bytes: int) -> str:
     if gpu_bytes >= 21 * _GIB:
-        return "This machine's GPU suits DiffusionGemma (16.8 GB): -hf diffusiongemma"
+        return "This machine's GPU suits DiffusionGemma (-hf diffusiongemma, 16.8 GB)"
     if max(gpu_bytes, host_bytes) >= 7 * _GIB:
-        return "This machine suits LLaDA-MoE (4.5 GB): -hf llada-moe"
+        return "This machine suits LLaDA-MoE (-hf llada-moe, 4.5 GB)"
     return "The smallest real model, LLaDA-MoE (-hf llada-moe), wants 8 GB of memory"
