@@ -3,7 +3,14 @@
 The interface is the command, the HTTP routes and `denoised.replicas.build`. All else is private.
 """
 
-from denoised._version import find_version as _find_version
-
 __all__ = ["__version__"]
-__version__ = _find_version()
+__version__: str
+
+
+def __getattr__(name: str) -> str:
+    """Finds the version only when it is asked for, as in a checkout that runs git."""
+    if name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from denoised._version import find_version
+
+    return find_version()

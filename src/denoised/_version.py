@@ -6,6 +6,7 @@ Unlike a count of commits, the time is the same in a clone, a shallow clone and 
 import subprocess
 import time
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -14,8 +15,10 @@ _ARCHIVED = "$Format:%ct %H$"  # `git archive` fills this in
 _ROOT = Path(__file__).parents[2]
 
 
+@cache
 def find_version() -> str:
-    if commit := _checked_out() or (_ARCHIVED if _ARCHIVED[0] != "$" else ""):
+    """A checkout's version comes from git, as an editable install outlives its commit."""
+    if commit := _checked_out_commit() or _archived_commit():
         seconds, digest = commit.split()
         moment = time.strftime("%Y%m%d%H%M%S", time.gmtime(int(seconds)))
         return f"{_BASE}.post{moment}+g{digest[:8]}"
@@ -25,10 +28,14 @@ def find_version() -> str:
         return f"{_BASE}+unknown"
 
 
-def _checked_out() -> str:
-    """An installed package may lie in another project's repository, which is not ours to ask."""
+def _checked_out_commit() -> str:
+    # An installed package may lie in another project's repository, so .git alone proves nothing.
     if (_ROOT / ".git").exists() and (_ROOT / "scripts/build_hook.py").exists():
         command = ["git", "log", "-1", "--no-show-signature", "--format=%ct %H"]
         with suppress(OSError):
             return subprocess.run(command, cwd=_ROOT, capture_output=True, text=True).stdout
     return ""
+
+
+def _archived_commit() -> str:
+    return "" if _ARCHIVED.startswith("$") else _ARCHIVED

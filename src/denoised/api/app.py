@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Scope
 
-from denoised import __version__
+from denoised._version import find_version
 from denoised.api.dialects import tokens
 from denoised.api.dialects.anthropic.body import MessagesBody
 from denoised.api.dialects.anthropic.writer import MessagesWriter, messages_error
@@ -95,7 +95,11 @@ _TOKENISING: list[tuple[str, str, Any, Json]] = [
 
 def create_app(service: Service, keys: Keys) -> FastAPI:
     app = FastAPI(
-        title="denoised", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False
+        title="denoised",
+        version=find_version(),
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
     )
     app.openapi = document = Document(app)  # type: ignore[method-assign]
     shapes = {path: each.error_body for path, (_, each) in DIALECTS.items()}
@@ -244,6 +248,6 @@ def _properties(state: ServerState) -> Json:
         "bos_token": vocabulary.spelling(vocabulary.bos),
         "eos_token": vocabulary.spelling(vocabulary.eos),
         "modalities": {"vision": False, "audio": False},
-        "build_info": f"denoised {__version__}",
+        "build_info": f"denoised {find_version()}",
         "is_sleeping": False,
     }

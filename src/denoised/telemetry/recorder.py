@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 
-from denoised import __version__
+from denoised._version import find_version
 from denoised.admission.monitor import Monitor
 from denoised.errors import ClientLeft, Draining, RequestError
 from denoised.settings import Settings
@@ -37,7 +37,7 @@ class Recorder:
         self.accounting, server = accounting, accounting.server
         self._readings = partial(accounting.now)
         self._model = {"model": server.name, "model_arch": server.architecture}
-        ours = {"version": __version__, "backend": server.backend}
+        ours = {"version": find_version(), "backend": server.backend}
         self._write("server_start", None, lambda: ours | self._form.server_start(accounting, port))
 
     def arrived(self, endpoint: str, caller: Caller) -> Trace:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from denoised import __version__
+from denoised._version import find_version
 from denoised.admission.budget import fits_gpus
 from denoised.chat.tokenizer import Tokenizer
 from denoised.cli.check.trial import ROWS, Trial, run_trial
@@ -72,7 +72,7 @@ def check_model(settings: Settings) -> bool:
         changed = settings.model_copy(update={"n_batch": 0, "n_ubatch": 0} | changes)
         return run_trial(path, changed, partial(fits_gpus, changed, model.usual_context), steps)
 
-    _say(f"denoised {__version__}, llama-cpp-python {version('llama-cpp-python')}")
+    _say(f"denoised {find_version()}, llama-cpp-python {version('llama-cpp-python')}")
     _say(f"Python {platform.python_version()} on {platform.platform()}")
     _say(describe_devices([cpu(), *gpus]))
     _say(f"Model: {path.name} ({model.file.architecture})")

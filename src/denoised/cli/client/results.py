@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from denoised import __version__
+from denoised._version import find_version
 from denoised.cli.options import ClientOptions
 from denoised.errors import StartupError
 from denoised.host import system
@@ -40,7 +40,7 @@ def check_outputs(options: ClientOptions, *inputs: Path | None) -> None:
 def save(options: ClientOptions, found: dict[str, Any], panels: Sequence[Panel]) -> None:
     try:
         if options.json_file:
-            text = json.dumps({"version": __version__} | found, indent=2)
+            text = json.dumps({"version": find_version()} | found, indent=2)
             options.json_file.write_text(text + "\n")
         if options.plot:
             _plot([each for each in panels if each.bars], found["request"]["model"], options.plot)

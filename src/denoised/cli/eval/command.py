@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from denoised import __version__
+from denoised._version import find_version
 from denoised.cli.client.replies import BadRequest, Client
 from denoised.cli.client.results import check_outputs, save
 from denoised.cli.client.target import Target, target
@@ -88,7 +88,7 @@ class _Evaluation:
             if not (await client.ask(_HELLO, max_tokens=1, min_tokens=0)).preset:
                 raise StartupError(f"{server.url} names no preset in its replies; upgrade it")
             flags = settings.model_dump(exclude_defaults=True) if server.own else server.url
-            setup = key_of(__version__, model, flags, client.fields)
+            setup = key_of(find_version(), model, flags, client.fields)
             for index, example in enumerate(
                 tqdm(examples, unit="prompt", leave=False, disable=None)
             ):
