@@ -12,7 +12,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 KERNELS = Path("src/denoised/runtime/kernels")
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-FLAGS = {"avx2": _AVX2, "avx512": [*_AVX2, *(f"-mavx512{x}" for x in ("f", "bw", "vl", "vnni"))]}
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512vnni"]
+FLAGS = {"avx2": _AVX2, "avx512": _AVX512}
 _COMMON = [
     "-std=c++17",
     "-O3",
@@ -37,7 +38,8 @@ class KernelsHook(BuildHookInterface):
             return
         folder = Path(self.root) / KERNELS
         for name in FLAGS:
-            (library := folder / f"lib{name}.so").unlink(missing_ok=True)
+            library = folder / f"lib{name}.so"
+            library.unlink(missing_ok=True)
             try:
                 compile_kernels(name, folder / "library.cpp", library)
             except (OSError, subprocess.CalledProcessError) as error:

@@ -14,7 +14,7 @@ MARK = "<!-- scripts/write_options.py writes the rest. -->\n"
 def row(name, field):
     names = ", ".join(f"`{flag}`" for flag in flags(name, field) + off_flags(name, field))
     value = "" if is_switch(field) else f" `{value_name(field)}`"
-    cells = names + value, help_text(field)
+    cells = [names + value, help_text(field)]
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
 
 

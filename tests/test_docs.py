@@ -75,8 +75,7 @@ def test_the_examples_run_against_the_starter(starter, tmp_path, name):
         assert b'data: {"error"' not in result.stdout
 
 
-def test_the_commands_that_cannot_run_here_have_real_flags(monkeypatch):
-    monkeypatch.setattr(main, "load_settings", lambda *_: None)  # their files do not exist
+def test_the_commands_that_cannot_run_here_have_real_flags():
     commands = 0
     for page in PAGES.values():
         for _, code in examples(page, runnable=False):
@@ -84,9 +83,10 @@ def test_the_commands_that_cannot_run_here_have_real_flags(monkeypatch):
                 r"(?:^|\s)(?:denoised (serve|check|bench|eval|plan)|scripts/serve)\b([^|&>\n]*)"
             )
             for command, rest in re.findall(pattern, code.replace("\\\n", " ")):
-                words, commands = shlex.split(rest, comments=True), commands + 1
+                words = shlex.split(rest, comments=True)
+                commands += 1
                 try:
-                    main.parse([command or "serve", *words[command == "eval" :]], {})
+                    main.parse([command or "serve", *words], {})
                 except UsageError as error:
                     pytest.fail(f"{page.name}: {command}{rest}: {error}")
     assert commands > 20

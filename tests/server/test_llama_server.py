@@ -138,7 +138,7 @@ def test_every_flag_of_llama_server_is_known():
 
 def outcome(arguments, environment):
     try:
-        return parse(["serve", *arguments], environment)[1]
+        return parse(["serve", *arguments], environment).settings()
     except StartupError as error:
         return str(error).partition(" cannot be honoured: ")[2].partition(". ")[0] or "wrong value"
 
@@ -192,7 +192,9 @@ def test_a_refusal_gives_the_true_reason(flags, words):
 
 
 def test_flags_that_are_rewritten_keep_our_own_meaning_too():
-    _, settings = parse(["serve", "-v", "--chat-template", "-fa", "off", "--keep", "-1"], {})
+    settings = parse(
+        ["serve", "-v", "--chat-template", "-fa", "off", "--keep", "-1"], {}
+    ).settings()
     assert (settings.log_level, settings.chat_template_text, settings.flash_attn) == (
         "debug",
         None,

@@ -46,7 +46,7 @@ serialize-generation audit audit-full audit-memory-pressure"""
 
 def test_every_flag_and_alias_sets_its_option():
     def value(name, *flags):
-        return getattr(parse(["serve", *flags], {})[1], name.replace("-", "_"))
+        return getattr(parse(["serve", *flags], {}).settings(), name.replace("-", "_"))
 
     for name, flags in (VALUED | {name: f"--{name}" for name in PLAIN.split()}).items():
         assert {str(value(name, flag, "1")) for flag in flags.split()} <= {"1", "1.0"}, name

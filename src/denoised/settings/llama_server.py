@@ -2,8 +2,10 @@
 
 import re
 import sys
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from denoised.errors import StartupError, UsageError
 
@@ -35,7 +37,7 @@ _FLAG_OF_VARIABLE = {
 }
 _OFF = ("0", "false", "off", "disabled")
 
-# Why each changes nothing here. A flag that ends in = takes a value: any, or one of those after it.
+# Flags that change nothing here, by the reason. `--flag=` takes any value, and `--flag=a|b` a or b.
 _ACCEPTED = {
     "chat templates are always Jinja": "--jinja",
     "this server never uses context shift": "--no-context-shift --keep=",
@@ -67,7 +69,7 @@ _ACCEPTED = {
         "--typical-p=1|1.0 --dynatemp-range=0|0.0"
     ),
 }
-# Why each cannot be honoured. A name that ends in * stands for all that start so.
+# Flags that cannot be honoured, by the reason. A * matches any characters.
 _REFUSED = {
     "this server does not lock pages in memory; turn swap off for the same effect": "--mlock",
     "the KV cache is always F16; a smaller -c saves memory": "-ctk -ctv --cache-type-*",
@@ -129,26 +131,42 @@ _REFUSED = {
 }
 
 
+class _Accepted(NamedTuple):
+    reason: str
+    takes_value: bool
+
+
+def is_flag(word: str) -> bool:
+    return bool(re.fullmatch(r"--[\w.-]+|-[a-zA-Z][a-zA-Z-]*", word))
+
+
 def translated(arguments: list[str], ours: Collection[str]) -> list[str]:
     """Returns the arguments in our own terms, and prints a note on each that is left out."""
-    kept, words = list[str](), list(reversed(arguments))
-    while words:
-        word = words.pop()
-        flag, equals, value = word.partition("=")
-        is_followed = bool(words) and not re.match("-[-a-zA-Z]", words[-1])
-        if flag == "--chat-template" and (equals or is_followed):
-            kept.append(f"--chat-template-text={value if equals else words.pop()}")
-        elif word in ("-fa", "--flash-attn") and not (is_followed and words[-1].isalnum()):
+    kept: list[str] = []
+    rest = deque(arguments)
+    while rest:
+        word = rest.popleft()
+        flag, equals, attached = word.partition("=")
+        # The flag's value, if it takes one, is either attached or the next word.
+        value_is_next = not equals and bool(rest) and not re.match("-[-a-zA-Z]", rest[0])
+        value = attached if equals else None
+        if value_is_next:
+            value = rest[0]
+
+        if flag == "--chat-template" and value is not None:
+            kept.append(f"--chat-template-text={value}")
+            if value_is_next:
+                rest.popleft()
+        elif word in ("-fa", "--flash-attn") and not (value and value.isalnum()):
             kept.append("--flash-attn=on")
         elif word in _VERBOSE:
             kept.append("--log-level=debug")
-        elif flag in ours or not re.fullmatch(r"--[\w.-]+|-[a-zA-Z][a-zA-Z-]*", flag):
+        elif flag in ours or not is_flag(flag):
             kept.append(word)
-        elif accepted := _accepted(flag, value if equals else words[-1] if is_followed else None):
-            reason, takes_value = accepted
-            _note(f"{flag} changes nothing here: {reason}")
-            if takes_value and not equals and is_followed:
-                words.pop()
+        elif accepted := _accepted(flag, value):
+            _note(f"{flag} changes nothing here: {accepted.reason}")
+            if accepted.takes_value and value_is_next:
+                rest.popleft()
         elif reason := _refusal(flag):
             raise UsageError(f"{flag} cannot be honoured: {reason}. Remove the flag")
         else:
@@ -161,7 +179,7 @@ def variables(
 ) -> Iterator[tuple[str, str, str]]:
     """Yields each variable that stands for a flag of ours, with that flag and its value.
 
-    Any other is accepted or refused as its flag is.
+    Any other variable is accepted or refused as its flag is.
     """
     if key := environment.get("LLAMA_API_KEY"):
         yield "LLAMA_API_KEY", "--api-key", key
@@ -170,7 +188,8 @@ def variables(
             continue
         name = variable.removeprefix(_PREFIX)
         if name.startswith("NO_") and name != "NO_HOST":
-            name, value = name.removeprefix("NO_"), "false"  # whatever its value, as it does there
+            name = name.removeprefix("NO_")
+            value = "false"  # llama-server ignores the value of such a variable too
         flag = _FLAG_OF_VARIABLE.get(name) or "--" + name.lower().replace("_", "-")
         if flag in ours:
             yield variable, flag, value
@@ -186,7 +205,7 @@ def _accept_or_refuse(variable: str, flag: str, value: str) -> None:
     if reason and not accepted:
         raise StartupError(f"{variable} cannot be honoured: {reason}. Unset the variable")
     if accepted := accepted or _accepted(flag, value):
-        _note(f"{variable} changes nothing here: {accepted[0]}")
+        _note(f"{variable} changes nothing here: {accepted.reason}")
     elif is_off and _refusal(flag):
         _note(f"{variable} changes nothing here: this server lacks what it turns off")
     else:
@@ -198,18 +217,24 @@ def _note(text: str) -> None:
 
 
 def _entries(table: dict[str, str]) -> Iterator[tuple[str, str]]:
-    return ((entry, reason) for reason, entries in table.items() for entry in entries.split())
+    for reason, entries in table.items():
+        for entry in entries.split():
+            yield entry, reason
 
 
-def _accepted(flag: str, value: str | None) -> tuple[str, bool] | None:
+def _accepted(flag: str, value: str | None) -> _Accepted | None:
     for entry, reason in _entries(_ACCEPTED):
         name, equals, values = entry.partition("=")
         if name == flag and (not values or value in values.split("|")):
-            return reason, bool(equals)
+            return _Accepted(reason, takes_value=bool(equals))
     return None
 
 
 def _refusal(flag: str) -> str:
+    """Returns why a flag cannot be honoured, or "" if it is not one of those."""
     if _DRAFT_FLAG.match(flag):
         return _DRAFT_REASON
-    return next((reason for name, reason in _entries(_REFUSED) if fnmatchcase(flag, name)), "")
+    for pattern, reason in _entries(_REFUSED):
+        if fnmatchcase(flag, pattern):
+            return reason
+    return ""

@@ -20,8 +20,9 @@ class Also:
 def _split(value: Any) -> Any:
     if isinstance(value, str):
         value = [value]
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
-        return [part.strip() for each in value for part in each.split(",") if part.strip()]
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        parts = ",".join(value).split(",")
+        return [part.strip() for part in parts if part.strip()]
     return value
 
 
@@ -37,4 +38,8 @@ class Options(BaseModel):
 
 
 def spellings(field: FieldInfo) -> Also:
-    return next((each for each in field.metadata if isinstance(each, Also)), Also())
+    """Returns the other flags that an option declares."""
+    for annotation in field.metadata:
+        if isinstance(annotation, Also):
+            return annotation
+    return Also()

@@ -8,9 +8,12 @@ from denoised.settings.option import LISTED, Also, Options
 
 
 def _on_or_off(value: Any) -> Any:
-    words = dict.fromkeys(("true", "1", "enabled"), "on")
-    words |= dict.fromkeys(("false", "0", "disabled"), "off")
-    return words.get(str(value).lower(), value)
+    word = str(value).lower()
+    if word in ("true", "1", "enabled"):
+        return "on"
+    if word in ("false", "0", "disabled"):
+        return "off"
+    return value
 
 
 class RuntimeOptions(Options):

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
@@ -26,6 +26,7 @@ _RIVALS = (
     {"chat_template_file", "chat_template_text"},
 )
 
+# The option that each key names. Every long flag gives a key.
 _NAMES = {
     spelling[2:].replace("-", "_"): name
     for name, field in Settings.model_fields.items()
@@ -34,38 +35,29 @@ _NAMES = {
 }
 
 Own = TypeVar("Own", bound=Options)
-Source = dict[str, tuple[Any, str]]  # each option's value, and what the user called it
+
+
+class _Given(NamedTuple):
+    value: Any
+    called: str  # the flag, variable or key, for an error to name
+
+
+_Source = dict[str, _Given]  # by the options' names
 
 
 def load_settings(from_flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
-    sources = [_from_environment(environment), {n: (v, flag(n)) for n, v in from_flags.items()}]
-    if config := (sources[0] | sources[1]).get("config"):
-        sources.insert(0, _from_file(Path(config[0])))
-    merged: Source = {}
-    for source in sources:
-        replaced = {name for rivals in _RIVALS if rivals & source.keys() for name in rivals}
-        merged = {name: each for name, each in merged.items() if name not in replaced} | source
-    try:
-        settings = Settings(**{name: value for name, (value, _) in merged.items()})
-    except ValidationError as error:
-        raise _ill_typed(error, merged) from None
-    if settings.model and settings.hf_repo:
-        raise StartupError("-m and -hf both name a model; give one of them")
-    if settings.hf_file and not settings.hf_repo:
-        raise StartupError("--hf-file needs the repository too; give it with -hf")
-    if settings.kv_events_replay and not settings.kv_events:
-        raise StartupError("--kv-events-replay needs --kv-events too")
-    if settings.context_pool_strict and settings.context_pool_size == 0:
-        raise StartupError("--context-pool-strict needs a pool; set --context-pool-size above 0")
+    variables = _from_environment(environment)
+    command_line = _from_flags(from_flags)
+    config = (variables | command_line).get("config")
+    file = _from_file(Path(config.value)) if config else {}
+    settings = _validated(Settings, _merged(file, variables, command_line))
+    _check_combinations(settings)
     return settings
 
 
 def own_options(kind: type[Own], from_flags: Mapping[str, Any]) -> Own:
     """Validates a command's own options, which come only from flags."""
-    try:
-        return kind(**from_flags)
-    except ValidationError as error:
-        raise _ill_typed(error, {n: (v, flag(n)) for n, v in from_flags.items()}) from None
+    return _validated(kind, _from_flags(from_flags))
 
 
 def options_named(values: Mapping[str, Any], source: str) -> dict[str, Any]:
@@ -81,34 +73,81 @@ def options_named(values: Mapping[str, Any], source: str) -> dict[str, Any]:
     return options
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
-    def bare(name: str) -> str:  # what all names start with would make any two look alike
+def nearest(word: str, known: Iterable[str], command: str = "serve") -> str:
+    """Returns advice on an unknown name: the known one that is most like it, or else the help."""
+
+    def bare(name: str) -> str:  # a prefix that all names share would make any two look alike
         return name.removeprefix(_PREFIX).lstrip("-")
 
     names = {bare(name): name for name in known}
-    found = get_close_matches(bare(word), names, n=1, cutoff=0.75)
-    return f"did you mean {names[found[0]]}?" if found else "see denoised serve --help"
+    if found := get_close_matches(bare(word), names, n=1, cutoff=0.75):
+        return f"did you mean {names[found[0]]}?"
+    return f"see denoised {command} --help-all"
 
 
-def _from_environment(environment: Mapping[str, str]) -> Source:
-    given = {variable: value for variable, value in environment.items() if value}
-    source: Source = {}
-    ours = {flag(spelling): name for spelling, name in _NAMES.items()}
-    for variable, own_flag, value in llama_server.variables(given, ours):
-        name = ours[own_flag]
+def _merged(*sources: _Source) -> _Source:
+    """Lets each source override those before it."""
+    merged: _Source = {}
+    for source in sources:
+        for rivals in _RIVALS:
+            if rivals & source.keys():
+                merged = {name: given for name, given in merged.items() if name not in rivals}
+        merged |= source
+    return merged
+
+
+def _validated(kind: type[Own], source: _Source) -> Own:
+    try:
+        return kind(**{name: given.value for name, given in source.items()})
+    except ValidationError as error:
+        raise _ill_typed(error, source) from None
+
+
+def _check_combinations(settings: Settings) -> None:
+    if settings.model and settings.hf_repo:
+        raise StartupError("-m and -hf both name a model; give one of them")
+    if settings.hf_file and not settings.hf_repo:
+        raise StartupError("--hf-file needs the repository too; give it with -hf")
+    if settings.kv_events_replay and not settings.kv_events:
+        raise StartupError("--kv-events-replay needs --kv-events too")
+    if settings.context_pool_strict and settings.context_pool_size == 0:
+        raise StartupError("--context-pool-strict needs a pool; set --context-pool-size above 0")
+
+
+def _from_flags(values: Mapping[str, Any]) -> _Source:
+    return {name: _Given(value, flag(name)) for name, value in values.items()}
+
+
+def _from_environment(environment: Mapping[str, str]) -> _Source:
+    filled = {variable: value for variable, value in environment.items() if value}
+    return _from_llama_variables(filled) | _from_our_variables(filled)
+
+
+def _from_llama_variables(environment: Mapping[str, str]) -> _Source:
+    source: _Source = {}
+    name_of_flag = {flag(key): name for key, name in _NAMES.items()}
+    for variable, our_flag, value in llama_server.variables(environment, name_of_flag):
+        name = name_of_flag[our_flag]
         if is_switch(Settings.model_fields[name]):
             value = {"enabled": "on", "disabled": "off"}.get(value, value)
-        source[name] = value, variable
-    names = {_PREFIX + spelling.upper(): name for spelling, name in _NAMES.items()}
-    for variable, value in given.items():
-        if variable.startswith(_PREFIX) and not _INJECTED.match(f"{variable}={value}"):
-            if variable not in names:
-                raise StartupError(f"unknown variable {variable}; {nearest(variable, names)}")
-            source[names[variable]] = value, variable
+        source[name] = _Given(value, variable)
     return source
 
 
-def _from_file(path: Path) -> Source:
+def _from_our_variables(environment: Mapping[str, str]) -> _Source:
+    source: _Source = {}
+    name_of_variable = {_PREFIX + key.upper(): name for key, name in _NAMES.items()}
+    for variable, value in environment.items():
+        if not variable.startswith(_PREFIX) or _INJECTED.match(f"{variable}={value}"):
+            continue
+        if variable not in name_of_variable:
+            advice = nearest(variable, name_of_variable)
+            raise StartupError(f"unknown variable {variable}; {advice}")
+        source[name_of_variable[variable]] = _Given(value, variable)
+    return source
+
+
+def _from_file(path: Path) -> _Source:
     try:
         data = tomllib.loads(read_text(path, "--config"))
     except tomllib.TOMLDecodeError as error:
@@ -118,7 +157,7 @@ def _from_file(path: Path) -> Source:
         advice = "remove that line, as all keys go at the top level of the file"
         raise StartupError(f"{path} has the table [{tables[0]}]; {advice}")
     options = options_named(data, str(path))
-    source = {name: (value, f"{name} in {path}") for name, value in options.items()}
+    source = {name: _Given(value, f"{name} in {path}") for name, value in options.items()}
     if "config" in source:
         raise StartupError(
             f"{path} sets config, but one config file cannot include another; "
@@ -132,9 +171,11 @@ def _from_file(path: Path) -> Source:
     return source
 
 
-def _ill_typed(error: ValidationError, source: Source) -> StartupError:
+def _ill_typed(error: ValidationError, source: _Source) -> StartupError:
     first = error.errors()[0]
     name = str(first["loc"][0])
     reason = first["msg"].removeprefix("Value error, ").partition(", unable")[0]
-    given = "" if name == "api_key" else f", not {first['input']!r}"
-    return StartupError(f"{source[name][1]}: {reason[0].lower()}{reason[1:]}{given}")
+    message = f"{source[name].called}: {reason[0].lower()}{reason[1:]}"
+    if name != "api_key":  # a key must not reach a log
+        message += f", not {first['input']!r}"
+    return StartupError(message)

@@ -17,7 +17,8 @@ def read_text(path: Path, named_by: str) -> str:
         from charset_normalizer import from_bytes  # late, as --help needs this module
 
         # Valid UTF-8 must not get here: the library takes a short "1→2" for Windows-1252.
-        if not (western := from_bytes(data, cp_isolation=["cp1252"]).best()):
+        western = from_bytes(data, cp_isolation=["cp1252"]).best()
+        if not western:
             raise StartupError(f"cannot read {named_by} {path}: save it as UTF-8") from None
         text = str(western)
     return text.replace("\r\n", "\n").replace("\r", "\n")
