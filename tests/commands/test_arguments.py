@@ -65,7 +65,7 @@ def test_the_top_level_lists_the_commands_and_tells_the_version(capsys):
         ("bench --zzz", "see denoised bench --help-all"),
         ("audit -v", "unknown flag -v; see denoised audit --help-all"),
         ("serve --canvas-steps", "expected one argument; see denoised serve --help-all"),
-        ("serve --concurrency 2", "did you mean --max-concurrent?"),
+        ("bench --concurency 2", "did you mean --concurrency?"),
         ("eval a.csv b.csv", "unexpected argument 'b.csv'; name a model with -m or -hf"),
         ("sreve", "; see denoised --help"),
         ("", "required: command; see denoised --help"),

@@ -4,7 +4,7 @@ from harness.server import refusal
 
 
 def test_a_flag_of_masked_models_keeps_the_starter_and_the_log_names_the_masked_one(serve):
-    server = serve("--diffusion-steps", 4, "--no-dual-cache", model=None)
+    server = serve("--diffusion-steps", 4, "--dual-cache", model=None)
     assert server.http.get("/v1/models").json()["data"][0]["id"] == "smol-diffusion"
     assert "--diffusion-steps has no effect" in server.log
     assert "--dual-cache has no effect" in server.log

@@ -188,7 +188,7 @@ def test_a_variable_can_turn_its_flag_off(variable, value, flags):
 )
 def test_a_refusal_gives_the_true_reason(flags, words):
     with pytest.raises(StartupError, match=words):
-        parse(["serve", *flags.split()], {})
+        parse(["serve", *flags.split()], {}).settings()
 
 
 def test_flags_that_are_rewritten_keep_our_own_meaning_too():
