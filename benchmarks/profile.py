@@ -54,8 +54,8 @@ def profile(backend: GraphBackend, step: Callable[[], object]) -> Profile:
         return True
 
     def watch(callback: object) -> None:
-        for scheduler in backend._buffers.schedulers:
-            handle = ctypes.c_void_p(scheduler._handle)
+        for runner in backend._buffers.runners:
+            handle = ctypes.c_void_p(runner._handle)
             llama_cpp.llama_cpp._lib.ggml_backend_sched_set_eval_callback(handle, callback, None)
 
     watch(around_each)

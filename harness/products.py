@@ -12,7 +12,7 @@ from denoised.runtime.ggml import F32, I32
 from denoised.runtime.graph import Graph, Matrix
 from denoised.runtime.kernels import Kernels, PackedMatrix
 from denoised.runtime.placement import Placement
-from denoised.runtime.scheduler import Backends, Scheduler
+from denoised.runtime.runner import GgmlBackends, GraphRunner
 from denoised.runtime.store import TensorStore, write
 
 Array = NDArray[Any]
@@ -23,23 +23,23 @@ def computing(
     threads: int, kernels: Kernels | None = None
 ) -> Iterator[Callable[..., Callable[..., Any]]]:
     """Yields a function that builds a graph over arrays, and returns a function that runs it."""
-    backends = Backends(Placement(()), threads, kernels)
-    scheduler = Scheduler(backends, [cpu()], 64)
+    backends = GgmlBackends(Placement(()), threads, kernels)
+    runner = GraphRunner(backends, [cpu()], 64)
 
     def prepare(build: Callable[..., Any], *arrays: Array) -> Callable[..., Any]:
-        g: Graph = scheduler.new_graph()
+        g: Graph = runner.new_graph()
         tensors = [
             g.input(F32 if each.dtype.kind == "f" else I32, *each.shape[::-1]) for each in arrays
         ]
         result = g.output(build(g, *tensors))
-        scheduler.allocate()
+        runner.allocate()
         inputs = [(tensor, each.view) for tensor, each in zip(tensors, arrays, strict=True)]
-        return lambda read=True: (scheduler.compute(inputs, [result] * read) or [None])[0]
+        return lambda read=True: (runner.compute(inputs, [result] * read) or [None])[0]
 
     try:
         yield prepare
     finally:
-        scheduler.free()
+        runner.free()
         backends.free()
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from denoised.runtime.ggml import F32
 from denoised.runtime.placement import Placement
+from denoised.runtime.runner import GgmlBackends, GraphRunner
 from denoised.runtime.sampler_graph import SamplerGraph, SamplerShape
-from denoised.runtime.scheduler import Backends, Scheduler
 from denoised.runtime.store import TensorStore, write
 from denoised.steps.sampling import Adjustment, SampleSpec, sample
 
@@ -19,13 +19,13 @@ def on_gpu(gpu, logits, spec):
     held = store.new(gpu, F32, logits.shape[::-1])
     store.allocate()
     write(held, logits)
-    backends = Backends(Placement((gpu,)), threads=1)
-    scheduler, of = Scheduler(backends, [gpu], 512), SamplerShape.of(shares, len(logits))
-    graph = SamplerGraph(scheduler.new_graph(), held, of, None)
-    scheduler.allocate()
-    read = scheduler.compute(graph.inputs(shares), list(graph.outputs.values()))
+    backends = GgmlBackends(Placement((gpu,)), threads=1)
+    runner, of = GraphRunner(backends, [gpu], 512), SamplerShape.of(shares, len(logits))
+    graph = SamplerGraph(runner.new_graph(), held, of, None)
+    runner.allocate()
+    read = runner.compute(graph.inputs(shares), list(graph.outputs.values()))
     (found,) = graph.results(shares, read)
-    scheduler.free()
+    runner.free()
     backends.free()
     store.free()
     return found

@@ -74,7 +74,7 @@ def test_a_masked_model_answers_as_on_the_cpu(on_gpu, serve, tmp_path, family, f
     path = write_masked(tmp_path / "m.gguf", family)
     server, cpu = on_gpu(flags, path), serve("-ngl", 0, model=path)
 
-    # In one step, so that a near tie in a random model cannot change the later slots.
+    # In one step, so that a near tie in a random model cannot change the later positions.
     fields = {"preset": "exact", "diffusion_steps": 1, "temperature": 0, "logit_bias": {"70": 2}}
     found, expected = (
         [each.logprob for each in chat(one, **fields).logprobs.content] for one in (server, cpu)

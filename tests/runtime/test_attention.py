@@ -31,10 +31,10 @@ STEP_ROWS = 300
 
 
 @contextmanager
-def caches_for(ours, heads, window=0, slots=1):
+def caches_for(ours, heads, window=0, slices=1):
     tokens, kv_heads, size = heads.keys.shape
     layer = LayerCache(heads=kv_heads, head_size=size, window=window)
-    storage = one_layer_storage(ours, layer, tokens=tokens, step_rows=STEP_ROWS, slots=slots)
+    storage = one_layer_storage(ours, layer, tokens=tokens, step_rows=STEP_ROWS, slices=slices)
     try:
         yield storage.contexts()
     finally:
@@ -181,7 +181,7 @@ def test_extreme_numbers(ours, name):
 def test_a_row_does_not_depend_on_the_chunk_the_batch_or_the_threads(ours, window, seed):
     rng = np.random.default_rng(seed)
     heads = random_heads(rng, 2000)
-    with caches_for(ours, heads, window, slots=3) as (first, second, neighbour):
+    with caches_for(ours, heads, window, slices=3) as (first, second, neighbour):
         expected = prefilled(ours, first, heads, threads=1)
         ends = np.cumsum(rng.choice([1, 1, 2, 8, 31, 100, STEP_ROWS], 200))
         for start, end in pairwise([0, *ends[ends < 2000].tolist(), 2000]):
@@ -200,7 +200,7 @@ def test_a_row_does_not_depend_on_the_chunk_the_batch_or_the_threads(ours, windo
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_number_that_is_not_finite_reaches_only_the_rows_that_see_it(ours, window, part, bad):
     heads = random_heads(np.random.default_rng(0), 700)
-    with caches_for(ours, heads, window, slots=2) as (healthy, sick):
+    with caches_for(ours, heads, window, slices=2) as (healthy, sick):
         expected = prefilled(ours, healthy, heads)
         getattr(heads, part)[333, :, 9] = bad
         found = prefilled(ours, sick, heads)
@@ -215,7 +215,7 @@ def test_a_number_that_is_not_finite_reaches_only_the_rows_that_see_it(ours, win
 def test_neither_another_requests_nan_nor_an_earlier_ones_reaches_a_row(ours):
     heads = random_heads(np.random.default_rng(0), 600)
     nans = Heads(*(np.full_like(array, np.nan) for array in astuple(heads)))
-    with caches_for(ours, heads, slots=3) as (clean, used, sick):
+    with caches_for(ours, heads, slices=3) as (clean, used, sick):
         expected = run(ours, clean, heads, segment(0, 50))
         prefilled(ours, used, nans)
         work = [(sick, segment(0, 9)), (used, segment(0, 50))]

@@ -9,7 +9,7 @@ import pytest
 from denoised.runtime import attention, kernels
 from denoised.runtime.groups import bucket, grouped
 from denoised.runtime.placement import Placement
-from denoised.runtime.scheduler import Scheduler
+from denoised.runtime.runner import GraphRunner
 from denoised.steps.arrays import every_row
 from denoised.steps.segment import Attention, Segment
 from harness.backends import bidirectional, loaded, some_tokens
@@ -45,13 +45,13 @@ def test_no_request_sees_another_or_the_padding(tmp_path, pad, canvas, seed, fla
 
 
 def test_the_comparison_notices_a_masked_key_of_another_request(tmp_path, pad, monkeypatch):
-    def into_the_sick_slot(window, group):
+    def into_the_sick_slice(window, group):
         rows = plain(window, group)
         rows[:, -1] = mixes.SICK * mixes.TOKENS + 1000
         return rows
 
     plain = attention._key_rows
-    monkeypatch.setattr(attention, "_key_rows", into_the_sick_slot)
+    monkeypatch.setattr(attention, "_key_rows", into_the_sick_slice)
     assert np.isnan(worst_error(tmp_path, pad, False, 0, flash_attn="off"))
 
 
@@ -70,8 +70,8 @@ def test_a_cpu_computes_no_padding(tiny_file):
 
 def test_requests_that_join_leave_and_grow_build_no_new_graph(tiny_file, pad, monkeypatch):
     pad()
-    rng, built, plain = np.random.default_rng(0), Counter(), Scheduler.new_graph
-    monkeypatch.setattr(Scheduler, "new_graph", lambda self: built.update([self]) or plain(self))
+    rng, built, plain = np.random.default_rng(0), Counter(), GraphRunner.new_graph
+    monkeypatch.setattr(GraphRunner, "new_graph", lambda self: built.update([self]) or plain(self))
     with loaded(tiny_file, 2048, max_concurrent=32) as (backend, _):
         contexts = backend.new_contexts(32, 256)
         built.clear()
@@ -103,7 +103,9 @@ def test_a_graph_has_as_many_nodes_for_many_canvases_as_for_two(pad):
     with loaded(RANDOM_CANVAS, max_concurrent=64) as (backend, _):
         contexts, nodes = backend.new_contexts(16, 256), []
         for count in (2, 8):
-            work = [(c, replace(canvas, conditioned=c.slot % 2 == 0)) for c in contexts[:count]]
+            work = [
+                (c, replace(canvas, conditioned=c.slice_index % 2 == 0)) for c in contexts[:count]
+            ]
             backend.run(work)
             nodes.append(len(list(backend._buffers.layers.graph.nodes())))
         for context in contexts:
@@ -129,7 +131,8 @@ def test_no_group_outgrows_the_largest_step(tiny_file, pad):
             assert sum(group.shape.size for group in groups) <= 2048
             for shape in (group.shape for group in groups):
                 assert (
-                    shape.streams * max(shape.rows, shape.keys * (shape.first_slot is None)) <= 2048
+                    shape.streams * max(shape.rows, shape.keys * (shape.first_slice is None))
+                    <= 2048
                 )
         for context in contexts:
             context.free()

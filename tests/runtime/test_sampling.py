@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from denoised.runtime import head
+from denoised.runtime.runner import GraphRunner
 from denoised.runtime.sampler_graph import SamplerShape
-from denoised.runtime.scheduler import Scheduler
 from denoised.steps.arrays import every_row
 from denoised.steps.sampling import Adjustment, SampleSpec, sample
 from denoised.steps.segment import Attention, Segment
@@ -104,8 +104,8 @@ def test_a_steady_step_builds_no_graph_and_launches_one_for_each_chunk(
     counts = Counter()
 
     def counted(name):
-        real = getattr(Scheduler, name)
-        monkeypatch.setattr(Scheduler, name, lambda *given: counts.update([name]) or real(*given))
+        real = getattr(GraphRunner, name)
+        monkeypatch.setattr(GraphRunner, name, lambda *given: counts.update([name]) or real(*given))
 
     with loaded(RANDOM_CANVAS, step_rows=128) as (backend, _):
         contexts = backend.new_contexts(requests, 256)

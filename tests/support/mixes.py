@@ -10,7 +10,7 @@ from harness.backends import bidirectional, loaded
 from harness.ggufs.tiny import rewrite, write_masked
 from tests.support.recorded import RANDOM_CANVAS
 
-TOKENS, SLOTS, SICK = 1024, 6, 2  # the last is the slot that holds NaN
+TOKENS, SLICES, SICK = 1024, 6, 2  # the last is the slice that holds NaN
 
 
 def write_with_nan_padding(path, canvas):
@@ -75,7 +75,7 @@ def logits_in_mixed_steps(path, canvas, seed, *, together, steps=10, **options):
     """Returns the logits of each healthy segment that has any."""
     rng, found = np.random.default_rng(seed), []
     with loaded(path, TOKENS, 100, max_concurrent=64, **options) as (backend, fresh):
-        contexts = [*backend.new_contexts(SLOTS, TOKENS), fresh]
+        contexts = [*backend.new_contexts(SLICES, TOKENS), fresh]
         sources = [(canvas_segments if canvas else masked_segments)(rng) for _ in contexts]
         for _ in range(steps):
             chosen = rng.permutation(len(contexts))[: rng.integers(1, len(contexts) + 1)]
@@ -85,6 +85,6 @@ def logits_in_mixed_steps(path, canvas, seed, *, together, steps=10, **options):
                 for (context, segment), output in zip(step, backend.run(step), strict=True):
                     if len(segment.outputs) and context is not contexts[SICK]:
                         found.append(output.logits(segment.outputs))
-        for context in contexts[:SLOTS]:
+        for context in contexts[:SLICES]:
             context.free()
     return found

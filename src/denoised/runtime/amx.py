@@ -14,7 +14,7 @@ from denoised.host import system
 from denoised.runtime.devices import cpu
 from denoised.runtime.ggml import F32, Q8_0, ggml
 from denoised.runtime.placement import Placement
-from denoised.runtime.scheduler import Backends, Scheduler
+from denoised.runtime.runner import GgmlBackends, GraphRunner
 from denoised.runtime.store import TensorStore, write
 
 _SIZE = 64
@@ -38,11 +38,11 @@ def _multiply() -> None:
     weights = store.new(cpu(), Q8_0, (_SIZE, _SIZE), _amx_buffer_type())
     store.allocate(weights=True)
     write(weights, np.zeros(ggml.nbytes(weights), np.uint8))
-    scheduler = Scheduler(Backends(Placement(()), threads=1), [cpu()], capacity=16)
-    graph = scheduler.new_graph()
+    runner = GraphRunner(GgmlBackends(Placement(()), threads=1), [cpu()], capacity=16)
+    graph = runner.new_graph()
     graph.output(graph.matmul(weights, graph.input(F32, _SIZE, _SIZE)))
-    scheduler.allocate()
-    scheduler.compute([])
+    runner.allocate()
+    runner.compute([])
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class GroupAttention:
         self._key_rows = {
             window: new_input(I32, (of.streams * of.keys_in(window),), partial(_key_rows, window))
             for window in windows
-            if of.first_slot is None
+            if of.first_slice is None
         }
         self._to_streams = new_input(I32, (of.streams * of.rows,), _to_streams)
         self._from_streams = new_input(I32, (of.size,), _from_streams)
@@ -54,10 +54,10 @@ class GroupAttention:
     def _in_view(self, stored: Tensor, window: int, head_size: int) -> Tensor:
         g, of = self._graph, self._shape
         keys, length = of.keys_in(window), of.storage.length(window)
-        if of.first_slot is None:
+        if of.first_slice is None:
             copy = g.cast(g.get_rows(stored, self._key_rows[window]), F16)
             return g.heads(copy, head_size, keys, of.streams, keys)
-        return g.heads(stored, head_size, keys, of.streams, length, of.first_slot * length)
+        return g.heads(stored, head_size, keys, of.streams, length, of.first_slice * length)
 
     def _mask(self, window: int) -> Tensor:
         """The host sends one row for each stream, and the end of the rows if they differ."""

@@ -13,7 +13,7 @@ from denoised.runtime.kernels import Kernels
 from denoised.runtime.kv_cache import CacheLayout, KVStorage, LayerCache
 from denoised.runtime.packed_attention import ROW_FIELDS, PackedAttention, packed_layout, row_table
 from denoised.runtime.placement import Placement
-from denoised.runtime.scheduler import Backends, Scheduler
+from denoised.runtime.runner import GgmlBackends, GraphRunner
 from denoised.steps.arrays import Floats
 from denoised.steps.segment import Attention, Segment
 
@@ -35,10 +35,10 @@ class Heads:
 
 
 def one_layer_storage(
-    kernels: Kernels, layer: LayerCache, *, tokens: int, step_rows: int, slots: int = 1
+    kernels: Kernels, layer: LayerCache, *, tokens: int, step_rows: int, slices: int = 1
 ) -> KVStorage:
     layout = packed_layout(CacheLayout(layers=[layer], step_rows=step_rows), kernels)
-    storage = KVStorage(layout, Placement((cpu(), cpu())), tokens, slots)
+    storage = KVStorage(layout, Placement((cpu(), cpu())), tokens, slices)
     storage.store.allocate()
     return storage
 
@@ -48,19 +48,19 @@ def our_attention(kernels: Kernels, work: Work, heads: Heads, scale: float, thre
     storage = work[0][0].storage
     arrays = heads.queries, heads.keys, heads.values
     with ExitStack() as cleanup:
-        backends = Backends(Placement(()), threads, kernels)
+        backends = GgmlBackends(Placement(()), threads, kernels)
         cleanup.callback(backends.free)
-        scheduler = Scheduler(backends, [cpu()], _NODES)
-        cleanup.callback(scheduler.free)
-        g = scheduler.new_graph()
+        runner = GraphRunner(backends, [cpu()], _NODES)
+        cleanup.callback(runner.free)
+        g = runner.new_graph()
         q, k, v = (g.input(F32, *array.shape[::-1]) for array in arrays)
         table = g.input(I64, ROW_FIELDS, len(heads.queries))
         rows = row_table(work, storage.layout.layers[0].window)
         attend = PackedAttention(g, kernels, [table], most_keys=storage.tokens)
         result = g.output(attend(0, q, k, v, scale))
-        scheduler.allocate()
+        runner.allocate()
         inputs = [(tensor, array.view) for tensor, array in zip((q, k, v), arrays, strict=True)]
-        (found,) = scheduler.compute([*inputs, (table, rows.view)], [result])
+        (found,) = runner.compute([*inputs, (table, rows.view)], [result])
     return found.reshape(heads.queries.shape)
 
 

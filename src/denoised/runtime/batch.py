@@ -179,11 +179,11 @@ class Batch:
             own: Ints = member.cache.first_row(window) + member.segment.positions % length
             return own
 
-        return self._by_row(run, rows, padding=storage.slots * length)
+        return self._by_row(run, rows, padding=storage.slices * length)
 
     def _soft(self, index: int) -> Tensor:
         storage = self._shape.groups[index].storage
-        zeros = storage.slots * storage.layout.step_rows
+        zeros = storage.slices * storage.layout.step_rows
 
         def rows(member: Member) -> Ints:
             own = member.segment.positions - member.segment.start + member.cache.first_soft_row

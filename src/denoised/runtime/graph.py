@@ -81,7 +81,7 @@ class Graph:
         ctypes.memmove(ggml.get_mem_buffer(self._context), snapshot, len(snapshot))
 
     def allocate_on(self, buffer_type: int) -> int | None:
-        """Puts every tensor in one new buffer, to compute without a scheduler."""
+        """Puts every tensor in one new buffer, to compute without ggml's scheduler."""
         buffer: int | None = ggml.backend_alloc_ctx_tensors_from_buft(self._context, buffer_type)
         return buffer
 

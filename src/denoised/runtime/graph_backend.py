@@ -21,8 +21,8 @@ from denoised.runtime.kernels import Kernels
 from denoised.runtime.kv_cache import KVCache, KVStorage
 from denoised.runtime.packed_attention import packed_layout
 from denoised.runtime.placement import OUTPUT, Placement
+from denoised.runtime.runner import KEPT_ON_GPU, GgmlBackends, GraphRunner
 from denoised.runtime.sampler_graph import SamplerShape
-from denoised.runtime.scheduler import KEPT_ON_GPU, Backends, Scheduler
 from denoised.runtime.soft_embeddings import TransposedTable
 from denoised.runtime.store import TensorStore, read_into, write
 from denoised.runtime.weights import HostLayout, Weights
@@ -45,20 +45,18 @@ class _ComputeBuffers:
     """All that the steps of every request share."""
 
     tokens: int
-    backends: Backends
-    layers: Scheduler
+    backends: GgmlBackends
+    layers: GraphRunner
     head: Head
     store: TensorStore
 
     @property
-    def schedulers(self) -> tuple[Scheduler, ...]:
-        return self.layers, self.head.scheduler
+    def runners(self) -> tuple[GraphRunner, ...]:
+        return self.layers, self.head.runner
 
     def workspaces(self) -> Bytes:
         """Returns the workspace that the live graphs need on each GPU."""
-        graphs = {
-            gpu: [s.graph for s in self.schedulers if gpu in s.gpus] for gpu in self.layers.gpus
-        }
+        graphs = {gpu: [s.graph for s in self.runners if gpu in s.gpus] for gpu in self.layers.gpus}
         return Bytes({gpu.name: workspace_size(gpu, own) for gpu, own in graphs.items()})
 
     def reserve(self) -> None:
@@ -67,12 +65,12 @@ class _ComputeBuffers:
         for gpu in self.layers.gpus:
             if gpu.library == "CUDA":
                 grow_cuda_pool(gpu, self.backends.handles[gpu], workspaces[gpu.name])
-        for scheduler in self.schedulers:
-            scheduler.reserve()
+        for runner in self.runners:
+            runner.reserve()
 
     def free(self) -> None:
-        for scheduler in self.schedulers:
-            scheduler.free()
+        for runner in self.runners:
+            runner.free()
         self.backends.free()
         self.store.free()
 
@@ -138,9 +136,9 @@ class GraphBackend:
             store.free()
             with self._rehearsal(tokens) as trial:
                 workspaces, layers = trial.workspaces(), trial.layers.measure()
-                # The CPU converts a product's input in a buffer that the scheduler does not report.
+                # The CPU converts a product's input in a buffer that ggml does not report.
                 unreported = Bytes({HOST: layers[HOST] // 8}) + self._for_padding(tokens)
-                head = trial.head.scheduler.measure()
+                head = trial.head.runner.measure()
                 buffers[tokens] = layers + unreported + workspaces + head + trial.store.sizes()
         weights, table = (
             self._weights.sizes(),
@@ -170,8 +168,8 @@ class GraphBackend:
         if not gpus:
             return []
         with self._rehearsal(_USUAL_STEP) as trial:
-            nodes = [node for each in trial.schedulers for node in each.graph.nodes()]
-            ours = {node for each in trial.schedulers for node in each.graph.on_cpu}
+            nodes = [node for each in trial.runners for node in each.graph.nodes()]
+            ours = {node for each in trial.runners for node in each.graph.on_cpu}
             declined = [n for n in set(nodes) - ours if not any(gpu.supports(n) for gpu in gpus)]
             return sorted(set(map(describe_node, declined)))
 
@@ -191,7 +189,7 @@ class GraphBackend:
 
     def keep_transposed(self, wanted: bool) -> None:
         if self._table and (wanted or self._always_transposed):
-            self._table.fill(self._buffers.head.scheduler)
+            self._table.fill(self._buffers.head.runner)
         elif self._table and self._table.is_filled:
             self._table.release()
 
@@ -209,7 +207,7 @@ class GraphBackend:
         layout, contexts = self._layout, list[KVCache]()
         while left := count - len(contexts):
             storage = KVStorage(
-                layout, self.placement, tokens, min(left, layout.most_slots(tokens))
+                layout, self.placement, tokens, min(left, layout.most_slices(tokens))
             )
             storage.store.allocate()
             contexts += storage.contexts()
@@ -284,19 +282,19 @@ class GraphBackend:
 
     def _new_buffers(self, tokens: int) -> _ComputeBuffers:
         network, devices, store = self._network, self.placement.layers, TensorStore()
-        backends = Backends(self.placement, self.threads, self._kernels)
+        backends = GgmlBackends(self.placement, self.threads, self._kernels)
         hidden = store.new(devices[OUTPUT], F32, (network.width, self._step_rows(tokens)))
         head = Head(
             network=network,
             hidden=hidden,
-            scheduler=Scheduler(backends, devices[OUTPUT:], _HEAD_NODES),
+            runner=GraphRunner(backends, devices[OUTPUT:], _HEAD_NODES),
             table=self._table,
         )
         nodes = (_NODES_A_LAYER + _NODES_A_REQUEST * self._most_requests) * len(devices)
         return _ComputeBuffers(
             tokens=tokens,
             backends=backends,
-            layers=Scheduler(backends, devices, nodes),
+            layers=GraphRunner(backends, devices, nodes),
             head=head,
             store=store,
         )
@@ -336,7 +334,7 @@ class GraphBackend:
             self._build(buffers, largest, buffers.layers.new_graph())
             rows = slice(0, count := head.chunk)
             shares = [(_hardest_spec(count, soft), rows) for soft in get_args(SoftEmbeddings)]
-            head.build(count, SamplerShape.of(shares, count), head.scheduler.new_graph())
+            head.build(count, SamplerShape.of(shares, count), head.runner.new_graph())
             yield
         finally:
             storage.store.free()

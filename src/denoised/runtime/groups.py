@@ -41,7 +41,7 @@ class GroupShape(NamedTuple):
     streams: int
     rows: int  # of each stream; if that makes more than `size`, they are gathered for attention
     keys: int  # that each stream has in view, in a global layer
-    first_slot: int | None  # None copies the keys in view, so that the slots are inputs
+    first_slice: int | None  # None copies the keys in view, so that the slices are inputs
     masked: bool
     drafting: bool  # the draft adapter applies to some of its rows, or if it is padded, may
 
@@ -76,7 +76,7 @@ def grouped(work: Work, *, pads: bool, most_rows: int, most_keys: int) -> list[G
 
 
 def joined(work: Work, most_keys: int) -> list[Group]:
-    """Returns groups for our kernels. Their shapes have no slot and no length, so few are built."""
+    """Returns groups for our kernels. Their shapes have no slice and no length, so few are built."""
     alike = defaultdict[tuple[KVStorage, Attention, bool], list[Member]](list)
     for index, (cache, segment) in enumerate(work):
         members = alike[cache.storage, segment.attention, segment.conditioned]
@@ -94,7 +94,7 @@ def joined(work: Work, most_keys: int) -> list[Group]:
             streams=1,
             rows=rows,
             keys=most_keys,
-            first_slot=None,
+            first_slice=None,
             masked=False,
             drafting=drafts and storage.layout.has_adapter,
         )
@@ -105,8 +105,8 @@ def joined(work: Work, most_keys: int) -> list[Group]:
 def _order(group: Group) -> tuple[int, ...]:
     """Puts those side by side that can share the operations around attention."""
     shape = group.shape
-    slot = -1 if shape.first_slot is None else shape.first_slot
-    return shape.attention.value, shape.conditioned, shape.storage.serial, slot
+    first = -1 if shape.first_slice is None else shape.first_slice
+    return shape.attention.value, shape.conditioned, shape.storage.serial, first
 
 
 def _exact(work: Work, index: int) -> Group:
@@ -115,13 +115,13 @@ def _exact(work: Work, index: int) -> Group:
     keys = padded(segment.kv_length) if masked else segment.kv_length
     kind = cache.storage, segment.attention, segment.conditioned
     drafting = segment.draft_rows > 0 and cache.layout.has_adapter
-    shape = GroupShape(*kind, rows, 1, rows, keys, cache.slot, masked, drafting)
+    shape = GroupShape(*kind, rows, 1, rows, keys, cache.slice_index, masked, drafting)
     return Group(shape, [Member(index, cache, segment, 0, 0)])
 
 
 def _padded(work: Work, most_rows: int, most_keys: int) -> Iterator[Group]:
     alike = defaultdict[Hashable, list[int]](list)
-    for index, (cache, segment) in sorted(enumerate(work), key=lambda each: each[1][0].slot):
+    for index, (cache, segment) in sorted(enumerate(work), key=lambda each: each[1][0].slice_index):
         is_large = len(segment.tokens) * segment.kv_length > LARGEST_MASK
         if segment.attention is Attention.BIDIRECTIONAL and is_large:
             yield _exact(work, index)
@@ -148,12 +148,14 @@ def _shared(work: Work, indices: list[int], most_rows: int, most_keys: int) -> I
         keys = max(keys, min(bucket(keys, ROW_MULTIPLE), storage.tokens, most_keys))
 
     # Beside the products of so many rows, a copy of the keys costs next to nothing.
-    copies = is_wide and storage.slots > 1
+    copies = is_wide and storage.slices > 1
     if copies:
-        first_slot, streams, places = None, bucket(len(indices), 1), list(range(len(indices)))
+        first_slice, streams, places = None, bucket(len(indices), 1), list(range(len(indices)))
     else:
-        first_slot, streams = _slots_around(caches[0].slot, caches[-1].slot, storage)
-        places = [cache.slot - first_slot for cache in caches]
+        first_slice, streams = _slices_around(
+            caches[0].slice_index, caches[-1].slice_index, storage
+        )
+        places = [cache.slice_index - first_slice for cache in caches]
     if len(indices) > 1 and streams * max(rows, keys * copies) > most_rows:
         low = sum(2 * place < power_of_two(streams) for place in places)
         for half in indices[:low], indices[low:]:
@@ -164,13 +166,13 @@ def _shared(work: Work, indices: list[int], most_rows: int, most_keys: int) -> I
     conditioned = attention is Attention.CANVAS and bool(storage.soft)
     kind = storage, attention, conditioned
     drafting = attention is Attention.BLOCK and storage.layout.has_adapter
-    shape = GroupShape(*kind, size, streams, rows, keys, first_slot, True, drafting)
+    shape = GroupShape(*kind, size, streams, rows, keys, first_slice, True, drafting)
     starts = [sum(counts[:at]) if shape.is_packed else p * rows for at, p in enumerate(places)]
     yield Group(shape, list(map(Member, indices, caches, segments, places, starts)))
 
 
-def _slots_around(low: int, high: int, storage: KVStorage) -> tuple[int, int]:
-    """The start and the length of the smallest aligned range that holds both slots."""
+def _slices_around(low: int, high: int, storage: KVStorage) -> tuple[int, int]:
+    """The start and the length of the smallest aligned range that holds both slices."""
     length = 1 << (low ^ high).bit_length()
     first = low // length * length
-    return first, min(length, storage.slots - first)
+    return first, min(length, storage.slices - first)

@@ -15,8 +15,8 @@ from denoised.runtime.batch import Network
 from denoised.runtime.ggml import I32, Tensor
 from denoised.runtime.graph import Graph
 from denoised.runtime.groups import Work, power_of_two
+from denoised.runtime.runner import GraphRunner
 from denoised.runtime.sampler_graph import SamplerGraph, SamplerShape, Share
-from denoised.runtime.scheduler import Scheduler
 from denoised.runtime.soft_embeddings import TransposedTable
 from denoised.runtime.store import copy_rows, read_into
 from denoised.steps.arrays import Floats, Ints
@@ -45,11 +45,11 @@ def split_outputs(work: Work, outputs: Ints) -> list[Ints]:
 class Head:
     network: Network
     hidden: Tensor  # the last layer's rows
-    scheduler: Scheduler
+    runner: GraphRunner
     table: TransposedTable | None
 
     def __post_init__(self) -> None:
-        self.chunk = _ROWS_ON_GPU if self.scheduler.gpus else _ROWS_ON_CPU
+        self.chunk = _ROWS_ON_GPU if self.runner.gpus else _ROWS_ON_CPU
         self._projected: list[int] = []  # the rows of `hidden` whose logits the live graph holds
 
     def run(self, work: Work, outputs: Ints) -> list[Output]:
@@ -63,7 +63,7 @@ class Head:
                 samples[index].append(result)
                 cache, sampler = work[index][0], self._live.sampler
                 if sampler and cache.storage.soft and spec.soft_embeddings:
-                    source = self.scheduler.input_backend, sampler.soft[spec.soft_embeddings], part
+                    source = self.runner.input_backend, sampler.soft[spec.soft_embeddings], part
                     copy_rows(*source, cache.storage.soft, cache.first_soft_row + own.start)
         pairs = zip(samples, rows, strict=True)
         return [Output(joined(parts), partial(self._logits, own)) for parts, own in pairs]
@@ -93,19 +93,19 @@ class Head:
             yield chunk
 
     def _compute(self, rows: Ints, shares: Sequence[Share] = ()) -> list[SampleResult]:
-        count = max(power_of_two(len(rows)), _ROWS_ON_CPU) if self.scheduler.gpus else len(rows)
+        count = max(power_of_two(len(rows)), _ROWS_ON_CPU) if self.runner.gpus else len(rows)
         of, serial = SamplerShape.of(shares, count) if shares else None, None
         if self.table and of and "all" in of.soft_embeddings:
-            self.table.fill(self.scheduler)
+            self.table.fill(self.runner)
             serial = self.table.serial
-        self._live = self.scheduler.prepare((count, of, serial), partial(self.build, count, of))
+        self._live = self.runner.prepare((count, of, serial), partial(self.build, count, of))
         sampler, self._projected = self._live.sampler, rows.tolist()
         chosen = self._live.rows, np.resize(rows, count).view
         if not sampler:
-            self.scheduler.compute([chosen])
+            self.runner.compute([chosen])
             return []
         inputs, outputs = [chosen, *sampler.inputs(shares)], list(sampler.outputs.values())
-        return sampler.results(shares, self.scheduler.compute(inputs, outputs))
+        return sampler.results(shares, self.runner.compute(inputs, outputs))
 
     def _logits(self, own: Ints, wanted: Ints) -> Floats:
         rows = own[wanted]

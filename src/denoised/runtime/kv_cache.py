@@ -66,63 +66,63 @@ class CacheLayout:
         """Of one position's keys and values, in all layers of this kind."""
         return 2 * sum(layer.width for layer in self.layers if layer.window == window)
 
-    def most_slots(self, tokens: int) -> int:
+    def most_slices(self, tokens: int) -> int:
         """How many contexts of this length one storage may hold."""
         widest = max(layer.width for layer in self.layers)
         return max(_LARGEST_TENSOR // (2 * widest * (padded(tokens) + 1)), 1)
 
 
 class KVStorage:
-    """The tensors of several contexts, each in a slot, so that one operation can reach them all.
+    """The tensors of several contexts, each in a slice, so that one operation can reach them all.
 
     A layer's keys and values live on the device of its weights. Where steps are padded, each tensor
     ends with a spare row: padding writes its keys and values there, and reads zeros from `soft`.
     """
 
     def __init__(
-        self, layout: CacheLayout, placement: Placement, tokens: int, slots: int = 1
+        self, layout: CacheLayout, placement: Placement, tokens: int, slices: int = 1
     ) -> None:
         self.serial = next(_serials)  # graphs refer to it, and an address can be reused
-        self.layout, self.tokens, self.slots = layout, padded(tokens), slots
-        self.store, self.in_use = TensorStore(), set(range(slots))
+        self.layout, self.tokens, self.slices = layout, padded(tokens), slices
+        self.store, self.in_use = TensorStore(), set(range(slices))
         self.on_gpus = placement.all_on_gpus
         shapes = [
-            (device, (layer.width, slots * self.length(layer.window) + self.on_gpus))
+            (device, (layer.width, slices * self.length(layer.window) + self.on_gpus))
             for device, layer in zip(placement.layers, layout.layers, strict=False)
         ]
         self.keys = [self.store.new(device, F16, sizes) for device, sizes in shapes]
         self.values = [self.store.new(device, F16, sizes) for device, sizes in shapes]
         self.soft: Tensor | None = None
         if layout.soft_width:
-            sizes = layout.soft_width, slots * layout.step_rows + self.on_gpus
+            sizes = layout.soft_width, slices * layout.step_rows + self.on_gpus
             self.soft = self.store.new(placement.layers[OUTPUT], F32, sizes)
 
     def length(self, window: int) -> int:
-        """The rows of one slot, in a layer with this window."""
+        """The rows of one slice, in a layer with this window."""
         if not window:
             return self.tokens
         return min(self.tokens, padded(window - 1 + self.layout.step_rows))
 
     def contexts(self) -> list["KVCache"]:
-        return [KVCache(self, slot) for slot in range(self.slots)]
+        return [KVCache(self, index) for index in range(self.slices)]
 
 
 class KVCache:
-    """One sequence's slot. Position p is in row p modulo the length: a sliding layer is a ring."""
+    """One sequence's slice. Position p is in row p modulo the length: a sliding layer is a ring."""
 
-    def __init__(self, storage: KVStorage, slot: int) -> None:
-        self.storage, self.slot, self.layout = storage, slot, storage.layout
+    def __init__(self, storage: KVStorage, slice_index: int) -> None:
+        self.storage, self.slice_index, self.layout = storage, slice_index, storage.layout
         # For each window, the first position that no later one has overwritten.
         self.oldest = dict.fromkeys(self.layout.windows, 0)
         self.paused_rows = 0  # of a pass that is partly done
         self.paused: Floats | None = None  # their residual stream, once it had to leave the device
 
     def first_row(self, window: int) -> int:
-        return self.slot * self.storage.length(window)
+        return self.slice_index * self.storage.length(window)
 
     @property
     def first_soft_row(self) -> int:
-        return self.slot * self.layout.step_rows
+        return self.slice_index * self.layout.step_rows
 
     @cached_property
     def addresses(self) -> NDArray[np.int64]:
@@ -199,7 +199,7 @@ class KVCache:
 
     def free(self) -> None:
         """The memory goes back with the last of the storage's contexts."""
-        self.storage.in_use.discard(self.slot)
+        self.storage.in_use.discard(self.slice_index)
         if not self.storage.in_use:
             self.storage.store.free()
         self.paused, self.paused_rows = None, 0

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from denoised.runtime.ggml import F32, I32, Tensor
 from denoised.runtime.graph import Graph, shape
 from denoised.runtime.groups import power_of_two
-from denoised.runtime.scheduler import Inputs
+from denoised.runtime.runner import Inputs
 from denoised.runtime.soft_embeddings import LIKELIEST, TransposedTable, of_likeliest
 from denoised.steps.sampling import SampleResult, SampleSpec, SoftEmbeddings
 

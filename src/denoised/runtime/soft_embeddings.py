@@ -11,7 +11,7 @@ import numpy as np
 from denoised.runtime.devices import Device
 from denoised.runtime.ggml import BF16, F16, I32, Tensor
 from denoised.runtime.graph import Graph, shape
-from denoised.runtime.scheduler import Scheduler
+from denoised.runtime.runner import GraphRunner
 from denoised.runtime.store import TensorStore
 
 LIKELIEST = 32
@@ -40,14 +40,14 @@ class TransposedTable:
         self.serial = 0  # graphs refer to it, and an address can be reused
         self._describe()
 
-    def fill(self, scheduler: Scheduler) -> None:
+    def fill(self, runner: GraphRunner) -> None:
         if self.is_filled:
             return
         try:
             self.store.allocate(weights=True)
             for index, piece in enumerate(self._pieces):
                 for start in range(0, shape(piece)[0], _TOKENS_AT_ONCE):
-                    self._fill_part(scheduler, piece, start, index * PIECE_TOKENS + start)
+                    self._fill_part(runner, piece, start, index * PIECE_TOKENS + start)
         except Exception:
             self.release()
             raise
@@ -74,10 +74,10 @@ class TransposedTable:
             for start in range(0, tokens, PIECE_TOKENS)
         ]
 
-    def _fill_part(self, scheduler: Scheduler, piece: Tensor, start: int, token: int) -> None:
-        g, count = scheduler.new_graph(), min(_TOKENS_AT_ONCE, shape(piece)[0] - start)
+    def _fill_part(self, runner: GraphRunner, piece: Tensor, start: int, token: int) -> None:
+        g, count = runner.new_graph(), min(_TOKENS_AT_ONCE, shape(piece)[0] - start)
         tokens = g.input(I32, count)
         rows = g.transpose(g.get_rows(self.table, tokens))
         g.run(g.copy_into(rows, g.columns(piece, start, count)))
-        scheduler.allocate()
-        scheduler.compute([(tokens, partial(np.arange, token, token + count, dtype=np.int32))])
+        runner.allocate()
+        runner.compute([(tokens, partial(np.arange, token, token + count, dtype=np.int32))])

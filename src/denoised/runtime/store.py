@@ -24,7 +24,7 @@ _MOST_TENSORS = 4096
 
 @cache
 def placeholder(buffer_type: int) -> int:
-    """An empty buffer. It tells the scheduler where a tensor will be, before it is there."""
+    """An empty buffer. It tells ggml's scheduler where a tensor will be, before it is there."""
     buffer = ggml.backend_buft_alloc_buffer(buffer_type, 0)
     ggml.backend_buffer_set_usage(buffer, USAGE_WEIGHTS)
     return int(buffer)

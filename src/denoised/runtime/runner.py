@@ -1,4 +1,4 @@
-"""ggml's scheduler, which holds one live graph and its compute buffer."""
+"""Allocates and computes graphs, through ggml_backend_sched. One graph is live at a time."""
 
 import ctypes
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -23,7 +23,7 @@ _TYPES = {F32: np.float32, I32: np.int32}
 KEPT_ON_CPU, KEPT_ON_GPU = 16, 32  # graphs
 
 
-class Backends:
+class GgmlBackends:
     """ggml's back end for each GPU in use, and for the CPU."""
 
     def __init__(self, placement: Placement, threads: int, kernels: Kernels | None = None) -> None:
@@ -44,8 +44,8 @@ class Backends:
             ggml.backend_free(handle)
 
 
-class Scheduler:
-    def __init__(self, backends: Backends, devices: Sequence[Device], capacity: int) -> None:
+class GraphRunner:
+    def __init__(self, backends: GgmlBackends, devices: Sequence[Device], capacity: int) -> None:
         """Inputs go to the first device. Schedulers with the same back ends share workspaces."""
         self.gpus = [device for device in dict.fromkeys(devices) if device.is_gpu]
         self._devices = [*self.gpus, cpu()]
@@ -86,7 +86,7 @@ class Scheduler:
         return built
 
     def measure(self) -> Bytes:
-        """The live graph's compute buffer. A scheduler that has measured cannot compute."""
+        """The live graph's compute buffer. A runner that has measured cannot compute."""
         sizes = (ctypes.c_size_t * len(self._devices))()
         ggml.backend_sched_reserve_size(self._handle, self.graph.handle, sizes)
         return Bytes({each.name: size for each, size in zip(self._devices, sizes, strict=True)})
