@@ -9,8 +9,7 @@ from math import prod
 
 import llama_cpp
 
-from denoised.runtime.ggml import Tensor, ggml, header
-from denoised.runtime.graph import shape
+from denoised.runtime.ggml import Tensor, ggml, header, shape
 from denoised.runtime.graph_backend import GraphBackend
 
 

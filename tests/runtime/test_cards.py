@@ -118,7 +118,7 @@ def host(monkeypatch, tmp_path):
     monkeypatch.setattr(cards, "amd_card", partial(cards.amd_card, tmp_path))
     only = [cpu()]
     monkeypatch.setattr(devices, "all_devices", lambda *_: only)
-    monkeypatch.setattr(devices, "LIBRARY_FOLDER", tmp_path)
+    monkeypatch.setattr(devices, "library_folder", lambda: tmp_path)
     for api in ("CUDA", "HIP", "GGML_VK"):
         monkeypatch.delenv(f"{api}_VISIBLE_DEVICES")
     return found

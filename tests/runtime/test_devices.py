@@ -11,8 +11,7 @@ from denoised.host.footprint import HOST
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
 from denoised.runtime.devices import Device, choose_gpus
-from denoised.runtime.ggml import ggml
-from denoised.runtime.graph import describe_node
+from denoised.runtime.ggml import describe_node, ggml
 from denoised.settings import Settings
 from harness.backends import decode, decoder_for, full_pass, loaded, some_tokens
 from harness.ggufs.tiny import MASK, rewrite, write_masked

@@ -5,8 +5,8 @@ from typing import Literal
 
 from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.models.layers import Scope
-from denoised.runtime.ggml import Tensor
-from denoised.runtime.graph import Graph, shape
+from denoised.runtime.ggml import Tensor, shape
+from denoised.runtime.graph import Graph
 
 # Maps an input of [width, 1, rows] and its expert ids to [width, experts used, rows].
 RunExperts = Callable[[Tensor, Tensor], Tensor]

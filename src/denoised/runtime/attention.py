@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from denoised.runtime.ggml import F16, F32, I32, Tensor
-from denoised.runtime.graph import Graph, shape
+from denoised.runtime.ggml import F16, F32, I32, Tensor, shape
+from denoised.runtime.graph import Graph
 from denoised.runtime.groups import Group, GroupShape
 from denoised.runtime.kv_cache import Halves
 from denoised.steps.arrays import ROW_MULTIPLE, Floats, Ints, padded

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from denoised.runtime.attention import GroupAttention
-from denoised.runtime.ggml import F32, I32, I64, Tensor
-from denoised.runtime.graph import Graph, shape
+from denoised.runtime.ggml import F32, I32, I64, Tensor, shape
+from denoised.runtime.graph import Graph
 from denoised.runtime.groups import Group, GroupShape, Member
 from denoised.runtime.kernels import Kernels
 from denoised.runtime.kv_cache import CacheLayout

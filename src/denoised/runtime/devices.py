@@ -12,7 +12,9 @@ from typing import Any
 from denoised.errors import StartupError
 from denoised.host import cards
 from denoised.host.footprint import MIB, GpuReading
-from denoised.runtime.ggml import LIBRARY_FOLDER, DeviceProperties, ggml, take_error
+from denoised.runtime.ggml import ggml, library_folder, load_library
+from denoised.runtime.ggml_api import DeviceProperties
+from denoised.runtime.ggml_log import take_error
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
 _IMAGINED = "imagined"
@@ -139,7 +141,7 @@ def imagined_gpus(sizes: Sequence[int]) -> list[Device]:
 
 
 def all_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
-    _load_libraries()
+    _load_back_ends()
     for endpoint in rpc_servers:
         _add_rpc_server(endpoint)
     devices = []
@@ -157,7 +159,7 @@ def cpu() -> Device:
         if device.kind == _CPU:
             return device
     raise StartupError(
-        f"no ggml CPU library in {LIBRARY_FOLDER} runs on this processor; "
+        f"no ggml CPU library in {library_folder()} runs on this processor; "
         "build llama-cpp-python on this machine"
     )
 
@@ -202,7 +204,7 @@ def unusable_card() -> str | None:
         library = "vulkan"
     else:
         return None
-    if any(LIBRARY_FOLDER.glob(f"*ggml-{library}.*")):
+    if any(library_folder().glob(f"*ggml-{library}.*")):
         return (
             f"this build's {library} back end cannot open {card} ({take_error()}); "
             "update the driver, or build with a toolkit that is no newer than it"
@@ -233,9 +235,10 @@ def _add_rpc_server(endpoint: str) -> None:
 
 
 @cache
-def _load_libraries() -> None:
+def _load_back_ends() -> None:
+    load_library()
     if not ggml.backend_dev_count():  # a build whose back ends are all plug-ins
-        ggml.backend_load_all_from_path(os.fsencode(LIBRARY_FOLDER))
+        ggml.backend_load_all_from_path(os.fsencode(library_folder()))
     elif plug_in := os.environ.get("GGML_BACKEND_PATH"):
         ggml.backend_load(os.fsencode(plug_in))
 

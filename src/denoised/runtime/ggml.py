@@ -1,265 +1,113 @@
-"""The functions we use of the ggml that llama-cpp-python ships, in one table."""
+"""The ggml and llama.cpp that llama-cpp-python ships.
+
+Importing this module loads no library. `load_library` does, and fills `ggml`, `gguf` and `llama`
+with their functions. Reading a GGUF, loading a vocabulary and listing the devices all call it.
+"""
 
 import ctypes
 import os
-import re
-from collections import deque
-from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NewType
 
-import llama_cpp
-import structlog
-from llama_cpp._ctypes_extensions import load_shared_library
-
 from denoised.errors import StartupError
-
-log = structlog.get_logger()
+from denoised.runtime.ggml_api import (
+    C_TYPES,
+    GGML_FUNCTIONS,
+    GGUF_FUNCTIONS,
+    InitParams,
+    TensorHeader,
+)
+from denoised.runtime.ggml_log import abort_callback, log_callback
 
 Tensor = NewType("Tensor", int)
 
-F32, F16, Q8_0, I8, I32, I64, BF16 = 0, 1, 8, 24, 26, 27, 30
+# Values of `ggml_type`.
+F32 = 0
+F16 = 1
+Q8_0 = 8
+I8 = 24
+I32 = 26
+I64 = 27
+BF16 = 30
+
 PRECISION_F32 = 10
 USAGE_WEIGHTS = 1
 
 # A step with fewer rows ends soon anyway, and calling into Python would slow it.
 ROWS_WORTH_ABORTING = 64
 
-LIBRARY_FOLDER = Path(
-    os.environ.get("LLAMA_CPP_LIB_PATH") or Path(llama_cpp.__file__).parent / "lib"
-)
-
-
-class TensorHeader(ctypes.Structure):
-    """The first fields of `ggml_tensor`, for which ggml has no accessors."""
-
-    _fields_ = (
-        ("type", c_int),
-        ("buffer", c_void_p),
-        ("ne", c_int64 * 4),
-        ("nb", c_size_t * 4),
-        ("op", c_int),
-        ("op_params", c_int * 16),
-        ("flags", c_int),
-        ("src", c_void_p * 10),
-    )
-
-
-class InitParams(ctypes.Structure):
-    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
-
-
-class GgufParams(ctypes.Structure):
-    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
-
-
-class DeviceProperties(ctypes.Structure):
-    _fields_ = (
-        ("name", c_char_p),
-        ("description", c_char_p),
-        ("memory_free", c_size_t),
-        ("memory_total", c_size_t),
-        ("type", c_int),
-        ("device_id", c_char_p),
-        ("caps", c_bool * 16),
-    )
-
-
-_TYPES: dict[str, Any] = {
-    "-": None,
-    "p": c_void_p,
-    "s": c_char_p,
-    "b": c_bool,
-    "i": c_int,
-    "l": c_int64,
-    "z": c_size_t,
-    "f": c_float,
-    "L": POINTER(c_int64),
-    "I": InitParams,
-    "G": GgufParams,
-}
-
-# "result:arguments", in the letters above.
-_GGML = {
-    "init": "p:I",
-    "free": "-:p",
-    "get_mem_buffer": "p:p",
-    "used_mem": "z:p",
-    "tensor_overhead": "z:",
-    "graph_overhead_custom": "z:zb",
-    "new_graph_custom": "p:pzb",
-    "build_forward_expand": "-:pp",
-    "graph_n_nodes": "i:p",
-    "graph_node": "p:pi",
-    "new_tensor_4d": "p:pillll",
-    "nbytes": "z:p",
-    "get_data": "p:p",
-    "is_quantized": "b:i",
-    "op_desc": "s:p",
-    "set_abort_callback": "p:p",
-    "type_name": "s:i",
-    "set_input": "-:p",
-    "set_output": "-:p",
-    "prec_set_acc": "b:pi",
-    **dict.fromkeys(("argmax", "cont", "cumsum", "geglu", "log", "relu"), "p:pp"),
-    **dict.fromkeys(("sigmoid", "step", "sum_rows", "tanh", "transpose"), "p:pp"),
-    **dict.fromkeys(("add", "sub", "mul", "div", "cpy", "get_rows", "mul_mat"), "p:ppp"),
-    **dict.fromkeys(("geglu_split", "swiglu_split"), "p:ppp"),
-    "argsort": "p:ppi",
-    "cast": "p:ppi",
-    "clamp": "p:ppff",
-    "concat": "p:pppi",
-    "custom_4d": "p:pillllpipip",
-    "flash_attn_ext": "p:pppppfff",
-    "mul_mat_id": "p:pppp",
-    "permute": "p:ppiiii",
-    "pool_2d": "p:ppiiiiiff",
-    "repeat_4d": "p:ppllll",
-    "reshape_4d": "p:ppllll",
-    "rms_norm": "p:ppf",
-    "rope_ext": "p:ppppiiiffffff",
-    "scale": "p:ppf",
-    "set_rows": "p:pppp",
-    "soft_max_ext": "p:pppff",
-    "top_k": "p:ppi",
-    "view_2d": "p:ppllzz",
-    "view_4d": "p:ppllllzzzz",
-    "backend_load": "p:s",
-    "backend_load_all_from_path": "-:s",
-    "backend_register": "-:p",
-    "backend_reg_by_name": "p:s",
-    "backend_reg_get_proc_address": "p:ps",
-    "backend_reg_name": "s:p",
-    "backend_dev_count": "z:",
-    "backend_dev_get": "p:z",
-    "backend_dev_name": "s:p",
-    "backend_dev_type": "i:p",
-    "backend_dev_get_props": "-:pp",
-    "backend_dev_backend_reg": "p:p",
-    "backend_dev_buffer_type": "p:p",
-    "backend_dev_host_buffer_type": "p:p",
-    "backend_dev_init": "p:ps",
-    "backend_dev_supports_op": "b:pp",
-    "backend_graph_compute": "i:pp",
-    "backend_free": "-:p",
-    "backend_buft_name": "s:p",
-    "backend_buft_alloc_buffer": "p:pz",
-    "backend_buft_get_alloc_size": "z:pp",
-    "backend_alloc_ctx_tensors_from_buft": "p:pp",
-    "backend_cpu_buffer_from_ptr": "p:pz",
-    "backend_buffer_clear": "-:pi",
-    "backend_buffer_free": "-:p",
-    "backend_buffer_set_usage": "-:pi",
-    "backend_view_init": "i:p",
-    "backend_tensor_alloc": "i:ppp",
-    "backend_tensor_copy_async": "-:pppp",
-    "backend_tensor_get": "-:ppzz",
-    "backend_tensor_get_async": "-:pppzz",
-    "backend_tensor_memset": "-:pizz",
-    "backend_tensor_set": "-:ppzz",
-    "backend_tensor_set_async": "-:pppzz",
-    "backend_sched_new": "p:ppizbb",
-    "backend_sched_free": "-:p",
-    "backend_sched_reset": "-:p",
-    "backend_sched_reserve": "b:pp",
-    "backend_sched_reserve_size": "-:ppp",
-    "backend_sched_alloc_graph": "b:pp",
-    "backend_sched_graph_compute_async": "i:pp",
-    "backend_sched_synchronize": "-:p",
-    "backend_sched_get_tensor_backend": "p:pp",
-    "backend_sched_set_tensor_backend": "-:ppp",
-}
-_GGUF = {
-    "init_from_file": "p:sG",
-    "free": "-:p",
-    "get_data_offset": "z:p",
-    "get_n_kv": "l:p",
-    "get_key": "s:pl",
-    "get_kv_type": "i:pl",
-    "get_val_data": "p:pl",
-    "get_val_str": "s:pl",
-    "get_arr_type": "i:pl",
-    "get_arr_n": "z:pl",
-    "get_arr_data": "p:pl",
-    "get_n_tensors": "l:p",
-    "get_tensor_name": "s:pl",
-    "get_tensor_ne": "L:pl",
-    "get_tensor_offset": "z:pl",
-    "get_tensor_size": "z:pl",
-    "get_tensor_type": "i:pl",
-}
-
-
-def _libraries() -> list[ctypes.CDLL]:
-    # A wheel holds copies of each library under several names, and loading one by name would give
-    # us a second ggml. libllama's handle finds the symbols of its own, except on Windows.
-    if os.name == "nt":
-        return [load_shared_library(name, LIBRARY_FOLDER) for name in ("ggml-base", "ggml")]
-    return [load_shared_library("llama", LIBRARY_FOLDER)]
-
-
-def _bind(prefix: str, table: dict[str, str]) -> SimpleNamespace:
-    libraries = _libraries()
-    bound = SimpleNamespace()
-    for name, signature in table.items():
-        symbol = f"{prefix}_{name}"
-        library = next((each for each in libraries if hasattr(each, symbol)), None)
-        if library is None:
-            raise StartupError(
-                f"the ggml in {LIBRARY_FOLDER} has no {symbol}; "
-                "install the version of llama-cpp-python that denoised pins"
-            )
-        function = library[symbol]
-        function.restype = _TYPES[signature[0]]
-        function.argtypes = [_TYPES[letter] for letter in signature[2:]]
-        setattr(bound, name, function)
-    return bound
-
-
-ggml = _bind("ggml", _GGML)
-gguf = _bind("gguf", _GGUF)
+ggml = SimpleNamespace()  # the functions of `GGML_FUNCTIONS`
+gguf = SimpleNamespace()  # the functions of `GGUF_FUNCTIONS`
+llama = SimpleNamespace()  # the members of the module `llama_cpp`
 
 header = TensorHeader.from_address
 
 
+def library_folder() -> Path:
+    if chosen := os.environ.get("LLAMA_CPP_LIB_PATH"):
+        return Path(chosen)
+    package = find_spec("llama_cpp")
+    assert package and package.origin  # it is a dependency
+    return Path(package.origin).parent / "lib"
+
+
+@cache
+def load_library() -> None:
+    """Loads the library, checks that it has every function that we use, and takes over its log."""
+    import llama_cpp  # this import loads libllama
+    from llama_cpp._ctypes_extensions import load_shared_library
+
+    # A wheel holds copies of each library under several names, and loading one by name would give
+    # us a second ggml. libllama's handle finds the symbols of its own, except on Windows.
+    names = ("ggml-base", "ggml") if os.name == "nt" else ("llama",)
+    libraries = [load_shared_library(name, library_folder()) for name in names]
+    for name, signature in GGML_FUNCTIONS.items():
+        setattr(ggml, name, _bind(libraries, f"ggml_{name}", signature))
+    for name, signature in GGUF_FUNCTIONS.items():
+        setattr(gguf, name, _bind(libraries, f"gguf_{name}", signature))
+    vars(llama).update(vars(llama_cpp))
+    ggml.set_abort_callback(abort_callback)
+    llama.llama_log_set(log_callback, ctypes.c_void_p())
+
+
+def _bind(libraries: list[ctypes.CDLL], symbol: str, signature: str) -> Any:
+    result, arguments = signature.split(":")
+    for library in libraries:
+        if hasattr(library, symbol):
+            function = library[symbol]
+            function.restype = C_TYPES[result]
+            function.argtypes = [C_TYPES[letter] for letter in arguments]
+            return function
+    raise StartupError(
+        f"the ggml in {library_folder()} has no {symbol}; "
+        "install the version of llama-cpp-python that denoised pins"
+    )
+
+
 def new_context(tensors: int, extra_bytes: int = 0) -> int:
-    """Room for the descriptions of that many tensors; their data lives elsewhere."""
+    """Returns room for the descriptions of that many tensors. Their data lives elsewhere."""
     size = tensors * ggml.tensor_overhead() + extra_bytes
-    return int(ggml.init(InitParams(size, None, True)))
+    return int(ggml.init(InitParams(mem_size=size, mem_buffer=None, no_alloc=True)))
 
 
-def new_tensor(context: int, kind: int, shape: tuple[int, ...]) -> Tensor:
-    return Tensor(ggml.new_tensor_4d(context, kind, *(*shape, 1, 1, 1)[:4]))
+def new_tensor(context: int, kind: int, sizes: tuple[int, ...]) -> Tensor:
+    return Tensor(ggml.new_tensor_4d(context, kind, *four_axes(sizes)))
 
 
-_ERROR_LEVEL = 4
-_FOLDERS = re.compile(r"\S*/(?=[\w.-]+:\d)")  # of the build, in front of a source file's name
-_errors: deque[str] = deque(maxlen=8)
+def four_axes(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """Fills a shape up with ones, as every ggml tensor has four axes."""
+    return (*sizes, 1, 1, 1)[:4]
 
 
-def take_error() -> str:
-    """The first complaint of ggml or llama.cpp since the last call: their only way to explain."""
-    first = _errors[0] if _errors else "no reason given"
-    _errors.clear()
-    return first
+def shape(tensor: Tensor) -> tuple[int, ...]:
+    """Returns the sizes of the four axes, in ggml's order: the fastest first."""
+    return tuple(header(tensor).ne)
 
 
-def _on_log(level: int, text: bytes, _: object) -> None:
-    line = " ".join(text.decode(errors="replace").split())
-    if level == _ERROR_LEVEL:
-        _errors.append(line)
-    if level > 1 and len(line) > 1:  # not its debugging, nor its dots of progress
-        log.debug(line)
-
-
-def _on_abort(place_and_reason: bytes) -> None:
-    """ggml aborts with little more than "CUDA error". The cause is in what it logged before."""
-    reason = "; ".join([*_errors, place_and_reason.decode(errors="replace")])
-    os.write(2, f"{_FOLDERS.sub('', reason)}\n".encode())
-
-
-_abort_callback = ctypes.CFUNCTYPE(None, c_char_p)(_on_abort)
-ggml.set_abort_callback(_abort_callback)
-_log_callback = llama_cpp.llama_log_callback(_on_log)
-llama_cpp.llama_log_set(_log_callback, c_void_p())
+def describe_node(node: Tensor) -> str:
+    operation = ggml.op_desc(node).decode()
+    kind = ggml.type_name(header(node).type).decode()
+    return f"{operation} ({kind})"

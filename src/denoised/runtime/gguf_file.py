@@ -11,7 +11,9 @@ import numpy as np
 
 from denoised.errors import StartupError
 from denoised.host import system
-from denoised.runtime.ggml import GgufParams, ggml, gguf, take_error
+from denoised.runtime.ggml import ggml, gguf, load_library
+from denoised.runtime.ggml_api import GgufParams
+from denoised.runtime.ggml_log import take_error
 from denoised.runtime.gguf_keys import type_name, wrong_type
 from denoised.runtime.held_file import HeldFile
 
@@ -85,6 +87,7 @@ def held_parts(source: Source) -> list[HeldFile]:
 
 
 def read_gguf(source: Source) -> GgufFile:
+    load_library()
     held, parts = held_parts(source), []
     for part in held:
         with part.reading() as name:

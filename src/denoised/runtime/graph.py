@@ -6,7 +6,16 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from denoised.runtime.ggml import F32, PRECISION_F32, Tensor, ggml, header, new_context, new_tensor
+from denoised.runtime.ggml import (
+    F32,
+    PRECISION_F32,
+    Tensor,
+    ggml,
+    header,
+    new_context,
+    new_tensor,
+    shape,
+)
 
 Unary = Callable[[Tensor], Tensor]
 Binary = Callable[[Tensor, Tensor], Tensor]
@@ -27,14 +36,6 @@ class Rope:
     divisors: Tensor | None = None
     dimensions: int = 0  # the first elements of a head that turn; 0 is all
     yarn_betas: tuple[float, float] = 32.0, 1.0
-
-
-def shape(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(header(tensor).ne)
-
-
-def describe_node(node: Tensor) -> str:
-    return f"{ggml.op_desc(node).decode()} ({ggml.type_name(header(node).type).decode()})"
 
 
 class Graph:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import get_args
 
-import llama_cpp
 import numpy as np
 
 from denoised.errors import UnsupportedByGraph
 from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings
 from denoised.runtime.batch import Batch, BatchShape, Network
-from denoised.runtime.ggml import F32, ROWS_WORTH_ABORTING
+from denoised.runtime.ggml import F32, ROWS_WORTH_ABORTING, describe_node, shape
+from denoised.runtime.ggml_api import AbortCallback
 from denoised.runtime.gguf_file import GgufFile
-from denoised.runtime.graph import Graph, describe_node, shape
+from denoised.runtime.graph import Graph
 from denoised.runtime.groups import Group, Work, grouped, joined
 from denoised.runtime.head import Head, split_outputs
 from denoised.runtime.kernels import Kernels
@@ -121,7 +121,7 @@ class GraphBackend:
         self._every_layer = range(len(self._network.layout.layers))
         self.layers = 1 if self._network.layout.step_rows else len(self._every_layer)
         self.abort: Callable[[], bool] = lambda: False
-        self._abort_callback = llama_cpp.ggml_abort_callback(lambda _: self.abort())
+        self._abort_callback = AbortCallback(lambda _: self.abort())
         self._unsaved: KVCache | None = None  # whose rows wait in the head's input
         self._unsampled: list[tuple[Segment, Ints]] = []  # of a batch whose head failed
         self._buffers = self._new_buffers(_SMALL_STEP)

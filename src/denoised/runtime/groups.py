@@ -76,7 +76,7 @@ def grouped(work: Work, *, pads: bool, most_rows: int, most_keys: int) -> list[G
 
 
 def joined(work: Work, most_keys: int) -> list[Group]:
-    """Returns groups for our kernels. Their shapes have no slice and no length, so few are built."""
+    """Returns groups for our kernels. Their shapes have no slice or length, so few are built."""
     alike = defaultdict[tuple[KVStorage, Attention, bool], list[Member]](list)
     for index, (cache, segment) in enumerate(work):
         members = alike[cache.storage, segment.attention, segment.conditioned]

@@ -1,45 +1,45 @@
-"""llama.cpp's own contexts: full passes only. It is the oracle of our graphs, and the way out."""
+"""llama.cpp's own contexts, for full passes only.
+
+They are the oracle of our graphs, and serve the files that our graphs do not support.
+"""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 
-import llama_cpp
 import numpy as np
 
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings
 from denoised.runtime.devices import cpu
-from denoised.runtime.ggml import ROWS_WORTH_ABORTING, take_error
+from denoised.runtime.ggml import ROWS_WORTH_ABORTING, llama
+from denoised.runtime.ggml_api import AbortCallback
+from denoised.runtime.ggml_log import take_error
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.llama_model import load_model
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.steps.arrays import Floats, Ints, padded
 from denoised.steps.segment import MOST_HOST_OUTPUTS, Attention, Output, Segment, host_output
 
-_FLASH = {
-    None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
-    True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
-    False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
-}
-_NO_CALLBACK = llama_cpp.ggml_abort_callback()
+_NO_CALLBACK = AbortCallback()
 _CONTEXT_OVERHEAD = 64 * MIB  # its graph, and our sampling in NumPy
 
 
-class _Override(ctypes.Structure):
+class _BufferOverride(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
 class LlamaContext:
-    def __init__(self, handle: llama_cpp.llama_context_p, tokens: int) -> None:
+    def __init__(self, handle: int, tokens: int) -> None:
         self.handle = handle
-        self.batch = llama_cpp.llama_batch_init(tokens, 0, 1)
+        self.batch = llama.llama_batch_init(tokens, 0, 1)  # no embeddings, and one sequence
 
     def clear(self) -> None:
         """A context without a cache carries nothing from one pass to the next."""
 
     def free(self) -> None:
-        llama_cpp.llama_batch_free(self.batch)
-        llama_cpp.llama_free(self.handle)
+        llama.llama_batch_free(self.batch)
+        llama.llama_free(self.handle)
 
 
 class LlamaBackend:
@@ -63,94 +63,101 @@ class LlamaBackend:
         self._flash = flash
         self._repack = repack
         self._vocabulary_size = len(file.required("tokenizer.ggml.tokens"))
-        self._model: llama_cpp.llama_model_p | None = None
+        self._model: int | None = None
         self.abort: Callable[[], bool] = lambda: False
-        self._abort_callback = llama_cpp.ggml_abort_callback(lambda _: self.abort())
+        self._abort_callback = AbortCallback(lambda _: self.abort())
 
     def footprint(self, longest: int) -> Footprint:
         weights = Bytes()
         for name, tensor in self._file.tensors.items():
             weights[self.placement.of_tensor(name).name] += tensor.size
         contexts = {tokens: self._context_size(tokens) for tokens in doublings(longest)}
-        found = Footprint(
+        footprint = Footprint(
             weights=weights,
             mapped=weights[HOST],
             context=Curve(contexts),
             compute_buffer=Curve({longest: Bytes()}),
             vocabulary_size=self._vocabulary_size,
         )
-        return self.placement.charged(found, self._file)
+        return self.placement.charged(footprint, self._file)
 
     def _context_size(self, tokens: int) -> Bytes:
-        """A bound from the model's sizes: llama.cpp's C interface does not report its buffers."""
-        tensors, architecture = self._file.tensors, self._file.architecture
-        width = self._file.required(f"{architecture}.embedding_length")
-        heads = np.max(self._file.required(f"{architecture}.attention.head_count"))
-        experts = np.max(self._file.metadata.get(f"{architecture}.expert_used_count", 1))
-        inner = max(t.shape[1] for name, t in tensors.items() if ".ffn_up" in name)
-        scores = tokens * (2 if self._flash is not False else 2 + heads)
-        layer = int(4 * tokens * (experts * (4 * inner + 2 * width) + 6 * width + scores))
-        logits = 4 * min(tokens, MOST_HOST_OUTPUTS) * self._vocabulary_size
-        size = Bytes({device.name: layer for device in self.placement.layers})
-        size[self.placement.layers[OUTPUT].name] += logits
-        size[HOST] += logits + _CONTEXT_OVERHEAD
+        """Returns a bound from the model's sizes, as llama.cpp does not report its buffers."""
+        file = self._file
+        width = file.required(f"{file.architecture}.embedding_length")
+        heads = np.max(file.required(f"{file.architecture}.attention.head_count"))
+        experts = np.max(file.metadata.get(f"{file.architecture}.expert_used_count", 1))
+        inner = max(tensor.shape[1] for name, tensor in file.tensors.items() if ".ffn_up" in name)
+
+        # These count the floats that one row takes in a layer.
+        feed_forward = experts * (4 * inner + 2 * width)
+        attention = 6 * width + 2 * tokens
+        if self._flash is False:
+            attention += heads * tokens
+
+        layer_bytes = int(4 * tokens * (feed_forward + attention))
+        logit_bytes = 4 * min(tokens, MOST_HOST_OUTPUTS) * self._vocabulary_size
+        size = Bytes({device.name: layer_bytes for device in self.placement.layers})
+        size[self.placement.layers[OUTPUT].name] += logit_bytes
+        size[HOST] += logit_bytes + _CONTEXT_OVERHEAD
         return size
 
     def load(self) -> None:
         cpu()  # has ggml load its plug-ins
-        gpus = self.placement.gpus
-        devices = (ctypes.c_void_p * (len(gpus) + 1))(*(gpu.handle for gpu in gpus))
-        shares = self.placement.gpu_layers.values()
-        params = llama_cpp.llama_model_default_params()
+        handles = [gpu.handle for gpu in self.placement.gpus]
+        devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
+        gpu_layers = self.placement.gpu_layers.values()
+        params = llama.llama_model_default_params()
         params.devices = ctypes.addressof(devices)
-        params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*shares)
-        overrides = (_Override * 2)()
-        if layers := "|".join(map(str, range(self.placement.host_expert_layers))):
-            overrides[0] = _Override(rf"blk\.({layers})\.ffn_.*_exps".encode(), cpu().buffer_type)
+        params.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*gpu_layers)
+        overrides = (_BufferOverride * 2)()  # an empty entry ends the list
+        if self.placement.host_expert_layers:
+            layers = "|".join(map(str, range(self.placement.host_expert_layers)))
+            pattern = rf"blk\.({layers})\.ffn_.*_exps"
+            overrides[0] = _BufferOverride(pattern.encode(), cpu().buffer_type)
             params.tensor_buft_overrides = ctypes.addressof(overrides)
-        params.n_gpu_layers = sum(shares)
+        params.n_gpu_layers = sum(gpu_layers)
         params.use_extra_bufts = self._repack
-        parts = self._file.parts
-        self._model = load_model(parts, params, "llama.cpp cannot load", "download it again")
+        self._model = load_model(
+            self._file.parts, params, failure="llama.cpp cannot load", advice="download it again"
+        )
 
     def declined_operations(self) -> list[str]:
         return []  # llama.cpp does not tell
 
     def reserve(self, tokens: int) -> None:
-        """Each context has a compute buffer of its own."""
+        """Does nothing, as each context has a compute buffer of its own."""
 
     def warm_up(self, context: LlamaContext, tokens: int) -> None:
-        first = np.zeros(1, np.int32)
-        self.run(
-            [
-                (
-                    context,
-                    Segment(
-                        tokens=np.zeros(2, np.int32),
-                        start=0,
-                        kv_length=2,
-                        attention=Attention.BIDIRECTIONAL,
-                        outputs=first,
-                    ),
-                )
-            ]
+        segment = Segment(
+            tokens=np.zeros(2, np.int32),
+            start=0,
+            kv_length=2,
+            attention=Attention.BIDIRECTIONAL,
+            outputs=np.zeros(1, np.int32),
         )
+        self.run([(context, segment)])
 
     def keep_transposed(self, wanted: bool) -> None:
-        """It runs no model with self-conditioning."""
+        """Does nothing, as this back end runs no model with self-conditioning."""
 
     def new_contexts(self, count: int, tokens: int) -> list[LlamaContext]:
         return [self._new_context(tokens) for _ in range(count)]
 
     def _new_context(self, tokens: int) -> LlamaContext:
-        params = llama_cpp.llama_context_default_params()
+        flash_types = {
+            None: llama.LLAMA_FLASH_ATTN_TYPE_AUTO,
+            True: llama.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+            False: llama.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+        }
+        params = llama.llama_context_default_params()
         # llama.cpp aborts unless one micro-batch holds the whole sequence.
         params.n_ctx = params.n_batch = params.n_ubatch = padded(tokens)
         params.n_outputs_max = min(params.n_batch, MOST_HOST_OUTPUTS)
         params.n_threads = params.n_threads_batch = self.threads
         params.op_offload = self.placement.uploads_host_layers
-        params.flash_attn_type = _FLASH[self._flash]
-        handle = llama_cpp.llama_init_from_model(self._model, params) if self._model else None
+        params.flash_attn_type = flash_types[self._flash]
+        handle = llama.llama_init_from_model(self._model, params) if self._model else None
         if not handle:
             raise OutOfMemory(f"no memory for a context of {tokens} tokens ({take_error()})")
         return LlamaContext(handle, padded(tokens))
@@ -159,24 +166,29 @@ class LlamaBackend:
         return requests == 1
 
     def run(self, work: Sequence[tuple[LlamaContext, Segment]]) -> list[Output]:
-        return [host_output(self._logits(context, each), each.sampling) for context, each in work]
+        return [
+            host_output(self._logits(context, segment), segment.sampling)
+            for context, segment in work
+        ]
 
     def run_layers(self, context: LlamaContext, segment: Segment, layers: range) -> Output:
         return self.run([(context, segment)])[0]
 
     def free(self) -> None:
         if self._model:
-            llama_cpp.llama_model_free(self._model)
+            llama.llama_model_free(self._model)
 
     def _logits(self, context: LlamaContext, segment: Segment) -> Floats:
-        parts = np.array_split(segment.outputs, -(-len(segment.outputs) // MOST_HOST_OUTPUTS))
-        if len(parts) == 1:
+        passes = math.ceil(len(segment.outputs) / MOST_HOST_OUTPUTS)
+        if passes == 1:
             return self._pass(context, segment, segment.outputs)
+        parts = np.array_split(segment.outputs, passes)
         return np.concatenate([self._pass(context, segment, part).copy() for part in parts])
 
     def _pass(self, context: LlamaContext, segment: Segment, outputs: Ints) -> Floats:
-        """The result is the context's own buffer, good until its next pass."""
-        batch, count = context.batch, len(segment.tokens)
+        """Returns logits in the context's own buffer, which its next pass overwrites."""
+        batch = context.batch
+        count = len(segment.tokens)
         batch.n_tokens = count
         np.ctypeslib.as_array(batch.token, (count,))[:] = segment.tokens
         np.ctypeslib.as_array(batch.pos, (count,))[:] = segment.positions
@@ -185,9 +197,10 @@ class LlamaBackend:
         for index in range(count):
             batch.seq_id[index][0] = 0
         callback = self._abort_callback if count >= ROWS_WORTH_ABORTING else _NO_CALLBACK
-        llama_cpp.llama_set_abort_callback(context.handle, callback, ctypes.c_void_p())
-        llama_cpp.llama_set_n_threads(context.handle, self.threads, self.threads)
-        if status := llama_cpp.llama_decode(context.handle, batch):
+        llama.llama_set_abort_callback(context.handle, callback, ctypes.c_void_p())
+        llama.llama_set_n_threads(context.handle, self.threads, self.threads)
+        status = llama.llama_decode(context.handle, batch)
+        if status:
             raise GenerationFailed(f"llama.cpp failed a step with status {status}")
-        logits = llama_cpp.llama_get_logits(context.handle)
+        logits = llama.llama_get_logits(context.handle)
         return np.ctypeslib.as_array(logits, (len(outputs), self._vocabulary_size))

@@ -12,8 +12,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from denoised.runtime.ggml import F32, I8, Tensor
-from denoised.runtime.graph import Graph, shape
+from denoised.runtime.ggml import F32, I8, Tensor, shape
+from denoised.runtime.graph import Graph
 from denoised.runtime.groups import Work
 from denoised.runtime.kernels import Kernels
 from denoised.runtime.kv_cache import CacheLayout

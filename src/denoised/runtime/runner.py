@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.host.footprint import Bytes
 from denoised.runtime.devices import Device, cpu
-from denoised.runtime.ggml import F32, I32, Tensor, ggml, header, take_error
+from denoised.runtime.ggml import F32, I32, Tensor, ggml, header
+from denoised.runtime.ggml_log import take_error
 from denoised.runtime.graph import Graph
 from denoised.runtime.kernels import Kernels
 from denoised.runtime.placement import Placement

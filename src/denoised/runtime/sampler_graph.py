@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from denoised.runtime.ggml import F32, I32, Tensor
-from denoised.runtime.graph import Graph, shape
+from denoised.runtime.ggml import F32, I32, Tensor, shape
+from denoised.runtime.graph import Graph
 from denoised.runtime.groups import power_of_two
 from denoised.runtime.runner import Inputs
 from denoised.runtime.soft_embeddings import LIKELIEST, TransposedTable, of_likeliest

@@ -9,8 +9,8 @@ from functools import partial, reduce
 import numpy as np
 
 from denoised.runtime.devices import Device
-from denoised.runtime.ggml import BF16, F16, I32, Tensor
-from denoised.runtime.graph import Graph, shape
+from denoised.runtime.ggml import BF16, F16, I32, Tensor, shape
+from denoised.runtime.graph import Graph
 from denoised.runtime.runner import GraphRunner
 from denoised.runtime.store import TensorStore
 

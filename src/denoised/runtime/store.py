@@ -8,15 +8,8 @@ from numpy.typing import NDArray
 from denoised.errors import OutOfMemory
 from denoised.host.footprint import MIB, Bytes
 from denoised.runtime.devices import Device
-from denoised.runtime.ggml import (
-    USAGE_WEIGHTS,
-    Tensor,
-    ggml,
-    header,
-    new_context,
-    new_tensor,
-    take_error,
-)
+from denoised.runtime.ggml import USAGE_WEIGHTS, Tensor, ggml, header, new_context, new_tensor
+from denoised.runtime.ggml_log import take_error
 from denoised.runtime.graph import Graph
 
 _MOST_TENSORS = 4096

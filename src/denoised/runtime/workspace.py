@@ -10,8 +10,9 @@ from math import prod
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.host.footprint import MIB
 from denoised.runtime.devices import Device
-from denoised.runtime.ggml import F16, F32, PRECISION_F32, Tensor, ggml, header, take_error
-from denoised.runtime.graph import Graph, shape
+from denoised.runtime.ggml import F16, F32, PRECISION_F32, Tensor, ggml, header, shape
+from denoised.runtime.ggml_log import take_error
+from denoised.runtime.graph import Graph
 
 _TILES = 32 * MIB  # partial sums of split products and of attention, on the largest cards
 # cuBLAS's handle, captured graphs, and what a batch of mixed steps adds to the compute buffer.

@@ -7,8 +7,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from denoised.host import cpus
-from denoised.runtime.ggml import F32, I8, Tensor, header
-from denoised.runtime.graph import Graph, Matrix, shape
+from denoised.runtime.ggml import F32, I8, Tensor, header, shape
+from denoised.runtime.graph import Graph, Matrix
 from denoised.steps.arrays import rounded_up
 
 INSTRUCTION_SETS = "avx512", "avx2"  # the faster first
