@@ -51,7 +51,10 @@ def refusal(path, card, host):
 
 
 def test_a_mac_is_bound_by_metals_working_set_and_by_its_memory(published_file):
-    path, metal = published_file("DiffusionGemma"), Card(cpu().handle, "MTL0", DISCRETE, "MTL")
+    path, metal = (
+        published_file("DiffusionGemma"),
+        Card(handle=cpu().handle, name="MTL0", kind=DISCRETE, library="MTL"),
+    )
     assert refusal(path, metal, 32 * GIB) == ""
     assert refusal(path, replace(metal, total=16 * GIB), 24 * GIB).startswith("MTL0 memory")
     assert refusal(path, metal, 16 * GIB).startswith("CPU memory")
@@ -60,7 +63,7 @@ def test_a_mac_is_bound_by_metals_working_set_and_by_its_memory(published_file):
 def test_weights_in_an_apus_carve_out_cost_the_host_nothing(published_file, tmp_path, monkeypatch):
     path, apu = (
         published_file("DiffusionGemma"),
-        Card(cpu().handle, "Vulkan0", INTEGRATED, "Vulkan"),
+        Card(handle=cpu().handle, name="Vulkan0", kind=INTEGRATED, library="Vulkan"),
     )
     monkeypatch.setattr(cards, "drm_memory", partial(cards.drm_memory, root=tmp_path))
     assert refusal(path, apu, 8 * GIB).startswith("CPU memory")
@@ -83,7 +86,7 @@ def test_weights_that_are_uploaded_are_pinned_unless_they_must_stay_mapped(publi
 
 def test_layers_on_the_host_stay_mapped_where_a_gpu_can_take_them(published_file, monkeypatch):
     monkeypatch.setattr(loading, "amx_is_broken", lambda: False)  # nothing is computed
-    card = Card(cpu().handle, "GPU", DISCRETE, "Vulkan")
+    card = Card(handle=cpu().handle, name="GPU", kind=DISCRETE, library="Vulkan")
     usual, repacked = (
         footprint(published_file("LLaDA-8B"), card, n_gpu_layers=9, repack=each)
         for each in (None, True)
@@ -96,7 +99,7 @@ def test_layers_on_the_host_stay_mapped_where_a_gpu_can_take_them(published_file
 )
 def test_a_gpus_compute_buffer_has_room_to_quantise_the_widest_input(published_file, name, inputs):
     path, rows = published_file(name), 32768
-    card = Card(cpu().handle, "GPU", DISCRETE, "Vulkan")
+    card = Card(handle=cpu().handle, name="GPU", kind=DISCRETE, library="Vulkan")
     compute_buffer = footprint(path, card).compute_buffer.at(rows)
     # The stand-in's graphs are the CPU's, so the host's share is about the graphs' own.
     assert compute_buffer["GPU"] - compute_buffer[HOST] * 8 // 9 > rows * inputs * 9 // 8

@@ -76,7 +76,7 @@ def route_by_the_experts_input(patch):
 
 def turn_every_pair(patch):
     plain = diffusion_gemma.Rope
-    patch.setattr(diffusion_gemma, "Rope", lambda mode, base, divisors: plain(mode, base))
+    patch.setattr(diffusion_gemma, "Rope", lambda mode, base, divisors: plain(mode=mode, base=base))
 
 
 def forget_self_conditioning(patch):

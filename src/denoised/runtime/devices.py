@@ -117,7 +117,7 @@ class Device:
         return _extension(ggml.backend_dev_backend_reg(self.handle), name, *signature)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImaginedGpu(Device):
     """The CPU under another name, so that ggml can size graphs for a GPU that is not there."""
 
@@ -135,7 +135,14 @@ def imagined_gpus(sizes: Sequence[int]) -> list[Device]:
         return max(size - _DRIVER_BYTES - int(_DRIVER_SHARE * size), 0)
 
     return [
-        ImaginedGpu(cpu().handle, f"GPU{index}", _GPU, _IMAGINED, size, free(size))
+        ImaginedGpu(
+            handle=cpu().handle,
+            name=f"GPU{index}",
+            kind=_GPU,
+            library=_IMAGINED,
+            total=size,
+            free=free(size),
+        )
         for index, size in enumerate(sizes)
     ]
 
