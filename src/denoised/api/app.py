@@ -11,13 +11,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Scope
 
 from denoised._version import find_version
-from denoised.api.dialects import tokens
 from denoised.api.dialects.anthropic.body import MessagesBody
 from denoised.api.dialects.anthropic.writer import MessagesWriter, messages_error
 from denoised.api.dialects.chat import ChatBody, ChatWriter
 from denoised.api.dialects.completions import CompletionBody, CompletionWriter, FimWriter
 from denoised.api.dialects.dialect import Dialect, Json
-from denoised.api.dialects.llama_server import (
+from denoised.api.dialects.llama_server import tokens
+from denoised.api.dialects.llama_server.completion import (
     InfillBody,
     LlamaServerWriter,
     PlainCompletionBody,

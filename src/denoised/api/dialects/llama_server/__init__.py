@@ -1,0 +1,1 @@
+"""The routes of llama-server and of llama-diffusion-http."""
