@@ -12,9 +12,9 @@ from typing import Any
 import httpx
 import psutil
 
-from denoised.api.app import DIALECTS
 from denoised.host.footprint import MIB
 from harness.ggufs.tiny import write_masked
+from harness.routes import GENERATING_ROUTES
 from harness.server import PATIENCE, SLOWEST, Server, peak_resident_mib
 
 Json = dict[str, Any]
@@ -99,7 +99,7 @@ def of_every_field(seed: int) -> Iterator[tuple[str, Extreme]]:
     """Yields each field of the generating routes once, at one of the extremes of its type."""
     rng, seen = random.Random(seed), set[str]()
     for path in _LEAST:
-        schema = DIALECTS[path][1].body.model_json_schema()["properties"]
+        schema = GENERATING_ROUTES[path].body.model_json_schema()["properties"]
         for name in sorted(schema.keys() - seen):
             seen.add(name)
             value = rng.choice(

@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from denoised.api.app import create_app
+from denoised.api.http.capacity import Capacity
 from denoised.api.http.keys import Keys
 from denoised.serving.service import Service
 from denoised.settings import Settings
@@ -24,6 +25,7 @@ from denoised.telemetry.logs import configure_logs
 __all__ = ["build"]
 
 # Above this, Ray queues requests itself, where our admission cannot see or refuse them.
+# So a replica refuses a POST just below it.
 _MOST_ONGOING = 10_000
 _SHUTDOWN_SLACK_SECONDS = 10
 
@@ -34,8 +36,8 @@ def build(arguments: dict[str, Any]) -> Any:
     gpus = float(options.pop("gpus_per_replica", 1))
     replicas = options.pop("replicas", None)
     # Ray's proxy does the listening, so the checks for a server on loopback do not apply.
-    options = {"host": "0.0.0.0", "require_gpu": gpus > 0} | options_named(options, "the arguments")
-    settings = load_settings(options, os.environ)
+    defaults = {"host": "0.0.0.0", "require_gpu": gpus > 0}
+    settings = load_settings(defaults | options_named(options, "the arguments"), os.environ)
     if replicas is None:
         replicas = max(_gpus_in_cluster() // gpus, 1) if gpus else 1
     deployment = serve.deployment(
@@ -46,7 +48,7 @@ def build(arguments: dict[str, Any]) -> Any:
         max_ongoing_requests=_MOST_ONGOING,
         graceful_shutdown_timeout_s=settings.drain_timeout + _SHUTDOWN_SLACK_SECONDS,
     )
-    return deployment.bind(settings)
+    return deployment.bind(settings, Capacity(_MOST_ONGOING))
 
 
 def _gpus_in_cluster() -> float:
@@ -56,14 +58,14 @@ def _gpus_in_cluster() -> float:
 
 
 class _Replica:
-    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, capacity: Capacity) -> None:  # type: ignore[misc]
         configure_logs(settings.log_level)
         name = serve.get_replica_context().replica_id.unique_id
         if path := settings.audit_log:
             own_log = path.with_stem(f"{path.stem}.{name}")
             settings = settings.model_copy(update={"audit_log": own_log})
         self._service = Service(settings)
-        self._app = create_app(self._service, Keys(settings))
+        self._app = create_app(self._service, Keys(settings), capacity)
         self._serving = asyncio.create_task(self._service.serve(f"replica {name}", 0))
         loaded = asyncio.create_task(self._service.loaded.wait())
         await asyncio.wait([self._serving, loaded], return_when=asyncio.FIRST_COMPLETED)

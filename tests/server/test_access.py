@@ -10,6 +10,7 @@ import pytest
 import trustme
 
 from denoised.api.app import create_app
+from denoised.api.http.capacity import Capacity
 from denoised.api.http.keys import Keys
 from denoised.serving.service import Service
 from denoised.settings import Settings
@@ -41,7 +42,7 @@ def locked(tmp_path_factory, tiny_file):
 def test_every_route_but_the_probes_and_the_page_needs_a_key(locked):
     routes = [
         (m, r.path.replace("{name:path}", "tiny"))
-        for r in create_app(Service(Settings()), Keys(Settings())).routes
+        for r in create_app(Service(Settings()), Keys(Settings()), Capacity(4)).routes
         for m in r.methods
     ]
     assert len(routes) > 12

@@ -7,9 +7,9 @@ import pytest
 from anthropic.types.beta import BetaContentBlockParam
 from typing_extensions import get_type_hints, is_typeddict
 
-from denoised.api.app import DIALECTS
 from denoised.api.http.bodies import validated
 from denoised.errors import InvalidRequest
+from harness.routes import GENERATING_ROUTES
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 BILLING = "x-anthropic-billing-header: cc_version=2.1.3; cch=ab;"
@@ -32,7 +32,7 @@ def said(content):
 def texts(route, *messages, **fields):
     """The texts of the chat that a body stands for."""
     body = {"input" if route == RESPONSES else "messages": list(messages), **fields}
-    (chat,) = validated(DIALECTS[route][1].body, body).to_request().prompts
+    (chat,) = validated(GENERATING_ROUTES[route].body, body).to_request().prompts
     return [message["content"] for message in chat.messages]
 
 

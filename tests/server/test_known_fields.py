@@ -12,10 +12,10 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 from typing_extensions import get_type_hints, is_typeddict
 
-from denoised.api.app import DIALECTS
 from denoised.api.known_fields import FIELDS, check_fields, declared_names
 from denoised.errors import InvalidRequest
 from harness.cases import DATA
+from harness.routes import GENERATING_ROUTES
 from tests.support.llama_source import llama_source
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -35,7 +35,7 @@ SDK_TYPES = [
 ]
 # The names and defaults in the request classes of vLLM 0.36, by route.
 VLLM = json.loads((DATA / "vllm-fields.json").read_text())
-DECLARED = {name for _, dialect in DIALECTS.values() for name in declared_names(dialect.body)}
+DECLARED = {name for route in GENERATING_ROUTES.values() for name in declared_names(route.body)}
 
 
 def test_the_table_has_every_field_of_the_sdks():
@@ -64,14 +64,14 @@ def test_the_table_agrees_with_the_routes():
 
 @pytest.mark.parametrize("route", BODIES)
 def test_a_field_that_a_route_cannot_honour_is_refused_by_name(route):
-    shape = DIALECTS[route][1].body
+    body_type = GENERATING_ROUTES[route].body
     for name, verdict in FIELDS.items():
         outer, _, inner = name.partition(".")
-        if verdict.kind == "harmless" or name in declared_names(shape):
+        if verdict.kind == "harmless" or name in declared_names(body_type):
             continue
-        if not inner or (verdict.kind == "refused" and outer in declared_names(shape)):
+        if not inner or (verdict.kind == "refused" and outer in declared_names(body_type)):
             with pytest.raises(InvalidRequest) as caught:
-                check_fields({outer: {inner: 7} if inner else 7}, shape)
+                check_fields({outer: {inner: 7} if inner else 7}, body_type, body_type.verdicts)
             assert caught.value.param == name
 
 

@@ -7,14 +7,15 @@ from dataclasses import replace
 from fastapi import Request as HttpRequest
 from fastapi.responses import Response
 
-from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.dialect import Dialect, Writer
-from denoised.api.dialects.live import LiveWriter
+from denoised.api.dialects.dialect import GeneratingRoute
+from denoised.api.dialects.writer import WholeWriter, Writer
+from denoised.api.framing import Framing
 from denoised.api.http.bodies import within
 from denoised.api.http.departure import while_connected
 from denoised.api.http.identity import caller_of
 from denoised.api.http.limiter import BodyReader
 from denoised.api.http.replies import json_response
+from denoised.api.http.state import state_of
 from denoised.api.stream import Stream
 from denoised.chat.prompts import Chat
 from denoised.errors import ClientLeft, InvalidRequest, as_request_error
@@ -25,39 +26,54 @@ from denoised.serving.service import Service
 from denoised.settings import Settings
 
 # A queued stream holds back its headers this long, so that a quick refusal gets a real status code.
-HOLD_STATUS_SECONDS = 3.0
-_FEW_EVENTS = 256
+_HOLD_STATUS_SECONDS = 3.0
+_FEW_EVENTS = 256  # a reply with more is written in a thread
 
 
 async def exchange(
-    http: HttpRequest, service: Service, reader: BodyReader, dialect: Dialect
+    http: HttpRequest,
+    service: Service,
+    reader: BodyReader,
+    route: GeneratingRoute,
+    framing: Framing,
 ) -> Response:
+    state = state_of(http.scope)
     caller = caller_of(http.scope)
-    trace = http.scope["trace"] = service.recorder.arrived(http.scope["path"], caller)
+    trace = service.recorder.arrived(http.scope["path"], caller)
+    state.trace = trace
     try:
-        body = await reader.read(dialect.body)
+        body = await reader.read(route.body)
         request = await reader.work(body.to_request)
         _check_limits(request, service.settings)
         request = service.state.preparer.with_defaults(replace(request, large=reader.large))
-        writer = dialect.writer(body, request, service.state.model.name)
-        if request.diffusing and isinstance(writer, ChoicesWriter):
-            writer = LiveWriter(writer)
+        writer = route.writer(body, request, service.state.model.name)
         run = service.start(request, caller, trace)
+    except asyncio.CancelledError:
+        service.recorder.closed(trace, ClientLeft("the connection was closed"))
+        raise
     except BaseException as error:
-        if isinstance(error, asyncio.CancelledError):
-            service.recorder.closed(trace, ClientLeft("the connection was closed"))
-            raise
         refusal = as_request_error(error)
         service.recorder.closed(trace, refusal)
         raise refusal from None
     unsent = service.backlog.open(run.cancel)
     run.on_part = unsent.add
-    http.scope["until_sent"].callback(unsent.close)
-    http.scope["until_sent"].callback(run.written)
+    state.until_sent.callback(unsent.close)
+    state.until_sent.callback(run.written)
     if request.stream and isinstance(writer, Writer):
         await while_connected(http, _admission(run))
-        return Stream(run, request, writer, unsent, service.settings.sse_ping_interval)
+        return Stream(
+            run=run,
+            request=request,
+            writer=writer,
+            framing=framing,
+            unsent=unsent,
+            ping_seconds=service.settings.sse_ping_interval,
+        )
     events = await while_connected(http, _collect(run))
+    return await _whole_reply(run, writer, events)
+
+
+async def _whole_reply(run: Run, writer: WholeWriter, events: list[Event]) -> Response:
     try:
         if len(events) <= _FEW_EVENTS:
             reply = writer.whole(events)
@@ -71,8 +87,9 @@ async def exchange(
 
 
 def _check_limits(request: Request, settings: Settings) -> None:
-    if isinstance(chat := request.prompts[0], Chat):
-        within(settings, "max_tools", len(chat.tools), "tools")
+    prompt = request.prompts[0]
+    if isinstance(prompt, Chat):
+        within(settings, "max_tools", len(prompt.tools), "tools")
     within(settings, "max_choices", request.choices * len(request.prompts), "n")
     if request.stream and not settings.streaming:
         raise InvalidRequest("stream: this server has streaming turned off", param="stream")
@@ -84,5 +101,5 @@ async def _collect(run: Run) -> list[Event]:
 
 async def _admission(run: Run) -> None:
     with suppress(TimeoutError):
-        async with asyncio.timeout(HOLD_STATUS_SECONDS):
+        async with asyncio.timeout(_HOLD_STATUS_SECONDS):
             await run.next_event()

@@ -1,10 +1,11 @@
 """The playground's static files. They hold no server data, so they need no API key."""
 
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from fastapi import FastAPI
-from fastapi.responses import Response
+from starlette.responses import Response
+
+from denoised.api.dialects.dialect import Dialect, PlainRoute
+from denoised.serving.service import Service
 
 _FOLDER = Path(__file__).parents[1] / "page"
 # Not `mimetypes`, which on Windows can report a script as plain text.
@@ -26,22 +27,26 @@ _HEADERS = {
 }
 
 
-def add_page(app: FastAPI) -> set[str]:
-    """Adds the playground's routes, and returns their paths."""
-    files = {
-        "/" if file.name == "index.html" else f"/page/{file.name}": file
-        for file in _FOLDER.iterdir()
-        if file.suffix in _TYPES
-    }
-    for path, file in files.items():
-        app.api_route(path, methods=["GET", "HEAD"], include_in_schema=False)(_serving(file))
-    return set(files)
+def playground() -> Dialect:
+    return Dialect(routes=[_route(file) for file in _FOLDER.iterdir() if file.suffix in _TYPES])
 
 
-def _serving(file: Path) -> Callable[[], Awaitable[Response]]:
+def _route(file: Path) -> PlainRoute:
     content = file.read_bytes()
+    media_type = _TYPES[file.suffix]
 
-    async def serve() -> Response:
-        return Response(content, headers=_HEADERS, media_type=_TYPES[file.suffix])
+    def answer(service: Service) -> Response:
+        return Response(content, headers=_HEADERS, media_type=media_type)
 
-    return serve
+    return PlainRoute(
+        paths=["/" if file.name == "index.html" else f"/page/{file.name}"],
+        summary="A file of the playground",
+        reply={"type": "string"},
+        media_type=media_type,
+        answer=answer,
+        methods=["GET", "HEAD"],
+        needs_key=False,
+        checks_origin=False,  # a browser fetches these itself, without the playground's header
+        is_quiet=True,
+        is_listed=False,
+    )

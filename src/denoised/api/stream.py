@@ -1,88 +1,121 @@
-"""A running request as server-sent events."""
+"""A running request as a stream, in its dialect's framing."""
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncIterator, Iterator
-from datetime import UTC, datetime
+from contextlib import suppress
 from itertools import chain
 
-from sse_starlette import EventSourceResponse
+from starlette.requests import Request as HttpRequest
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
-from denoised.api.dialects.dialect import Frame, Writer
+from denoised.api.dialects.writer import Writer
+from denoised.api.framing import Frame, Framing
+from denoised.api.http.departure import while_connected
 from denoised.api.http.replies import paced
-from denoised.errors import RequestError, as_request_error
+from denoised.errors import ClientLeft, RequestError, as_request_error
 from denoised.serving.backlog import Unsent
 from denoised.serving.events import Admitted, Event, Part, PromptRead, Usage
 from denoised.serving.request import Request
 from denoised.serving.run import Run
 
-_PINGS_BEFORE_A_CHUNK = 3
+_PINGS_PER_KEEP_ALIVE = 3
+# These ask proxies to pass each frame on at once.
+_HEADERS = {"Cache-Control": "no-store", "Connection": "keep-alive", "X-Accel-Buffering": "no"}
 
 
-class Stream(EventSourceResponse):
+class Stream(StreamingResponse):
     def __init__(
-        self, run: Run, request: Request, writer: Writer, unsent: Unsent, ping: float
+        self,
+        *,
+        run: Run,
+        request: Request,
+        writer: Writer,
+        framing: Framing,
+        unsent: Unsent,
+        ping_seconds: float,
     ) -> None:
-        self._run, self._request, self._writer, self._unsent = run, request, writer, unsent
-        # The library's pings could land between two pieces of a frame, so we send our own.
-        super().__init__(self._pieces(ping), ping=math.inf, sep="\n")
+        self._run = run
+        self._request = request
+        self._writer = writer
+        self._framing = framing
+        self._unsent = unsent
+        self._ping_seconds = ping_seconds
+        super().__init__(self._pieces(), headers=_HEADERS, media_type=framing.media_type)
 
-    async def _pieces(self, ping: float) -> AsyncIterator[bytes]:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Under some servers, Starlette would notice a departure only at the next write.
+        with suppress(ClientLeft):
+            await while_connected(HttpRequest(scope, receive), self.stream_response(send))
+
+    async def _pieces(self) -> AsyncIterator[bytes]:
+        end = self._framing.end.encode()
+        is_inside_frame = False
         try:
-            async for piece in self._frames_and_pings(ping):
+            async for piece in self._frames_and_pings():
+                is_inside_frame = not piece.endswith(end)
                 yield piece
         except Exception as error:
             failure = as_request_error(error)
             self._run.written(failure)
-            yield b"\n\n"  # a frame may have been left unfinished
+            if is_inside_frame:
+                yield end
             for frame in self._writer.failure(failure):
-                yield "".join(frame.pieces()).encode()
+                yield "".join(self._framing.pieces(frame)).encode()
         else:
             self._run.written()
 
-    async def _frames_and_pings(self, ping: float) -> AsyncIterator[bytes]:
-        next_ping = time.monotonic() + ping
-        async for frame in self._frames(ping):
+    async def _frames_and_pings(self) -> AsyncIterator[bytes]:
+        ping = self._framing.ping
+        next_ping = time.monotonic() + self._ping_seconds
+        async for frame in self._frames():
             if frame:
-                async for piece in paced(frame.pieces()):
+                async for piece in paced(self._framing.pieces(frame)):
                     yield piece
                 await asyncio.sleep(0)  # neither sending nor a waiting event lets others run
-            if not frame or time.monotonic() >= next_ping:
-                next_ping = time.monotonic() + ping
-                yield f": ping - {datetime.now(UTC)}\n\n".encode()
+            if ping and (frame is None or time.monotonic() >= next_ping):
+                next_ping = time.monotonic() + self._ping_seconds
+                yield ping().encode()
 
-    async def _frames(self, ping: float) -> AsyncIterator[Frame | None]:
-        """Yields None after each `ping` seconds of silence."""
-        writer, silences, ended = self._writer, 0, False
+    async def _frames(self) -> AsyncIterator[Frame | None]:
+        """Yields the writer's frames, and None after each silence of the ping's interval."""
         # Load tools time the first chunk, so what comes before the first text waits for it.
-        waiting = writer.opening()
-        while not ended:
+        held_back = self._writer.opening()
+        silences = 0
+        has_ended = False
+        while not has_ended:
             try:
-                async with asyncio.timeout(ping):
+                async with asyncio.timeout(self._ping_seconds):
                     event = await self._run.next_event()
-                frames, silences, ended = self._frames_of(event), 0, isinstance(event, Usage)
-                if isinstance(event, Admitted | PromptRead):
-                    waiting = chain(waiting, frames)
-                    continue
             except TimeoutError:
                 yield None
-                if silences := (silences + 1) % _PINGS_BEFORE_A_CHUNK:
+                silences += 1
+                if self._framing.ping and silences % _PINGS_PER_KEEP_ALIVE != 0:
                     continue
                 frames = self._keep_alive()
             except RequestError as error:
-                frames, ended = writer.failure(error), True
-            for frame in chain(waiting, frames):
+                frames = self._writer.failure(error)
+                has_ended = True
+            else:
+                silences = 0
+                frames = self._frames_of(event)
+                has_ended = isinstance(event, Usage)
+                if isinstance(event, Admitted | PromptRead):
+                    held_back = chain(held_back, frames)
+                    continue
+            for frame in chain(held_back, frames):
                 yield frame
 
     def _keep_alive(self) -> Iterator[Frame]:
-        yield self._writer.keep_alive()  # made only when its turn comes, as frames are numbered
+        # Some writers number their frames, so this one is made only after those held back.
+        yield self._writer.keep_alive()
 
     def _frames_of(self, event: Event) -> Iterator[Frame]:
-        writer, request = self._writer, self._request
-        if not isinstance(event, Part) or request.diffusing:
-            yield from writer.frames(event)
+        if not isinstance(event, Part) or self._request.diffusing:
+            yield from self._writer.frames(event)
             return
-        yield from chain.from_iterable(map(writer.frames, event.chunks(request.chunk_chars)))
-        if not writer.keeps_parts:
+        for chunk in event.chunks(self._request.chunk_chars):
+            yield from self._writer.frames(chunk)
+        if not self._writer.keeps_parts:
             self._unsent.remove(event)

@@ -4,17 +4,18 @@ import asyncio
 import errno
 import os
 import socket
+from collections.abc import Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
 
 import structlog
 import uvicorn
-from sse_starlette.sse import AppStatus
-from starlette.middleware import Middleware
+from starlette.types import ASGIApp
 
-from denoised.api.app import DIALECTS, create_app
-from denoised.api.http.capacity import Capacity, RefuseWhenFull, most_connections
+from denoised.api.app import create_app
+from denoised.api.dialects.dialect import Dialect
+from denoised.api.http.acceptor import Acceptor, most_connections
 from denoised.api.http.connections import protocol_with_deadlines
 from denoised.api.http.keys import Keys
 from denoised.errors import StartupError
@@ -31,9 +32,9 @@ _LAST_BYTES_SECONDS = 5  # for clients to read what is already written
 class _Server(uvicorn.Server):
     """A uvicorn server that keeps listening after a signal, to answer 503 while it drains."""
 
-    def __init__(self, config: uvicorn.Config, capacity: Capacity) -> None:
+    def __init__(self, config: uvicorn.Config, acceptor: Acceptor) -> None:
         super().__init__(config)
-        self._capacity = capacity
+        self._acceptor = acceptor
         self._loop = asyncio.get_running_loop()
         self.signals: asyncio.Queue[int] = asyncio.Queue()
 
@@ -41,8 +42,9 @@ class _Server(uvicorn.Server):
         await super().startup([])  # we accept the connections ourselves
         (listener,) = sockets or []
         protocol: Any = self.config.http_protocol_class
-        new = partial(protocol, self.config, self.server_state, self.lifespan.state)
-        self._accepting = asyncio.create_task(self._capacity.accept(listener, new, self.config.ssl))
+        new_connection = partial(protocol, self.config, self.server_state, self.lifespan.state)
+        accepting = self._acceptor.accept(listener, new_connection, self.config.ssl)
+        self._accepting = asyncio.create_task(accepting)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._accepting.cancel()
@@ -63,20 +65,21 @@ class _Server(uvicorn.Server):
         self._loop.call_soon_threadsafe(self.signals.put_nowait, sig)
 
 
-def serve(settings: Settings) -> int:
+def serve(settings: Settings, more_dialects: Sequence[Dialect] = ()) -> int:
+    """Serves until a signal or a fatal error, and returns the exit status."""
     settings = _with_default_host(settings)
     configure_logs(settings.log_level)
-    AppStatus.enable_automatic_graceful_drain = False  # or sse-starlette cuts streams short
     try:
         with _listen(settings.host, settings.port) as listener:
-            return asyncio.run(_serve(settings, listener))
+            return asyncio.run(_serve(settings, listener, more_dialects))
     finally:
         stderr().flush()
 
 
 def _with_default_host(settings: Settings) -> Settings:
     """Only an address that the user has named may be open to anyone."""
-    if not (host := settings.default_host) or "host" in settings.model_fields_set:
+    host = settings.default_host
+    if not host or "host" in settings.model_fields_set:
         return settings
     if not settings.requires_key:
         raise StartupError(
@@ -88,7 +91,8 @@ def _with_default_host(settings: Settings) -> Settings:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(candidates)  # IPv4 sorts first
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
@@ -103,13 +107,9 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _configuration(service: Service, keys: Keys, capacity: Capacity) -> uvicorn.Config:
-    settings = service.settings
+def _configuration(app: ASGIApp, settings: Settings) -> uvicorn.Config:
     if settings.ssl_key_file and not settings.ssl_cert_file:
         raise StartupError("--ssl-key-file needs --ssl-cert-file too")
-    app = create_app(service, keys)
-    # Innermost, so that its refusals have a request id and CORS headers.
-    app.user_middleware.append(Middleware(RefuseWhenFull, capacity, service.recorder, {*DIALECTS}))
     config = uvicorn.Config(
         app,
         http=protocol_with_deadlines(settings.client_timeout),
@@ -129,10 +129,14 @@ def _configuration(service: Service, keys: Keys, capacity: Capacity) -> uvicorn.
     return config
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> int:
-    capacity, service = Capacity(most_connections()), Service(settings)
+async def _serve(
+    settings: Settings, listener: socket.socket, more_dialects: Sequence[Dialect]
+) -> int:
+    acceptor = Acceptor(most_connections())
+    service = Service(settings)
     keys = Keys(settings)
-    server = _Server(_configuration(service, keys, capacity), capacity)
+    app = create_app(service, keys, acceptor, more_dialects)
+    server = _Server(_configuration(app, settings), acceptor)
 
     def reopen_files() -> None:
         service.recorder.audit.reopen()
@@ -141,7 +145,8 @@ async def _serve(settings: Settings, listener: socket.socket) -> int:
     system.on_hangup(reopen_files)
     port = listener.getsockname()[1]
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    url = f"{'https' if settings.ssl_cert_file else 'http'}://{host}:{port}"
+    scheme = "https" if settings.ssl_cert_file else "http"
+    url = f"{scheme}://{host}:{port}"
     listening = asyncio.create_task(server.serve([listener]))
     serving = asyncio.create_task(service.serve(url, port))
     draining = asyncio.create_task(_drain_on_signal(server, service))
@@ -168,4 +173,4 @@ async def _drain_on_signal(server: _Server, service: Service) -> int:
     if not second.done():
         return 0
     server.force_exit = True
-    return 128 + second.result()
+    return 128 + second.result()  # as a shell reports death by that signal

@@ -9,15 +9,8 @@ from pydantic import Field, field_validator
 
 from denoised.api.dialects.choices import ChoicesWriter
 from denoised.api.dialects.content import newest_user_message, refuse_unreadable
-from denoised.api.dialects.dialect import (
-    Frame,
-    Json,
-    logprob_entries,
-    logprobs_in,
-    prompt_logprobs,
-    text_in,
-)
 from denoised.api.dialects.fields import ChoicesBody, TopCount
+from denoised.api.dialects.logprobs import logprob_entries, prompt_logprobs, reply_logprobs
 from denoised.api.dialects.messages import (
     MEDIA_FIELDS,
     Conversation,
@@ -26,7 +19,10 @@ from denoised.api.dialects.messages import (
     Tool,
     require_content,
 )
+from denoised.api.dialects.writer import text_in
+from denoised.api.framing import Frame
 from denoised.api.http.bodies import Items
+from denoised.api.schemas import Json
 from denoised.chat.calls import ToolCall
 from denoised.chat.pieces import Text, Thought
 from denoised.chat.prompts import Chat
@@ -114,7 +110,7 @@ class ChatWriter(ChoicesWriter):
     def _logprobs(self, parts: list[Part]) -> Json:
         if self.request.top_logprobs is None:
             return {}
-        return {"logprobs": {"content": logprob_entries(logprobs_in(parts)), "refusal": None}}
+        return {"logprobs": {"content": logprob_entries(reply_logprobs(parts)), "refusal": None}}
 
 
 def _call(call: ToolCall) -> Json:

@@ -6,9 +6,11 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
-from denoised.api.dialects.dialect import Frame, Json, Writer
 from denoised.api.dialects.fields import ChoicesBody
-from denoised.api.errors import error_body
+from denoised.api.dialects.writer import Writer
+from denoised.api.errors import openai_error
+from denoised.api.framing import Frame
+from denoised.api.schemas import Json
 from denoised.errors import RequestError
 from denoised.serving.events import Event, Finish, Part, Usage
 from denoised.serving.request import Request
@@ -52,9 +54,6 @@ class ChoicesWriter(Writer):
         usage = next(_usage(event) for event in events if isinstance(event, Usage))
         return self._heading | {"object": self.whole_object, "choices": choices, "usage": usage}
 
-    def opening(self) -> Iterator[Frame]:
-        return iter(())
-
     def frames(self, event: Event) -> Iterator[Frame]:
         if isinstance(event, Usage):
             yield from self._closing(_usage(event))
@@ -77,7 +76,7 @@ class ChoicesWriter(Writer):
         return self.chunk([{"index": index, **self.delta(None), "finish_reason": None}])
 
     def failure(self, error: RequestError) -> Iterator[Frame]:
-        yield Frame(error_body(error))
+        yield Frame(openai_error(error))
 
     def chunk(self, choices: list[Json]) -> Frame:
         return Frame(self.envelope(choices))

@@ -8,10 +8,12 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.dialect import Json, logprobs_in, prompt_logprobs, spelled, text_in
 from denoised.api.dialects.fields import ChoicesBody, TopCount
+from denoised.api.dialects.logprobs import prompt_logprobs, reply_logprobs, spelled
+from denoised.api.dialects.writer import text_in
 from denoised.api.http.bodies import is_tokens
 from denoised.api.http.replies import Mapped
+from denoised.api.schemas import Json
 from denoised.chat.pieces import Text
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Logprob, Part
@@ -92,7 +94,7 @@ class CompletionWriter(ChoicesWriter):
     def _logprobs(self, parts: list[Part]) -> Json:
         logprobs, offsets = list[Logprob](), array("q")
         for part in parts:
-            for each in part.logprobs if self.request.echo else logprobs_in([part]):
+            for each in part.logprobs if self.request.echo else reply_logprobs([part]):
                 logprobs.append(each)
                 offsets.append(self._offsets[part.choice])
                 if each.is_text:  # a character counts at its first byte

@@ -1,112 +1,88 @@
-"""A dialect of the API: a parser of bodies, a writer of events, and a shape for errors."""
+"""A dialect of the API: its routes, the framing of its streams, and the shape of its errors."""
 
-import json
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from starlette.responses import Response
+
 from denoised.api.dialects.fields import RequestBody
-from denoised.api.errors import error_body
-from denoised.api.http.replies import Mapped, json_pieces
-from denoised.chat.pieces import Text, Thought
-from denoised.errors import RequestError
-from denoised.serving.events import Event, Logprob, Part, Scored
+from denoised.api.dialects.writer import WholeWriter
+from denoised.api.errors import OPENAI_ERRORS, ErrorShape
+from denoised.api.framing import SSE, Framing
+from denoised.api.http.bodies import RequestModel
+from denoised.api.schemas import Json
+from denoised.serving.model import Model
 from denoised.serving.request import Request
+from denoised.settings import Settings
 
-Json = dict[str, Any]
-
-# ASCII only: some clients split lines at U+2028 and its like.
-_ASCII = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
-_OF_PROMPT = Scored(of_prompt=True)
+# Makes a writer from the body, the request and the model's name.
+WriterFactory = Callable[[Any, Request, str], WholeWriter]
 
 
 @dataclass(frozen=True)
-class Frame:
-    """One server-sent event. It is written out before its writer is asked for the next."""
+class Answer:
+    """The reply of a tokenising route."""
 
-    data: Json | str
-    event: str = ""
-
-    def pieces(self) -> Iterator[str]:
-        yield f"event: {self.event}\ndata: " if self.event else "data: "
-        yield from [self.data] if isinstance(self.data, str) else json_pieces(self.data, _ASCII)
-        yield "\n\n"
+    reply: Json
+    kept_bytes: int = 0  # the memory that it holds until it is sent
 
 
-class WholeWriter(ABC):
-    @abstractmethod
-    def whole(self, events: list[Event]) -> Json: ...
+class TokenisingBody(RequestModel):
+    """A body that is answered from the tokeniser and the template, without the engine."""
 
-
-class Writer(WholeWriter):
-    """It can also write a reply as a stream."""
-
-    keeps_parts: ClassVar[bool] = False  # after it has streamed them, to repeat them at the end
+    param: ClassVar[str]  # the field that is blamed if the work takes too long
 
     @abstractmethod
-    def opening(self) -> Iterator[Frame]: ...
+    def answer(self, model: Model, settings: Settings) -> Answer: ...
 
-    @abstractmethod
-    def frames(self, event: Event) -> Iterator[Frame]: ...
 
-    @abstractmethod
-    def keep_alive(self) -> Frame:
-        """Returns an empty event: LangChain gives up on a stream that has only SSE comments."""
+@dataclass(frozen=True, kw_only=True)
+class GeneratingRoute:
+    """A POST route whose requests wait in the queue, and have audit records."""
 
-    @abstractmethod
-    def failure(self, error: RequestError) -> Iterator[Frame]: ...
+    paths: Sequence[str]
+    summary: str
+    reply: Json  # the schema of a whole reply
+    body: type[RequestBody]
+    writer: WriterFactory
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenisingRoute:
+    """A POST route whose body answers itself, in a worker thread."""
+
+    paths: Sequence[str]
+    summary: str
+    reply: Json
+    body: type[TokenisingBody]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainRoute:
+    """A route that reads no body, and answers at once."""
+
+    paths: Sequence[str]
+    summary: str
+    reply: Json
+    # Takes the `Service`, and the path's parameters by name. It runs on the event loop.
+    answer: Callable[..., Json | Response]
+    methods: Sequence[str] = ("GET",)
+    media_type: str = "application/json"
+    needs_key: bool = True
+    checks_origin: bool = True
+    is_quiet: bool = False  # the console shows only its refusals, as for a route that is polled
+    is_listed: bool = True  # in /openapi.json
+
+
+Route = GeneratingRoute | TokenisingRoute | PlainRoute
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    body: type[RequestBody]
-    writer: Callable[[Any, Request, str], WholeWriter]  # from the body, request and model name
-    reply: Json  # the schema of a whole reply
-    error_body: Callable[[RequestError], Json] = error_body
-
-
-def text_in(parts: list[Part], kind: type[Text | Thought]) -> str:
-    return "".join(part.content.text for part in parts if isinstance(part.content, kind))
-
-
-def spelled(token: bytes) -> str:
-    return token.decode(errors="backslashreplace")
-
-
-def logprobs_in(parts: list[Part]) -> list[Logprob]:
-    """Returns those of the reply."""
-    return [each for part in parts if part.content != _OF_PROMPT for each in part.logprobs]
-
-
-def prompt_logprobs(parts: list[Part], count: int) -> Mapped:
-    """For each token of the prompt, itself and the likeliest tokens by id, as vLLM has them."""
-
-    def entry(each: Logprob) -> Json | None:
-        own, *top = each.pairs[: count + 1]
-        ranked = [(each.rank, own), *enumerate(top, 1)]
-        return (
-            {
-                str(token): {
-                    "logprob": logprob,
-                    "rank": rank,
-                    "decoded_token": spelled(each.piece(token)),
-                }
-                for rank, (token, logprob) in ranked
-            }
-            if each.is_scored
-            else None
-        )
-
-    return Mapped(entry, [e for part in parts if part.content == _OF_PROMPT for e in part.logprobs])
-
-
-def logprob_entries(logprobs: Collection[Logprob]) -> Mapped:
-    def entry(token: bytes, logprob: float) -> Json:
-        return {"token": spelled(token), "logprob": logprob, "bytes": list(token)}
-
-    def with_top(each: Logprob) -> Json:
-        top = [entry(*other) for other in each.top]
-        return entry(each.token, each.logprob) | {"top_logprobs": top}
-
-    return Mapped(with_top, logprobs)
+    routes: Sequence[Route]
+    framing: Framing = SSE
+    errors: ErrorShape = OPENAI_ERRORS
+    # An unknown path that starts with this gets its 404 in this dialect's shape.
+    prefix: str | None = None

@@ -78,7 +78,7 @@ class RequestBody(RequestModel):
     @model_validator(mode="before")
     @classmethod
     def _nothing_is_ignored(cls, data: dict[str, Any]) -> dict[str, Any]:
-        check_fields(data, cls)
+        check_fields(data, cls, cls.verdicts)
         return data
 
     @abstractmethod

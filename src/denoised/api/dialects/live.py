@@ -1,15 +1,30 @@
 """`diffusing`, as Mercury's API sends it: each frame is the whole text so far."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from typing import Any
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.dialect import Frame, Json, Writer, text_in
+from denoised.api.dialects.dialect import WriterFactory
+from denoised.api.dialects.writer import Writer, text_in
+from denoised.api.framing import Frame
+from denoised.api.schemas import Json
 from denoised.chat.calls import ToolCall
 from denoised.chat.pieces import Text, Thought
 from denoised.errors import RequestError
 from denoised.serving.events import Event, Finish, Part, PreviewUpdate, Snapshot, Span, Usage
+from denoised.serving.request import Request
+
+
+def with_previews(plain: Callable[[Any, Request, str], ChoicesWriter]) -> WriterFactory:
+    """Lets a route stream previews to a request that asks for `diffusing`."""
+
+    def new_writer(body: Any, request: Request, model: str) -> Writer:
+        writer = plain(body, request, model)
+        return LiveWriter(writer) if request.diffusing else writer
+
+    return new_writer
 
 
 class LiveWriter(Writer):

@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from denoised.admission.sizing import Allocation
-from denoised.api.dialects.dialect import Json, WholeWriter
+from denoised.api.dialects.dialect import Dialect, GeneratingRoute
 from denoised.api.dialects.fields import RequestBody
 from denoised.api.dialects.messages import Variables
+from denoised.api.dialects.writer import WholeWriter
 from denoised.api.http.bodies import RequestModel, validated
+from denoised.api.schemas import Json, object_schema
 from denoised.chat.decisions import MOST_OPTIONS, Decision, Question
 from denoised.chat.parser import ParseOptions
 from denoised.decoding.reply import OptionScores
@@ -170,3 +172,16 @@ def _confidence(kind: str, chances: list[float]) -> float:
     spread = sum(chance * abs(level - likeliest) for level, chance in enumerate(chances))
     even_spread = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
     return max(1 - spread / even_spread, 0.0)
+
+
+SYSTEM_ONE = Dialect(
+    routes=[
+        GeneratingRoute(
+            paths=["/v1/systemone"],
+            summary="Probabilities for typed questions",
+            reply=object_schema(answers="object", usage="object"),
+            body=DecisionBody,
+            writer=DecisionWriter,
+        )
+    ]
+)

@@ -1,60 +1,46 @@
-"""Who may ask. Every path is closed unless it is named here."""
+"""Who may ask. Every path is closed, unless its route declares that it needs no key."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from denoised.api.errors import error_response
 from denoised.api.http.keys import Keys
+from denoised.api.http.refusals import refusal
+from denoised.api.http.state import state_of
 from denoised.errors import Forbidden, RequestError, Unauthorized
 from denoised.settings import Settings
 from denoised.settings.server import is_loopback
+from denoised.telemetry.recorder import Recorder
 from denoised.telemetry.trace import Key
 
-# The playground sends this. Another site's page cannot, as its browser would first ask our leave.
+# The playground sends this. Another site's page cannot, as its browser's preflight would fail.
 _PLAYGROUND_HEADER = "x-denoised-playground"
 
 
 class Access:
-    def __init__(
-        self,
-        app: ASGIApp,
-        settings: Settings,
-        keys: Keys,
-        page: set[str],
-        refused: Callable[[Scope, RequestError], None],
-    ) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, keys: Keys, recorder: Recorder) -> None:
         self._app = app
         self._settings = settings
         self._keys = keys
-        self._page = page
-        self._refused = refused
-        self._open = {
-            "/health",
-            "/v1/health",
-            "/livez",
-            *page,
-            *["/metrics"] * settings.public_metrics,
-        }
+        self._recorder = recorder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        state = state_of(scope)
+        headers = Headers(scope=scope)
         try:
-            headers = Headers(scope=scope)
             if self._settings.on_loopback:
                 self._check_host(headers)
-            if scope["path"] not in self._page:  # a browser cannot add a header to fetch those
+            if state.policy.checks_origin:
                 self._check_origin(headers)
-            # The path comes from the scope, never from a URL that the Host header helps to build.
-            if self._keys.required and scope["path"] not in self._open:
-                scope["api_key"] = self._identify(headers)
+            if self._keys.required and state.policy.needs_key:
+                state.key = self._identify(headers)
         except RequestError as error:
-            self._refused(scope, error)
-            return await error_response(scope, error)(scope, receive, send)
+            response = refusal(scope, error, self._recorder)
+            return await response(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _check_host(self, headers: Headers) -> None:
@@ -66,13 +52,14 @@ class Access:
             raise Forbidden("this server does not answer to that Host; see --allowed-host")
 
     def _check_origin(self, headers: Headers) -> None:
-        origin, named = headers.get("origin"), self._settings.cors_origin
-        if origin is None or origin in named or "*" in named or _is_own(origin, headers):
+        origin = headers.get("origin")
+        allowed = self._settings.cors_origin
+        if origin is None or origin in allowed or "*" in allowed or _is_own(origin, headers):
             return
         raise Forbidden("this server does not answer to pages of that Origin; see --cors-origin")
 
     def _identify(self, headers: Headers) -> Key:
-        """Clients send both headers when they have a token of their own, as for a proxy."""
+        """Tries both headers, as a client may use one of them for a proxy's token."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         bearer = token if scheme.lower() == "bearer" else ""
         for offered in (bearer, headers.get("x-api-key", "")):

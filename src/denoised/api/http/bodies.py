@@ -2,20 +2,20 @@
 
 import codecs
 import math
-from collections.abc import Collection
-from typing import Annotated, Any, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from denoised.api.http.json_text import read_json, shape_of
 from denoised.api.http.misspellings import warn_of_misspellings
-from denoised.api.known_fields import declared_names
+from denoised.api.known_fields import FIELDS, Verdict, declared_names
 from denoised.errors import InvalidRequest, LimitExceeded
 from denoised.settings import Settings
 from denoised.settings.flags import flag
 
-Body = TypeVar("Body", bound=BaseModel)
+Body = TypeVar("Body", bound="RequestModel")
 Item = TypeVar("Item")
 # Every list in a body is one of these. A plain one would gather an error for each of its items.
 Items = Annotated[list[Item], Field(fail_fast=True)]
@@ -37,6 +37,8 @@ class RequestModel(BaseModel):
     """Null is the same as absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(use_attribute_docstrings=True, allow_inf_nan=False)
+    # What becomes of the known fields that a body does not declare.
+    verdicts: ClassVar[Mapping[str, Verdict]] = FIELDS
 
     @model_validator(mode="before")
     @classmethod
@@ -76,7 +78,7 @@ class JsonBudget:
         return shape.depth
 
 
-def parse_body(raw: bytes, shape: type[Body], json_budget: JsonBudget) -> Body:
+def parse_body(raw: bytes, body_type: type[Body], json_budget: JsonBudget) -> Body:
     """Takes a body that the budget has counted."""
     try:
         data = read_json(raw.removeprefix(codecs.BOM_UTF8))
@@ -86,15 +88,15 @@ def parse_body(raw: bytes, shape: type[Body], json_budget: JsonBudget) -> Body:
         raise InvalidRequest(f"the body is not JSON: {error}") from None
     if not isinstance(data, dict):
         raise InvalidRequest("the body must be a JSON object")
-    for key in _LISTS.keys() & shape.model_fields.keys():
+    for key in _LISTS.keys() & body_type.model_fields.keys():
         items = data.get(key)
         if isinstance(items, list | dict) and not (key == "prompt" and is_tokens(items)):
             within(json_budget.settings, _LISTS[key], len(items), key)
-    warn_of_misspellings(data, shape)
-    for key in declared_names(shape) & data.keys():
+    warn_of_misspellings(data, body_type, body_type.verdicts)
+    for key in declared_names(body_type) & data.keys():
         if _has_infinity(data[key]):
             raise InvalidRequest(f"{key}: a number in it is too large to be finite", param=key)
-    return validated(shape, data, json_budget=json_budget)
+    return validated(body_type, data, json_budget=json_budget)
 
 
 def _has_infinity(value: Any) -> bool:
@@ -110,10 +112,10 @@ def _has_infinity(value: Any) -> bool:
 
 
 def validated(
-    shape: type[Body], data: Any, *place: str | int, json_budget: JsonBudget | None = None
+    body_type: type[Body], data: Any, *place: str | int, json_budget: JsonBudget | None = None
 ) -> Body:
     try:
-        return shape.model_validate(data, context=json_budget)
+        return body_type.model_validate(data, context=json_budget)
     except ValidationError as error:
         raise _refusal(error.errors(include_url=False)[0], place) from None
 

@@ -6,6 +6,7 @@ from urllib.parse import quote
 import structlog
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from denoised.api.http.state import HttpState, state_of
 from denoised.telemetry.trace import Trace
 
 log = structlog.get_logger()
@@ -15,14 +16,14 @@ _NOTICEABLE_SECONDS = 0.05
 
 
 class Console:
-    def __init__(self, app: ASGIApp, quiet: set[str]) -> None:
-        """Programs poll the `quiet` paths, so only a refusal of one gets a line."""
-        self._app, self._quiet = app, quiet
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, status = time.monotonic(), 500
+        began = time.monotonic()
+        status = 500  # unless a reply starts
 
         async def watch(message: Message) -> None:
             nonlocal status
@@ -32,27 +33,39 @@ class Console:
         try:
             return await self._app(scope, receive, watch)
         finally:
-            if scope["path"] not in self._quiet or 400 <= status < 500:
+            state = state_of(scope)
+            is_refused = 400 <= status < 500
+            if is_refused or not state.policy.is_quiet:
                 # Quoted, so that a path cannot hold a terminal's control codes.
-                asked = f"{scope['method']} {quote(scope['path'][:_LONGEST_PATH])}"
-                log.info(f"{asked} {status} in {time.monotonic() - began:.2f} s{_outcome(scope)}")
+                path = quote(scope["path"][:_LONGEST_PATH])
+                seconds = time.monotonic() - began
+                log.info(f"{scope['method']} {path} {status} in {seconds:.2f} s{_outcome(state)}")
 
 
-def _outcome(scope: Scope) -> str:
-    trace: Trace | None = scope.get("trace")
-    if error := scope.get("error") or (trace and trace.error):
-        return f": {error}"
+def _outcome(state: HttpState) -> str:
+    trace = state.trace
+    if state.error_message:
+        return f": {state.error_message}"
     if not trace:
         return ""
+    if trace.error:
+        return f": {trace.error}"
     if not trace.closed_at:
         return ": the client left"
+    return ": " + ", ".join(_facts(trace))
+
+
+def _facts(trace: Trace) -> list[str]:
+    prompt = f"tokens {trace.prompt_tokens} in"
+    if trace.cached_tokens:
+        prompt += f" ({trace.cached_tokens} cached)"
     facts = [
-        f"tokens {trace.prompt_tokens} in"
-        + f" ({trace.cached_tokens} cached)" * bool(trace.cached_tokens),
+        prompt,
         f"{trace.output_tokens} out",
         f"{trace.output_tokens / trace.generation_seconds:.1f} a second",
         f"steps {trace.stats.steps}",
-        *[f"queued {trace.queue_seconds:.2f} s"] * (trace.queue_seconds > _NOTICEABLE_SECONDS),
-        f"finish {trace.choices[0].finish_reason}",
     ]
-    return ": " + ", ".join(facts)
+    if trace.queue_seconds > _NOTICEABLE_SECONDS:
+        facts.append(f"queued {trace.queue_seconds:.2f} s")
+    facts.append(f"finish {trace.choices[0].finish_reason}")
+    return facts

@@ -3,16 +3,15 @@
 import gc
 import io
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from denoised.api.http.bodies import Body, JsonBudget, parse_body
 from denoised.api.http.departure import while_connected
+from denoised.api.http.state import state_of
 from denoised.errors import BodyTooLarge, ClientLeft, IntakeFull
 from denoised.host.footprint import MIB
 from denoised.serving.workers import Workers
@@ -24,18 +23,7 @@ Result = TypeVar("Result")
 _SMALL = 64 << 10
 # Bodies that take more than this are worked on one at a time, as the work makes copies.
 _LARGE = 16 * MIB
-_NEVER = 1 << 30
-
-
-class UntilSent:
-    """Middleware that runs the callbacks of `scope["until_sent"]` after a reply's last byte."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ExitStack() as scope["until_sent"]:
-            await self._app(scope, receive, send)
+_NEVER = 1 << 30  # a threshold that the garbage collector does not reach
 
 
 class BodyLimiter:
@@ -43,10 +31,12 @@ class BodyLimiter:
         self.settings = settings
         self.workers = workers
         self._limit = max(settings.max_intake_mb, settings.max_body_mb) * MIB
-        self._held = self._uncollected = 0
+        self._held = 0
+        self._uncollected = 0
         self._gc_thresholds = gc.get_threshold()
 
     def change(self, old: int, new: int) -> None:
+        """Changes the bytes that one body holds, or refuses the body if they do not fit."""
         # No body counts for the whole limit, so any is accepted alone, or beside a few small ones.
         most = self._limit * 3 // 4
         total = self._held + min(new, most) - min(old, most)
@@ -59,8 +49,8 @@ class BodyLimiter:
         self._held = total
         # A full collection would go through a large body's objects with the GIL held, and stall
         # the event loop. So it waits for `release`.
-        young, middle, old = self._gc_thresholds
-        gc.set_threshold(young, middle, _NEVER if total > _LARGE else old)
+        young, middle, full = self._gc_thresholds
+        gc.set_threshold(young, middle, _NEVER if total > _LARGE else full)
 
     def release(self, size: int) -> None:
         self.change(size, 0)
@@ -74,19 +64,20 @@ class BodyReader:
     """Reads one body, which counts against the limit from its first byte until the reply's last."""
 
     def __init__(self, limiter: BodyLimiter, http: Request) -> None:
-        self._limiter, self._http = limiter, http
+        self._limiter = limiter
+        self._http = http
         self._budget = JsonBudget(limiter.settings)
         self._held = 0
-        http.scope["until_sent"].callback(lambda: limiter.release(self._held))
+        state_of(http.scope).until_sent.callback(lambda: limiter.release(self._held))
 
     @property
     def large(self) -> bool:
         return self._held > _LARGE
 
-    async def read(self, shape: type[Body]) -> Body:
+    async def read(self, body_type: type[Body]) -> Body:
         raw = await self._receive()
         await self.work(partial(self._budget.take, raw))
-        return await self.work(partial(parse_body, raw, shape, self._budget))
+        return await self.work(partial(parse_body, raw, body_type, self._budget))
 
     async def work(self, job: Callable[[], Result]) -> Result:
         """Runs a job that reads JSON, in a thread unless the body is small, and counts the JSON."""
@@ -118,7 +109,8 @@ class BodyReader:
             return raw.getvalue()
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._limiter.settings.max_body_mb * MIB):
+        limit = self._limiter.settings.max_body_mb * MIB
+        if size > limit:
             raise BodyTooLarge(
                 f"the body is above this server's limit of {limit} bytes (--max-body-mb)",
                 numbers={"amount": size, "limit": limit},

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from denoised.api.dialects.anthropic.body import MessagesBody
-from denoised.api.dialects.dialect import Frame, Json, Writer, text_in
-from denoised.api.errors import error_body, status_and_type
+from denoised.api.dialects.writer import Writer, text_in
+from denoised.api.errors import full_message, status_and_type
+from denoised.api.framing import Frame
+from denoised.api.schemas import Json
 from denoised.chat.calls import ToolCall
 from denoised.chat.pieces import Piece, Text, Thought
 from denoised.errors import ContextLengthExceeded, RequestError
@@ -24,7 +26,8 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 
 def messages_error(error: RequestError) -> Json:
-    (status, kind), message = status_and_type(error), error_body(error)["error"]["message"]
+    status, kind = status_and_type(error)
+    message = full_message(error)
     if isinstance(error, ContextLengthExceeded):  # agents shorten their history on these words
         message = f"prompt is too long: {message}"
     body: Json = {"type": _ERROR_TYPES.get(status, kind), "message": message}
@@ -62,9 +65,6 @@ class MessagesWriter(Writer):
         usage = next(_usage(event) for event in events if isinstance(event, Usage))
         return self._heading | {"content": blocks, **self._ending, "usage": usage}
 
-    def opening(self) -> Iterator[Frame]:
-        return iter(())  # the first event holds the prompt's usage, which is not known yet
-
     def keep_alive(self) -> Frame:
         return _frame("ping")
 
@@ -74,6 +74,7 @@ class MessagesWriter(Writer):
     def frames(self, event: Event) -> Iterator[Frame]:
         match event:
             case PromptRead(tokens, cached):
+                # The first frame holds the prompt's usage, so it cannot be sent any earlier.
                 begun = {"content": [], **self._ending, "usage": _input(tokens, cached)}
                 yield _frame("message_start", message=self._heading | begun)
             case Part(content=Text() | Thought() | ToolCall() as piece):

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from denoised.api.dialects.completions import CompletionBody, CompletionWriter
-from denoised.api.dialects.dialect import Frame, Json
 from denoised.api.dialects.fields import ChoicesBody, TokenCount, named
+from denoised.api.framing import Frame
 from denoised.api.http.bodies import Items, RequestModel
+from denoised.api.schemas import Json
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Event, Finish, Part, Usage
 from denoised.serving.request import Request

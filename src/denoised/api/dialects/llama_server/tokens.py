@@ -1,4 +1,4 @@
-"""The routes that only render and tokenise: llama-server's, and those that count a prompt."""
+"""The bodies of llama-server's routes that only render and tokenise."""
 
 import sys
 from array import array
@@ -6,22 +6,18 @@ from typing import Any, ClassVar
 
 from pydantic import StrictInt, model_validator
 
-from denoised.api.dialects.anthropic.body import MessagesBody
 from denoised.api.dialects.chat import ChatPromptBody
-from denoised.api.dialects.dialect import Json
-from denoised.api.dialects.fields import GenerationBody
-from denoised.api.dialects.responses.body import ResponsesBody
-from denoised.api.http.bodies import Items, RequestModel, within
+from denoised.api.dialects.dialect import Answer, TokenisingBody
+from denoised.api.http.bodies import Items, within
 from denoised.api.http.replies import Joined, Mapped
 from denoised.api.known_fields import check_fields
+from denoised.api.schemas import Json
 from denoised.chat.effort import text_chunks
 from denoised.serving.model import Model
 from denoised.settings import Settings
 
-Answer = tuple[Json, int]  # and the bytes that it keeps until it is sent
 
-
-class TokenizeBody(RequestModel):
+class TokenizeBody(TokenisingBody):
     param: ClassVar[str] = "content"
 
     content: str
@@ -41,53 +37,33 @@ class TokenizeBody(RequestModel):
         def entry(token: int) -> Json:
             return {"id": token, "piece": _piece(tokenizer.piece(token))}
 
-        return {"tokens": Mapped(entry if self.with_pieces else int, tokens)}, sys.getsizeof(tokens)
+        entries = Mapped(entry if self.with_pieces else int, tokens)
+        return Answer({"tokens": entries}, kept_bytes=sys.getsizeof(tokens))
 
 
-class DetokenizeBody(RequestModel):
+class DetokenizeBody(TokenisingBody):
     param: ClassVar[str] = "tokens"
 
     tokens: Items[StrictInt]
 
     def answer(self, model: Model, settings: Settings) -> Answer:
         parts = model.tokenizer.decode_in_parts(model.known(self.tokens, "tokens"))
-        return {"content": Joined(parts)}, 0
+        return Answer({"content": Joined(parts)})
 
 
-class ApplyTemplateBody(ChatPromptBody):
+class ApplyTemplateBody(ChatPromptBody, TokenisingBody):
     param: ClassVar[str] = "messages"
 
     @model_validator(mode="before")
     @classmethod
     def _nothing_is_ignored(cls, data: dict[str, Any]) -> dict[str, Any]:
-        check_fields(data, cls, generates=False)
+        check_fields(data, cls, cls.verdicts, generates=False)
         return data
 
     def answer(self, model: Model, settings: Settings) -> Answer:
         parts = model.render(self.to_chat())
         prompt = Joined(map(model.tokenizer.markers.unescape, text_chunks(*parts)))
-        return {"prompt": prompt}, sum(map(sys.getsizeof, parts))
-
-
-class _Counted(GenerationBody):
-    param: ClassVar[str] = "messages"
-
-    def answer(self, model: Model, settings: Settings) -> Answer:
-        count = len(model.encode(self.to_request().prompts[0], settings.max_json_values + 1))
-        within(settings, "max_json_values", count, self.param)
-        return {"input_tokens": count}, 0
-
-
-class CountMessagesBody(MessagesBody, _Counted):
-    pass
-
-
-class CountResponsesBody(ResponsesBody, _Counted):
-    param: ClassVar[str] = "input"
-
-    def answer(self, model: Model, settings: Settings) -> Answer:
-        reply, kept = super().answer(model, settings)
-        return {"object": "response.input_tokens"} | reply, kept
+        return Answer({"prompt": prompt}, kept_bytes=sum(map(sys.getsizeof, parts)))
 
 
 def _piece(data: bytes) -> str | list[int]:

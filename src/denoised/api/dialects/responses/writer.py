@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from denoised.api.dialects.dialect import Frame, Json, Writer, logprob_entries
+from denoised.api.dialects.logprobs import logprob_entries
 from denoised.api.dialects.responses.body import ResponsesBody
-from denoised.api.errors import error_body
+from denoised.api.dialects.writer import Writer
+from denoised.api.errors import openai_error
+from denoised.api.framing import Frame
+from denoised.api.schemas import Json
 from denoised.chat.calls import ToolCall
 from denoised.chat.pieces import Text, Thought
 from denoised.errors import QueueFull, RequestError
@@ -82,7 +85,7 @@ class ResponsesWriter(Writer):
                 yield self._tell(self._outcome, response=self._response)
 
     def failure(self, error: RequestError) -> Iterator[Frame]:
-        body = error_body(error)
+        body = openai_error(error)
         code = "rate_limit_exceeded" if isinstance(error, QueueFull) else "server_error"
         self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
         yield self._tell("failed", response=self._response)
