@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -84,6 +84,12 @@ def is_engine(process):
     """Whether a server's child is its engine, which multiprocessing has spawned or forked."""
     line = " ".join(process.cmdline())
     return "spawn_main" in line or "multiprocessing.forkserver" in line
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def peak_resident_mib(process):

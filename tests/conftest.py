@@ -21,6 +21,9 @@ configure_logs("warning")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/gpu, and nothing else")
+    parser.addoption(
+        "--require-tools", action="store_true", help="fail, not skip, without Chromium or Ray"
+    )
 
 
 def pytest_configure(config):

@@ -40,6 +40,7 @@ def commit(folder, date):
     subprocess.run(command, cwd=folder, check=True, env=os.environ | {"GIT_COMMITTER_DATE": date})
 
 
+@pytest.mark.slow
 def test_each_commit_has_a_higher_version_however_its_source_arrives(repository, tmp_path):
     def version(folder):
         return Version(run(sys.executable, "-m", "hatchling", "version", cwd=folder))
@@ -57,6 +58,7 @@ def test_each_commit_has_a_higher_version_however_its_source_arrives(repository,
     assert version(tmp_path / "shallow") == version(tmp_path / "archive") == version(clone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git", "git, with no compiler"])
 def test_an_installed_package_serves(serve, tmp_path, repository, source, monkeypatch):
     if not (has_compiler := "no compiler" not in source):

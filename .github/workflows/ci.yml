@@ -8,7 +8,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     env:
       # The cached build must run on whichever processor the next runner has.
       CMAKE_ARGS: -DGGML_NATIVE=OFF
@@ -25,4 +25,3 @@ jobs:
             ~/.cache/huggingface
           key: ${{ runner.os }}-${{ hashFiles('pyproject.toml') }}
       - run: .ci/run
-      - run: scripts/environment ray && scripts/test tests/deployment

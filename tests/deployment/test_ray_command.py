@@ -2,10 +2,10 @@
 
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -16,13 +16,15 @@ from harness.server import PATIENCE, environment, wait_until
 from tests.support.hub import hub_environment, stand_in_hub
 from tests.support.rpc import rpc_server
 
-pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
-URL = "http://127.0.0.1:8000"
+PORT = 8000  # Ray's default, as the command names none
+URL = f"http://127.0.0.1:{PORT}"
 
 
 def test_serve_run_answers_a_chat_on_a_gpu(tmp_path, toy_file):
+    socket.create_server(("127.0.0.1", PORT)).close()  # fails if another program listens there
     (typed,) = re.findall(r"^serve run .*", PAGE.read_text(), re.MULTILINE)
     repository, quant = resolve("diffusiongemma")
     files = {repository: {f"toy-{quant}.gguf": toy_file.read_bytes()}}
@@ -31,9 +33,7 @@ def test_serve_run_answers_a_chat_on_a_gpu(tmp_path, toy_file):
             "PATH": f"{Path(sys.prefix) / 'bin'}:{environment()['PATH']}",
             "CUDA_VISIBLE_DEVICES": "0",
             "DENOISED_RPC": gpu,
-            "RAY_ADDRESS": "local",
             "RAY_OVERRIDE_RESOURCES": '{"GPU": 1}',
-            "RAY_USAGE_STATS_ENABLED": "0",
         }
         with subprocess.Popen(shlex.split(typed), env=environment(host), cwd=tmp_path) as ray:
 

@@ -1,20 +1,18 @@
 """Two replicas on a local Ray. It needs the `ray` extra: scripts/environment ray"""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from importlib.util import find_spec
 
 import httpx
 import psutil
 import pytest
 
-from harness.server import SLOWEST, events_of, wait_until
+from harness.server import SLOWEST, events_of, has_ended, is_engine, wait_until
 from tests.support.rpc import free_port
 
 pytestmark = [
-    pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed"),
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore"),  # Ray's own
 ]
 SHORT = {"prompt": "x", "max_tokens": 4}
@@ -27,8 +25,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def http(folder, tiny_file):
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+def http(local_ray, folder, tiny_file):
     import ray
     from ray import serve
 
@@ -63,6 +60,16 @@ def records(folder):
 
 def count(folder, **fields):
     return sum(fields.items() <= record.items() for own in records(folder) for record in own)
+
+
+def replicas_engines():
+    """Leaves out the engines of other tests' servers, which may descend from this process too."""
+    engines = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "ServeReplica" in " ".join(process.cmdline()):
+                engines += filter(is_engine, process.children())
+    return engines
 
 
 def test_streams_and_departures_pass_through(http, folder):
@@ -103,11 +110,7 @@ def test_one_replica_is_killed_under_load_and_is_replaced(http, folder):
             with suppress(httpx.RemoteProtocolError):
                 statuses.append(http.post("/v1/completions", json=SHORT).status_code)
 
-    engines = [
-        p
-        for p in psutil.Process().children(recursive=True)
-        if "spawn_main" in " ".join(p.cmdline())
-    ]
+    engines = replicas_engines()
     assert len(engines) == 2
     with ThreadPoolExecutor() as pool:
         clients = [pool.submit(client) for _ in range(2)]
@@ -122,4 +125,4 @@ def test_one_replica_is_killed_under_load_and_is_replaced(http, folder):
         for each in clients:
             each.result()
     assert sum(status not in (200, 429) for status in statuses) <= 4  # those that it held
-    assert not engines[0].is_running() or engines[0].status() == psutil.STATUS_ZOMBIE
+    assert has_ended(engines[0])

@@ -2,14 +2,17 @@ import pytest
 from playwright.sync_api import expect
 
 from harness.browser import chromium
+from tests.support.tools import missing
 
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(request):
     with chromium() as found:
-        yield found or pytest.skip("there is no Chromium; run scripts/fetch-browser")
+        if not found:
+            missing(request, "there is no Chromium; run scripts/fetch-browser")
+        yield found
 
 
 @pytest.fixture

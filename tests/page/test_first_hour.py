@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 
 from tests.support.page import choose, finished, say
 
+pytestmark = pytest.mark.slow
+
 PHONE = {"width": 360, "height": 640}
 BIG = 2**53 + 1
 

@@ -13,6 +13,8 @@ from harness.server import environment
 from tests.support.hub import hub_environment, stand_in_hub
 from tests.support.page import choose, finished, say
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)><b>it's</b>"
 
 
@@ -146,10 +148,3 @@ def test_nothing_overflows_a_phone(visit, toy, scheme, paper):
     for name in ("Chat", "Infill", "Status"):
         page.get_by_role("tab", name=name).click()
         assert page.evaluate("document.documentElement.scrollWidth") <= 320
-
-
-def test_the_policy_is_strict_and_the_page_can_be_turned_off(tiny, serve):
-    policy = tiny.http.get("/").headers["content-security-policy"]
-    assert "default-src 'none'" in policy and "unsafe" not in policy
-    assert tiny.http.get("/page/%2e%2e/errors.py").status_code == 404
-    assert serve("--no-playground").http.get("/").status_code == 404

@@ -153,6 +153,13 @@ def test_another_site_gets_no_leave_to_pose_as_the_playground(public):
     assert public.http.options("/v1/completions", headers=asked).status_code == 403
 
 
+def test_the_policy_is_strict_and_the_page_can_be_turned_off(tiny, serve):
+    policy = tiny.http.get("/").headers["content-security-policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+    assert tiny.http.get("/page/%2e%2e/errors.py").status_code == 404
+    assert serve("--no-playground").http.get("/").status_code == 404
+
+
 def test_either_header_may_hold_the_key(locked):
     for token, key, status in [("x", "key-one", 200), ("key-one", "x", 200), ("x", "y", 401)]:
         headers = bearer(token) | {"x-api-key": key}

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from denoised.engine.client.supervisor import MOST_FAILURES
-from harness.server import CLOSING, SLOWEST, events_of, wait_until
+from harness.server import CLOSING, SLOWEST, events_of, has_ended, wait_until
 from tests.support.children import ENGINE, Children
 from tests.support.hub import hub_environment, stand_in_hub
 
@@ -35,12 +35,6 @@ def causes(server):
     seen = {record["request_id"] for record in server.records() if "request_id" in record}
     assert sorted(record["request_id"] for record in closing) == sorted(seen)
     return [r.get("cause") for r in sorted(closing, key=lambda record: record["request_id"])]
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @pytest.mark.parametrize(
