@@ -5,7 +5,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.api.http.json_text import read_json, shape_of
+from denoised.api.http.json_text import read_json, size_of
 from denoised.api.http.replies import Joined, Mapped, json_pieces
 
 TEXTS = st.builds(
@@ -30,7 +30,7 @@ def test_pieces_equal_the_whole(value, ascii_only):
     encoder = json.JSONEncoder(separators=(",", ":"), ensure_ascii=ascii_only)
     text = encoder.encode(value)
     assert "".join(json_pieces(value, encoder)) == text
-    assert shape_of(text.encode()).depth == depth(value)
+    assert size_of(text.encode()).depth == depth(value)
     assert read_json(f'[{text},"\\ud83d"]'.encode()) == [value, "\ufffd"]
 
 

@@ -40,20 +40,25 @@ class ChatPromptBody(Conversation):
     @field_validator("messages", mode="before")
     @classmethod
     def _newest_is_readable(cls, messages: Any) -> Any:
-        if not (isinstance(messages, list) and all(isinstance(each, dict) for each in messages)):
+        if not isinstance(messages, list):
             return messages
-        if (index := newest_user_message([each.get("role") for each in messages])) is not None:
-            refuse_unreadable(messages[index].get("content"), f"messages[{index}].content")
-            for name in filter(messages[index].get, MEDIA_FIELDS):
+        if not all(isinstance(message, dict) for message in messages):
+            return messages
+        index = newest_user_message([message.get("role") for message in messages])
+        if index is None:
+            return messages
+        newest = messages[index]
+        refuse_unreadable(newest.get("content"), f"messages[{index}].content")
+        for name in MEDIA_FIELDS:
+            if newest.get(name):
                 param = f"messages[{index}].{name}"
                 raise InvalidRequest(f"{param}: this model reads text only", param=param)
         return messages
 
     def to_chat(self) -> Chat:
         require_content(self.messages)
-        return self.chat(
-            self.messages, [tool.function for tool in self.tools], self.reasoning_effort
-        )
+        functions = [tool.function for tool in self.tools]
+        return self.chat(self.messages, functions, self.reasoning_effort)
 
 
 class ChatBody(ChatPromptBody, ChoicesBody):
@@ -62,23 +67,29 @@ class ChatBody(ChatPromptBody, ChoicesBody):
 
     def to_request(self) -> Request:
         chat = self.to_chat()
-        top = (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
+        top = None
+        if self.logprobs or self.top_logprobs:
+            top = self.top_logprobs or 0
         tools = self.calls([tool.function for tool in self.tools])
         return self.request_for([chat], tools=tools, top_logprobs=top)
 
 
 class ChatWriter(ChoicesWriter):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: Any, request: Request, model: str) -> None:
         super().__init__(body, request, model)
-        self._calls: Counter[int] = Counter()
+        self._calls_sent: Counter[int] = Counter()  # by choice
 
     def whole(self, events: list[Event]) -> Json:
-        if (count := self.request.prompt_logprobs) is None:
-            return super().whole(events)
-        parts = [event for event in events if isinstance(event, Part) and not event.choice]
-        return super().whole(events) | {"prompt_logprobs": prompt_logprobs(parts, count)}
+        reply = super().whole(events)
+        count = self.request.prompt_logprobs
+        if count is not None:
+            parts = [event for event in events if isinstance(event, Part) and event.choice == 0]
+            reply["prompt_logprobs"] = prompt_logprobs(parts, count)
+        return reply
 
     def opening(self) -> Iterator[Frame]:
         for index in range(self.request.choices):
@@ -87,9 +98,14 @@ class ChatWriter(ChoicesWriter):
 
     def message(self, parts: list[Part]) -> Json:
         calls = [_call(part.content) for part in parts if isinstance(part.content, ToolCall)]
-        extras = {"reasoning_content": text_in(parts, Thought), "tool_calls": calls}
-        content = text_in(parts, Text) or (None if calls else "")
-        message = {"role": "assistant", "content": content} | {k: v for k, v in extras.items() if v}
+        text = text_in(parts, Text)
+        thought = text_in(parts, Thought)
+        message: Json = {"role": "assistant", "content": text}
+        if thought:
+            message["reasoning_content"] = thought
+        if calls:
+            message["content"] = text or None
+            message["tool_calls"] = calls
         return {"message": message} | self._logprobs(parts)
 
     def delta(self, part: Part | None) -> Json:
@@ -99,12 +115,15 @@ class ChatWriter(ChoicesWriter):
             case Part(content=Thought(text)):
                 return {"delta": {"reasoning_content": text}}
             case Part(choice, ToolCall() as call):
-                self._calls[choice] += 1
-                return {"delta": {"tool_calls": [{"index": self._calls[choice] - 1} | _call(call)]}}
+                index = self._calls_sent[choice]
+                self._calls_sent[choice] += 1
+                return {"delta": {"tool_calls": [{"index": index} | _call(call)]}}
         return {"delta": {}}
 
     def replacement(self, answer: str, thought: str, parts: list[Part]) -> Json:
-        delta = {"content": answer} | ({"reasoning_content": thought} if thought else {})
+        delta = {"content": answer}
+        if thought:
+            delta["reasoning_content"] = thought
         return {"delta": delta} | self._logprobs(parts)
 
     def _logprobs(self, parts: list[Part]) -> Json:

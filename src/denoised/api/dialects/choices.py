@@ -23,7 +23,8 @@ class ChoicesWriter(Writer):
 
     def __init__(self, body: ChoicesBody, request: Request, model: str) -> None:
         self.request = request
-        self._options = options = body.stream_options
+        options = body.stream_options
+        self._has_stream_options = options is not None
         self._includes_usage = bool(options and options.include_usage)
         self._heading = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -39,18 +40,19 @@ class ChoicesWriter(Writer):
         """Returns a whole choice, without its index and its finish reason."""
 
     @abstractmethod
-    def delta(self, part: Part | None) -> Json: ...
+    def delta(self, part: Part | None) -> Json:
+        """Returns what a part adds to its choice. With no part, it adds nothing."""
 
     @abstractmethod
     def replacement(self, answer: str, thought: str, parts: list[Part]) -> Json:
-        """A delta that holds the whole text, and the log-probabilities of these parts."""
+        """Returns a delta that holds the whole text, and the log-probabilities of these parts."""
 
     def whole(self, events: list[Event]) -> Json:
-        parts: dict[int, list[Part]] = {index: [] for index in sorted(self._unfinished)}
+        by_choice: dict[int, list[Part]] = {index: [] for index in sorted(self._unfinished)}
         for event in events:
             if isinstance(event, Part):
-                parts[event.choice].append(event)
-        choices = [_choice(own[-1], self.message(own)) for own in parts.values()]
+                by_choice[event.choice].append(event)
+        choices = [_choice(parts[-1], self.message(parts)) for parts in by_choice.values()]
         usage = next(_usage(event) for event in events if isinstance(event, Usage))
         return self._heading | {"object": self.whole_object, "choices": choices, "usage": usage}
 
@@ -82,12 +84,16 @@ class ChoicesWriter(Writer):
         return Frame(self.envelope(choices))
 
     def envelope(self, choices: list[Json]) -> Json:
-        payload = self._heading | {"object": self.chunk_object, "choices": choices}
-        return payload | {"usage": None} if self._includes_usage else payload
+        payload: Json = self._heading | {"object": self.chunk_object, "choices": choices}
+        if self._includes_usage:
+            payload["usage"] = None
+        return payload
 
     def _closing(self, usage: Json) -> Iterator[Frame]:
-        # Without stream_options the usage stands where llama-diffusion-http put it.
-        yield Frame(self.last_chunk if self._options else self.last_chunk | {"usage": usage})
+        if self._has_stream_options:
+            yield Frame(self.last_chunk)
+        else:
+            yield Frame(self.last_chunk | {"usage": usage})  # where llama-diffusion-http put it
         if self._includes_usage:
             yield Frame(self.envelope([]) | {"usage": usage})
         yield Frame("[DONE]")

@@ -21,8 +21,8 @@ from denoised.serving.request import Prompt, Request
 
 
 def _as_prompts(value: Any) -> list[Any]:
-    def is_prompt(each: Any) -> bool:
-        return isinstance(each, str) or (isinstance(each, list) and is_tokens(each))
+    def is_prompt(item: Any) -> bool:
+        return isinstance(item, str) or (isinstance(item, list) and is_tokens(item))
 
     if is_prompt(value):
         return [value]
@@ -73,17 +73,21 @@ class CompletionBody(ChoicesBody):
 
 
 class CompletionWriter(ChoicesWriter):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, body: Any, request: Request, model: str) -> None:
         super().__init__(body, request, model)
-        self._offsets: Counter[int] = Counter()
+        self._offsets: Counter[int] = Counter()  # the characters so far, by choice
 
     def message(self, parts: list[Part]) -> Json:
         choice: Json = {"text": text_in(parts, Text)}
-        if (count := self.request.prompt_logprobs) is not None:
-            choice["prompt_logprobs"] = prompt_logprobs(parts, count)
-        return choice if self.request.top_logprobs is None else choice | self._logprobs(parts)
+        if self.request.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(parts, self.request.prompt_logprobs)
+        if self.request.top_logprobs is not None:
+            choice["logprobs"] = self._logprobs(parts)
+        return choice
 
     def delta(self, part: Part | None) -> Json:
         return self.message([part] if part else [])
@@ -92,25 +96,39 @@ class CompletionWriter(ChoicesWriter):
         return self.message(parts) | {"text": answer}
 
     def _logprobs(self, parts: list[Part]) -> Json:
-        logprobs, offsets = list[Logprob](), array("q")
+        logprobs: list[Logprob] = []
+        offsets = array("q")
         for part in parts:
-            for each in part.logprobs if self.request.echo else reply_logprobs([part]):
-                logprobs.append(each)
+            shown = part.logprobs if self.request.echo else reply_logprobs([part])
+            for scored in shown:
+                logprobs.append(scored)
                 offsets.append(self._offsets[part.choice])
-                if each.is_text:  # a character counts at its first byte
-                    self._offsets[part.choice] += sum(byte & 0xC0 != 0x80 for byte in each.token)
-        found = {
-            "tokens": Mapped(lambda each: spelled(each.token), logprobs),
-            "token_logprobs": Mapped(lambda e: e.logprob if e.is_scored else None, logprobs),
+                if scored.is_text:
+                    self._offsets[part.choice] += _characters_begun(scored.token)
+        return {
+            "tokens": Mapped(lambda scored: spelled(scored.token), logprobs),
+            "token_logprobs": Mapped(_logprob_or_null, logprobs),
             "top_logprobs": Mapped(self._top, logprobs),
             "text_offset": Mapped(int, offsets),
         }
-        return {"logprobs": found}
 
-    def _top(self, each: Logprob) -> dict[str, float] | None:
-        own = [(each.token, each.logprob)] * self.request.echo  # as vLLM has it
-        top = [*each.top[: self.request.top_logprobs], *own]
-        return {spelled(token): p for token, p in reversed(top)} if each.is_scored else None
+    def _top(self, scored: Logprob) -> dict[str, float] | None:
+        if not scored.is_scored:
+            return None
+        top = scored.top[: self.request.top_logprobs]
+        if self.request.echo:
+            top.append((scored.token, scored.logprob))  # as vLLM has it
+        # Two tokens can have one spelling. Reversed, the likelier one keeps it.
+        return {spelled(token): logprob for token, logprob in reversed(top)}
+
+
+def _logprob_or_null(scored: Logprob) -> float | None:
+    return scored.logprob if scored.is_scored else None
+
+
+def _characters_begun(token: bytes) -> int:
+    """Counts the bytes that start a character. In UTF-8, the others are 10xxxxxx."""
+    return sum(byte & 0xC0 != 0x80 for byte in token)
 
 
 class FimWriter(CompletionWriter):

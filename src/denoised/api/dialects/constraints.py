@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
-from denoised.api.http.bodies import Items, JsonBudget, RequestModel
+from denoised.api.http.bodies import Items, JsonBudget, RequestModel, named
 from denoised.api.http.json_text import read_json
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
@@ -28,12 +28,8 @@ Schema = Annotated[dict[str, Any], BeforeValidator(_as_schema)]
 Choices = Annotated[Items[str], Field(min_length=1)]
 
 
-def _either(*names: str) -> Any:
-    return Field(None, validation_alias=AliasChoices(*names))
-
-
 class JsonSchema(RequestModel):
-    definition: Schema | None = _either("schema")
+    definition: Schema | None = named("schema")
     strict: bool = False
 
 
@@ -54,13 +50,13 @@ class Format(JsonSchema):
 
 
 class ConstraintFields(RequestModel):
-    regex: str | None = _either("regex", "guided_regex")
+    regex: str | None = named("regex", "guided_regex")
     """The whole answer matches this."""
-    choice: Choices | None = _either("choice", "guided_choice")
+    choice: Choices | None = named("choice", "guided_choice")
     """The answer is one of these."""
-    grammar: str | None = _either("grammar", "guided_grammar")
+    grammar: str | None = named("grammar", "guided_grammar")
     """The answer follows this grammar, in GBNF or Lark."""
-    json_schema: Schema | None = _either("json_schema", "guided_json")
+    json_schema: Schema | None = named("json_schema", "guided_json")
     """The answer is JSON that is valid under this."""
 
     def as_constraints(self, prefix: str = "") -> list[Constraint]:
@@ -78,7 +74,7 @@ class ConstraintFields(RequestModel):
 
 
 class StructuredOutputs(ConstraintFields):
-    json_schema: Schema | None = _either("json")
+    json_schema: Schema | None = named("json")
     json_object: bool = False
 
 
@@ -90,28 +86,31 @@ class Constrained(ConstraintFields):
     @classmethod
     def _empty_is_absent(cls, data: dict[str, Any]) -> dict[str, Any]:
         """Clients of llama.cpp send `"grammar": ""` with every request."""
-        ours = {*Constrained.model_fields, "json"}
-        # An empty list of choices is a mistake, as no answer could be one of them.
-        return {
-            name: value
-            for name, value in data.items()
-            if name.removeprefix("guided_") not in ours
-            or value not in (False, "", [])
-            or (name.endswith("choice") and value == [])
-        }
+        return {name: value for name, value in data.items() if not _is_left_empty(name, value)}
 
     def format_constraints(self) -> list[Constraint]:
-        """Those of the dialect's own field."""
+        """Returns the constraints of the dialect's own field, such as `response_format`."""
         return []
 
     def answer_constraint(self) -> Constraint | None:
         given = self.format_constraints() + self.as_constraints()
         if nested := self.structured_outputs:
             given += nested.as_constraints("structured_outputs.")
-            given += [
-                Constraint(kind="json", value=_ANY_OBJECT, param="structured_outputs")
-            ] * nested.json_object
+            if nested.json_object:
+                given.append(Constraint(kind="json", value=_ANY_OBJECT, param="structured_outputs"))
         if len(given) > 1:
-            first, second = given[0].param, given[1].param
-            raise InvalidRequest(f"{second}: it cannot be used together with {first}", param=second)
+            first, second = given[:2]
+            message = f"{second.param}: it cannot be used together with {first.param}"
+            raise InvalidRequest(message, param=second.param)
         return given[0] if given else None
+
+
+_CONSTRAINT_NAMES = {*Constrained.model_fields, "json"}
+
+
+def _is_left_empty(name: str, value: Any) -> bool:
+    if name.removeprefix("guided_") not in _CONSTRAINT_NAMES:
+        return False
+    if name.endswith("choice") and value == []:
+        return False  # no answer could be one of these, so it is refused as a mistake
+    return value in (False, "", [])

@@ -17,7 +17,9 @@ from denoised.host import system
 
 # The key that holds the text, by the part's type.
 _TEXT_KEYS = {
-    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
     "refusal": "refusal",
 }
 # What the note calls a part, by its type.
@@ -44,12 +46,16 @@ def text_of(content: Any) -> Any:
 
 
 def system_text_of(content: Any) -> Any:
-    """Does the same, without a billing line."""
+    """Joins the parts of a system message, and leaves out a billing line."""
     if not isinstance(content, list | str):
         return content
-    texts = map(part_text, content if isinstance(content, list) else [content])
-    stripped = (_BILLING_LINE.subn("", text) for text in texts)
-    return "\n".join(text for text, was_billing in stripped if text or not was_billing)
+    parts = content if isinstance(content, list) else [content]
+    texts = []
+    for part in parts:
+        text, billing_lines = _BILLING_LINE.subn("", part_text(part))
+        if text or billing_lines == 0:
+            texts.append(text)
+    return "\n".join(texts)
 
 
 Content = Annotated[
@@ -58,7 +64,8 @@ Content = Annotated[
 
 
 def part_text(part: Any) -> str:
-    if (text := _readable_text(part)) is not None:
+    text = _readable_text(part)
+    if text is not None:
         return text
     system.warn_once("a part of a message was left out of a prompt, as this model reads text only")
     name = _UNREADABLE.get(part["type"], "The work of a hosted tool")
@@ -75,8 +82,10 @@ def newest_user_message(roles: Sequence[Any]) -> int | None:
 
 
 def refuse_unreadable(content: Any, place: str) -> None:
-    """Takes the content of the newest user message. In `place`, {} stands for a part's index."""
-    for index, part in enumerate(content if isinstance(content, list) else ()):
+    """Checks the content of the newest user message. In `place`, {} stands for a part's index."""
+    if not isinstance(content, list):
+        return
+    for index, part in enumerate(content):
         with suppress(ValueError):  # validation names what is wrong with it
             if _readable_text(part) is None:
                 kind = part["type"] if part["type"] in _UNREADABLE else "of a hosted tool"
@@ -87,11 +96,13 @@ def refuse_unreadable(content: Any, place: str) -> None:
 
 def _readable_text(part: Any) -> str | None:
     """Returns None for a part that the model cannot read."""
-    match {"type": "text"} | part if isinstance(part, dict) else part:
+    if isinstance(part, dict) and "type" not in part:
+        part = part | {"type": "text"}
+    match part:
         case str(text):
             return text
-        case {"type": str(kind)} if isinstance(text := part.get(_TEXT_KEYS.get(kind)), str):
-            return text
+        case {"type": str(kind)} if isinstance(part.get(_TEXT_KEYS.get(kind)), str):
+            return str(part[_TEXT_KEYS[kind]])
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return _headed(part, ("title", "context"), text)
         case {"type": "document", "source": {"type": "content", "content": str() | list() as own}}:
@@ -113,15 +124,19 @@ def _readable_text(part: Any) -> str | None:
 
 def _text_file(file: dict[str, Any]) -> str | None:
     data = file.get("file_data")
-    if isinstance(data, str) and (heading := _TEXT_URL.match(data)):
-        with suppress(ValueError):  # it is not base64, or not UTF-8
+    if not isinstance(data, str):
+        return None
+    if heading := _TEXT_URL.match(data):
+        with suppress(ValueError):  # the data is not base64, or not UTF-8
             text = b64decode(data[heading.end() :]).decode("utf-8-sig")
             return _headed(file, ("filename",), text)
     return None
 
 
 def _headed(part: dict[str, Any], keys: tuple[str, ...], text: str) -> str:
-    if isinstance(citations := part.get("citations"), dict) and citations.get("enabled"):
+    """Returns the text under a line for each of these keys that the part has."""
+    citations = part.get("citations")
+    if isinstance(citations, dict) and citations.get("enabled"):
         system.warn_once("a request's citations are ignored, as these models cannot make them")
     headings = [part[key] for key in keys if part.get(key) and isinstance(part[key], str)]
     return "\n".join([*headings, text])

@@ -17,7 +17,7 @@ from pydantic import (
 
 from denoised.admission.sizing import Allocation
 from denoised.api.dialects.constraints import Constrained, Format
-from denoised.api.http.bodies import Items, RequestModel
+from denoised.api.http.bodies import Items, RequestModel, named
 from denoised.api.known_fields import check_fields
 from denoised.chat.parser import ParseOptions
 from denoised.errors import InvalidRequest
@@ -39,7 +39,7 @@ _NO_TOOLS = Constraints(answer=None, tools={})
 
 
 def _biases(given: Any) -> dict[int, float]:
-    """Its keys are the user's text, so no error may quote them."""
+    """Reads `logit_bias`. The keys are the user's text, so no error may quote them."""
     try:
         pairs = {int(token): bias for token, bias in dict(given).items()}
         numbers = {token: float(bias) for token, bias in pairs.items() if type(bias) is not bool}
@@ -49,16 +49,11 @@ def _biases(given: Any) -> dict[int, float]:
         raise ValueError("a bias is a number, or false to ban the token")
     if len(pairs) > _MOST_BIASES or not all(abs(bias) <= 100 for bias in numbers.values()):
         raise ValueError(f"it holds up to {_MOST_BIASES} biases, from -100 to 100")
-    return dict.fromkeys(pairs, NEVER) | numbers
+    return {token: numbers.get(token, NEVER) for token in pairs}  # false bans a token
 
 
 def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def named(*names: str) -> Any:
-    """A field with several names. The first that has a value wins."""
-    return Field(None, validation_alias=AliasChoices(*names))
 
 
 class StreamOptions(RequestModel):
@@ -108,9 +103,9 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
     include_reasoning: bool = True
     """False leaves the thinking out of the reply."""
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = None
-    """It overrides `--reasoning-format`."""
+    """Overrides `--reasoning-format`."""
     reasoning_budget_message: Annotated[str, Field(max_length=4096)] | None = None
-    """It overrides `--reasoning-budget-message`."""
+    """Overrides `--reasoning-budget-message`."""
     repetition_penalty: RepetitionPenalty = named("repetition_penalty", "repeat_penalty")
     thinking_budget_tokens: TokenCount = named(
         "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"
@@ -171,8 +166,8 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
         if self.allowed_token_ids:
             self._refuse(("bad_words",), "leave their tokens out of allowed_token_ids instead")
         budget = self.thinking_budget_tokens
-        sizes = self.n_ctx, self.processing_tokens, self.n_batch, self.n_ubatch
-        n_ctx, processing, n_batch, n_ubatch = map(_positive, sizes)
+        n_ctx = _positive(self.n_ctx)
+        processing = _positive(self.processing_tokens)
         headroom = -1 if self.ctx_headroom_tokens is None else max(self.ctx_headroom_tokens, 0)
         return Request(
             prompts=prompts,
@@ -181,8 +176,8 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
                 context=n_ctx or processing,
                 n_ctx=n_ctx,
                 processing_tokens=processing,
-                n_batch=n_batch,
-                n_ubatch=n_ubatch,
+                n_batch=_positive(self.n_batch),
+                n_ubatch=_positive(self.n_ubatch),
                 headroom=headroom,
             ),
             max_tokens=_positive(self.output_limit),
@@ -193,7 +188,7 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
             echo=echo,
             parsing=ParseOptions(
                 stops=[stop for stop in self.stop if stop],
-                calls="none" if not tools.tools else "many" if tools.many_calls else "one",
+                calls=_calls_allowed(tools),
                 verbatim=constraints.answer is not None,
                 stop_tokens=frozenset(self.stop_token_ids),
                 includes_stop=self.include_stop_str_in_output,
@@ -238,6 +233,12 @@ class ChoicesBody(GenerationBody):
             raise InvalidRequest(message, param="prompt_logprobs")
         request = super().request_for(prompts, **rest)
         return replace(request, diffusing=self.diffusing, prompt_logprobs=self.prompt_logprobs)
+
+
+def _calls_allowed(tools: Constraints) -> Literal["none", "one", "many"]:
+    if not tools.tools:
+        return "none"
+    return "many" if tools.many_calls else "one"
 
 
 def _positive(value: int | None) -> int:

@@ -28,6 +28,8 @@ def with_previews(plain: Callable[[Any, Request, str], ChoicesWriter]) -> Writer
 
 
 class LiveWriter(Writer):
+    """Sends previews in place of the plain writer's deltas."""
+
     keeps_parts = True
 
     def __init__(self, plain: ChoicesWriter) -> None:
@@ -50,23 +52,16 @@ class LiveWriter(Writer):
 
     def frames(self, event: Event) -> Iterator[Frame]:
         match event:
-            case PreviewUpdate(choice, draw) if snapshot := draw():
-                self._latest = Frame(self._chunk(choice, snapshot, [], None))
-                yield self._latest
+            case PreviewUpdate(choice, draw):
+                if snapshot := draw():
+                    self._latest = Frame(self._chunk(choice, snapshot, parts=[], reason=None))
+                    yield self._latest
             case Part(content=ToolCall()) | Usage():
                 yield from self._plain.frames(event)
             case Part(choice, Finish(reason)):
-                parts, self._latest = self._parts.pop(choice, []), None
-                answer, thought = (
-                    [Span(text, True, 1.0)] if (text := text_in(parts, kind)) else []
-                    for kind in (Text, Thought)
-                )
-                last = self._chunk(
-                    choice,
-                    Snapshot(answer=answer, thought=thought, step=None, progress=1.0),
-                    parts,
-                    reason,
-                )
+                self._latest = None
+                parts = self._parts.pop(choice, [])
+                last = self._chunk(choice, _final_snapshot(parts), parts, reason)
                 yield from self._plain.finish(choice, last)
             case Part(choice):
                 self._parts[choice].append(event)
@@ -86,3 +81,16 @@ class LiveWriter(Writer):
         }
         entry = {"index": choice, "logprobs": None, **content, "finish_reason": reason}
         return self._plain.envelope([entry]) | {"diffusion_meta": meta}
+
+
+def _final_snapshot(parts: list[Part]) -> Snapshot:
+    return Snapshot(
+        answer=_settled(text_in(parts, Text)),
+        thought=_settled(text_in(parts, Thought)),
+        step=None,
+        progress=1.0,
+    )
+
+
+def _settled(text: str) -> list[Span]:
+    return [Span(text, settled=True, confidence=1.0)] if text else []

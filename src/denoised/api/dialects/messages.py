@@ -31,7 +31,8 @@ _HOSTED = re.compile(
     "web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|computer|"
     "mcp|custom|local_shell|shell|bash|text_editor|memory|apply_patch|tool_search"
 )
-_MOST_VARIABLES, _LONGEST_VARIABLE = 16, 256
+_MOST_VARIABLES = 16
+_LONGEST_VARIABLE = 256
 # The fields of a message that hold media beside its content, and the type of part that each is.
 MEDIA_FIELDS = {"images": "image", "audio": "audio"}
 
@@ -43,7 +44,8 @@ def _as_object(arguments: Any, info: ValidationInfo) -> Any:
     if isinstance(info.context, JsonBudget):
         info.context.take(raw)
     with suppress(ValueError):
-        if isinstance(parsed := read_json(raw.strip() or b"{}"), dict):
+        parsed = read_json(raw.strip() or b"{}")
+        if isinstance(parsed, dict):
             return parsed
     # To refuse a call that was cut short would refuse every later turn of its conversation too.
     return {"unparsed_arguments": arguments}
@@ -54,12 +56,14 @@ def _plain_variables(variables: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"{min(reserved)} is the server's own variable")
     if not isinstance(variables.get("enable_thinking", False), bool | None):
         raise ValueError("enable_thinking must be true or false")
-    if len(variables) > _MOST_VARIABLES or any(
-        isinstance(value, dict | list) or len(name) + len(str(value)) > _LONGEST_VARIABLE
-        for name, value in variables.items()
-    ):
+    are_small = all(_is_small_variable(name, value) for name, value in variables.items())
+    if len(variables) > _MOST_VARIABLES or not are_small:
         raise ValueError(f"it holds up to {_MOST_VARIABLES} booleans, numbers or short texts")
     return {name: value for name, value in variables.items() if value is not None}
+
+
+def _is_small_variable(name: str, value: Any) -> bool:
+    return not isinstance(value, dict | list) and len(name) + len(str(value)) <= _LONGEST_VARIABLE
 
 
 def _tool_name(name: str) -> str:
@@ -119,7 +123,8 @@ class Message(RequestModel):
     )
     tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
-    was_billing_line: SkipJsonSchema[bool] = Field(default=False, exclude=True)  # and nothing else
+    # Whether a billing line was all that the message held.
+    was_billing_line: SkipJsonSchema[bool] = Field(default=False, exclude=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -131,10 +136,12 @@ class Message(RequestModel):
         fields = data | {"was_billing_line": False}
         if data.get("refusal") and not data.get("content"):
             fields["content"] = data["refusal"]
-        if media := [{"type": kind} for key, kind in MEDIA_FIELDS.items() if data.get(key)]:
+        media = [{"type": kind} for key, kind in MEDIA_FIELDS.items() if data.get(key)]
+        if media:
             text = text_of(fields.get("content"))
             fields["content"] = [text, *media] if text else media
-        if data.get("role") in ("system", "developer") and (content := fields.get("content")):
+        content = fields.get("content")
+        if content and data.get("role") in ("system", "developer"):
             fields["content"] = system_text_of(content)
             fields["was_billing_line"] = bool(text_of(content)) and not fields["content"]
         return fields
@@ -161,51 +168,58 @@ class Conversation(RequestModel):
     def chat(
         self, messages: Sequence[Message], functions: Sequence[Function], effort: Effort | None
     ) -> Chat:
-        thinking = {} if effort is None else {"enable_thinking": effort != "none"}
-        shown = [] if self.tool_choice == "none" else functions
-        tools = [each.model_dump(exclude={"strict"}) for each in shown]
-        variables, calls = thinking | self.chat_template_kwargs, self.calls(functions)
-        continues, last = self.continue_final_message, messages[-1]
+        variables: dict[str, Any] = {}
+        if effort is not None:
+            variables["enable_thinking"] = effort != "none"
+        variables |= self.chat_template_kwargs
+        calls = self.calls(functions)
+        last = messages[-1]
+        continues = self.continue_final_message
         if last.role == "assistant" and not last.tool_calls:
             if continues is None and self.add_generation_prompt is not None:
                 continues = not self.add_generation_prompt
         elif continues:
             param = "continue_final_message"
-            message = f"{param}: the last message must be the assistant's, and have no calls"
-            raise InvalidRequest(message, param=param)
+            reason = "the last message must be the assistant's, and have no calls"
+            raise InvalidRequest(f"{param}: {reason}", param=param)
         elif self.add_generation_prompt is False:
             variables["add_generation_prompt"] = False
-        must_call = tuple(calls.tools) if calls.must_call else ()
-        shown_messages = [each.for_template() for each in messages if not each.was_billing_line]
+        shown_messages = [message for message in messages if not message.was_billing_line] or [last]
+        shown_functions = [] if self.tool_choice == "none" else functions
         return Chat(
-            messages=shown_messages or [last.for_template()],
-            tools=tools,
+            messages=[message.for_template() for message in shown_messages],
+            tools=[function.model_dump(exclude={"strict"}) for function in shown_functions],
             variables=variables,
-            must_call=must_call,
+            must_call=tuple(calls.tools) if calls.must_call else (),
             continues=continues,
         )
 
     def calls(self, functions: Sequence[Function]) -> Constraints:
+        """Returns the functions that the reply may call, and what binds their arguments."""
         if self.tool_choice == "none":
             return Constraints(answer=None, tools={})
-        named = self.tool_choice["name"] if isinstance(self.tool_choice, dict) else None
-        forced = self.tool_choice != "auto"
-        tools = {
-            each.name: Constraint(
-                kind="json", value=each.parameters, param=f"tools[{index}]", strict=each.strict
-            )
-            if forced or each.strict
-            else None
-            for index, each in enumerate(functions)
-            if named in (None, each.name)
-        }
-        if forced and not tools:
+        chosen = self.tool_choice["name"] if isinstance(self.tool_choice, dict) else None
+        is_forced = self.tool_choice != "auto"
+        tools: dict[str, Constraint | None] = {}
+        for index, function in enumerate(functions):
+            if chosen is not None and function.name != chosen:
+                continue
+            arguments = None
+            if is_forced or function.strict:
+                arguments = Constraint(
+                    kind="json",
+                    value=function.parameters,
+                    param=f"tools[{index}]",
+                    strict=function.strict,
+                )
+            tools[function.name] = arguments
+        if is_forced and not tools:
             raise InvalidRequest("tool_choice: `tools` has no such function", param="tool_choice")
         return Constraints(
             answer=None,
             tools=tools,
-            must_call=forced,
-            many_calls=self.parallel_tool_calls and named is None,
+            must_call=is_forced,
+            many_calls=self.parallel_tool_calls and chosen is None,
         )
 
 
@@ -217,11 +231,15 @@ def require_content(messages: Sequence[Message]) -> None:
 
 
 def leave_out_tools(kinds: Iterable[str], *, is_any_left: bool) -> None:
-    """Takes the types of the hosted tools. Only names that we know are shown, not user text."""
-    names = {known[0] if (known := _HOSTED.match(kind)) else "other" for kind in kinds}
+    """Logs the types of the hosted tools, or refuses a request that has no other tool."""
+    names = set()
+    for kind in kinds:
+        known = _HOSTED.match(kind)
+        names.add(known[0] if known else "other")  # an unknown type is the user's text
+    if not names:
+        return
     listed = ", ".join(sorted(names))
-    if names and not is_any_left:  # the client would take what the model invents for their results
+    if not is_any_left:  # the client would take what the model invents for their results
         message = f"tools: this server can run none of these ({listed}); give functions instead"
         raise InvalidRequest(message, param="tools")
-    if names:
-        log.info(f"left out tools that this server cannot run: {listed}")
+    log.info(f"left out tools that this server cannot run: {listed}")

@@ -33,7 +33,7 @@ class QuestionFields(RequestModel):
     `false`. For a score, its levels from the lowest up."""
 
     def to_question(self) -> Question:
-        options = {name: _as_text(each) for name, each in self._options().items()}
+        options = {name: _as_text(meaning) for name, meaning in self._options().items()}
         return Question(self.type, _as_text(self.instructions), options)
 
     def _options(self) -> dict[str, Any]:
@@ -43,12 +43,13 @@ class QuestionFields(RequestModel):
                 raise ValueError(f"a score takes a list of {_LEVELS[0]} to {_LEVELS[-1]} levels")
             return {str(index): level for index, level in enumerate(given)}
         if self.type == "noul":
-            if not isinstance(given := given or {}, dict) or given.keys() - _SIDES.values():
+            given = given or {}
+            if not isinstance(given, dict) or given.keys() - _SIDES.values():
                 raise ValueError("a noul takes an object with `true` and `false`, or nothing")
             return {name: given.get(key) for name, key in _SIDES.items()}
         if not isinstance(given, dict) or not 0 < len(given) <= MOST_OPTIONS:
             raise ValueError(f"a choice takes an object with 1 to {MOST_OPTIONS} options")
-        # Models favour some places in a list, so the client's order must not reach the prompt.
+        # Models favour some positions in a list, so the client's order must not reach the prompt.
         return dict(sorted(given.items()))
 
 
@@ -67,8 +68,11 @@ class DecisionBody(RequestBody):
     chat_template_kwargs: Variables = Field(default_factory=dict)
 
     def to_request(self) -> Request:
-        questions = [_question(*each) for each in enumerate(self.questions.items())]
-        state, instructions = _as_text(self.state), _as_text(self.instructions)
+        questions = [
+            _question(index, name, fields)
+            for index, (name, fields) in enumerate(self.questions.items())
+        ]
+        state = _as_text(self.state)
         return Request(
             prompts=[state],
             options=self.model_dump(include={"seed", "cache_prompt"}, exclude_none=True),
@@ -86,17 +90,17 @@ class DecisionBody(RequestBody):
             decision=Decision(
                 state=state,
                 questions=questions,
-                instructions=instructions,
+                instructions=_as_text(self.instructions),
                 joint=self.joint,
                 variables=self.chat_template_kwargs,
             ),
         )
 
 
-def _question(index: int, entry: tuple[str, Any]) -> Question:
-    """An error's message is logged, so it names the question by its place, and its detail by id."""
-    name, fields = entry
-    detail, param = f"see the question {name[:80]!r}", f"questions[{index}].criteria"
+def _question(index: int, name: str, fields: Any) -> Question:
+    # An error's message is logged, so only its detail may have the question's id.
+    detail = f"see the question {name[:80]!r}"
+    param = f"questions[{index}].criteria"
     try:
         return validated(QuestionFields, fields, "questions", index).to_question()
     except ValueError as error:
@@ -114,21 +118,20 @@ def _as_text(value: Any) -> str:
 class DecisionWriter(WholeWriter):
     def __init__(self, body: DecisionBody, request: Request, model: str) -> None:
         assert request.decision
-        self._given, self._questions, self._model = (
-            body.questions,
-            request.decision.questions,
-            model,
-        )
+        self._given = body.questions
+        self._questions = request.decision.questions
+        self._model = model
 
     def whole(self, events: list[Event]) -> Json:
-        scores = [event.scores for event in events if isinstance(event, Answered)]
+        all_scores = [event.scores for event in events if isinstance(event, Answered)]
         usage = next(event for event in events if isinstance(event, Usage))
-        answers, diagnostics = {}, {}
-        for name, question, each in zip(self._given, self._questions, scores, strict=True):
-            answers[name] = _answer(question, self._given[name].get("criteria"), each)
+        answers = {}
+        diagnostics = {}
+        for name, question, scores in zip(self._given, self._questions, all_scores, strict=True):
+            answers[name] = _answer(question, self._given[name].get("criteria"), scores)
             diagnostics[name] = {
-                "label_mass": each.label_mass,
-                "argmax_is_label": each.best_is_label,
+                "label_mass": scores.label_mass,
+                "argmax_is_label": scores.best_is_label,
             }
         return {
             "id": f"decision-{uuid.uuid4().hex}",
@@ -148,10 +151,10 @@ class DecisionWriter(WholeWriter):
 
 def _answer(question: Question, criteria: Any, scores: OptionScores) -> Json:
     chances = dict(zip(question.options, scores.probabilities, strict=True))
-    best = max(chances, key=chances.__getitem__)
     answer: Json = {"type": question.kind}
     if question.kind == "choice":
-        answer["choice"], chances = best, {name: chances[name] for name in criteria}
+        answer["choice"] = max(chances, key=chances.__getitem__)
+        chances = {name: chances[name] for name in criteria}  # back in the client's order
     elif question.kind == "noul":
         answer["noul"] = chances["yes"]
     else:
@@ -163,11 +166,13 @@ def _answer(question: Question, criteria: Any, scores: OptionScores) -> Json:
 
 def _confidence(kind: str, chances: list[float]) -> float:
     """TypeSafe's measures: 1 for certainty, and 0 where all options are equally likely."""
-    count, highest = len(chances), max(chances)
+    count = len(chances)
+    highest = max(chances)
     if count == 1:
         return 1.0
     if kind != "score":
-        return min(max((count * highest - 1) / (count - 1), 0.0), 1.0)
+        above_even = (count * highest - 1) / (count - 1)
+        return min(max(above_even, 0.0), 1.0)
     likeliest = chances.index(highest)
     spread = sum(chance * abs(level - likeliest) for level, chance in enumerate(chances))
     even_spread = sum(abs(level - (count - 1) / 2) for level in range(count)) / count

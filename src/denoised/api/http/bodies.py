@@ -5,10 +5,10 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from denoised.api.http.json_text import read_json, shape_of
+from denoised.api.http.json_text import read_json, size_of
 from denoised.api.http.misspellings import warn_of_misspellings
 from denoised.api.known_fields import FIELDS, Verdict, declared_names
 from denoised.errors import InvalidRequest, LimitExceeded
@@ -21,8 +21,10 @@ Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 
 # What a value takes, and what an array or object adds once it is parsed, validated and copied.
-_VALUE_BYTES, _CONTAINER_BYTES = 64, 800
-_LISTS = {
+_VALUE_BYTES = 64
+_CONTAINER_BYTES = 800
+# The option that limits the length of a list, by the list's field.
+_LIST_LIMITS = {
     "messages": "max_messages",
     "input": "max_messages",
     "tools": "max_tools",
@@ -48,8 +50,15 @@ class RequestModel(BaseModel):
         return data
 
 
+def named(*names: str) -> Any:
+    """Declares an optional field under other names. The first that has a value wins."""
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
 def within(settings: Settings, option: str, amount: int, param: str | None = None) -> None:
-    if amount > (limit := getattr(settings, option)):
+    """Refuses an amount above the limit that an option sets."""
+    limit = getattr(settings, option)
+    if amount > limit:
         raise LimitExceeded(
             f"{param or 'the body'}: {amount} is above the limit of {limit} ({flag(option)})",
             param=param,
@@ -66,20 +75,21 @@ class JsonBudget:
         self._values = 0
 
     def take(self, raw: bytes) -> None:
+        """Counts the JSON, and also checks its depth."""
         within(self.settings, "max_json_depth", self.count(raw))
 
     def count(self, raw: bytes) -> int:
-        """Returns the depth."""
-        shape = shape_of(raw)
-        self._values += shape.values
+        """Counts the JSON against the limit on values, and returns its depth."""
+        size = size_of(raw)
+        self._values += size.values
         within(self.settings, "max_json_values", self._values)
-        objects = shape.values * _VALUE_BYTES + shape.containers * _CONTAINER_BYTES
-        self.memory += len(raw) * (1 + shape.width) + objects
-        return shape.depth
+        objects = size.values * _VALUE_BYTES + size.containers * _CONTAINER_BYTES
+        self.memory += len(raw) * (1 + size.width) + objects
+        return size.depth
 
 
 def parse_body(raw: bytes, body_type: type[Body], json_budget: JsonBudget) -> Body:
-    """Takes a body that the budget has counted."""
+    """Parses and validates a body, which the budget must have counted already."""
     try:
         data = read_json(raw.removeprefix(codecs.BOM_UTF8))
     except UnicodeDecodeError as error:
@@ -88,10 +98,13 @@ def parse_body(raw: bytes, body_type: type[Body], json_budget: JsonBudget) -> Bo
         raise InvalidRequest(f"the body is not JSON: {error}") from None
     if not isinstance(data, dict):
         raise InvalidRequest("the body must be a JSON object")
-    for key in _LISTS.keys() & body_type.model_fields.keys():
+    for key in _LIST_LIMITS.keys() & body_type.model_fields.keys():
         items = data.get(key)
-        if isinstance(items, list | dict) and not (key == "prompt" and is_tokens(items)):
-            within(json_budget.settings, _LISTS[key], len(items), key)
+        if not isinstance(items, list | dict):
+            continue
+        is_one_prompt = key == "prompt" and is_tokens(items)
+        if not is_one_prompt:
+            within(json_budget.settings, _LIST_LIMITS[key], len(items), key)
     warn_of_misspellings(data, body_type, body_type.verdicts)
     for key in declared_names(body_type) & data.keys():
         if _has_infinity(data[key]):
@@ -104,8 +117,10 @@ def _has_infinity(value: Any) -> bool:
     values = [value]
     while values:
         value = values.pop()
-        if isinstance(value, dict | list):
-            values += value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
         elif isinstance(value, float) and math.isinf(value):
             return True
     return False
@@ -114,6 +129,7 @@ def _has_infinity(value: Any) -> bool:
 def validated(
     body_type: type[Body], data: Any, *place: str | int, json_budget: JsonBudget | None = None
 ) -> Body:
+    """Validates a part of a body. `place` is the path to that part, by which an error names it."""
     try:
         return body_type.model_validate(data, context=json_budget)
     except ValidationError as error:
@@ -126,7 +142,8 @@ def is_tokens(items: Collection[Any]) -> bool:
 
 def _refusal(problem: ErrorDetails, place: tuple[str | int, ...]) -> InvalidRequest:
     parts = (*place, *problem["loc"])
-    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)[1:]
+    steps = [f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts]
+    param = "".join(steps).removeprefix(".")
     reason = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "model_type":
         reason = "Input should be an object"

@@ -11,6 +11,8 @@ _STALLED_BODY_SECONDS = 2.0
 
 
 class _Deadline:
+    """A timer that aborts a connection."""
+
     def __init__(self, transport: asyncio.Transport, seconds: float) -> None:
         self._transport = transport
         self._seconds = seconds
@@ -18,8 +20,9 @@ class _Deadline:
 
     def start(self) -> None:
         """Starts the timer, unless it is already running."""
-        loop = asyncio.get_running_loop()
-        self._timer = self._timer or loop.call_later(self._seconds, self._transport.abort)
+        if self._timer is None:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(self._seconds, self._transport.abort)
 
     def stop(self) -> None:
         if self._timer:
@@ -28,7 +31,7 @@ class _Deadline:
 
 
 class Connection(H11Protocol):
-    seconds: ClassVar[float]
+    seconds: ClassVar[float]  # for a client to send its request, or to read what we have sent
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
@@ -37,7 +40,7 @@ class Connection(H11Protocol):
 
     @property
     def is_idle(self) -> bool:
-        """Whether we only wait for the client: to shake hands, to ask, or to go on with a body."""
+        """Whether we are only waiting for the client's handshake, request or stalled body."""
         if not self.cycle:
             return True
         if self.cycle.response_complete:

@@ -17,7 +17,7 @@ async def while_connected(http: Request, work: Awaitable[Result]) -> Result:
     async def watch(deadline: asyncio.Timeout) -> None:
         while (await http.receive())["type"] != "http.disconnect":
             pass
-        deadline.reschedule(0)
+        deadline.reschedule(0)  # a deadline in the past cancels the work
 
     try:
         async with asyncio.timeout(None) as deadline:

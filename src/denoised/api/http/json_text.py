@@ -1,4 +1,4 @@
-"""Sizes and parses JSON. Only the parser is given all of it at once, as such calls hold the GIL."""
+"""Sizes and parses JSON. A call into C holds the GIL, so all but the parser work in stretches."""
 
 import codecs
 import io
@@ -23,29 +23,39 @@ _ASTRAL = re.compile(rb"\\u[dD][89abAB]")
 
 
 @dataclass(kw_only=True)
-class Shape:
+class JsonSize:
     values: int = 0
     containers: int = 0
     depth: int = 0
     width: int = 1  # Python gives every character of a string the bytes of its widest
 
 
-def shape_of(raw: bytes) -> Shape:
-    shape, in_string, level, brackets_seen = Shape(), 0, 0, 0
+def size_of(raw: bytes) -> JsonSize:
+    """Measures JSON from its punctuation, without parsing it."""
+    size = JsonSize()
+    is_in_string = False
+    level = 0
+    bracket_count = 0
     for stretch in _stretches(raw):
-        shape.width = max(shape.width, _width(stretch))
+        size.width = max(size.width, _width(stretch))
+        # With the escaped quotes gone, every second part is inside a string.
         parts = stretch.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
-        structure = b"".join(parts[in_string::2])
-        in_string = (in_string + len(parts) - 1) % 2
-        shape.values += structure.count(b",")
-        if brackets := structure.translate(None, _NOT_BRACKETS):
+        outside_strings = b"".join(parts[1::2] if is_in_string else parts[::2])
+        quote_count = len(parts) - 1
+        if quote_count % 2 == 1:
+            is_in_string = not is_in_string
+        size.values += outside_strings.count(b",")
+        brackets = outside_strings.translate(None, _NOT_BRACKETS)
+        if brackets:
             codes = np.frombuffer(brackets, np.uint8)
-            levels = level + np.where((codes == ord("[")) | (codes == ord("{")), 1, -1).cumsum()
-            shape.depth, level = max(shape.depth, int(levels.max())), int(levels[-1])
-            brackets_seen += len(brackets)
-    shape.containers = brackets_seen // 2
-    shape.values += shape.containers
-    return shape
+            is_opening = (codes == ord("[")) | (codes == ord("{"))
+            levels = level + np.where(is_opening, 1, -1).cumsum()
+            size.depth = max(size.depth, int(levels.max()))
+            level = int(levels[-1])
+            bracket_count += len(brackets)
+    size.containers = bracket_count // 2
+    size.values += size.containers
+    return size
 
 
 def read_json(raw: bytes) -> Any:
@@ -65,6 +75,7 @@ def _stretches(raw: bytes) -> Iterator[bytes]:
 
 
 def _width(stretch: bytes) -> int:
+    """Returns at least the bytes that Python needs for the widest character."""
     highest = 0 if stretch.isascii() else np.frombuffer(stretch, np.uint8).max()
     if highest >= 0xF0 or _ASTRAL.search(stretch):
         return 4
@@ -75,8 +86,10 @@ def _check_utf8(raw: bytes) -> None:
     start = 0
     while start < len(raw):
         end = start + CHUNK_LENGTH
+        is_last = end >= len(raw)
         try:
-            start += codecs.utf_8_decode(raw[start:end], "strict", end >= len(raw))[1]
+            _, consumed = codecs.utf_8_decode(raw[start:end], "strict", is_last)
         except UnicodeDecodeError as error:
             error.start += start
             raise
+        start += consumed

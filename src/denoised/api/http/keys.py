@@ -29,7 +29,8 @@ class Keys:
 
     def find(self, offered: bytes) -> Key | None:
         """Returns the matching key, if any. The comparison takes constant time."""
-        digest, keys = _digest(offered), self._given + self._from_file
+        digest = _digest(offered)
+        keys = self._given + self._from_file
         matches = [key for key in keys if hmac.compare_digest(key.digest, digest)]
         return matches[-1] if matches else None
 
@@ -49,8 +50,11 @@ class Keys:
         text = read_text(self._path, "--api-key-file")
         if "\0" in text:
             raise StartupError(f"--api-key-file {self._path} is not text; save it as UTF-8")
-        lines = [line.strip() for line in text.splitlines()]
-        keys = [_key(*line.split(None, 1)) for line in lines if line and not line.startswith("#")]
+        keys = []
+        for line in map(str.strip, text.splitlines()):
+            if line and not line.startswith("#"):
+                secret_and_label = line.split(maxsplit=1)
+                keys.append(_key(*secret_and_label))
         if not keys:
             raise StartupError(f"--api-key-file {self._path} holds no key; write one on each line")
         return keys

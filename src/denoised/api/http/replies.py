@@ -1,4 +1,4 @@
-"""Writes JSON in pieces, so that a large reply is never whole in memory, and the loop goes on."""
+"""Writes JSON in pieces, so that a large reply is never whole in memory, nor stalls the loop."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from denoised.errors import RequestError, as_request_error
 
 _PLAIN = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _WHOLE_BYTES = 256 << 10  # a reply up to this size has a Content-Length
-_VALUE_CHARACTERS = 16
+_VALUE_CHARACTERS = 16  # about what an item of a list or an object takes, beside its text
 _ITEMS_AT_ONCE = 32
 
 
@@ -38,7 +38,8 @@ Ended = Callable[[RequestError | None], None]
 
 async def json_response(value: Any, ended: Ended = lambda _: None) -> Response:
     """Calls `ended` after the last piece, or with a failure that comes too late to be raised."""
-    head, rest = bytearray(), paced(json_pieces(value, _PLAIN))
+    head = bytearray()
+    rest = paced(json_pieces(value, _PLAIN))
     async for piece in rest:
         head += piece
         if len(head) > _WHOLE_BYTES:
@@ -97,16 +98,25 @@ def _items(array: list[Any] | Mapped, encoder: json.JSONEncoder) -> Iterator[str
         comma = ","
 
 
-def _is_small(value: Any) -> bool:
-    room, values = CHUNK_LENGTH, [value]
-    for each in values:
-        if isinstance(each, str):
-            room -= len(each)
-        elif isinstance(each, int):
-            room -= each.bit_length() // 3
-        elif isinstance(each, list | dict) and (room := room - _VALUE_CHARACTERS * len(each)) >= 0:
-            values += chain(each, each.values()) if isinstance(each, dict) else each
-        if room < 0 or isinstance(each, Mapped | Joined):
+def _is_small(whole: Any) -> bool:
+    """Estimates whether a value's JSON fits one chunk. It stops early on a large value."""
+    room = CHUNK_LENGTH
+    values = [whole]
+    for value in values:  # this list grows as containers are opened
+        if isinstance(value, str):
+            room -= len(value)
+        elif isinstance(value, int):
+            room -= value.bit_length() // 3  # about its digits
+        elif isinstance(value, list | dict):
+            room -= _VALUE_CHARACTERS * len(value)
+            if room < 0:
+                return False
+            values += value
+            if isinstance(value, dict):
+                values += value.values()
+        elif isinstance(value, Mapped | Joined):
+            return False
+        if room < 0:
             return False
     return True
 

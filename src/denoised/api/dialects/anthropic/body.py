@@ -67,7 +67,9 @@ class _ToolResult(RequestModel):
     def text(self) -> str:
         if self.is_error or self.status == "failed":
             return f"Error: {self.content}"
-        return f"Still running: {self.content}" if self.status == "running" else self.content
+        if self.status == "running":
+            return f"Still running: {self.content}"
+        return self.content
 
 
 class _Tool(Function):
@@ -75,7 +77,7 @@ class _Tool(Function):
     input_examples: Items[dict[str, Any]] = Field(default_factory=list)
 
     def to_function(self) -> Function:
-        examples = [json.dumps(each, ensure_ascii=False) for each in self.input_examples]
+        examples = [json.dumps(example, ensure_ascii=False) for example in self.input_examples]
         lines = [self.description, *(f"Example: {example}" for example in examples)]
         description = "\n".join(filter(None, lines))
         return Function(
@@ -114,11 +116,12 @@ class MessagesBody(GenerationBody):
     chat_template_kwargs: Variables = Field(default_factory=dict)
 
     def to_request(self) -> Request:
-        choice, thinking = self.tool_choice, self.thinking
-        choices = {"any": "required", "tool": {"name": choice.name}}
+        choice = self.tool_choice
+        thinking = self.thinking
+        in_openai_terms = {"any": "required", "tool": {"name": choice.name}}
         conversation = Conversation.model_validate(
             {
-                "tool_choice": choices.get(choice.type, choice.type),
+                "tool_choice": in_openai_terms.get(choice.type, choice.type),
                 "parallel_tool_calls": not choice.disable_parallel_tool_use,
                 "chat_template_kwargs": self.chat_template_kwargs,
             }
@@ -126,7 +129,8 @@ class MessagesBody(GenerationBody):
         effort: Effort | None = None
         if thinking:
             effort = "none" if thinking.type == "disabled" else "high"
-        functions, messages = self._functions(), list(self._messages())
+        functions = self._functions()
+        messages = list(self._messages())
         chat = replace(conversation.chat(messages, functions, effort), continues=True)
         request = self.request_for([chat], tools=conversation.calls(functions))
         stops = [*request.parsing.stops, *filter(None, self.stop_sequences)]
@@ -152,20 +156,27 @@ class MessagesBody(GenerationBody):
         ]
 
     def _messages(self) -> Iterator[Message]:
-        texts = [validated(_Text, each, "system", i).text for i, each in enumerate(self.system)]
-        if (system := Message.model_validate({"role": "system", "content": texts})).content:
+        texts = [
+            validated(_Text, block, "system", index).text for index, block in enumerate(self.system)
+        ]
+        system = Message.model_validate({"role": "system", "content": texts})
+        if system.content:
             yield system
         newest = newest_user_message([turn.role for turn in self.messages])
         for index, turn in enumerate(self.messages):
             # Claude Code puts a file that a tool has read beside that tool's result.
-            if index == newest and all(each.get("type") != "tool_result" for each in turn.content):
+            has_results = any(block.get("type") == "tool_result" for block in turn.content)
+            if index == newest and not has_results:
                 refuse_unreadable(turn.content, f"messages[{index}].content[{{}}].type")
             yield from _messages_of(turn, index)
 
 
 def _messages_of(turn: Turn, index: int) -> Iterator[Message]:
-    """A result is a message of its own, between the texts before and after it."""
-    texts, thoughts, calls, has_results = list[str](), list[str](), list[Call](), False
+    """Splits a turn: a tool's result is a message of its own, between the texts around it."""
+    texts: list[str] = []
+    thoughts: list[str] = []
+    calls: list[Call] = []
+    has_results = False
     for position, block in enumerate(turn.content):
         place: tuple[str | int, ...] = "messages", index, "content", position
         match block.get("type"), turn.role:
@@ -179,15 +190,15 @@ def _messages_of(turn: Turn, index: int) -> Iterator[Message]:
                 use = validated(_ToolUse, block, *place)
                 calls.append(Call(id=use.id, function=Called(name=use.name, arguments=use.input)))
             case "tool_result", "user":
-                result, has_results = validated(_ToolResult, block, *place), True
+                result = validated(_ToolResult, block, *place)
+                has_results = True
                 if texts:
                     yield Message(role="user", content="\n".join(texts))
                     texts.clear()
                 yield Message(role="tool", content=result.text, tool_call_id=result.tool_use_id)
             case _:
-                texts.append(
-                    _other_text(block, turn, f"messages[{index}].content[{position}].type")
-                )
+                param = f"messages[{index}].content[{position}].type"
+                texts.append(_other_text(block, turn, param))
     if texts or not has_results:
         fields = {"role": turn.role, "content": texts, "reasoning_content": "\n".join(thoughts)}
         yield Message.model_validate(fields).model_copy(update={"tool_calls": calls})

@@ -47,17 +47,18 @@ class MessagesWriter(Writer):
         }
         self._shows_thoughts = not body.thinking or body.thinking.display != "omitted"
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
-        self._index = -1
-        self._open: type[Piece] | None = None
+        self._index = -1  # of the latest block
+        self._open: type[Piece] | None = None  # that block's kind, until it is closed
 
     def whole(self, events: list[Event]) -> Json:
         blocks: list[Json] = []
         parts = (event for event in events if isinstance(event, Part))
-        for kind, run in groupby(parts, lambda part: type(part.content)):
+        for kind, group in groupby(parts, lambda part: type(part.content)):
             if kind is Text or kind is Thought:
-                blocks.append(self._block(kind(text_in(list(run), kind))))
+                joined = kind(text_in(group, kind))
+                blocks.append(self._block(joined))
                 continue
-            for part in run:
+            for part in group:
                 if isinstance(part.content, Finish):
                     self._ending = _ending(part.content)
                 elif isinstance(part.content, ToolCall):
@@ -92,8 +93,9 @@ class MessagesWriter(Writer):
             yield self._delta(type="input_json_delta", partial_json=piece.arguments)
             yield from self._close()
             return
-        if self._open is not type(piece):
-            yield from self._begin(type(piece)(""))
+        kind = type(piece)
+        if self._open is not kind:
+            yield from self._begin(kind(""))
         if isinstance(piece, Text):
             yield self._delta(type="text_delta", text=piece.text)
         elif self._shows_thoughts:
@@ -101,7 +103,8 @@ class MessagesWriter(Writer):
 
     def _begin(self, empty: Piece) -> Iterator[Frame]:
         yield from self._close()
-        self._index, self._open = self._index + 1, type(empty)
+        self._index += 1
+        self._open = type(empty)
         yield _frame("content_block_start", index=self._index, content_block=self._block(empty))
 
     def _close(self) -> Iterator[Frame]:
@@ -121,8 +124,12 @@ class MessagesWriter(Writer):
             # Clients drop a thought that has no signature. Nothing checks ours.
             text = piece.text if self._shows_thoughts else ""
             return {"type": "thinking", "thinking": text, "signature": self._heading["id"]}
-        call = {"id": _new_id("toolu"), "name": piece.name, "input": piece.parsed_arguments()}
-        return {"type": "tool_use"} | call
+        return {
+            "type": "tool_use",
+            "id": _new_id("toolu"),
+            "name": piece.name,
+            "input": piece.parsed_arguments(),
+        }
 
 
 def _frame(kind: str, /, **fields: object) -> Frame:
@@ -141,8 +148,12 @@ def _ending(finish: Finish) -> Json:
 
 def _input(tokens: int, cached: int) -> Json:
     """Unlike OpenAI's count, `input_tokens` leaves out those that were cached."""
-    counts = {"input_tokens": tokens - cached, "cache_read_input_tokens": cached}
-    return counts | {"cache_creation_input_tokens": 0, "output_tokens": 0}
+    return {
+        "input_tokens": tokens - cached,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": 0,
+    }
 
 
 def _usage(usage: Usage) -> Json:

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from denoised.api.dialects.completions import CompletionBody, CompletionWriter
-from denoised.api.dialects.fields import ChoicesBody, TokenCount, named
+from denoised.api.dialects.fields import ChoicesBody, TokenCount
 from denoised.api.framing import Frame
-from denoised.api.http.bodies import Items, RequestModel
+from denoised.api.http.bodies import Items, RequestModel, named
 from denoised.api.schemas import Json
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Event, Finish, Part, Usage
@@ -41,8 +41,9 @@ class InfillBody(_Fields, ChoicesBody):
     """The start of the middle, which the user has typed."""
 
     def to_request(self) -> Request:
-        files = [f"{each.filename}\n{each.text}\n\n".lstrip("\n") for each in self.input_extra]
-        request = self.request_for(["".join([*files, self.input_prefix, self.prompt])])
+        files = [f"{file.filename}\n{file.text}\n\n".lstrip("\n") for file in self.input_extra]
+        prefix = "".join([*files, self.input_prefix, self.prompt])
+        request = self.request_for([prefix])
         if request.constraints or request.bad_words:
             raise InvalidRequest(
                 "input_suffix: the middle cannot be constrained", param="input_suffix"
@@ -56,7 +57,7 @@ class InfillBody(_Fields, ChoicesBody):
 
 
 class LlamaServerWriter(CompletionWriter):
-    """Its own keys speak of the first choice."""
+    """Adds llama-server's keys, which describe only the first choice."""
 
     def __init__(self, body: Any, request: Request, model: str) -> None:
         super().__init__(body, request, model)
@@ -68,8 +69,10 @@ class LlamaServerWriter(CompletionWriter):
         reply["content"] = reply["choices"][0]["text"]
         for event in events:
             reply |= self._ending(event)
+        if not self._wanted:
+            return reply
         flat = reply | {f"timings/{key}": value for key, value in reply["timings"].items()}
-        return {key: flat[key] for key in self._wanted if key in flat} if self._wanted else reply
+        return {key: flat[key] for key in self._wanted if key in flat}
 
     def frames(self, event: Event) -> Iterator[Frame]:
         self.last_chunk |= self._ending(event)
@@ -81,15 +84,15 @@ class LlamaServerWriter(CompletionWriter):
 
     def _ending(self, event: Event) -> Json:
         """Returns the keys of a finished reply, if this is its last event."""
-        if isinstance(event, Part) and isinstance(event.content, Finish) and not event.choice:
+        if isinstance(event, Part) and isinstance(event.content, Finish) and event.choice == 0:
             self._finish = event.content
         if not isinstance(event, Usage):
             return {}
-        finish, prefilled = self._finish, event.prompt_tokens - event.cached_tokens
+        prefilled = event.prompt_tokens - event.cached_tokens
         return {
             "stop": True,
-            "stop_type": "word" if finish.stop else "limit" if finish.reason == "length" else "eos",
-            "stopping_word": finish.stop or "",
+            "stop_type": _stop_type(self._finish),
+            "stopping_word": self._finish.stop or "",
             "truncated": False,
             "tokens_predicted": event.completion_tokens,
             "tokens_evaluated": event.prompt_tokens,
@@ -104,6 +107,12 @@ class LlamaServerWriter(CompletionWriter):
 
 class PlainCompletionWriter(LlamaServerWriter):
     chunk_object = "text_completion.chunk"  # as llama-diffusion-http has it
+
+
+def _stop_type(finish: Finish) -> str:
+    if finish.stop:
+        return "word"
+    return "limit" if finish.reason == "length" else "eos"
 
 
 def _timing(name: str, tokens: int, seconds: float) -> Json:

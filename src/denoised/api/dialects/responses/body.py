@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -9,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from denoised.api.dialects.constraints import Format
 from denoised.api.dialects.content import Content, newest_user_message, refuse_unreadable
-from denoised.api.dialects.fields import GenerationBody, TokenCount, TopCount, named
+from denoised.api.dialects.fields import GenerationBody, TokenCount, TopCount
 from denoised.api.dialects.messages import (
     Arguments,
     Call,
@@ -20,7 +21,7 @@ from denoised.api.dialects.messages import (
     Message,
     leave_out_tools,
 )
-from denoised.api.http.bodies import Items, JsonBudget, RequestModel, validated
+from denoised.api.http.bodies import Items, JsonBudget, RequestModel, named, validated
 from denoised.chat.calls import NAME_CHARACTER
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
@@ -62,6 +63,12 @@ class _Namespace(RequestModel):
     tools: Items[dict[str, Any]]
 
 
+@dataclass(frozen=True)
+class GivenFunction:
+    namespace: str | None
+    function: Function
+
+
 class Reasoning(RequestModel):
     effort: Effort | None = None
 
@@ -94,94 +101,127 @@ class ResponsesBody(Conversation, GenerationBody):
         self._json_budget = json_budget
 
     @cached_property
-    def functions(self) -> dict[str, tuple[str | None, Function]]:
-        """The tools, by the name that the model sees. It has a namespace only if it must."""
+    def functions(self) -> dict[str, GivenFunction]:
+        """The tools, by the name that the model sees. Only a name in use twice has a namespace."""
         found = list(self._functions())
-        uses = Counter(function.name for _, function in found)
-        return {
-            f"{space}__{each.name}" if space and uses[each.name] > 1 else each.name: (space, each)
-            for space, each in found
-        }
+        uses = Counter(given.function.name for given in found)
+        by_name = {}
+        for given in found:
+            name = given.function.name
+            if given.namespace and uses[name] > 1:
+                name = f"{given.namespace}__{name}"
+            by_name[name] = given
+        return by_name
 
     def to_request(self) -> Request:
         functions = [
-            each.model_copy(update={"name": name}) for name, (_, each) in self.functions.items()
+            given.function.model_copy(update={"name": name})
+            for name, given in self.functions.items()
         ]
         chat = self.chat(self._messages(), functions, self.reasoning.effort)
-        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        top = (self.top_logprobs or 0) if wants_logprobs else None
+        top = None
+        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+            top = self.top_logprobs or 0
         return self.request_for([chat], tools=self.calls(functions), top_logprobs=top)
 
     def format_constraints(self) -> list[Constraint]:
         given = self.text.format if self.text else None
         return given.as_constraints("text.format") if given else []
 
-    def _functions(self) -> Iterator[tuple[str | None, Function]]:
-        left_out, is_any_left = set(), self.tool_choice == "none"
-        for index, tool in enumerate(self.tools):
-            is_namespace = tool.get("type") == "namespace"
-            space = validated(_Namespace, tool, "tools", index) if is_namespace else None
-            for each in space.tools if space else [tool]:
-                if (kind := each.get("type", "function")) == "function":
+    def _functions(self) -> Iterator[GivenFunction]:
+        left_out = set()
+        is_any_left = self.tool_choice == "none"
+        for index, entry in enumerate(self.tools):
+            namespace = None
+            tools = [entry]
+            if entry.get("type") == "namespace":
+                group = validated(_Namespace, entry, "tools", index)
+                namespace = group.name
+                tools = group.tools
+            for tool in tools:
+                kind = tool.get("type", "function")
+                if kind == "function":
                     is_any_left = True
-                    yield space.name if space else None, validated(Function, each, "tools", index)
+                    yield GivenFunction(namespace, validated(Function, tool, "tools", index))
                 else:
                     left_out.add(str(kind))
         leave_out_tools(left_out, is_any_left=is_any_left)
 
     def _messages(self) -> list[Message]:
-        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
-        shown_as = {(space, each.name): name for name, (space, each) in self.functions.items()}
-
-        def own_turn() -> Message:
-            """A turn's thought, text and calls come as items of their own."""
-            if not messages or messages[-1].role != "assistant":
-                messages.append(Message(role="assistant"))
-            return messages[-1]
-
+        history = _History(self.functions, self._json_budget)
+        if self.instructions:
+            history.messages.append(Message(role="system", content=self.instructions))
         newest = newest_user_message([item.get("role") for item in self.input])
         for index, item in enumerate(self.input):
-            match item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"):
-                case "message":
-                    given = validated(_Said, item, "input", index)
-                    if index == newest:
-                        refuse_unreadable(given.content, f"input[{index}].content")
-                    said = validated(Message, dict(given), "input", index)
-                    if said.role == "assistant" and not own_turn().content:
-                        own_turn().content = said.content
-                    else:
-                        messages.append(said)
-                case "reasoning":
-                    thought = validated(_Thought, item, "input", index)
-                    parts = thought.content or thought.summary
-                    text = "\n".join(part.text for part in parts)
-                    messages.append(Message(role="assistant", reasoning_content=text))
-                case "function_call":
-                    call = validated(
-                        _FunctionCall, item, "input", index, json_budget=self._json_budget
-                    )
-                    turn = own_turn()
-                    name = shown_as.get((call.namespace, call.name), call.name)
-                    called = Called(name=name, arguments=call.arguments)
-                    turn.tool_calls = turn.tool_calls or []
-                    turn.tool_calls.append(Call(id=call.call_id, function=called))
-                case "function_call_output":
-                    result = validated(_FunctionOutput, item, "input", index)
-                    messages.append(
-                        Message(role="tool", content=result.output, tool_call_id=result.call_id)
-                    )
-                case "web_search_call":
-                    pass
-                case "item_reference":
-                    param = f"input[{index}].type"
-                    advice = "set `store: false`, so that the client sends the items themselves"
-                    raise InvalidRequest(
-                        f"{param}: this server stores no items; {advice}", param=param
-                    )
-                case _:
-                    param = f"input[{index}].type"
-                    kinds = "message, reasoning, function_call or function_call_output"
-                    raise InvalidRequest(f"{param}: Input should be {kinds}", param=param)
-        if not messages:
+            history.add(item, index, is_newest=index == newest)
+        if not history.messages:
             raise InvalidRequest("input: there is no message in it", param="input")
-        return messages
+        return history.messages
+
+
+class _History:
+    """Gathers items into messages. One turn's thought, text and calls are separate items."""
+
+    def __init__(self, functions: dict[str, GivenFunction], json_budget: JsonBudget | None) -> None:
+        self.messages: list[Message] = []
+        self._json_budget = json_budget
+        self._shown_names = {
+            (given.namespace, given.function.name): name for name, given in functions.items()
+        }
+
+    def add(self, item: dict[str, Any], index: int, *, is_newest: bool) -> None:
+        param = f"input[{index}].type"
+        match _type_of(item):
+            case "message":
+                self._add_message(item, index, is_newest=is_newest)
+            case "reasoning":
+                thought = validated(_Thought, item, "input", index)
+                text = "\n".join(part.text for part in thought.content or thought.summary)
+                self.messages.append(Message(role="assistant", reasoning_content=text))
+            case "function_call":
+                self._add_call(item, index)
+            case "function_call_output":
+                result = validated(_FunctionOutput, item, "input", index)
+                message = Message(role="tool", content=result.output, tool_call_id=result.call_id)
+                self.messages.append(message)
+            case "web_search_call":
+                pass
+            case "item_reference":
+                advice = "set `store: false`, so that the client sends the items themselves"
+                raise InvalidRequest(f"{param}: this server stores no items; {advice}", param=param)
+            case _:
+                kinds = "message, reasoning, function_call or function_call_output"
+                raise InvalidRequest(f"{param}: Input should be {kinds}", param=param)
+
+    def _add_message(self, item: dict[str, Any], index: int, *, is_newest: bool) -> None:
+        said = validated(_Said, item, "input", index)
+        if is_newest:
+            refuse_unreadable(said.content, f"input[{index}].content")
+        message = validated(Message, dict(said), "input", index)
+        if message.role == "assistant":
+            turn = self._assistant_turn()
+            if not turn.content:
+                turn.content = message.content
+                return
+        self.messages.append(message)
+
+    def _add_call(self, item: dict[str, Any], index: int) -> None:
+        call = validated(_FunctionCall, item, "input", index, json_budget=self._json_budget)
+        name = self._shown_names.get((call.namespace, call.name), call.name)
+        called = Called(name=name, arguments=call.arguments)
+        turn = self._assistant_turn()
+        if turn.tool_calls is None:
+            turn.tool_calls = []
+        turn.tool_calls.append(Call(id=call.call_id, function=called))
+
+    def _assistant_turn(self) -> Message:
+        """Returns the last message if it is the assistant's, and otherwise starts one."""
+        if not self.messages or self.messages[-1].role != "assistant":
+            self.messages.append(Message(role="assistant"))
+        return self.messages[-1]
+
+
+def _type_of(item: dict[str, Any]) -> Any:
+    if item.get("type"):
+        return item["type"]
+    return "item_reference" if item.keys() == {"id"} else "message"

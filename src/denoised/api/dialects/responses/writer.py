@@ -1,4 +1,4 @@
-"""Builds a response item by item, and tells of each change in the SDK's events."""
+"""Builds a response item by item, and reports each change as one of the SDK's events."""
 
 import time
 import uuid
@@ -18,6 +18,17 @@ from denoised.errors import QueueFull, RequestError
 from denoised.serving.events import Event, Finish, Logprob, Part, Usage
 from denoised.serving.request import Request
 
+# The fields of a body that its response repeats.
+_ECHOED = {
+    "instructions",
+    "metadata",
+    "parallel_tool_calls",
+    "reasoning",
+    "temperature",
+    "tool_choice",
+    "top_p",
+}
+
 
 class ResponsesWriter(Writer):
     keeps_parts = True
@@ -29,6 +40,7 @@ class ResponsesWriter(Writer):
         self._open: Json | None = None  # the message or thought that is being written
         self._logprobs: list[Logprob] = []  # those of the last message
         self._outcome = "completed"
+        functions = [given.function for given in body.functions.values()]
         self._response: Json = {
             "id": _new_id("resp"),
             "object": "response",
@@ -42,33 +54,21 @@ class ResponsesWriter(Writer):
             "usage": None,
             "store": False,
             "max_output_tokens": request.max_tokens or None,
-            "tools": [
-                {"type": "function", **each.model_dump()} for _, each in body.functions.values()
-            ],
-            **body.model_dump(
-                include={
-                    "instructions",
-                    "metadata",
-                    "parallel_tool_calls",
-                    "reasoning",
-                    "temperature",
-                    "tool_choice",
-                    "top_p",
-                }
-            ),
+            "tools": [{"type": "function", **function.model_dump()} for function in functions],
+            **body.model_dump(include=_ECHOED),
         }
 
     def whole(self, events: list[Event]) -> Json:
         for event in events:
-            list(self.frames(event))
+            list(self.frames(event))  # making the frames builds the response
         return self._response
 
     def opening(self) -> Iterator[Frame]:
-        yield self._tell("created", response=self._response)
+        yield self._frame("created", response=self._response)
         yield self.keep_alive()
 
     def keep_alive(self) -> Frame:
-        return self._tell("in_progress", response=self._response)
+        return self._frame("in_progress", response=self._response)
 
     def frames(self, event: Event) -> Iterator[Frame]:
         match event:
@@ -82,16 +82,16 @@ class ResponsesWriter(Writer):
                 yield from self._finish(reason)
             case Usage():
                 self._response |= {"status": self._outcome, "usage": _usage(event)}
-                yield self._tell(self._outcome, response=self._response)
+                yield self._frame(self._outcome, response=self._response)
 
     def failure(self, error: RequestError) -> Iterator[Frame]:
         body = openai_error(error)
         code = "rate_limit_exceeded" if isinstance(error, QueueFull) else "server_error"
         self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
-        yield self._tell("failed", response=self._response)
-        # The SDK raises only for an event that has an `error` key.
-        fields = body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)}
-        yield Frame(fields, event="error")
+        yield self._frame("failed", response=self._response)
+        # The SDK's type has the details at the top, but it raises only on an `error` key.
+        heading = {"type": "error", "sequence_number": next(self._numbers)}
+        yield Frame(body["error"] | body | heading, event="error")
 
     def _finish(self, reason: str) -> Iterator[Frame]:
         if reason == "length":
@@ -109,7 +109,7 @@ class ResponsesWriter(Writer):
         part["text"] += text
         self._logprobs += logprobs
         extra = {"logprobs": logprob_entries(logprobs)} if kind == "message" else {}
-        yield self._tell_of_part(f"{part['type']}.delta", delta=text, **extra)
+        yield self._part_frame(f"{part['type']}.delta", delta=text, **extra)
 
     def _begin(self, kind: str) -> Iterator[Frame]:
         item: Json = {"type": kind, "status": "in_progress", "content": []}
@@ -123,46 +123,56 @@ class ResponsesWriter(Writer):
             part = {"type": "reasoning_text", "text": ""}
         self._open = item
         self._items.append(item)
-        yield self._tell_of_item("output_item.added", item=item)
+        yield self._item_frame("output_item.added", item=item)
         item["content"].append(part)
-        yield self._tell_of_part("content_part.added", part=part)
+        yield self._part_frame("content_part.added", part=part)
 
     def _end(self, status: str) -> Iterator[Frame]:
-        if item := self._open:
-            self._open, item["status"], (part,) = None, status, item["content"]
-            extra = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
-            yield self._tell_of_part(f"{part['type']}.done", text=part["text"], **extra)
-            yield self._tell_of_part("content_part.done", part=part)
-            yield self._tell_of_item("output_item.done", item=item)
+        item = self._open
+        if not item:
+            return
+        self._open = None
+        item["status"] = status
+        (part,) = item["content"]
+        extra = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
+        yield self._part_frame(f"{part['type']}.done", text=part["text"], **extra)
+        yield self._part_frame("content_part.done", part=part)
+        yield self._item_frame("output_item.done", item=item)
 
     def _call(self, call: ToolCall) -> Iterator[Frame]:
         yield from self._end("completed")
-        item = {"type": "function_call", "id": _new_id("fc"), "call_id": _new_id("call")}
-        item |= {"name": call.name, "arguments": "", "status": "in_progress"}
-        space, function = self._functions.get(call.name, (None, None))
-        if space and function:
-            item |= {"namespace": space, "name": function.name}
+        item = {
+            "type": "function_call",
+            "id": _new_id("fc"),
+            "call_id": _new_id("call"),
+            "name": call.name,
+            "arguments": "",
+            "status": "in_progress",
+        }
+        given = self._functions.get(call.name)
+        if given and given.namespace:
+            item |= {"namespace": given.namespace, "name": given.function.name}
         self._items.append(item)
-        yield self._tell_of_item("output_item.added", item=item)
+        yield self._item_frame("output_item.added", item=item)
         item |= {"arguments": call.arguments, "status": "completed"}
-        yield self._tell_of_item(
+        yield self._item_frame(
             "function_call_arguments.delta", item_id=item["id"], delta=call.arguments
         )
-        yield self._tell_of_item(
+        yield self._item_frame(
             "function_call_arguments.done",
             item_id=item["id"],
             name=item["name"],
             arguments=call.arguments,
         )
-        yield self._tell_of_item("output_item.done", item=item)
+        yield self._item_frame("output_item.done", item=item)
 
-    def _tell_of_part(self, name: str, /, **fields: Any) -> Frame:
-        return self._tell_of_item(name, item_id=self._items[-1]["id"], content_index=0, **fields)
+    def _part_frame(self, name: str, /, **fields: Any) -> Frame:
+        return self._item_frame(name, item_id=self._items[-1]["id"], content_index=0, **fields)
 
-    def _tell_of_item(self, name: str, /, **fields: Any) -> Frame:
-        return self._tell(name, output_index=len(self._items) - 1, **fields)
+    def _item_frame(self, name: str, /, **fields: Any) -> Frame:
+        return self._frame(name, output_index=len(self._items) - 1, **fields)
 
-    def _tell(self, name: str, /, **fields: Any) -> Frame:
+    def _frame(self, name: str, /, **fields: Any) -> Frame:
         kind = f"response.{name}"
         return Frame({"type": kind, "sequence_number": next(self._numbers), **fields}, event=kind)
 
