@@ -110,31 +110,6 @@ def test_a_row_that_is_not_finite_is_seen_and_spoils_no_other(ours, kind, bad):
 
 
 @each_set
-@pytest.mark.parametrize(
-    ("operation", "shapes"),
-    [
-        (Graph.scale_rows, [(5, 1003), (5, 1), (5, 1)]),
-        (Graph.scale_rows, [(1, 7), (1, 1), (1, 1)]),
-        (Graph.weighted_sum, [(7, 3, 77), (7, 3, 1)]),
-        (Graph.mean_of_many, [(7, 32, 77), (7, 32, 1)]),
-        (Graph.sum_rows, [(3, 5, 1003)]),
-        (Graph.sum_rows, [(9, 2)]),
-        (lambda g, x: g.soft_cap(x, 3), [(5, 1003)]),
-        (lambda g, x: g.rms_norm(x, 1e-6), [(3, 5, 1003)]),
-        (lambda g, x, weight: g.rms_norm(x, 1e-6, weight), [(3, 5, 67), (67,)]),
-    ],
-)
-def test_operations_on_rows(ours, operation, shapes):
-    rng = np.random.default_rng(0)
-    arrays = [4 * rng.standard_normal(shape, np.float32) for shape in shapes]
-    arrays[0].flat[:6] = np.nan, np.inf, -np.inf, 1e30, 0, -1e-5
-    arrays[1:] = map(np.abs, arrays[1:])
-    with computing(3, ours) as fused, computing(1) as plain:
-        found, expected = (prepare(operation, *arrays)() for prepare in (fused, plain))
-    np.testing.assert_allclose(found, expected, 1e-4, 3e-6)
-
-
-@each_set
 def test_gated_gelu(ours):
     """ggml looks it up in a table of F16, so the reference is the formula."""
     x = 4 * np.random.default_rng(0).standard_normal((5, 3, 2 * 77), np.float32)

@@ -39,7 +39,7 @@ class GroupAttention:
         g, of = self._graph, self._shape
         window, width = of.storage.layout.layers[layer].window, shape(q)[0]
         q = g.get_rows(q, self._to_streams) if of.is_packed else q
-        q = g.heads(q, head_size, of.rows, of.streams, of.rows)
+        q = g.heads(q, head_size=head_size, rows=of.rows, streams=of.streams, stride=of.rows)
         k = self._in_view(of.storage.keys[layer], window, head_size)
         v = self._in_view(of.storage.values[layer], window, head_size)
         if self._flash:
@@ -56,8 +56,15 @@ class GroupAttention:
         keys, length = of.keys_in(window), of.storage.length(window)
         if of.first_slice is None:
             copy = g.cast(g.get_rows(stored, self._key_rows[window]), F16)
-            return g.heads(copy, head_size, keys, of.streams, keys)
-        return g.heads(stored, head_size, keys, of.streams, length, of.first_slice * length)
+            return g.heads(copy, head_size=head_size, rows=keys, streams=of.streams, stride=keys)
+        return g.heads(
+            stored,
+            head_size=head_size,
+            rows=keys,
+            streams=of.streams,
+            stride=length,
+            start=of.first_slice * length,
+        )
 
     def _mask(self, window: int) -> Tensor:
         """The host sends one row for each stream, and the end of the rows if they differ."""

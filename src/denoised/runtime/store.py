@@ -9,8 +9,8 @@ from denoised.errors import OutOfMemory
 from denoised.host.footprint import MIB, Bytes
 from denoised.runtime.devices import Device
 from denoised.runtime.ggml import USAGE_WEIGHTS, Tensor, ggml, header, new_context, new_tensor
+from denoised.runtime.ggml_graph import GgmlGraph
 from denoised.runtime.ggml_log import take_error
-from denoised.runtime.graph import Graph
 
 _MOST_TENSORS = 4096
 
@@ -91,7 +91,7 @@ def clear_rows(tensor: Tensor, first_row: int, count: int) -> None:
 
 def copy_rows(backend: int, source: Tensor, rows: slice, target: Tensor, first_row: int) -> None:
     """Queues a copy between two matrices of one device, without a graph."""
-    g, count = Graph(2), rows.stop - rows.start
+    g, count = GgmlGraph(2), rows.stop - rows.start
     views = g.rows(source, rows.start, count), g.rows(target, first_row, count)
     for view in views:
         if not header(view).buffer:

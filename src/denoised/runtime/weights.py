@@ -23,8 +23,9 @@ from denoised.runtime.ggml import (
     new_context,
     new_tensor,
 )
+from denoised.runtime.ggml_graph import GgmlGraph
 from denoised.runtime.gguf_file import GgufFile, StoredTensor
-from denoised.runtime.graph import Graph, Matrix
+from denoised.runtime.graph import Matrix
 from denoised.runtime.held_file import HeldFile
 from denoised.runtime.kernels import Kernels, PackedMatrix
 from denoised.runtime.placement import Placement
@@ -102,7 +103,7 @@ class Weights:
         device = self.placement.layers[layer]
         if not device.is_gpu or header(matrix).buffer != placeholder(device.buffer_type):
             return table
-        g = Graph(2)
+        g = GgmlGraph(2)
         return matrix if device.supports(g.get_rows(matrix, g.input(I32, 1))) else table
 
     def sizes(self) -> Bytes:

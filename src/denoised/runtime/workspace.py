@@ -11,8 +11,8 @@ from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.host.footprint import MIB
 from denoised.runtime.devices import Device
 from denoised.runtime.ggml import F16, F32, PRECISION_F32, Tensor, ggml, header, shape
+from denoised.runtime.ggml_graph import GgmlGraph
 from denoised.runtime.ggml_log import take_error
-from denoised.runtime.graph import Graph
 
 _TILES = 32 * MIB  # partial sums of split products and of attention, on the largest cards
 # cuBLAS's handle, captured graphs, and what a batch of mixed steps adds to the compute buffer.
@@ -20,7 +20,7 @@ _SLACK = 128 * MIB
 _ROW = 4096
 
 
-def workspace_size(gpu: Device, graphs: Sequence[Graph]) -> int:
+def workspace_size(gpu: Device, graphs: Sequence[GgmlGraph]) -> int:
     """Returns what the largest operation needs, as each frees its part when it ends."""
     largest = max((_converted(node) for graph in graphs for node in graph.nodes()), default=0)
     return largest + (_TILES + _SLACK if gpu.may_run_cuda_code else 0)
@@ -48,7 +48,7 @@ def grow_cuda_pool(gpu: Device, backend: int, workspace: int) -> None:
 
     ggml has no call for that. So this runs a product whose F16 input must be converted to F32.
     """
-    graph = Graph(8)
+    graph = GgmlGraph(8)
     rows = graph.input(F16, _ROW, (workspace - _SLACK) // (4 * _ROW))
     graph.run(graph.matmul_f32(graph.input(F16, _ROW, 1), rows))
     buffer = graph.allocate_on(gpu.buffer_type)

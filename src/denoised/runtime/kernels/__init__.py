@@ -1,12 +1,13 @@
 """Our own CPU kernels, as operations of a ggml graph. The package's build compiles them."""
 
-import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import CDLL, c_bool, c_int, c_int64, c_void_p
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from denoised.host import cpus
+from denoised.runtime.fused_cpu import cpu_operations
 from denoised.runtime.ggml import F32, I8, Tensor, header, shape
 from denoised.runtime.graph import Graph, Matrix
 from denoised.steps.arrays import rounded_up
@@ -18,13 +19,16 @@ FOLDER = Path(__file__).parent
 class Kernels:
     """The kernels of one instruction set."""
 
-    def __init__(self, name: str, library: ctypes.CDLL) -> None:
-        self.name, self.library = name, library
-        pointer, long, int_ = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
-        library.pack.argtypes, library.pack.restype = [pointer, pointer, long, int_, int_], None
-        library.activation_bytes.argtypes, library.activation_bytes.restype = [long], long
-        library.has_float_product.argtypes = [int_, long]
-        library.has_float_product.restype = ctypes.c_bool
+    def __init__(self, name: str, library: CDLL) -> None:
+        library.pack.argtypes = [c_void_p, c_void_p, c_int64, c_int, c_int]
+        library.pack.restype = None
+        library.activation_bytes.argtypes = [c_int64]
+        library.activation_bytes.restype = c_int64
+        library.has_float_product.argtypes = [c_int, c_int64]
+        library.has_float_product.restype = c_bool
+        self.name = name
+        self.library = library
+        self.fused = cpu_operations(library)
 
     def has(self, kind: int) -> bool:
         return bool(self.library.block_inputs(kind))
@@ -33,29 +37,42 @@ class Kernels:
         return bool(self.library.has_float_product(kind, inputs))
 
     def packed_shape(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
-        return sizes[0], rounded_up(sizes[1], self.library.tile_outputs()), *sizes[2:]
+        inputs, outputs, *experts = sizes
+        return inputs, rounded_up(outputs, self.library.tile_outputs()), *experts
 
     def pack(self, matrix: "PackedMatrix", address: int) -> None:
-        """Fills it from the same weights in ggml's layout."""
+        """Fills a packed matrix from the weights at this address, which are in ggml's layout."""
         parts = cpus.usable_cores()
-        pack = partial(self.library.pack, matrix.tensor, address, matrix.outputs)
+
+        def pack_part(part: int) -> None:
+            self.library.pack(matrix.tensor, address, matrix.outputs, part, parts)
+
         with ThreadPoolExecutor(parts) as threads:
-            list(threads.map(pack, range(parts), [parts] * parts))
+            list(threads.map(pack_part, range(parts)))
 
     def product(self, g: Graph, matrix: "PackedMatrix", x: Tensor, chosen: Tensor | None) -> Tensor:
-        inputs, *rows, _ = shape(x)
         block = self.library.block_inputs(header(matrix.tensor).type)
-        if (key := (x, block)) not in g.shared:  # so it is quantised once for all that read it
-            sizes = self.library.activation_bytes(inputs), *rows
-            g.shared[key] = g.custom(getattr(self.library, f"quantise_by_{block}"), I8, sizes, x)
-        sources = matrix.tensor, g.shared[key], *([chosen] if chosen else [])
-        sizes = matrix.outputs, *(shape(chosen)[:2] if chosen else rows)
-        return g.custom(self.library.product, F32, sizes, *sources)
+        quantised = self._quantised(g, x, block)
+        if chosen:
+            sizes = (matrix.outputs, *shape(chosen)[:2])
+            return g.custom(self.library.product, F32, sizes, matrix.tensor, quantised, chosen)
+        sizes = (matrix.outputs, *shape(x)[1:3])
+        return g.custom(self.library.product, F32, sizes, matrix.tensor, quantised)
+
+    def _quantised(self, g: Graph, x: Tensor, block: int) -> Tensor:
+        """Returns the rows in 8 bits. All the products that read them share one node."""
+        key = (x, block)
+        if key not in g.shared:
+            inputs, *rows, _ = shape(x)
+            sizes = (self.library.activation_bytes(inputs), *rows)
+            quantise = getattr(self.library, f"quantise_by_{block}")
+            g.shared[key] = g.custom(quantise, I8, sizes, x)
+        return g.shared[key]
 
 
 @dataclass(frozen=True)
 class PackedMatrix(Matrix):
-    """Its tensor has the type and size of the weights, but a layout that only our kernels read."""
+    """A matrix with the type and size of its weights, in a layout that only our kernels read."""
 
     outputs: int
     kernels: Kernels
@@ -66,12 +83,14 @@ class PackedMatrix(Matrix):
 
 @cache
 def available(folder: Path = FOLDER) -> dict[str, Kernels]:
-    """Returns those that were built and that this processor can run, the fastest first."""
+    """Returns the kernels that were built and that this processor can run, the fastest first."""
     found = {}
     for name in INSTRUCTION_SETS:
-        if (path := folder / f"lib{name}.so").exists():
-            library = ctypes.CDLL(str(path))
-            library.is_supported.restype = ctypes.c_bool
-            if library.is_supported():
-                found[name] = Kernels(name, library)
+        path = folder / f"lib{name}.so"
+        if not path.exists():
+            continue
+        library = CDLL(str(path))
+        library.is_supported.restype = c_bool
+        if library.is_supported():
+            found[name] = Kernels(name, library)
     return found
