@@ -14,6 +14,7 @@ from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import Failed, Load, Start
 from denoised.models.description import describe
+from denoised.runtime.compute_buffers import ComputeBuffers
 from denoised.runtime.head import Head
 from denoised.settings import Settings
 from denoised.steps.sampling import SampleSpec
@@ -107,12 +108,10 @@ def test_a_failure_in_a_batchs_head_changes_no_reply(monkeypatch, failing_chunk)
 @pytest.mark.parametrize("requests", [2, 16])
 def test_a_full_batch_needs_no_more_compute_buffer_than_is_reserved(tiny_file, requests):
     with loaded(tiny_file, 1024) as (backend, context):
-        reserved, trial = (
-            backend.footprint(1024).compute_buffer.at(1024),
-            backend._new_buffers(1024),
-        )
+        reserved = backend.footprint(1024).compute_buffer.at(1024)
+        trial = ComputeBuffers(backend._model, 1024, threads=1)
         work = [(context, bidirectional(some_tokens(1024 // requests), 0, 1024))] * requests
-        backend._build(trial, backend._grouped(trial, work, range(3))[1], trial.layers.new_graph())
+        trial.build(trial.group(work, range(3))[1], trial.layers.new_graph())
         needed = trial.layers.measure() + trial.store.sizes()
         trial.free()
     assert needed.total() <= reserved.total()

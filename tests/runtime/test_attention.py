@@ -229,7 +229,8 @@ def pieces(ours, *, rows, keys, heads, kv_heads, size, threads):
     layer = LayerParameters(head_size=size, heads=heads, kv_heads=kv_heads)
     with caches_for(ours, random_heads(np.random.default_rng(0), 1)) as (cache,):
         table = row_table([(cache, segment(keys - rows, keys, Attention.BLOCK))], 0)
-    room, largest = partial_results(ours, rows * heads, size, keys), ctypes.c_int64()
+    room = partial_results(ours, queries=rows * heads, head_size=size, most_keys=keys)
+    largest = ctypes.c_int64()
     count = ours.library.count_pieces(
         ctypes.byref(layer), table.ctypes, rows, room, threads, ctypes.byref(largest)
     )

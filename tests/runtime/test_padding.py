@@ -62,9 +62,7 @@ def test_a_bucket_wastes_at_most_a_quarter_beyond_its_unit():
 
 def test_a_cpu_computes_no_padding(tiny_file):
     with loaded(tiny_file) as (backend, context):
-        _, shape = backend._grouped(
-            backend._buffers, [(context, bidirectional(some_tokens(7)))], range(3)
-        )
+        _, shape = backend._buffers.group([(context, bidirectional(some_tokens(7)))], range(3))
     assert [(each.size, each.keys, each.masked) for each in shape.groups] == [(7, 7, False)]
 
 

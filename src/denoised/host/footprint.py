@@ -19,7 +19,7 @@ def times(sizes: Bytes, factor: int) -> Bytes:
 
 
 def doublings(longest: int) -> list[int]:
-    """Sizes at which to sample a `Curve`, up to `longest` tokens."""
+    """Returns the sizes at which to sample a `Curve`, up to `longest` tokens."""
     sizes = [ROW_MULTIPLE]
     while sizes[-1] < longest:
         sizes.append(min(2 * sizes[-1], padded(longest)))
@@ -39,10 +39,15 @@ class Curve:
         tokens = padded(tokens)
         sizes = [0, *sorted(self.samples)]
         index = min(max(bisect_left(sizes, tokens), 1), len(sizes) - 1)
-        low, high = sizes[index - 1], sizes[index]
-        below, above = self.samples.get(low, Bytes()), self.samples[high]
-        rise = {name: (above[name] - below[name]) * (tokens - low) for name in above}
-        return Bytes({name: below[name] + rise[name] // (high - low) for name in above})
+        low = sizes[index - 1]
+        high = sizes[index]
+        below = self.samples.get(low, Bytes())
+        above = self.samples[high]
+        interpolated = Bytes()
+        for name in above:
+            rise = above[name] - below[name]
+            interpolated[name] = below[name] + rise * (tokens - low) // (high - low)
+        return interpolated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +73,12 @@ class Footprint:
         def charged(sizes: Bytes, spared: int = 0) -> Bytes:
             return sizes + Bytes({HOST: max(sizes[gpu] - spared, 0)})
 
-        context, buffer = self.context.map(charged), self.compute_buffer.map(charged)
-        weights, table = charged(self.weights, carve_out), charged(self.transposed_table)
         return replace(
-            self, weights=weights, context=context, compute_buffer=buffer, transposed_table=table
+            self,
+            weights=charged(self.weights, spared=carve_out),
+            context=self.context.map(charged),
+            compute_buffer=self.compute_buffer.map(charged),
+            transposed_table=charged(self.transposed_table),
         )
 
     def on_any_card(self, gpu: str, largest_upload: int) -> "Footprint":
@@ -82,8 +89,9 @@ class Footprint:
         """
 
         def bounded(sizes: Bytes) -> Bytes:
-            more = largest_upload + sizes[gpu] // 8 + max(sizes[gpu] - 1024 * MIB, 0)
-            return sizes + Bytes({gpu: more})
+            reordering = sizes[gpu] // 8
+            block_waste = max(sizes[gpu] - 1024 * MIB, 0)
+            return sizes + Bytes({gpu: largest_upload + reordering + block_waste})
 
         return replace(self, compute_buffer=self.compute_buffer.map(bounded))
 

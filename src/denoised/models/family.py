@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from denoised.chat.syntax import Syntax
 from denoised.decoding.method import Method
-from denoised.runtime.batch import Network
+from denoised.runtime.network import Network
 from denoised.runtime.weights import Weights
 
 

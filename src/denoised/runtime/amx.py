@@ -29,8 +29,10 @@ def amx_is_broken() -> bool:
 
 
 def _amx_buffer_type() -> int | None:
-    offered = cpu().repacking_buffer_types()
-    return next((each for each in offered if ggml.backend_buft_name(each) == b"AMX"), None)
+    for buffer_type in cpu().repacking_buffer_types():
+        if ggml.backend_buft_name(buffer_type) == b"AMX":
+            return buffer_type
+    return None
 
 
 def _multiply() -> None:
@@ -38,7 +40,8 @@ def _multiply() -> None:
     weights = store.new(cpu(), Q8_0, (_SIZE, _SIZE), _amx_buffer_type())
     store.allocate(weights=True)
     write(weights, np.zeros(ggml.nbytes(weights), np.uint8))
-    runner = GraphRunner(GgmlBackends(Placement(()), threads=1), [cpu()], capacity=16)
+    backends = GgmlBackends(Placement(()), threads=1)
+    runner = GraphRunner(backends, [cpu()], capacity=16)
     graph = runner.new_graph()
     graph.output(graph.matmul(weights, graph.input(F32, _SIZE, _SIZE)))
     runner.allocate()

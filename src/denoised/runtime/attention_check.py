@@ -13,18 +13,19 @@ from denoised.runtime.kernels import Kernels
 from denoised.runtime.kv_cache import CacheLayout, KVStorage, LayerCache
 from denoised.runtime.packed_attention import ROW_FIELDS, PackedAttention, packed_layout, row_table
 from denoised.runtime.placement import Placement
-from denoised.runtime.runner import GgmlBackends, GraphRunner
+from denoised.runtime.runner import GgmlBackends, GraphRunner, Inputs
 from denoised.steps.arrays import Floats
 from denoised.steps.segment import Attention, Segment
 
-_CHUNK, _CHUNKS = 256, 6  # enough for several spans of keys, and to go round a ring
+_CHUNK = 256
+_CHUNKS = 6  # enough for several spans of keys, and to go round a ring
 _COMPARED_ROWS = 8  # of the last chunk
 _NODES = 16
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Each is [positions, heads, head size]."""
+    """Queries, keys and values, each as [positions, heads, head size]."""
 
     queries: Floats
     keys: Floats
@@ -38,14 +39,15 @@ def one_layer_storage(
     kernels: Kernels, layer: LayerCache, *, tokens: int, step_rows: int, slices: int = 1
 ) -> KVStorage:
     layout = packed_layout(CacheLayout(layers=[layer], step_rows=step_rows), kernels)
-    storage = KVStorage(layout, Placement((cpu(), cpu())), tokens, slices)
+    storage = KVStorage(layout, Placement((cpu(), cpu())), tokens=tokens, slices=slices)
     storage.store.allocate()
     return storage
 
 
 def our_attention(kernels: Kernels, work: Work, heads: Heads, scale: float, threads: int) -> Floats:
     """Takes the heads of the segments' rows. The caches keep their keys and values."""
-    storage = work[0][0].storage
+    first_cache, _ = work[0]
+    storage = first_cache.storage
     arrays = heads.queries, heads.keys, heads.values
     with ExitStack() as cleanup:
         backends = GgmlBackends(Placement(()), threads, kernels)
@@ -59,15 +61,20 @@ def our_attention(kernels: Kernels, work: Work, heads: Heads, scale: float, thre
         attend = PackedAttention(g, kernels, [table], most_keys=storage.tokens)
         result = g.output(attend(0, q, k, v, scale))
         runner.allocate()
-        inputs = [(tensor, array.view) for tensor, array in zip((q, k, v), arrays, strict=True)]
-        (found,) = runner.compute([*inputs, (table, rows.view)], [result])
+        inputs: Inputs = [
+            (q, heads.queries.view),
+            (k, heads.keys.view),
+            (v, heads.values.view),
+            (table, rows.view),
+        ]
+        (found,) = runner.compute(inputs, [result])
     return found.reshape(heads.queries.shape)
 
 
 def plain_attention(
     heads: Heads, position: int, visible: slice, scale: float
 ) -> NDArray[np.float64]:
-    """One position's result as [heads, head size], in doubles."""
+    """Returns one position's result as [heads, head size], in doubles."""
     keys = heads.keys[visible].astype(np.float64).transpose(1, 2, 0)
     values = heads.values[visible].astype(np.float64).transpose(1, 0, 2)
     queries = heads.queries[position].reshape(len(keys), -1, keys.shape[1])
@@ -79,9 +86,12 @@ def plain_attention(
 
 def attention_error(kernels: Kernels, layer: LayerCache, threads: int) -> float:
     """Prefills random heads of this layer's size. Returns the worst relative error."""
-    tokens, scale = _CHUNK * _CHUNKS, layer.head_size**-0.5
+    tokens = _CHUNK * _CHUNKS
+    scale = layer.head_size**-0.5
     rng = np.random.default_rng(0)
-    heads = Heads(*rng.standard_normal((3, tokens, layer.heads, layer.head_size), np.float32))
+    sizes = (3, tokens, layer.heads, layer.head_size)
+    queries, keys, values = rng.standard_normal(sizes, np.float32)
+    heads = Heads(queries, keys, values)
     storage = one_layer_storage(kernels, layer, tokens=tokens, step_rows=_CHUNK)
     (cache,) = storage.contexts()
     try:

@@ -26,7 +26,7 @@ class Backend(Protocol):
     abort: Callable[[], bool]  # asked during a long step, which fails if it is true
 
     def footprint(self, longest: int) -> Footprint:
-        """Sizes for sequences of up to `longest` tokens. It needs no `load`."""
+        """Returns sizes for sequences of up to `longest` tokens, even before `load`."""
 
     def load(self) -> None: ...
 
@@ -43,10 +43,10 @@ class Backend(Protocol):
         """Makes or frees the transposed embedding table, if the model has self-conditioning."""
 
     def new_contexts(self, count: int, tokens: int) -> Sequence[Context]:
-        """Contexts that are made together can share the operations of a step."""
+        """Makes contexts. Those that are made together can share the operations of a step."""
 
     def has_room(self, requests: int, rows: int) -> bool:
-        """Whether one step can take that many, with that many rows in all."""
+        """Whether one step can take that many requests, with that many rows in all."""
 
     def run(self, work: Sequence[tuple[Any, Segment]]) -> list[Output]:
         """Runs and samples the segments as one step, each in a context from `new_contexts`.

@@ -13,15 +13,14 @@ from denoised.runtime.ggml import F32, I32, I64, Tensor, shape
 from denoised.runtime.graph import Graph
 from denoised.runtime.groups import Group, GroupShape, Member
 from denoised.runtime.kernels import Kernels
-from denoised.runtime.kv_cache import CacheLayout
 from denoised.runtime.packed_attention import ROW_FIELDS, PackedAttention, row_table
 from denoised.steps.arrays import Floats, Ints, rounded_up
 from denoised.steps.segment import Attention, Segment
 
 Groups = Sequence[Group]
-Fill = Callable[[Groups], NDArray[np.generic]]
+Fill = Callable[[Groups], NDArray[np.generic]]  # gives an input's values for a step
 
-_NARROWING = 32
+_NARROWED_MULTIPLE = 32
 
 
 class Attend(Protocol):
@@ -39,81 +38,99 @@ class BatchShape(NamedTuple):
 
     @classmethod
     def of(cls, groups: Groups, layers: range, *, may_narrow: bool) -> "BatchShape":
-        shapes = tuple(group.shape for group in groups)
-        outputs = sum(len(each.segment.outputs) for group in groups for each in group.members)
-        kept = rounded_up(outputs, _NARROWING)
-        may_narrow &= not any(each.drafting for each in shapes)
-        narrows = may_narrow and 2 * kept <= sum(each.size for each in shapes)
-        return cls(shapes, layers, outputs > 0, kept * narrows)
+        rows = 0
+        outputs = 0
+        drafting = False
+        for group in groups:
+            rows += group.shape.size
+            drafting |= group.shape.drafting
+            for member in group.members:
+                outputs += len(member.segment.outputs)
+        kept = rounded_up(outputs, _NARROWED_MULTIPLE)
+        narrows = may_narrow and not drafting and 2 * kept <= rows
+        return cls(
+            groups=tuple(group.shape for group in groups),
+            layers=layers,
+            needs_logits=outputs > 0,
+            narrowed=kept if narrows else 0,
+        )
 
 
 class Batch:
+    """A `span` in here is a slice of the groups, and so stands for neighbouring rows."""
+
     def __init__(
-        self, graph: Graph, of: BatchShape, kernels: Kernels | None, *, flash: bool
+        self, graph: Graph, batch_shape: BatchShape, kernels: Kernels | None, *, flash: bool
     ) -> None:
         """With `kernels`, attention is ours. Otherwise it is ggml's."""
-        self.graph, self.layers, self._shape = graph, of.layers, of
+        self.graph = graph
+        self.layers = batch_shape.layers
         self.resumed: Tensor | None = None  # the residual stream before the first of the layers
-        self._starts = [0, *accumulate(group.size for group in of.groups)]
+        self._shape = batch_shape
+        self._starts = [0, *accumulate(group.size for group in batch_shape.groups)]
         self.size = self._starts[-1]
         self._inputs: list[tuple[Tensor, Fill]] = []
-        self._narrowed = False
-        self.positions = self._by_row(slice(None), lambda each: each.segment.positions, 0)
-        if any(group.drafting for group in of.groups):
-            graph.adapter_gate = self.factors(_drafting)
+        self._is_narrowed = False
+        self.positions = self._by_row(slice(None), _positions, padding=0)
+        if any(group.drafting for group in batch_shape.groups):
+            graph.adapter_gate = self.factors(_draft_gate)
         self.attend = self._our_attention(kernels) if kernels else self._ggml_attention(flash)
 
     def inputs(self, groups: Groups) -> Iterator[tuple[Tensor, Callable[[], NDArray[np.generic]]]]:
         """Yields each input, and a function that gives its values for this step."""
-        return ((tensor, partial(fill, groups)) for tensor, fill in self._inputs)
+        for tensor, fill in self._inputs:
+            yield tensor, partial(fill, groups)
 
     def embeddings(self, table: Tensor, *, on_host: bool = True) -> Tensor:
         """Looks up the step's tokens. A table that is not on the host is on the first device."""
         tokens = self.graph.input(I32, self.size, on_host=on_host)
-        self._inputs.append((tokens, partial(_joined, lambda each: each.segment.tokens, 0)))
+        self._inputs.append((tokens, lambda groups: _joined(groups, _tokens, padding=0)))
         return self.graph.get_rows(table, tokens)
 
     def factors(self, values: Callable[[Segment], Floats]) -> Tensor:
-        """An input of one number for each row, which all that give the same function share."""
+        """Returns an input of one number for each row. Equal functions share one input."""
 
         def fill(groups: Groups) -> NDArray[Any]:
-            return _joined(lambda member: values(member.segment), 0, groups, np.float32)
+            return _joined(
+                groups, lambda member: values(member.segment), padding=0, kind=np.float32
+            )
 
         if values not in self.graph.shared:
             self.graph.shared[values] = self._input(F32, (1, self.size), fill)
         return self.graph.shared[values]
 
     def narrow(self, x: Tensor) -> Tensor:
-        """After the last attention, only the rows that need logits need to go on."""
-        if not (size := self._shape.narrowed):
+        """Drops the rows that need no logits, which is safe after the last attention."""
+        size = self._shape.narrowed
+        if not size:
             return x
-        self._narrowed = True
+        self._is_narrowed = True
         kept = self._input(I32, (size,), lambda groups: np.resize(self._outputs(groups), size))
         return self.graph.get_rows(x, kept)
 
     def outputs(self, groups: Groups) -> Ints:
-        """Which of the last layer's rows need logits, in the order of the work."""
+        """Returns which of the last layer's rows need logits, in the order of the work."""
         rows = self._outputs(groups)
-        return np.arange(len(rows), dtype=np.int32) if self._narrowed else rows
+        return np.arange(len(rows), dtype=np.int32) if self._is_narrowed else rows
 
     def by_attention(self, x: Tensor, change: Callable[[Attention, Tensor], Tensor]) -> Tensor:
         """Changes the rows of each kind of attention in a way of their own."""
-        parts = [
-            change(self._shape.groups[run.start].attention, self._rows(x, run))
-            for run in self._runs(lambda group: group.attention)
-        ]
+        parts = []
+        for span in self._spans(lambda group: group.attention):
+            attention = self._shape.groups[span.start].attention
+            parts.append(change(attention, self._rows(x, span)))
         return self.graph.concat(parts, axis=1)
 
     def conditioned(self, x: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Changes conditioned rows by their soft embeddings. Others may be given zeros for them."""
-        g, parts = self.graph, []
-        for run in self._runs(lambda group: group.conditioned):
-            own = self._rows(x, run)
-            if self._shape.groups[run.start].conditioned:
-                soft = [self._soft(index) for index in range(run.start, run.stop)]
-                own = change(own, g.concat(soft, axis=1))
-            parts.append(own)
-        return g.concat(parts, axis=1)
+        parts = []
+        for span in self._spans(lambda group: group.conditioned):
+            rows = self._rows(x, span)
+            if self._shape.groups[span.start].conditioned:
+                soft = [self._soft_embeddings(index) for index in range(span.start, span.stop)]
+                rows = change(rows, self.graph.concat(soft, axis=1))
+            parts.append(rows)
+        return self.graph.concat(parts, axis=1)
 
     def _our_attention(self, kernels: Kernels) -> Attend:
         first = self._shape.groups[0]
@@ -126,25 +143,27 @@ class Batch:
         return PackedAttention(self.graph, kernels, tables, most_keys=first.keys)
 
     def _ggml_attention(self, flash: bool) -> Attend:
-        g, groups = self.graph, self._shape.groups
+        g = self.graph
+        groups = self._shape.groups
+        layout = groups[0].storage.layout
         attentions = [
-            GroupAttention(g, group, partial(self._for_group, index), flash=flash)
+            GroupAttention(g, group, partial(self._group_input, index), flash=flash)
             for index, group in enumerate(groups)
         ]
-        cache_rows = [
-            (run, {w: self._rows_to_write(run, w) for w in groups[0].storage.layout.windows})
-            for run in self._runs(lambda group: group.storage)
-        ]
+        writes = []
+        for span in self._spans(lambda group: group.storage):
+            by_window = {window: self._cache_rows(span, window) for window in layout.windows}
+            writes.append((span, by_window))
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
             head_size = shape(q)[0]
             g.run(q, k, v)
             q, k, v = (g.reshape(x, head_size * shape(x)[1], self.size) for x in (q, k, v))
-            for run, by_window in cache_rows:
-                storage = groups[run.start].storage
-                rows = by_window[storage.layout.layers[layer].window]
-                g.run(g.set_rows(storage.keys[layer], self._rows(k, run), rows))
-                g.run(g.set_rows(storage.values[layer], self._rows(v, run), rows))
+            for span, by_window in writes:
+                storage = groups[span.start].storage
+                cache_rows = by_window[layout.layers[layer].window]
+                g.run(g.set_rows(storage.keys[layer], self._rows(k, span), cache_rows))
+                g.run(g.set_rows(storage.values[layer], self._rows(v, span), cache_rows))
             results = [
                 attention(layer, self._rows(q, slice(index, index + 1)), head_size, scale)
                 for index, attention in enumerate(attentions)
@@ -153,50 +172,61 @@ class Batch:
 
         return attend
 
-    def _runs(self, key: Callable[[GroupShape], Hashable]) -> list[slice]:
-        """The stretches of neighbouring groups that have the same key."""
-        lengths = (len(list(same)) for _, same in groupby(self._shape.groups, key))
-        ends = list(accumulate(lengths))
-        return list(map(slice, [0, *ends], ends))
+    def _spans(self, key: Callable[[GroupShape], Hashable]) -> Iterator[slice]:
+        """Yields the spans of neighbouring groups that have the same key."""
+        start = 0
+        for _, alike in groupby(self._shape.groups, key):
+            stop = start + len(list(alike))
+            yield slice(start, stop)
+            start = stop
 
-    def _rows(self, x: Tensor, run: slice) -> Tensor:
-        start = self._starts[run.start]
-        return self.graph.rows(x, start, self._starts[run.stop] - start)
+    def _rows(self, x: Tensor, span: slice) -> Tensor:
+        start = self._starts[span.start]
+        return self.graph.rows(x, start, self._starts[span.stop] - start)
 
     def _outputs(self, groups: Groups) -> Ints:
-        rows = {
-            member.index_in_work: start + member.start + member.segment.outputs
-            for start, group in zip(self._starts, groups, strict=False)
-            for member in group.members
-        }
+        rows = {}
+        for start, group in zip(self._starts, groups, strict=False):
+            for member in group.members:
+                rows[member.index_in_work] = start + member.start + member.segment.outputs
         return np.concatenate([rows[index] for index in sorted(rows)], dtype=np.int32)
 
-    def _rows_to_write(self, run: slice, window: int) -> Tensor:
-        storage = self._shape.groups[run.start].storage
+    def _cache_rows(self, span: slice, window: int) -> Tensor:
+        """Returns an input with the row of the storage that each row writes its K/V to."""
+        storage = self._shape.groups[span.start].storage
         length = storage.length(window)
+        spare_row = storage.slices * length
 
-        def rows(member: Member) -> Ints:
-            own: Ints = member.cache.first_row(window) + member.segment.positions % length
-            return own
+        def rows_of(member: Member) -> Ints:
+            rows: Ints = member.cache.first_row(window) + member.segment.positions % length
+            return rows
 
-        return self._by_row(run, rows, padding=storage.slices * length)
+        return self._by_row(span, rows_of, padding=spare_row)
 
-    def _soft(self, index: int) -> Tensor:
+    def _soft_embeddings(self, index: int) -> Tensor:
+        """Returns those that the last step kept for a group's rows."""
         storage = self._shape.groups[index].storage
-        zeros = storage.slices * storage.layout.step_rows
+        row_of_zeros = storage.slices * storage.layout.step_rows
 
-        def rows(member: Member) -> Ints:
-            own = member.segment.positions - member.segment.start + member.cache.first_soft_row
-            return own if member.segment.conditioned else np.full_like(own, zeros)
+        def rows_of(member: Member) -> Ints:
+            count = len(member.segment.tokens)
+            if not member.segment.conditioned:
+                return np.full(count, row_of_zeros, np.int32)
+            first = member.cache.first_soft_row
+            return np.arange(first, first + count, dtype=np.int32)
 
         assert storage.soft
-        return self.graph.get_rows(storage.soft, self._by_row(slice(index, index + 1), rows, zeros))
+        rows = self._by_row(slice(index, index + 1), rows_of, padding=row_of_zeros)
+        return self.graph.get_rows(storage.soft, rows)
 
-    def _by_row(self, run: slice, values: Callable[[Member], Ints], padding: int) -> Tensor:
-        size = sum(group.size for group in self._shape.groups[run])
-        return self._input(I32, (size,), lambda groups: _joined(values, padding, groups[run]))
+    def _by_row(self, span: slice, values: Callable[[Member], Ints], *, padding: int) -> Tensor:
+        """Returns an input of one whole number for each row of a span."""
+        size = sum(group.size for group in self._shape.groups[span])
+        return self._input(
+            I32, (size,), lambda groups: _joined(groups[span], values, padding=padding)
+        )
 
-    def _for_group(
+    def _group_input(
         self,
         index: int,
         kind: int,
@@ -206,42 +236,45 @@ class Batch:
         return self._input(kind, sizes, lambda groups: fill(groups[index]))
 
     def _input(self, kind: int, sizes: tuple[int, ...], fill: Fill) -> Tensor:
-        self._inputs.append((self.graph.input(kind, *sizes), fill))
-        return self._inputs[-1][0]
+        tensor = self.graph.input(kind, *sizes)
+        self._inputs.append((tensor, fill))
+        return tensor
+
+
+def _tokens(member: Member) -> Ints:
+    return member.segment.tokens
+
+
+def _positions(member: Member) -> Ints:
+    return member.segment.positions
 
 
 def _row_table(window: int, groups: Groups) -> NDArray[np.int64]:
-    members = [member for group in groups for member in group.members]
-    return row_table([(member.cache, member.segment) for member in members], window)
+    work = [(member.cache, member.segment) for group in groups for member in group.members]
+    return row_table(work, window)
 
 
-def _drafting(segment: Segment) -> Floats:
-    return (np.arange(len(segment.tokens))[::-1] < segment.draft_rows).astype(np.float32)
+def _draft_gate(segment: Segment) -> Floats:
+    rows = len(segment.tokens)
+    gate = np.zeros(rows, np.float32)
+    gate[max(rows - segment.draft_rows, 0) :] = 1
+    return gate
 
 
 def _joined(
-    values: Callable[[Member], NDArray[Any]], padding: int, groups: Groups, kind: type = np.int32
+    groups: Groups,
+    values: Callable[[Member], NDArray[Any]],
+    *,
+    padding: int,
+    kind: type = np.int32,
 ) -> NDArray[Any]:
+    """Returns a number for each row of the groups: its member's, or else `padding`."""
     rows: NDArray[Any] = np.full(sum(group.shape.size for group in groups), padding, kind)
-    start = 0
+    group_start = 0
     for group in groups:
         for member in group.members:
             own = values(member)
-            rows[start + member.start :][: len(own)] = own
-        start += group.shape.size
+            start = group_start + member.start
+            rows[start : start + len(own)] = own
+        group_start += group.shape.size
     return rows
-
-
-class Network(Protocol):
-    width: int
-    vocabulary_size: int
-    layout: CacheLayout
-    conditioning_table: Tensor | None  # the embeddings, if the model has self-conditioning
-
-    def hidden(self, batch: Batch) -> Tensor:
-        """Returns the residual stream after the last layer.
-
-        Where `layout.step_rows` is 0, it runs only `batch.layers`, from `batch.resumed` if given.
-        """
-
-    def logits(self, graph: Graph, hidden: Tensor) -> Tensor: ...

@@ -16,10 +16,15 @@ from denoised.runtime.ggml import ggml, library_folder, load_library
 from denoised.runtime.ggml_api import DeviceProperties
 from denoised.runtime.ggml_log import take_error
 
-_CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
+# Values of `ggml_backend_dev_type`.
+_CPU = 0
+_GPU = 1
+_INTEGRATED_GPU = 2
+
 _IMAGINED = "imagined"
 # An estimate of what the driver, a CUDA context and its libraries take of an imagined GPU.
-_DRIVER_BYTES, _DRIVER_SHARE = 1024 * MIB, 0.005
+_DRIVER_BYTES = 1024 * MIB
+_DRIVER_SHARE = 0.005
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +57,7 @@ class Device:
         return self.library in ("CUDA", "ROCm", "MUSA", _IMAGINED)
 
     def carve_out(self) -> int:
-        """Memory that the firmware keeps for an integrated GPU, and that the host never sees."""
+        """Returns the memory that the firmware keeps for an integrated GPU, unseen by the host."""
         try:
             return cards.drm_memory(self.reading().pci_id or "")[0]
         except OSError:
@@ -70,7 +75,7 @@ class Device:
         return None if self.shares_host_memory else ggml.backend_dev_host_buffer_type(self.handle)
 
     def reading(self) -> GpuReading:
-        """Reads the device's memory. CUDA opens a 500 MB context for it, so spare unused cards."""
+        """Reads the device's memory. CUDA takes 500 MB to answer, so ask only cards in use."""
         found = DeviceProperties()
         ggml.backend_dev_get_props(self.handle, ctypes.byref(found))
         pci_id = found.device_id.decode() if found.device_id else None
@@ -91,7 +96,7 @@ class Device:
         function = self._extension(b"ggml_backend_dev_get_extra_bufts", pointers, ctypes.c_void_p)
         listed = function(self.handle) if function else None
         types: list[int] = []
-        while listed and listed[len(types)]:
+        while listed and listed[len(types)]:  # a null pointer ends the list
             types.append(listed[len(types)])
         return types
 
@@ -104,13 +109,15 @@ class Device:
 
     def set_threads(self, backend: int, threads: int) -> None:
         name = b"ggml_backend_set_n_threads"
-        if function := self._extension(name, None, ctypes.c_void_p, ctypes.c_int):
+        function = self._extension(name, None, ctypes.c_void_p, ctypes.c_int)
+        if function:
             function(backend, threads)
 
     def set_abort_callback(self, backend: int, callback: Any) -> None:
-        """ggml calls it after each operation, and ends the graph if it is true. None removes it."""
+        """Sets an `AbortCallback`, or with None removes it."""
         name = b"ggml_backend_set_abort_callback"
-        if function := self._extension(name, None, *[ctypes.c_void_p] * 3):
+        function = self._extension(name, None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+        if function:
             function(backend, callback, None)
 
     def _extension(self, name: bytes, *signature: Any) -> Any:
@@ -154,7 +161,8 @@ def all_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
     devices = []
     for index in range(ggml.backend_dev_count()):
         handle = ggml.backend_dev_get(index)
-        name, kind = ggml.backend_dev_name(handle).decode(), ggml.backend_dev_type(handle)
+        name = ggml.backend_dev_name(handle).decode()
+        kind = ggml.backend_dev_type(handle)
         library = ggml.backend_reg_name(ggml.backend_dev_backend_reg(handle)).decode()
         devices.append(Device(handle=handle, name=name, kind=kind, library=library))
     return devices
@@ -176,13 +184,16 @@ def choose_gpus(names: Sequence[str], rpc_servers: Sequence[str]) -> list[Device
     gpus = {device.name: device for device in all_devices(rpc_servers) if device.is_gpu}
     if list(names) == ["none"]:
         return []
-    if unknown := [name for name in names if name not in gpus]:
-        raise StartupError(f"--device: there is no GPU {unknown[0]}; see --list-devices")
+    for name in names:
+        if name not in gpus:
+            raise StartupError(f"--device: there is no GPU {name}; see --list-devices")
     if names:
         return [gpus[name] for name in names]
     remote = [gpu for gpu in gpus.values() if gpu.library == "RPC"]
     local = [gpu for gpu in gpus.values() if gpu not in remote]
-    local = [gpu for gpu in local if not gpu.is_integrated] or local
+    discrete = [gpu for gpu in local if not gpu.is_integrated]
+    if discrete:
+        local = discrete
     if len({gpu.library for gpu in local}) < 2:
         return [*remote, *local]
     # One card may be seen by two libraries, such as CUDA and Vulkan.
@@ -195,9 +206,11 @@ def choose_gpus(names: Sequence[str], rpc_servers: Sequence[str]) -> list[Device
 def describe_devices(devices: Sequence[Device]) -> str:
     lines = ["Available devices:"]
     for device in devices:
-        found = device.reading()
-        sizes = f" ({found.total // MIB} MiB, {found.free // MIB} MiB free)"
-        lines.append(f"  {device.name}: {found.description}{sizes if device.is_gpu else ''}")
+        reading = device.reading()
+        line = f"  {device.name}: {reading.description}"
+        if device.is_gpu:
+            line += f" ({reading.total // MIB} MiB, {reading.free // MIB} MiB free)"
+        lines.append(line)
     return "\n".join(lines)
 
 
@@ -251,5 +264,6 @@ def _load_back_ends() -> None:
 
 
 def _extension(registry: int, name: bytes, *signature: Any) -> Any:
+    """Returns an optional function of a back end, or None. `signature` starts with the result."""
     address = ggml.backend_reg_get_proc_address(registry, name)
     return ctypes.CFUNCTYPE(*signature)(address) if address else None

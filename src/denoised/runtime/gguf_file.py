@@ -20,7 +20,9 @@ from denoised.runtime.held_file import HeldFile
 # A path to open, or the parts of a file that is open already.
 Source = Path | list[HeldFile]
 
-_STRING, _ARRAY = 8, 9
+# Values of `gguf_type`, and NumPy's type for each one that is a number.
+_STRING = 8
+_ARRAY = 9
 _NUMBERS = {
     0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4",
     6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8",
@@ -58,7 +60,7 @@ class GgufFile:
 
     @property
     def has_k_quants(self) -> bool:
-        return any(ggml.type_name(each.kind).endswith(b"_K") for each in self.tensors.values())
+        return any(ggml.type_name(tensor.kind).endswith(b"_K") for tensor in self.tensors.values())
 
     def require_unchanged(self) -> None:
         for part in self.parts:
@@ -75,20 +77,24 @@ def split_paths(path: Path) -> list[Path]:
     match = _SPLIT_NAME.fullmatch(path.name)
     if not match or not int(match[2]):
         return [path]
-    stem, count = match[1], int(match[2])
-    return [path.with_name(f"{stem}-{i + 1:05}-of-{count:05}.gguf") for i in range(count)]
+    stem = match[1]
+    count = int(match[2])
+    return [path.with_name(f"{stem}-{part:05}-of-{count:05}.gguf") for part in range(1, count + 1)]
 
 
 def held_parts(source: Source) -> list[HeldFile]:
+    if not isinstance(source, Path):
+        return source
     try:
-        return list(map(HeldFile, split_paths(source))) if isinstance(source, Path) else source
+        return [HeldFile(path) for path in split_paths(source)]
     except OSError as error:
         raise _unreadable(error.filename, error) from None
 
 
 def read_gguf(source: Source) -> GgufFile:
     load_library()
-    held, parts = held_parts(source), []
+    held = held_parts(source)
+    parts = []
     for part in held:
         with part.reading() as name:
             parts.append(_read_part(part, name))
@@ -98,7 +104,8 @@ def read_gguf(source: Source) -> GgufFile:
             f"{held[0].path} is one of {metadata['split.count']} parts; "
             "keep them in one folder, with names that end like -00001-of-00002.gguf"
         )
-    return GgufFile(held, metadata, {k: v for part in parts for k, v in part.tensors.items()})
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    return GgufFile(held, metadata, tensors)
 
 
 def _unreadable(path: Path, error: OSError) -> StartupError:
@@ -117,7 +124,7 @@ def _read_part(part: HeldFile, name: Path) -> GgufFile:
         raise _unreadable(path, error) from None
     if magic != b"GGUF":
         raise StartupError(f"{path} is not a GGUF file; download a .gguf conversion of the model")
-    handle = gguf.init_from_file(os.fsencode(name), GgufParams(True, None))
+    handle = gguf.init_from_file(os.fsencode(name), GgufParams(no_alloc=True, ctx=None))
     if not handle:
         raise StartupError(
             f"{path} is truncated, damaged or too new ({take_error()}); download it again"
@@ -129,13 +136,15 @@ def _read_part(part: HeldFile, name: Path) -> GgufFile:
         }
         metadata = {key: _value(handle, index) for key, index in indices.items()}
         types = {key: _type_name(handle, index) for key, index in indices.items()}
-        tensors = dict(_tensor(handle, i, path) for i in range(gguf.get_n_tensors(handle)))
+        tensors = dict(_tensor(handle, index, path) for index in range(gguf.get_n_tensors(handle)))
     finally:
         gguf.free(handle)
-    if fault := wrong_type(metadata, types):
+    fault = wrong_type(metadata, types)
+    if fault:
         raise StartupError(f"{path}: {fault}; convert it again")
     expected = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
-    if (size := part.opened.st_size) < expected:
+    size = part.opened.st_size
+    if size < expected:
         raise StartupError(
             f"{path} is truncated: it has {size:,} of {expected:,} bytes; download it again"
         )
@@ -148,7 +157,8 @@ def _value(handle: int, index: int) -> Any:
         return gguf.get_val_str(handle, index).decode(errors="replace")
     if kind != _ARRAY:
         return _numbers(gguf.get_val_data(handle, index), kind, 1)[0]
-    kind, count = gguf.get_arr_type(handle, index), gguf.get_arr_n(handle, index)
+    kind = gguf.get_arr_type(handle, index)
+    count = gguf.get_arr_n(handle, index)
     if kind not in _NUMBERS or not 0 < count <= _LONGEST_KEPT_ARRAY:
         return range(count)
     return _numbers(gguf.get_arr_data(handle, index), kind, count)
@@ -156,19 +166,24 @@ def _value(handle: int, index: int) -> Any:
 
 def _type_name(handle: int, index: int) -> str:
     kind = gguf.get_kv_type(handle, index)
-    if is_array := kind == _ARRAY:
+    is_array = kind == _ARRAY
+    if is_array:
         kind = gguf.get_arr_type(handle, index)
-    item = type(np.zeros((), _NUMBERS[kind]).item()) if kind in _NUMBERS else str
-    return type_name(item, is_array=is_array)
+    if kind not in _NUMBERS:
+        return type_name(str, is_array=is_array)
+    example = np.zeros((), _NUMBERS[kind]).item()
+    return type_name(type(example), is_array=is_array)
 
 
 def _numbers(address: int, kind: int, count: int) -> list[Any]:
     dtype = np.dtype(_NUMBERS[kind])
-    return list(np.frombuffer(ctypes.string_at(address, count * dtype.itemsize), dtype).tolist())
+    data = ctypes.string_at(address, count * dtype.itemsize)
+    return list(np.frombuffer(data, dtype).tolist())
 
 
 def _tensor(handle: int, index: int, path: Path) -> tuple[str, StoredTensor]:
-    return gguf.get_tensor_name(handle, index).decode(errors="replace"), StoredTensor(
+    name = gguf.get_tensor_name(handle, index).decode(errors="replace")
+    return name, StoredTensor(
         kind=gguf.get_tensor_type(handle, index),
         shape=tuple(gguf.get_tensor_ne(handle, index)[:4]),
         path=path,

@@ -3,11 +3,16 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-_TEXT, _TEXTS, _SWITCH = "a string", "an array of strings", "true or false"
-_WHOLE, _NUMBER = "a whole number", "a number"
-_WHOLES, _NUMBERS = "an array of whole numbers", "an array of numbers"
+_TEXT = "a string"
+_TEXTS = "an array of strings"
+_SWITCH = "true or false"
 _SWITCHES = "an array of booleans"
-_WHOLE_BY_LAYER, _NUMBER_BY_LAYER = [_WHOLE, _WHOLES], [_NUMBER, _WHOLE, _NUMBERS, _WHOLES]
+_WHOLE = "a whole number"
+_WHOLES = "an array of whole numbers"
+_NUMBER = "a number"
+_NUMBERS = "an array of numbers"
+_WHOLE_BY_LAYER = [_WHOLE, _WHOLES]
+_NUMBER_BY_LAYER = [_NUMBER, _WHOLE, _NUMBERS, _WHOLES]
 
 # The first pattern that matches a key gives its types. ARCH stands for the file's architecture.
 _TYPES = {
@@ -33,7 +38,8 @@ _NAMES = {str: (_TEXT, _TEXTS), bool: (_SWITCH, _SWITCHES), int: (_WHOLE, _WHOLE
 
 
 def type_name(item: type, *, is_array: bool) -> str:
-    return _NAMES.get(item, (_NUMBER, _NUMBERS))[is_array]
+    single, array = _NAMES.get(item, (_NUMBER, _NUMBERS))
+    return array if is_array else single
 
 
 def wrong_type(metadata: dict[str, Any], types: dict[str, str]) -> str | None:

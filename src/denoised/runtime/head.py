@@ -1,20 +1,19 @@
 """The output head: logits and samples for the rows of a step that need them, a chunk at a time.
 
-It has graphs of its own, so that which rows need logits never changes the layers' graph.
+The head has graphs of its own, so that which rows need logits never changes the layers' graph.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from denoised.runtime.batch import Network
 from denoised.runtime.ggml import I32, Tensor
 from denoised.runtime.graph import Graph
 from denoised.runtime.groups import Work, power_of_two
+from denoised.runtime.kv_cache import KVCache
+from denoised.runtime.network import Network
 from denoised.runtime.runner import GraphRunner
 from denoised.runtime.sampler_graph import SamplerGraph, SamplerShape, Share
 from denoised.runtime.soft_embeddings import TransposedTable
@@ -26,7 +25,8 @@ from denoised.steps.segment import Output
 # The logits that penalties and biases may change in one chunk. Each takes some 40 bytes.
 _MOST_ADJUSTED = 1 << 18
 # The head holds logits for this many rows at once. A GPU is fastest on wide products.
-_ROWS_ON_CPU, _ROWS_ON_GPU = 32, 128
+_ROWS_ON_CPU = 32
+_ROWS_ON_GPU = 128
 
 
 class _HeadGraph(NamedTuple):
@@ -35,83 +35,132 @@ class _HeadGraph(NamedTuple):
     sampler: SamplerGraph | None
 
 
+class _Piece(NamedTuple):
+    """The outputs of one segment that are in one chunk."""
+
+    index_in_work: int
+    outputs: slice
+    share: Share
+
+
 def split_outputs(work: Work, outputs: Ints) -> list[Ints]:
     """Returns each segment's part of a step's output rows."""
-    ends = list(accumulate(len(segment.outputs) for _, segment in work))
-    return np.split(outputs, ends[:-1])
+    parts = []
+    start = 0
+    for _, segment in work:
+        stop = start + len(segment.outputs)
+        parts.append(outputs[start:stop])
+        start = stop
+    return parts
 
 
-@dataclass(kw_only=True)
 class Head:
-    network: Network
-    hidden: Tensor  # the last layer's rows
-    runner: GraphRunner
-    table: TransposedTable | None
-
-    def __post_init__(self) -> None:
-        self.chunk = _ROWS_ON_GPU if self.runner.gpus else _ROWS_ON_CPU
+    def __init__(
+        self,
+        *,
+        network: Network,
+        hidden: Tensor,
+        runner: GraphRunner,
+        table: TransposedTable | None,
+    ) -> None:
+        self.hidden = hidden  # the last layer's rows
+        self.runner = runner
+        self.chunk_rows = _ROWS_ON_GPU if runner.gpus else _ROWS_ON_CPU
+        self._network = network
+        self._table = table
         self._projected: list[int] = []  # the rows of `hidden` whose logits the live graph holds
 
     def run(self, work: Work, outputs: Ints) -> list[Output]:
         """`outputs` are the rows of `hidden` that need logits, for one segment after another."""
-        rows, self._projected = split_outputs(work, outputs), []
+        self._projected = []
+        rows = split_outputs(work, outputs)
         samples: list[list[SampleResult]] = [[] for _ in work]
         for chunk in self._chunks(work):
-            wanted = np.concatenate([rows[index][own] for index, own, _ in chunk])
-            results = self._compute(wanted, [share for *_, share in chunk])
-            for (index, own, (spec, part)), result in zip(chunk, results, strict=True):
-                samples[index].append(result)
-                cache, sampler = work[index][0], self._live.sampler
-                if sampler and cache.storage.soft and spec.soft_embeddings:
-                    source = self.runner.input_backend, sampler.soft[spec.soft_embeddings], part
-                    copy_rows(*source, cache.storage.soft, cache.first_soft_row + own.start)
-        pairs = zip(samples, rows, strict=True)
-        return [Output(joined(parts), partial(self._logits, own)) for parts, own in pairs]
+            wanted = np.concatenate([rows[piece.index_in_work][piece.outputs] for piece in chunk])
+            results = self._compute(wanted, [piece.share for piece in chunk])
+            for piece, result in zip(chunk, results, strict=True):
+                samples[piece.index_in_work].append(result)
+                cache, _ = work[piece.index_in_work]
+                self._keep_soft_embeddings(piece, cache)
+        return [
+            Output(joined(own_samples), partial(self._logits, own_rows))
+            for own_samples, own_rows in zip(samples, rows, strict=True)
+        ]
 
-    def build(self, count: int, of: SamplerShape | None, g: Graph) -> _HeadGraph:
+    def build(self, count: int, sampler_shape: SamplerShape | None, g: Graph) -> _HeadGraph:
         rows = g.input(I32, count)
-        logits = g.output(self.network.logits(g, g.get_rows(self.hidden, rows)))
-        return _HeadGraph(rows, logits, SamplerGraph(g, logits, of, self.table) if of else None)
+        logits = g.output(self._network.logits(g, g.get_rows(self.hidden, rows)))
+        sampler = SamplerGraph(g, logits, sampler_shape, self._table) if sampler_shape else None
+        return _HeadGraph(rows, logits, sampler)
 
-    def _chunks(self, work: Work) -> Iterator[list[tuple[int, slice, Share]]]:
-        """Each entry is a segment's index, some of its outputs, and their place in the chunk."""
-        chunk, filled, adjusted = list[tuple[int, slice, Share]](), 0, 0
+    def _chunks(self, work: Work) -> Iterator[list[_Piece]]:
+        chunk: list[_Piece] = []
+        filled = 0  # the chunk's rows
+        adjusted = 0  # the chunk's adjusted logits
         for index, (_, segment) in enumerate(work):
-            done, spec = 0, segment.sampling
-            a_row = len(spec.adjustment.tokens) if spec and spec.adjustment else 0
-            while spec and (left := len(segment.outputs) - done):
-                room = min(self.chunk - filled, (_MOST_ADJUSTED - adjusted) // max(a_row, 1))
+            spec = segment.sampling
+            if not spec:
+                continue
+            adjusted_per_row = len(spec.adjustment.tokens) if spec.adjustment else 0
+            done = 0
+            while done < len(segment.outputs):
+                room = self.chunk_rows - filled
+                if adjusted_per_row:
+                    room = min(room, (_MOST_ADJUSTED - adjusted) // adjusted_per_row)
                 if room <= 0 and chunk:
                     yield chunk
-                    chunk, filled, adjusted = [], 0, 0
+                    chunk = []
+                    filled = adjusted = 0
                     continue
-                count = min(left, max(room, 1))
-                own = slice(done, done + count)
-                chunk.append((index, own, (spec[own], slice(filled, filled + count))))
-                done, filled, adjusted = own.stop, filled + count, adjusted + count * a_row
+                count = min(len(segment.outputs) - done, max(room, 1))
+                outputs = slice(done, done + count)
+                share = (spec[outputs], slice(filled, filled + count))
+                chunk.append(_Piece(index, outputs, share))
+                done += count
+                filled += count
+                adjusted += count * adjusted_per_row
         if chunk:
             yield chunk
 
     def _compute(self, rows: Ints, shares: Sequence[Share] = ()) -> list[SampleResult]:
-        count = max(power_of_two(len(rows)), _ROWS_ON_CPU) if self.runner.gpus else len(rows)
-        of, serial = SamplerShape.of(shares, count) if shares else None, None
-        if self.table and of and "all" in of.soft_embeddings:
-            self.table.fill(self.runner)
-            serial = self.table.serial
-        self._live = self.runner.prepare((count, of, serial), partial(self.build, count, of))
-        sampler, self._projected = self._live.sampler, rows.tolist()
-        chosen = self._live.rows, np.resize(rows, count).view
+        """Computes the logits of these rows of `hidden`, and returns each share's samples."""
+        count = len(rows)
+        if self.runner.gpus:  # a GPU replays a graph only if it has seen its shape
+            count = max(power_of_two(count), _ROWS_ON_CPU)
+        sampler_shape = SamplerShape.of(shares, count) if shares else None
+        table_serial = None
+        if self._table and sampler_shape and "all" in sampler_shape.soft_embeddings:
+            self._table.fill(self.runner)
+            table_serial = self._table.serial
+        key = (count, sampler_shape, table_serial)
+        self._live = self.runner.prepare(key, partial(self.build, count, sampler_shape))
+        self._projected = rows.tolist()
+        rows_input = (self._live.rows, np.resize(rows, count).view)
+        sampler = self._live.sampler
         if not sampler:
-            self.runner.compute([chosen])
+            self.runner.compute([rows_input])
             return []
-        inputs, outputs = [chosen, *sampler.inputs(shares)], list(sampler.outputs.values())
-        return sampler.results(shares, self.runner.compute(inputs, outputs))
+        inputs = [rows_input, *sampler.inputs(shares)]
+        return sampler.results(shares, self.runner.compute(inputs, list(sampler.outputs.values())))
 
-    def _logits(self, own: Ints, wanted: Ints) -> Floats:
-        rows = own[wanted]
-        found = np.empty((len(rows), self.network.vocabulary_size), np.float32)
+    def _keep_soft_embeddings(self, piece: _Piece, cache: KVCache) -> None:
+        spec, chunk_rows = piece.share
+        sampler = self._live.sampler
+        if sampler and cache.storage.soft and spec.soft_embeddings:
+            copy_rows(
+                self.runner.input_backend,
+                source=sampler.soft[spec.soft_embeddings],
+                rows=chunk_rows,
+                target=cache.storage.soft,
+                first_row=cache.first_soft_row + piece.outputs.start,
+            )
+
+    def _logits(self, segment_rows: Ints, wanted: Ints) -> Floats:
+        """Copies whole rows of logits to the host. Any that the live graph lacks are computed."""
+        rows = segment_rows[wanted]
+        logits = np.empty((len(rows), self._network.vocabulary_size), np.float32)
         for index, row in enumerate(rows.tolist()):
             if row not in self._projected:
-                self._compute(rows[index : index + self.chunk])
-            read_into(found[index], self._live.logits, self._projected.index(row))
-        return found
+                self._compute(rows[index : index + self.chunk_rows])
+            read_into(logits[index], self._live.logits, self._projected.index(row))
+        return logits

@@ -1,4 +1,4 @@
-"""A file that stays the same one, whatever happens to its name."""
+"""Holds a file open, so that renaming or replacing it does not change what we read."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from denoised.errors import FileOverwritten, StartupError
 
 
 class HeldFile:
-    """Keeps a file open. A copy in another process reaches the file while the original lives."""
+    """An open file. A pickled copy in another process can read it while the original lives."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,7 +34,7 @@ class HeldFile:
         self._require_at(name)
 
     def require_unchanged(self) -> None:
-        """Only for the process that opened the file. Its mode, owner and names may change."""
+        """Raises if the file was overwritten. Only the process that opened it may call this."""
         with suppress(OSError):  # a network disk that fails to answer has not changed the file
             now = os.fstat(self._descriptor)
             if (now.st_size, now.st_mtime_ns) != (self.opened.st_size, self.opened.st_mtime_ns):

@@ -20,7 +20,8 @@ Halves = NDArray[np.float16]
 BLOCK_TOKENS = 16
 
 _LARGEST_TENSOR = 1 << 30  # Vulkan's largest buffer
-_MINUS_INFINITY = np.float16(-np.inf).view(np.uint16)
+_HALF_BYTES = 2
+_MINUS_INFINITY_BITS = np.float16(-np.inf).view(np.uint16)
 
 _serials = count()
 
@@ -39,8 +40,9 @@ class LayerCache:
         return self.heads * (self.packed_head or self.head_size)
 
     def is_finite(self, block: Halves) -> bool:
-        """Whether a block of keys or of values is free of NaN. One would reach its last row."""
+        """Whether a block of keys or of values is free of NaN."""
         if not self.packed_head:
+            # Attention would have carried a NaN on to the block's last position.
             return bool(np.isfinite(block[-1]).all())
         scales = block.reshape(self.heads, -1).view(np.float32)[:, -BLOCK_TOKENS:]
         return bool(np.isfinite(scales).all())
@@ -63,13 +65,14 @@ class CacheLayout:
         return self.layers[0].packed_head is not None
 
     def row_width(self, window: int) -> int:
-        """Of one position's keys and values, in all layers of this kind."""
+        """Returns the width of one position's keys and values, in all layers of this kind."""
         return 2 * sum(layer.width for layer in self.layers if layer.window == window)
 
     def most_slices(self, tokens: int) -> int:
-        """How many contexts of this length one storage may hold."""
+        """Returns how many contexts of this length one storage may hold."""
         widest = max(layer.width for layer in self.layers)
-        return max(_LARGEST_TENSOR // (2 * widest * (padded(tokens) + 1)), 1)
+        slice_bytes = _HALF_BYTES * widest * (padded(tokens) + 1)
+        return max(_LARGEST_TENSOR // slice_bytes, 1)
 
 
 class KVStorage:
@@ -80,25 +83,29 @@ class KVStorage:
     """
 
     def __init__(
-        self, layout: CacheLayout, placement: Placement, tokens: int, slices: int = 1
+        self, layout: CacheLayout, placement: Placement, *, tokens: int, slices: int = 1
     ) -> None:
         self.serial = next(_serials)  # graphs refer to it, and an address can be reused
-        self.layout, self.tokens, self.slices = layout, padded(tokens), slices
-        self.store, self.in_use = TensorStore(), set(range(slices))
+        self.layout = layout
+        self.tokens = padded(tokens)
+        self.slices = slices
+        self.in_use = set(range(slices))
         self.on_gpus = placement.all_on_gpus
-        shapes = [
-            (device, (layer.width, slices * self.length(layer.window) + self.on_gpus))
-            for device, layer in zip(placement.layers, layout.layers, strict=False)
-        ]
+        self.store = TensorStore()
+        spare_rows = 1 if self.on_gpus else 0
+        shapes = []
+        for device, layer in zip(placement.layers, layout.layers, strict=False):
+            rows = slices * self.length(layer.window) + spare_rows
+            shapes.append((device, (layer.width, rows)))
         self.keys = [self.store.new(device, F16, sizes) for device, sizes in shapes]
         self.values = [self.store.new(device, F16, sizes) for device, sizes in shapes]
         self.soft: Tensor | None = None
         if layout.soft_width:
-            sizes = layout.soft_width, slices * layout.step_rows + self.on_gpus
-            self.soft = self.store.new(placement.layers[OUTPUT], F32, sizes)
+            rows = slices * layout.step_rows + spare_rows
+            self.soft = self.store.new(placement.layers[OUTPUT], F32, (layout.soft_width, rows))
 
     def length(self, window: int) -> int:
-        """The rows of one slice, in a layer with this window."""
+        """Returns the rows of one slice, in a layer with this window."""
         if not window:
             return self.tokens
         return min(self.tokens, padded(window - 1 + self.layout.step_rows))
@@ -108,10 +115,12 @@ class KVStorage:
 
 
 class KVCache:
-    """One sequence's slice. Position p is in row p modulo the length: a sliding layer is a ring."""
+    """One sequence's slice. Position p is in row p modulo its length, so sliding layers wrap."""
 
     def __init__(self, storage: KVStorage, slice_index: int) -> None:
-        self.storage, self.slice_index, self.layout = storage, slice_index, storage.layout
+        self.storage = storage
+        self.slice_index = slice_index
+        self.layout = storage.layout
         # For each window, the first position that no later one has overwritten.
         self.oldest = dict.fromkeys(self.layout.windows, 0)
         self.paused_rows = 0  # of a pass that is partly done
@@ -127,79 +136,97 @@ class KVCache:
     @cached_property
     def addresses(self) -> NDArray[np.int64]:
         """A `LayerCache` of kernels/attention/pieces.h for each layer."""
-        storage, found = self.storage, []
-        for layer, keys, values in zip(
-            self.layout.layers, storage.keys, storage.values, strict=True
-        ):
-            offset = 2 * layer.width * self.first_row(layer.window)
-            starts = ggml.get_data(keys) + offset, ggml.get_data(values) + offset
-            found.append([*starts, storage.length(layer.window)])
-        return np.array(found, np.int64)
+        storage = self.storage
+        table = []
+        for index, layer in enumerate(self.layout.layers):
+            offset = _HALF_BYTES * layer.width * self.first_row(layer.window)
+            keys = ggml.get_data(storage.keys[index]) + offset
+            values = ggml.get_data(storage.values[index]) + offset
+            table.append([keys, values, storage.length(layer.window)])
+        return np.array(table, np.int64)
 
     def wrote(self, stop: int) -> None:
+        """Notes that a step writes positions up to `stop`, which in a ring overwrites old ones."""
         for window, oldest in self.oldest.items():
             self.oldest[window] = max(oldest, stop - self.storage.length(window))
 
     def mask(self, segment: Segment, window: int, rows: range, keys: range) -> Halves:
-        """Zero where a row may see a key, once the step's own keys are written."""
+        """Returns zero where a row may see a key, once the step's own keys are written."""
         last = segment.kv_length - 1
-        places = np.arange(keys.start, keys.stop, dtype=np.int32)
-        held = last - (last - places) % self.storage.length(window)
+        key_rows = np.arange(keys.start, keys.stop, dtype=np.int32)
+        key_positions = last - (last - key_rows) % self.storage.length(window)
         if segment.attention is Attention.CAUSAL:
             positions = segment.start + np.arange(rows.start, rows.stop, dtype=np.int32)
-            anchor, block = np.minimum(positions, last)[:, None], segment.causal_block
-            newest = anchor // block * block + block - 1
+            window_end = np.minimum(positions, last)[:, None]
+            block = segment.causal_block
+            newest = window_end // block * block + block - 1
         else:
             # A canvas's window does not slide with its rows: all see the same end of the prefix.
-            newest, anchor = np.array([[last]]), np.array([[segment.start]])
-        oldest = np.maximum(anchor - window + 1, 0) if window else 0
-        mask: Halves = (((held < oldest) | (held > newest)) * _MINUS_INFINITY).view(np.float16)
+            window_end = np.array([[segment.start]])
+            newest = np.array([[last]])
+        oldest = np.maximum(window_end - window + 1, 0) if window else 0
+        is_hidden = (key_positions < oldest) | (key_positions > newest)
+        # Multiplying the bits is several times faster than `np.where`, and a mask can be large.
+        mask: Halves = (is_hidden * _MINUS_INFINITY_BITS).view(np.float16)
         return mask
 
     def export(self, window: int, start: int, blocks: Sequence[Halves]) -> bool:
-        """Fills blocks with these layers' positions from `start` on. Returns False for a NaN."""
+        """Copies these layers' positions from `start` on to the host. Returns False for a NaN."""
         is_finite = True
-        for layer, tensor, columns in self._parts(window):
-            values = np.empty((sum(map(len, blocks)), columns.stop - columns.start), np.float16)
+        positions = sum(len(block) for block in blocks)
+        for layer, tensor, columns in self._tensors(window):
+            values = np.empty((positions, layer.width), np.float16)
             for row, piece in self._around_ring(values, start, window):
                 read_into(piece, tensor, row)
-            for block, own in zip(blocks, np.split(values, len(blocks)), strict=True):
-                block[:, columns] = own
-                is_finite &= layer.is_finite(own)
+            for block, part in zip(blocks, np.split(values, len(blocks)), strict=True):
+                block[:, columns] = part
+                is_finite &= layer.is_finite(part)
         return is_finite
 
     def restore(self, window: int, start: int, blocks: Sequence[Halves]) -> None:
-        for _, tensor, columns in self._parts(window):
+        """Uploads blocks that `export` filled. A ring takes only as many of the last as fit."""
+        for _, tensor, columns in self._tensors(window):
             values = np.concatenate([block[:, columns] for block in blocks])
-            extra = max(len(values) - self.storage.length(window), 0)
-            for row, piece in self._around_ring(values[extra:], start + extra, window):
+            skipped = max(len(values) - self.storage.length(window), 0)
+            for row, piece in self._around_ring(values[skipped:], start + skipped, window):
                 write(tensor, piece, row)
 
-    def _parts(self, window: int) -> Iterator[tuple[LayerCache, Tensor, slice]]:
-        at, storage = 0, self.storage
-        for layer, *tensors in zip(self.layout.layers, storage.keys, storage.values, strict=True):
-            for tensor in tensors if layer.window == window else ():
-                yield layer, tensor, slice(at, at + layer.width)
-                at += layer.width
+    def _tensors(self, window: int) -> Iterator[tuple[LayerCache, Tensor, slice]]:
+        """Yields the keys and the values of these layers, each with its columns in a block."""
+        column = 0
+        for index, layer in enumerate(self.layout.layers):
+            if layer.window != window:
+                continue
+            for tensor in self.storage.keys[index], self.storage.values[index]:
+                yield layer, tensor, slice(column, column + layer.width)
+                column += layer.width
 
-    def _around_ring(self, values: Halves, start: int, window: int) -> list[tuple[int, Halves]]:
-        length, first = self.storage.length(window), self.first_row(window)
-        row = start % length
-        pieces = (row, values[: length - row]), (0, values[length - row :])
-        return [(first + row, piece) for row, piece in pieces if len(piece)]
+    def _around_ring(self, values: Halves, start: int, window: int) -> Iterator[tuple[int, Halves]]:
+        """Cuts positions where the ring ends, and yields each piece with its first row."""
+        length = self.storage.length(window)
+        first_row = self.first_row(window)
+        offset = start % length
+        before_end = values[: length - offset]
+        wrapped = values[length - offset :]
+        if len(before_end):
+            yield first_row + offset, before_end
+        if len(wrapped):
+            yield first_row, wrapped
 
     def clear(self) -> None:
         for window in self.layout.windows:
-            for _, tensor, _ in self._parts(window):
+            for _, tensor, _ in self._tensors(window):
                 clear_rows(tensor, self.first_row(window), self.storage.length(window))
         if self.storage.soft:
             clear_rows(self.storage.soft, self.first_soft_row, self.layout.step_rows)
         self.oldest = dict.fromkeys(self.oldest, 0)
-        self.paused, self.paused_rows = None, 0
+        self.paused = None
+        self.paused_rows = 0
 
     def free(self) -> None:
-        """The memory goes back with the last of the storage's contexts."""
+        """Frees the storage, if this is the last of its contexts."""
         self.storage.in_use.discard(self.slice_index)
         if not self.storage.in_use:
             self.storage.store.free()
-        self.paused, self.paused_rows = None, 0
+        self.paused = None
+        self.paused_rows = 0

@@ -1,7 +1,7 @@
 """Attention by our CPU kernels: one set of operations for all the requests of a step.
 
-It needs no mask. Each row comes with the range of positions that it may see, and with the addresses
-of its own KV cache, so no other request's keys are within its reach.
+No mask is needed. Each row comes with the range of positions that it may see, and with the
+addresses of its own KV cache, so no other request's keys are within its reach.
 """
 
 import ctypes
@@ -49,7 +49,8 @@ class PackedAttention:
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Takes [head size, heads, rows], keeps K and V, and returns [all heads, rows]."""
-        g, library = self._graph, self._kernels.library
+        g = self._graph
+        library = self._kernels.library
         head_size, heads, rows, _ = shape(q)
         table = self._tables[layer]
         parameters = LayerParameters(
@@ -58,10 +59,11 @@ class PackedAttention:
         node = partial(g.custom, parameters=parameters)
         stored = node(library.store_keys_and_values, I8, (1,), table, k, v)
         g.run(stored)
-        count = partial_results(self._kernels, heads * rows, head_size, self._most_keys)
-        partials = node(
-            library.attend, I8, (library.partial_bytes(head_size), count), table, q, stored
+        count = partial_results(
+            self._kernels, queries=heads * rows, head_size=head_size, most_keys=self._most_keys
         )
+        sizes = (library.partial_bytes(head_size), count)
+        partials = node(library.attend, I8, sizes, table, q, stored)
         result = node(library.combine, F32, (head_size, heads, rows), table, partials)
         return g.reshape(result, head_size * heads, rows)
 
@@ -71,12 +73,15 @@ def packed_layout(layout: CacheLayout, kernels: Kernels) -> CacheLayout:
     sizes = [kernels.library.packed_head_bytes(layer.head_size) for layer in layout.layers]
     if not all(sizes):
         return layout
-    pairs = zip(layout.layers, sizes, strict=True)
-    return replace(layout, layers=[replace(layer, packed_head=size // 2) for layer, size in pairs])
+    layers = [
+        replace(layer, packed_head=size // 2)
+        for layer, size in zip(layout.layers, sizes, strict=True)
+    ]
+    return replace(layout, layers=layers)
 
 
-def partial_results(kernels: Kernels, queries: int, head_size: int, most_keys: int) -> int:
-    """How many the scratch memory holds. It never falls as queries or keys grow."""
+def partial_results(kernels: Kernels, *, queries: int, head_size: int, most_keys: int) -> int:
+    """Returns how many partial results to make room for. More queries or keys never need fewer."""
     spans = most_keys // int(kernels.library.span_keys()) + 1
     return 2 * queries + min(queries, _MOST_SPLIT_NUMBERS // head_size) * spans
 

@@ -45,7 +45,9 @@ class Placement:
     def of_tensor(self, name: str) -> Device:
         if name == "token_embd.weight":  # a step reads only a few of its rows
             return cpu()
-        return self.of_experts(_layer(name)) if "_exps." in name else self.layers[_layer(name)]
+        if "_exps." in name:
+            return self.of_experts(_layer(name))
+        return self.layers[_layer(name)]
 
     def uploads(self, file: GgufFile) -> Counter[int]:
         """Returns, by layer, the bytes of host weights that a large batch uploads to a GPU."""
@@ -71,7 +73,9 @@ class Placement:
 
 
 def _layer(tensor_name: str) -> int:
-    return int(tensor_name.split(".")[1]) if tensor_name.startswith("blk.") else OUTPUT
+    if not tensor_name.startswith("blk."):
+        return OUTPUT
+    return int(tensor_name.split(".")[1])
 
 
 def place(
@@ -86,7 +90,8 @@ def place(
     gpus = [device for device, share in shares.items() if share > 0]
     offloaded = min(offloaded, layers + 1) if gpus else 0
     bounds = list(accumulate(shares[device] for device in gpus))
-    on_gpus = [gpus[bisect_right(bounds, bounds[-1] * i / offloaded)] for i in range(offloaded)]
-    return Placement(
-        (*[cpu()] * (layers + 1 - offloaded), *on_gpus), host_expert_layers, may_upload
-    )
+    devices = [cpu()] * (layers + 1 - offloaded)
+    for index in range(offloaded):
+        point = bounds[-1] * index / offloaded
+        devices.append(gpus[bisect_right(bounds, point)])
+    return Placement(tuple(devices), host_expert_layers=host_expert_layers, may_upload=may_upload)

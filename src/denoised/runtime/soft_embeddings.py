@@ -4,7 +4,7 @@ A sum over the likeliest tokens reads only their rows of the embedding table. Th
 the table transposed, which a quantised tensor cannot be, and so a 16-bit copy of it.
 """
 
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 
@@ -16,38 +16,41 @@ from denoised.runtime.store import TensorStore
 
 LIKELIEST = 32
 PIECE_TOKENS = 8192  # the copy is in pieces, which suits Vulkan's largest buffer
-_TOKENS_AT_ONCE = 1024  # so that making it fits the head's compute buffer
-# One part in 262,144 is subnormal in F16, to which a product rounds its input.
-_HEADROOM = 16384.0
+_TOKENS_AT_ONCE = 1024  # so that filling the copy fits the head's compute buffer
+# A product rounds its input to F16, in which a probability of 1 in 262,144 is subnormal. So
+# probabilities are scaled up by this first.
+_PROBABILITY_SCALE = 16384.0
 
 
 def of_likeliest(g: Graph, table: Tensor, tokens: Tensor, probabilities: Tensor) -> Tensor:
     """Takes [count, rows] of tokens, and scales their probabilities to sum to 1."""
-    (count, rows), width = shape(tokens)[:2], shape(table)[0]
+    count, rows = shape(tokens)[:2]
+    width = shape(table)[0]
     weights = g.gather(probabilities, tokens)
     embeddings = g.get_rows(table, g.reshape(tokens, count * rows))
     return g.mean_of_many(g.reshape(embeddings, width, count, rows), weights)
 
 
 class TransposedTable:
-    """The copy. It is described at once, so that it can be sized, and takes memory when filled."""
+    """The 16-bit copy of the table. It can be sized at once, and takes memory only when filled."""
 
     def __init__(self, table: Tensor, device: Device) -> None:
-        self.table, self._device = table, device
+        self.table = table
+        self.store = TensorStore()
+        self.is_filled = False
+        self.serial = 0  # graphs refer to it, and an address can be reused
+        self._device = device
         # To accumulate an F16 product in F32, CUDA would convert the table at every step.
         self._kind = BF16 if device.may_run_cuda_code else F16
-        self.store, self.is_filled = TensorStore(), False
-        self.serial = 0  # graphs refer to it, and an address can be reused
-        self._describe()
+        self._pieces = self._new_pieces()
 
     def fill(self, runner: GraphRunner) -> None:
         if self.is_filled:
             return
         try:
             self.store.allocate(weights=True)
-            for index, piece in enumerate(self._pieces):
-                for start in range(0, shape(piece)[0], _TOKENS_AT_ONCE):
-                    self._fill_part(runner, piece, start, index * PIECE_TOKENS + start)
+            for first_token, piece in self._pieces.items():
+                self._fill_piece(runner, piece, first_token)
         except Exception:
             self.release()
             raise
@@ -55,29 +58,35 @@ class TransposedTable:
 
     def release(self) -> None:
         self.store.free()
-        self.is_filled, self.serial = False, self.serial + 1
-        self._describe()
+        self.is_filled = False
+        self.serial += 1
+        self._pieces = self._new_pieces()
 
     def product(self, g: Graph, probabilities: Tensor) -> Tensor:
-        matmul = partial(g.project, in_f32=self._kind == F16)
-        scaled = g.scale(probabilities, _HEADROOM)
-        products = (
-            matmul(piece, g.contiguous(g.columns(scaled, i * PIECE_TOKENS, shape(piece)[0])))
-            for i, piece in enumerate(self._pieces)
-        )
-        return g.scale(reduce(g.add, products), 1 / _HEADROOM)
+        scaled = g.scale(probabilities, _PROBABILITY_SCALE)
+        products = []
+        for first_token, piece in self._pieces.items():
+            columns = g.contiguous(g.columns(scaled, first_token, shape(piece)[0]))
+            products.append(g.project(piece, columns, in_f32=self._kind == F16))
+        return g.scale(reduce(g.add, products), 1 / _PROBABILITY_SCALE)
 
-    def _describe(self) -> None:
+    def _new_pieces(self) -> dict[int, Tensor]:
+        """Describes the pieces, and returns each by its first token."""
         width, tokens = shape(self.table)[:2]
-        self._pieces = [
-            self.store.new(self._device, self._kind, (min(PIECE_TOKENS, tokens - start), width))
-            for start in range(0, tokens, PIECE_TOKENS)
-        ]
+        pieces = {}
+        for first_token in range(0, tokens, PIECE_TOKENS):
+            count = min(PIECE_TOKENS, tokens - first_token)
+            pieces[first_token] = self.store.new(self._device, self._kind, (count, width))
+        return pieces
 
-    def _fill_part(self, runner: GraphRunner, piece: Tensor, start: int, token: int) -> None:
-        g, count = runner.new_graph(), min(_TOKENS_AT_ONCE, shape(piece)[0] - start)
-        tokens = g.input(I32, count)
-        rows = g.transpose(g.get_rows(self.table, tokens))
-        g.run(g.copy_into(rows, g.columns(piece, start, count)))
-        runner.allocate()
-        runner.compute([(tokens, partial(np.arange, token, token + count, dtype=np.int32))])
+    def _fill_piece(self, runner: GraphRunner, piece: Tensor, first_token: int) -> None:
+        length = shape(piece)[0]
+        for start in range(0, length, _TOKENS_AT_ONCE):
+            count = min(_TOKENS_AT_ONCE, length - start)
+            g = runner.new_graph()
+            tokens = g.input(I32, count)
+            transposed = g.transpose(g.get_rows(self.table, tokens))
+            g.run(g.copy_into(transposed, g.columns(piece, start, count)))
+            runner.allocate()
+            ids = first_token + start + np.arange(count, dtype=np.int32)
+            runner.compute([(tokens, ids.view)])

@@ -17,70 +17,72 @@ _MOST_TENSORS = 4096
 
 @cache
 def placeholder(buffer_type: int) -> int:
-    """An empty buffer. It tells ggml's scheduler where a tensor will be, before it is there."""
+    """Returns an empty buffer, which tells ggml the device of a tensor that is not allocated."""
     buffer = ggml.backend_buft_alloc_buffer(buffer_type, 0)
     ggml.backend_buffer_set_usage(buffer, USAGE_WEIGHTS)
     return int(buffer)
 
 
-class _Shelf:
-    """The tensors of one buffer."""
+class _Buffer:
+    """One ggml buffer, and the tensors in it."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self.context = new_context(_MOST_TENSORS)
         self.tensors: list[Tensor] = []
         self.size = 0
-        self.buffer: int | None = None
+        self.handle: int | None = None
 
 
 class TensorStore:
     def __init__(self) -> None:
-        self._shelves: dict[tuple[str, int], _Shelf] = {}
+        self._buffers: dict[tuple[str, int], _Buffer] = {}
 
     def new(
         self, device: Device, kind: int, shape: tuple[int, ...], buffer_type: int | None = None
     ) -> Tensor:
         buffer_type = buffer_type or device.buffer_type
-        if (key := (device.name, buffer_type)) not in self._shelves:
-            self._shelves[key] = _Shelf(device)
-        shelf = self._shelves[key]
-        tensor = new_tensor(shelf.context, kind, shape)
-        shelf.size += ggml.backend_buft_get_alloc_size(buffer_type, tensor)
-        shelf.tensors.append(tensor)
+        key = (device.name, buffer_type)
+        if key not in self._buffers:
+            self._buffers[key] = _Buffer(device)
+        buffer = self._buffers[key]
+        tensor = new_tensor(buffer.context, kind, shape)
+        buffer.size += ggml.backend_buft_get_alloc_size(buffer_type, tensor)
+        buffer.tensors.append(tensor)
         header(tensor).buffer = placeholder(buffer_type)
         return tensor
 
     def sizes(self) -> Bytes:
         total = Bytes()
-        for shelf in self._shelves.values():
-            total[shelf.device.name] += shelf.size
+        for buffer in self._buffers.values():
+            total[buffer.device.name] += buffer.size
         return total
 
     def allocate(self, *, weights: bool = False) -> None:
-        for (_, buffer_type), shelf in self._shelves.items():
-            for tensor in shelf.tensors:
+        for (_, buffer_type), buffer in self._buffers.items():
+            for tensor in buffer.tensors:
                 header(tensor).buffer = None
-            shelf.buffer = ggml.backend_alloc_ctx_tensors_from_buft(shelf.context, buffer_type)
-            if not shelf.buffer:
+            buffer.handle = ggml.backend_alloc_ctx_tensors_from_buft(buffer.context, buffer_type)
+            if not buffer.handle:
                 self.free()
                 raise OutOfMemory(
-                    f"{shelf.device.name} refused {shelf.size // MIB} MiB ({take_error()})"
+                    f"{buffer.device.name} refused {buffer.size // MIB} MiB ({take_error()})"
                 )
             if weights:
-                ggml.backend_buffer_set_usage(shelf.buffer, USAGE_WEIGHTS)
+                ggml.backend_buffer_set_usage(buffer.handle, USAGE_WEIGHTS)
             else:  # this also takes the pages now, so that free memory shows them at once
-                ggml.backend_buffer_clear(shelf.buffer, 0)
+                ggml.backend_buffer_clear(buffer.handle, 0)
 
     def free(self) -> None:
-        for shelf in self._shelves.values():
-            ggml.backend_buffer_free(shelf.buffer)
-            ggml.free(shelf.context)
-        self._shelves = {}
+        for buffer in self._buffers.values():
+            ggml.backend_buffer_free(buffer.handle)
+            ggml.free(buffer.context)
+        self._buffers = {}
 
 
 def write(tensor: Tensor, values: NDArray[np.generic], first_row: int = 0) -> None:
-    values, offset = np.ascontiguousarray(values), first_row and first_row * header(tensor).nb[1]
+    values = np.ascontiguousarray(values)
+    offset = _row_offset(tensor, first_row)
     ggml.backend_tensor_set(tensor, values.ctypes.data, offset, values.nbytes)
 
 
@@ -89,9 +91,10 @@ def clear_rows(tensor: Tensor, first_row: int, count: int) -> None:
     ggml.backend_tensor_memset(tensor, 0, first_row * stride, count * stride)
 
 
-def copy_rows(backend: int, source: Tensor, rows: slice, target: Tensor, first_row: int) -> None:
+def copy_rows(backend: int, *, source: Tensor, rows: slice, target: Tensor, first_row: int) -> None:
     """Queues a copy between two matrices of one device, without a graph."""
-    g, count = GgmlGraph(2), rows.stop - rows.start
+    g = GgmlGraph(2)
+    count = rows.stop - rows.start
     views = g.rows(source, rows.start, count), g.rows(target, first_row, count)
     for view in views:
         if not header(view).buffer:
@@ -100,5 +103,9 @@ def copy_rows(backend: int, source: Tensor, rows: slice, target: Tensor, first_r
 
 
 def read_into(values: NDArray[np.generic], tensor: Tensor, first_row: int = 0) -> None:
-    offset = first_row and first_row * header(tensor).nb[1]
+    offset = _row_offset(tensor, first_row)
     ggml.backend_tensor_get(tensor, values.ctypes.data, offset, values.nbytes)
+
+
+def _row_offset(tensor: Tensor, row: int) -> int:
+    return int(row * header(tensor).nb[1]) if row else 0

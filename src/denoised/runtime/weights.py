@@ -18,6 +18,7 @@ from denoised.runtime.ggml import (
     I32,
     USAGE_WEIGHTS,
     Tensor,
+    four_axes,
     ggml,
     header,
     new_context,
@@ -32,15 +33,16 @@ from denoised.runtime.placement import Placement
 from denoised.runtime.store import TensorStore, placeholder, write
 
 _PROBE_ROWS = 32
+_NOT_FOR_WEIGHTS = "i8", "i16", "i32", "i64", "f64", "q8_1", "q8_K"
 
 
 @dataclass(frozen=True, kw_only=True)
 class HostLayout:
-    """How host matrices are kept: in the first of these that suits one, or else mapped."""
+    """How the host may keep a matrix. The first way that suits it wins, or else it is mapped."""
 
-    kernels: Kernels | None = None  # packed for ours
-    repack: bool = False  # repacked for ggml's
-    pin: bool = False  # for a GPU to upload
+    kernels: Kernels | None = None  # packed for our kernels
+    repack: bool = False  # repacked for ggml's kernels
+    pin: bool = False  # pinned, for a GPU to upload
     float_kernels: Kernels | None = None  # unquantised matrices stay mapped for these
 
 
@@ -50,8 +52,7 @@ class Weights:
         self.placement = placement
         self._kernels = layout.kernels
         self._float_kernels = layout.float_kernels
-        self._repacking_types = cpu().repacking_buffer_types() if layout.repack else []
-        self._pinned_type = placement.gpus[0].pinned_buffer_type if layout.pin else None
+        self._host_buffer_types = _host_buffer_types(placement, layout)
         self.packed: dict[PackedMatrix, StoredTensor] = {}
         self._store = TensorStore()
         self._copied: dict[Tensor, StoredTensor] = {}
@@ -65,7 +66,7 @@ class Weights:
         return name in self.file.tensors
 
     def table(self, name: str, *shape: int) -> Tensor:
-        """Returns an embedding table. It stays memory-mapped, as a step reads little of it."""
+        """Returns an embedding table, which stays memory-mapped, as a step reads little of it."""
         return self._map(name, self._stored(name, shape))
 
     def vector(self, name: str, layer: int, length: int) -> Tensor:
@@ -80,7 +81,7 @@ class Weights:
         """Places a matrix, or a stack of experts, in the first buffer that supports its matmul."""
         stored = self._stored(name, shape)
         kind = ggml.type_name(stored.kind).decode()
-        if kind in ("i8", "i16", "i32", "i64", "f64", "q8_1", "q8_K"):
+        if kind in _NOT_FOR_WEIGHTS:
             raise self._refusal(f"the tensor {name} has type {kind}, which is not one for weights")
         stacked = len(shape) == 3
         device = self.placement.of_experts(layer) if stacked else self.placement.layers[layer]
@@ -88,12 +89,14 @@ class Weights:
             return Matrix(self._copy(stored, device))
         if packable and self._kernels and self._kernels.has(stored.kind):
             tensor = self._store.new(cpu(), stored.kind, self._kernels.packed_shape(stored.shape))
-            self.packed[packed := PackedMatrix(tensor, shape[1], self._kernels)] = stored
+            packed = PackedMatrix(tensor, outputs=shape[1], kernels=self._kernels)
+            self.packed[packed] = stored
             return packed
         if self._float_kernels and self._float_kernels.multiplies_floats(stored.kind, shape[0]):
             return Matrix(self._map(name, stored))
-        self.has_ggml_products |= ggml.is_quantized(stored.kind)
-        for buffer_type in filter(None, [*self._repacking_types, self._pinned_type]):
+        if ggml.is_quantized(stored.kind):
+            self.has_ggml_products = True
+        for buffer_type in self._host_buffer_types:
             if _can_multiply(cpu(), buffer_type, stored):
                 return Matrix(self._copy(stored, cpu(), buffer_type))
         return Matrix(self._map(name, stored))
@@ -104,7 +107,8 @@ class Weights:
         if not device.is_gpu or header(matrix).buffer != placeholder(device.buffer_type):
             return table
         g = GgmlGraph(2)
-        return matrix if device.supports(g.get_rows(matrix, g.input(I32, 1))) else table
+        lookup = g.get_rows(matrix, g.input(I32, 1))
+        return matrix if device.supports(lookup) else table
 
     def sizes(self) -> Bytes:
         return self._store.sizes() + Bytes({HOST: self.mapped_bytes})
@@ -117,10 +121,10 @@ class Weights:
         self._mappings = {part.path: _Mapping(part) for part in self.file.parts}
         self._store.allocate(weights=True)
         for tensor, stored in self._copied.items():
-            with self._mappings[stored.path].passing(stored) as values:
+            with self._mappings[stored.path].borrowed(stored) as values:
                 write(tensor, values)
         for matrix, stored in self.packed.items():
-            with self._mappings[stored.path].passing(stored) as values:
+            with self._mappings[stored.path].borrowed(stored) as values:
                 matrix.kernels.pack(matrix, values.ctypes.data)
         for name, tensor in self._mapped.items():
             stored = self.file.tensors[name]
@@ -137,8 +141,9 @@ class Weights:
         stored = self.file.tensors.get(name)
         if stored is None:
             raise self._refusal(f"the tensor {name} is missing")
-        if stored.shape != (*shape, 1, 1, 1)[:4]:
-            found = [size for i, size in enumerate(stored.shape) if i < len(shape) or size > 1]
+        if stored.shape != four_axes(shape):
+            extra_axes = [size for size in stored.shape[len(shape) :] if size > 1]
+            found = [*stored.shape[: len(shape)], *extra_axes]
             raise self._refusal(f"the tensor {name} has shape {found}, not {list(shape)}")
         self.unread.discard(name)
         return stored
@@ -169,14 +174,23 @@ class _Mapping:
     def attach(self, stored: StoredTensor, tensor: Tensor) -> None:
         header(tensor).buffer = None
         ggml.backend_tensor_alloc(self.buffer, tensor, self._bytes.ctypes.data + stored.offset)
-        # Read it in now, or the first request would wait for the disk.
+        # Touch each page now, or the first request would wait for the disk.
         self._bytes[stored.offset : stored.offset + stored.size : mmap.PAGESIZE].max()
 
     @contextmanager
-    def passing(self, stored: StoredTensor) -> Iterator[NDArray[np.uint8]]:
+    def borrowed(self, stored: StoredTensor) -> Iterator[NDArray[np.uint8]]:
         """Yields a tensor's bytes to be copied, and then lets go of their pages."""
         yield self._bytes[stored.offset : stored.offset + stored.size]
         system.release_pages(self._pages, stored.offset, stored.size)
+
+
+def _host_buffer_types(placement: Placement, layout: HostLayout) -> list[int]:
+    """Returns ggml's buffer types that a host matrix may be copied into, the best first."""
+    types = cpu().repacking_buffer_types() if layout.repack else []
+    pinned = placement.gpus[0].pinned_buffer_type if layout.pin else None
+    if pinned:
+        types.append(pinned)
+    return types
 
 
 def _can_multiply(device: Device, buffer_type: int, stored: StoredTensor) -> bool:
@@ -188,7 +202,8 @@ def _can_multiply(device: Device, buffer_type: int, stored: StoredTensor) -> boo
         product = ggml.mul_mat(context, weight, rows)
     else:
         rows = new_tensor(context, F32, (stored.shape[0], 1, _PROBE_ROWS))
-        product = ggml.mul_mat_id(context, weight, rows, new_tensor(context, I32, (2, _PROBE_ROWS)))
+        chosen = new_tensor(context, I32, (2, _PROBE_ROWS))
+        product = ggml.mul_mat_id(context, weight, rows, chosen)
     supported = device.supports(product)
     ggml.free(context)
     return supported
