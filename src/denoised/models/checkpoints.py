@@ -26,14 +26,14 @@ def read_safetensors(path: Path) -> Iterator[tuple[str, NDArray[np.float32]]]:
     """Yields the tensors as F32, by name. A type that is not a float is a `KeyError`."""
     stored = sorted(safetensors.deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
     arrays = [
-        (name, np.frombuffer(each["data"], _TYPES[each["dtype"]]).reshape(each["shape"]))
-        for name, each in stored
+        (name, np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(tensor["shape"]))
+        for name, tensor in stored
     ]
     return ((name, _as_f32(values)) for name, values in arrays)
 
 
 def paired_up(weight: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:
-    """Permutes Q or K for RoPE: a checkpoint pairs a head's halves, and Llama's GGUF neighbours."""
+    """Permutes Q or K from a RoPE that pairs a head's halves to one that pairs neighbours."""
     within_head = np.arange(head_size).reshape(2, -1).T.ravel()
     order = np.arange(0, len(weight), head_size)[:, None] + within_head
     return np.take(weight, order.ravel(), axis=0)

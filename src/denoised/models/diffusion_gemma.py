@@ -20,11 +20,15 @@ from denoised.steps.segment import Attention
 
 class _GemmaAttention:
     def __init__(self, scope: Scope) -> None:
-        hyper, width, heads = scope.hyper, scope.hyper.width, scope.count("attention.head_count")
+        hyper = scope.hyper
+        width = hyper.width
+        heads = scope.count("attention.head_count")
         sliding = hyper.get("attention.sliding_window_pattern", layer=scope.layer)
         suffix = "_swa" if sliding else ""
-        self._layer, self._epsilon = scope.layer, hyper.epsilon
-        self._size = size = hyper.head_size(suffix, scope.layer)
+        size = hyper.head_size(suffix, scope.layer)
+        self._layer = scope.layer
+        self._epsilon = hyper.epsilon
+        self._head_size = size
         self.cache = LayerCache(
             heads=scope.count("attention.head_count_kv"),
             head_size=size,
@@ -46,9 +50,11 @@ class _GemmaAttention:
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         g = batch.graph
-        q = g.split_heads(self._q(g, x), self._size)
-        k = g.split_heads(self._k(g, x), self._size)
-        v = g.rms_norm(g.split_heads(self._v(g, x), self._size) if self._v else k, self._epsilon)
+        q = g.split_heads(self._q(g, x), self._head_size)
+        k = g.split_heads(self._k(g, x), self._head_size)
+        # A global layer has no matrix for values, and uses its keys from before their norm.
+        v = g.split_heads(self._v(g, x), self._head_size) if self._v else k
+        v = g.rms_norm(v, self._epsilon)
         q = g.rope(self._q_norm(g, q), batch.positions, self._rope)
         k = g.rope(self._k_norm(g, k), batch.positions, self._rope)
         return self._output(g, batch.attend(self._layer, q, k, v, scale=1.0))
@@ -66,7 +72,8 @@ class _Experts:
         )
         self._router_scale = scope.vector("ffn_gate_inp.scale", width)
         self._norm = Norm(scope, "pre_ffw_norm_2")
-        inner, count = scope.count("expert_feed_forward_length"), self._router.count
+        inner = scope.count("expert_feed_forward_length")
+        count = self._router.count
         self._gate_up = scope.matrix("ffn_gate_up_exps.weight", width, 2 * inner, count)
         self._down = scope.matrix("ffn_down_exps.weight", inner, width, count)
 
@@ -103,33 +110,30 @@ class _GemmaLayer:
         dense = self._after_dense(g, self._dense(g, self._before_dense(g, x)))
         routed = self._after_experts(g, self._experts(g, x))
         x = g.add(self._after_both(g, g.add(dense, routed)), x)
-        return batch.by_attention(x, lambda attention, own: g.mul(own, self._scalars[attention]))
+        return batch.by_attention(x, lambda attention, rows: g.mul(rows, self._scalars[attention]))
 
 
 class DiffusionGemma:
     def __init__(self, weights: Weights, step_rows: int) -> None:
         hyper = Hyperparameters(weights.file)
-        self.width, self.vocabulary_size = sizes = hyper.width, hyper.vocabulary_size
-        self._epsilon, self._cap = hyper.epsilon, hyper.get("final_logit_softcapping")
-        self._embeddings = weights.table("token_embd.weight", *sizes)
-        first, head = (
-            Scope(weights=weights, hyper=hyper, layer=0),
-            Scope(weights=weights, hyper=hyper, layer=OUTPUT),
-        )
+        self.width = hyper.width
+        self.vocabulary_size = hyper.vocabulary_size
+        self._epsilon = hyper.epsilon
+        self._cap = hyper.get("final_logit_softcapping")
+        host_table = weights.table("token_embd.weight", self.width, self.vocabulary_size)
+        first = Scope(weights=weights, hyper=hyper, layer=0)
+        head = Scope(weights=weights, hyper=hyper, layer=OUTPUT)
         self._conditioning_norm = Norm(first, "self_cond_pre_norm")
         self._conditioning = FeedForward(first, "gelu", "self_cond")
-        self._layers = [
-            _GemmaLayer(Scope(weights=weights, hyper=hyper, layer=i, prefix=f"blk.{i}."))
-            for i in range(hyper.layers)
-        ]
+        self._layers = [_GemmaLayer(head.of_block(layer)) for layer in range(hyper.layers)]
         self._norm = Norm(head, "output_norm")
-        self._output = head.matrix("token_embd.weight", *sizes)
-        table = weights.for_lookups(self._output.tensor, OUTPUT, self._embeddings)
-        self.conditioning_table: Tensor | None = table
+        self._output = head.matrix("token_embd.weight", self.width, self.vocabulary_size)
+        head_table = weights.for_lookups(self._output.tensor, OUTPUT, host_table)
+        self.conditioning_table: Tensor | None = head_table
+        # If the head's copy is on the first layer's GPU, looking tokens up there saves an upload.
         devices = weights.placement.layers
-        # The head's copy spares the host the lookups, and the upload of their results.
-        self._looks_up_on_host = table == self._embeddings or devices[0] != devices[OUTPUT]
-        self._embeddings = self._embeddings if self._looks_up_on_host else table
+        self._looks_up_on_host = head_table == host_table or devices[0] != devices[OUTPUT]
+        self._embeddings = host_table if self._looks_up_on_host else head_table
         caches = [layer.attention.cache for layer in self._layers]
         self.layout = CacheLayout(layers=caches, step_rows=step_rows, soft_width=self.width)
         for key in hyper.unknown_keys():
@@ -138,16 +142,17 @@ class DiffusionGemma:
     def hidden(self, batch: Batch) -> Tensor:
         g = batch.graph
 
-        def condition(own: Tensor, soft: Tensor) -> Tensor:
+        def condition(rows: Tensor, soft: Tensor) -> Tensor:
             normed = self._conditioning_norm(g, g.scale(soft, sqrt(self.width)))
-            return g.add(own, self._conditioning(g, normed))
+            return g.add(rows, self._conditioning(g, normed))
 
-        def norm(attention: Attention, own: Tensor) -> Tensor:
-            return g.rms_norm(own, self._epsilon) if attention is Attention.CANVAS else own
+        def norm(attention: Attention, rows: Tensor) -> Tensor:
+            return g.rms_norm(rows, self._epsilon) if attention is Attention.CANVAS else rows
 
         x = batch.embeddings(self._embeddings, on_host=self._looks_up_on_host)
         x = g.scale(x, sqrt(self.width))
-        x = batch.by_attention(batch.conditioned(x, condition), norm)
+        x = batch.conditioned(x, condition)
+        x = batch.by_attention(x, norm)
         for layer in self._layers:
             x = layer(batch, x)
         return x

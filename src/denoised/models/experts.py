@@ -10,7 +10,8 @@ from denoised.runtime.graph import Graph
 
 # Maps an input of [width, 1, rows] and its expert ids to [width, experts used, rows].
 RunExperts = Callable[[Tensor, Tensor], Tensor]
-# The last two differ only in rounding. One rounds as llama.cpp does, and one has fewer launches.
+# "renormalised" and "softmax of chosen" differ only in rounding. The first rounds as llama.cpp
+# does, and the second launches fewer kernels.
 Shares = Literal["softmax", "renormalised", "softmax of chosen"]
 
 _SIGMOID = 2  # among llama.cpp's gating functions
@@ -30,7 +31,8 @@ class Router:
             "ffn_gate_inp.weight", scope.hyper.width, self.count, packable=False
         )
         self._scales = scope.vector(scales, self.count) if scales else None
-        self._shares, self._logit_scale = shares, logit_scale
+        self._shares = shares
+        self._logit_scale = logit_scale
 
     def mix(self, g: Graph, routed_by: Tensor, x: Tensor, experts: RunExperts) -> Tensor:
         width, rows = shape(x)[:2]
@@ -45,16 +47,16 @@ class Router:
         elif self._shares == "renormalised":
             shares = g.div(shares, g.sum_rows(shares))
         if self._scales:
-            each = g.get_rows(
-                g.reshape(self._scales, 1, self.count), g.reshape(ranked, self.count * rows)
-            )
-            shares = g.mul(shares, g.columns(g.reshape(each, self.count, rows), 0, self.used))
+            table = g.reshape(self._scales, 1, self.count)
+            ranked_scales = g.get_rows(table, g.reshape(ranked, self.count * rows))
+            chosen_scales = g.columns(g.reshape(ranked_scales, self.count, rows), 0, self.used)
+            shares = g.mul(shares, chosen_scales)
         results = experts(g.reshape(x, width, 1, rows), chosen)
         return g.weighted_sum(results, g.reshape(shares, 1, self.used, rows))
 
 
 class SigmoidRouter(Router):
-    """DeepSeek-V3's: a bias shifts the choice but not the shares, and only some are eligible."""
+    """DeepSeek-V3's router: only some experts are eligible, and a bias shifts only the choice."""
 
     def __init__(self, scope: Scope, penalty: Callable[[Graph, Tensor], Tensor]) -> None:
         """`penalty` takes [experts, rows] of scores, and lowers those that are not eligible."""
@@ -65,40 +67,54 @@ class SigmoidRouter(Router):
             )
         self._bias = scope.vector("exp_probs_b.bias", self.count)
         self._renormalises = scope.hyper.get("expert_weights_norm", True)
-        self._scale, self._penalty = scope.hyper.get("expert_weights_scale"), penalty
+        self._scale = scope.hyper.get("expert_weights_scale")
+        self._penalty = penalty
 
     def mix(self, g: Graph, routed_by: Tensor, x: Tensor, experts: RunExperts) -> Tensor:
         width, rows = shape(x)[:2]
         scores = g.sigmoid(g.project(self._weight.tensor, routed_by, in_f32=True))
-        chosen = g.columns(g.ranked(self._penalty(g, g.add(scores, self._bias))), 0, self.used)
+        penalised = self._penalty(g, g.add(scores, self._bias))
+        chosen = _best(g, penalised, self.used)
         shares = g.reshape(g.gather(scores, chosen), self.used, rows)
-        shares = g.div(shares, g.sum_rows(shares)) if self._renormalises else shares
+        if self._renormalises:
+            shares = g.div(shares, g.sum_rows(shares))
+        shares = g.scale(shares, self._scale)
         results = experts(g.reshape(x, width, 1, rows), chosen)
-        return g.weighted_sum(results, g.reshape(g.scale(shares, self._scale), 1, self.used, rows))
+        return g.weighted_sum(results, g.reshape(shares, 1, self.used, rows))
 
 
 def best_groups(groups: int, used: int, g: Graph, scores: Tensor) -> Tensor:
     """Only the best groups of experts are eligible for a row. A group scores its two best."""
     count, rows = shape(scores)[:2]
     by_group = g.reshape(scores, count // groups, groups * rows)
-    two_best = g.reshape(g.gather(by_group, g.columns(g.ranked(by_group), 0, 2)), 2, groups, rows)
-    penalties = _unless_among_best(g, g.reshape(g.sum_rows(two_best), groups, rows), used)
-    return g.reshape(g.add(by_group, g.reshape(penalties, 1, groups * rows)), count, rows)
+    two_best = g.reshape(g.gather(by_group, _best(g, by_group, 2)), 2, groups, rows)
+    group_scores = g.reshape(g.sum_rows(two_best), groups, rows)
+    penalties = g.reshape(_unless_among_best(g, group_scores, used), 1, groups * rows)
+    return g.reshape(g.add(by_group, penalties), count, rows)
 
 
 def best_of_block(block: int, capacity: int, g: Graph, scores: Tensor) -> Tensor:
     """Only `capacity` experts are eligible in a block of rows. Each scores its best row."""
     count, rows = shape(scores)[:2]
-    penalties = _unless_among_best(g, g.largest_of_rows(scores, block), capacity)
-    by_block = g.reshape(scores, count, block, rows // block)
-    return g.reshape(g.add(by_block, g.reshape(penalties, count, 1, rows // block)), count, rows)
+    blocks = rows // block
+    block_scores = g.largest_of_rows(scores, block)
+    penalties = g.reshape(_unless_among_best(g, block_scores, capacity), count, 1, blocks)
+    by_block = g.reshape(scores, count, block, blocks)
+    return g.reshape(g.add(by_block, penalties), count, rows)
+
+
+def _best(g: Graph, scores: Tensor, count: int) -> Tensor:
+    """Returns the indices of each row's `count` best scores, the best first."""
+    return g.columns(g.ranked(scores), 0, count)
 
 
 def _unless_among_best(g: Graph, scores: Tensor, count: int) -> Tensor:
-    """0 for the `count` best scores of each row, and far less for the others."""
-    best = g.gather(scores, g.columns(g.ranked(scores), 0, count))
-    least = g.contiguous(g.columns(g.reshape(best, count, shape(scores)[1]), count - 1, 1))
-    return g.scale(g.step(g.scale(g.sub(scores, least), -1.0)), _NOT_ELIGIBLE)
+    """Returns 0 for the `count` best scores of each row, and far less for the others."""
+    rows = shape(scores)[1]
+    best = g.reshape(g.gather(scores, _best(g, scores, count)), count, rows)
+    threshold = g.contiguous(g.columns(best, count - 1, 1))
+    is_below = g.step(g.scale(g.sub(scores, threshold), -1.0))
+    return g.scale(is_below, _NOT_ELIGIBLE)
 
 
 class GatedExperts:
@@ -107,14 +123,16 @@ class GatedExperts:
     def __init__(self, scope: Scope, router: Router) -> None:
         self._router = router
         usual = scope.hyper.get("feed_forward_length", 0, scope.layer) // router.used
-        width, inner = scope.hyper.width, scope.count("expert_feed_forward_length", usual)
+        width = scope.hyper.width
+        inner = scope.count("expert_feed_forward_length", usual)
         self._gate = scope.matrix("ffn_gate_exps.weight", width, inner, router.count)
         self._up = scope.matrix("ffn_up_exps.weight", width, inner, router.count)
         self._down = scope.matrix("ffn_down_exps.weight", inner, width, router.count)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         def experts(rows: Tensor, chosen: Tensor) -> Tensor:
-            gate, up = (each(g, rows, chosen) for each in (self._gate, self._up))
+            gate = self._gate(g, rows, chosen)
+            up = self._up(g, rows, chosen)
             return self._down(g, g.swiglu(gate, up), chosen)
 
         return self._router.mix(g, x, x, experts)

@@ -29,7 +29,8 @@ class Hyperparameters:
 
     def get(self, key: str, default: Any = None, layer: int = 0) -> Any:
         """Returns a key's value for a layer. A key holds one value, or one for each layer."""
-        file, name = self._file, self._prefix + key
+        file = self._file
+        name = self._prefix + key
         self._read.add(name)
         value = file.required(name) if default is None else file.metadata.get(name, default)
         if not isinstance(value, list):
@@ -57,8 +58,10 @@ class Hyperparameters:
     def head_size(self, suffix: str = "", layer: int = 0, *, partial_rope: bool = False) -> int:
         usual = self.width // self.count("attention.head_count", layer=layer)
         size = self.count(f"attention.key_length{suffix}", usual)
-        turning = [] if partial_rope else [f"rope.dimension_count{suffix}"]
-        for key in (f"attention.value_length{suffix}", *turning):
+        must_equal_size = [f"attention.value_length{suffix}"]
+        if not partial_rope:
+            must_equal_size.append(f"rope.dimension_count{suffix}")
+        for key in must_equal_size:
             if self.get(key, size) != size:
                 raise UnsupportedByGraph(f"{self._file.path}: {key} is not the head size, {size}")
         return size
@@ -69,7 +72,8 @@ class Hyperparameters:
             raise UnsupportedByGraph(
                 f"{self._file.path} has rope scaling of the unsupported kind {kind!r}"
             )
-        factor = self.get("rope.scaling.factor", self.get("rope.scale_linear", 0.0)) or 1.0
+        legacy_factor = self.get("rope.scale_linear", 0.0)
+        factor = self.get("rope.scaling.factor", legacy_factor) or 1.0
         original = self.get("rope.scaling.original_context_length", self.get("context_length"))
         return Rope(
             mode=mode,

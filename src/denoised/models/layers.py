@@ -1,8 +1,7 @@
 """Layers that families share. Each takes its weights in `__init__`; a call adds to the graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from denoised.errors import UnsupportedByGraph
@@ -24,6 +23,10 @@ class Scope:
     hyper: Hyperparameters
     layer: int
     prefix: str = ""
+
+    def of_block(self, layer: int) -> "Scope":
+        """Returns the scope of the tensors whose names start with this layer's number."""
+        return replace(self, layer=layer, prefix=f"blk.{layer}.")
 
     def has(self, name: str) -> bool:
         return self.weights.has(self.prefix + name)
@@ -55,16 +58,19 @@ class Linear:
         biased = may_have_bias and scope.has(f"{name}.bias")
         self._bias = scope.vector(f"{name}.bias", outputs) if biased else None
         self._adapter: tuple[Matrix, Matrix] | None = None
-        if found := scope.weights.file.tensors.get(f"{scope.prefix}{name}.weight.lora_a"):
-            rank = found.shape[1]
+        lora = scope.weights.file.tensors.get(f"{scope.prefix}{name}.weight.lora_a")
+        if lora:
+            rank = lora.shape[1]
             down = scope.matrix(f"{name}.weight.lora_a", inputs, rank)
-            self._adapter = down, scope.matrix(f"{name}.weight.lora_b", rank, outputs)
+            up = scope.matrix(f"{name}.weight.lora_b", rank, outputs)
+            self._adapter = down, up
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         product = self._weight(g, x)
         if self._adapter and g.adapter_gate:
             down, up = self._adapter
-            product = g.add(product, up(g, g.mul(down(g, x), g.adapter_gate)))
+            gated = g.mul(down(g, x), g.adapter_gate)
+            product = g.add(product, up(g, gated))
         return g.add(product, self._bias) if self._bias else product
 
 
@@ -78,7 +84,8 @@ class FeedForward:
         suffix: str = "",
         inner: int = 0,
     ) -> None:
-        width, inner = scope.hyper.width, inner or scope.count("feed_forward_length")
+        width = scope.hyper.width
+        inner = inner or scope.count("feed_forward_length")
         self._gate = Linear(scope, f"{name}_gate{suffix}", width, inner)
         self._up = Linear(scope, f"{name}_up{suffix}", width, inner)
         self._down = Linear(scope, f"{name}_down{suffix}", inner, width)
@@ -100,36 +107,52 @@ class SelfAttention:
         query_scale: Callable[[Segment], Floats] | None = None,
     ) -> None:
         """`fused` has Q, K and V in one matrix. `query_scale` gives a factor for each row."""
-        width, heads = scope.hyper.width, scope.count("attention.head_count")
+        path = scope.weights.file.path
+        width = scope.hyper.width
+        heads = scope.count("attention.head_count")
         if scope.has("attn_qkv.weight") and not fused:
-            raise UnsupportedByGraph(f"{scope.weights.file.path} has its attn_qkv in one tensor")
-        self._layer, self._rope, self._query_scale = scope.layer, rope, query_scale
+            raise UnsupportedByGraph(f"{path} has its attn_qkv in one tensor")
         size = scope.hyper.head_size(layer=scope.layer, partial_rope=rope.dimensions > 0)
         if rope.dimensions > size or rope.dimensions % 2:
-            path = scope.weights.file.path
             raise UnsupportedByGraph(f"{path}: rope.dimension_count does not suit heads of {size}")
-        self._size = size
+        self._layer = scope.layer
+        self._rope = rope
+        self._query_scale = query_scale
+        self._head_size = size
+        self._fused = fused
         self.cache = LayerCache(heads=scope.count("attention.head_count_kv", heads), head_size=size)
-        self._widths = widths = {"q": size * heads, "k": self.cache.width, "v": self.cache.width}
+        self._widths = {"q": size * heads, "k": self.cache.width, "v": self.cache.width}
+        matrices = {"qkv": sum(self._widths.values())} if fused else self._widths
         self._projections = [
             Linear(scope, f"attn_{name}", width, outputs, may_have_bias=True)
-            for name, outputs in ({"qkv": sum(widths.values())} if fused else widths).items()
+            for name, outputs in matrices.items()
         ]
         self._output = Linear(scope, "attn_output", size * heads, width)
-        self._norms = [Norm(scope, f"attn_{name}_norm", size) for name in "qk" if norm_heads]
+        self._q_norm = Norm(scope, "attn_q_norm", size) if norm_heads else None
+        self._k_norm = Norm(scope, "attn_k_norm", size) if norm_heads else None
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         g = batch.graph
-        parts = [each(g, x) for each in self._projections]
-        if len(parts) == 1:
-            places = zip(
-                accumulate([0, *self._widths.values()]), self._widths.values(), strict=False
-            )
-            parts = [g.contiguous(g.columns(parts[0], *place)) for place in places]
-        q, k, v = (g.split_heads(each, self._size) for each in parts)
-        if self._norms:
-            q, k = self._norms[0](g, q), self._norms[1](g, k)
-        q, k = (g.rope(each, batch.positions, self._rope) for each in (q, k))
+        q, k, v = (g.split_heads(part, self._head_size) for part in self._project(g, x))
+        if self._q_norm and self._k_norm:
+            q = self._q_norm(g, q)
+            k = self._k_norm(g, k)
+        q = g.rope(q, batch.positions, self._rope)
+        k = g.rope(k, batch.positions, self._rope)
         if self._query_scale:
             q = g.mul(q, g.reshape(batch.factors(self._query_scale), 1, 1, batch.size))
-        return self._output(g, batch.attend(self._layer, q, k, v, self._size**-0.5))
+        attended = batch.attend(self._layer, q, k, v, scale=self._head_size**-0.5)
+        return self._output(g, attended)
+
+    def _project(self, g: Graph, x: Tensor) -> list[Tensor]:
+        """Returns the queries, the keys and the values."""
+        products = [projection(g, x) for projection in self._projections]
+        if not self._fused:
+            return products
+        (qkv,) = products
+        parts = []
+        start = 0
+        for width in self._widths.values():
+            parts.append(g.contiguous(g.columns(qkv, start, width)))
+            start += width
+        return parts

@@ -31,9 +31,12 @@ class Layer:
 
     def __call__(self, batch: Batch, x: Tensor, *, last: bool) -> Tensor:
         g = batch.graph
-        x = g.add(self.attention(batch, self._attention_norm(g, x)), x)
-        x = batch.narrow(x) if last and not self._mixes_rows else x
-        return g.add(self._feed_forward(g, self._feed_forward_norm(g, x)), x)
+        attended = self.attention(batch, self._attention_norm(g, x))
+        x = g.add(attended, x)
+        if last and not self._mixes_rows:
+            x = batch.narrow(x)
+        fed_forward = self._feed_forward(g, self._feed_forward_norm(g, x))
+        return g.add(fed_forward, x)
 
 
 class Transformer:
@@ -43,21 +46,19 @@ class Transformer:
         self, weights: Weights, step_rows: int, make_layer: Callable[[Scope], Layer]
     ) -> None:
         hyper = Hyperparameters(weights.file)
-        self.width, self.vocabulary_size = sizes = hyper.width, hyper.vocabulary_size
-        self._embeddings = weights.table("token_embd.weight", *sizes)
-        scopes = (
-            Scope(weights=weights, hyper=hyper, layer=i, prefix=f"blk.{i}.")
-            for i in range(hyper.layers)
-        )
-        self._layers = [make_layer(scope) for scope in scopes]
+        self.width = hyper.width
+        self.vocabulary_size = hyper.vocabulary_size
+        self._embeddings = weights.table("token_embd.weight", self.width, self.vocabulary_size)
+        head = Scope(weights=weights, hyper=hyper, layer=OUTPUT)
+        self._layers = [make_layer(head.of_block(layer)) for layer in range(hyper.layers)]
         caches = [layer.attention.cache for layer in self._layers]
         has_adapter = any(name.endswith(".lora_a") for name in weights.file.tensors)
         self.layout = CacheLayout(layers=caches, step_rows=step_rows, has_adapter=has_adapter)
-        head = Scope(weights=weights, hyper=hyper, layer=OUTPUT)
         self._norm = Norm(head, "output_norm")
-        tied = not head.has("output.weight")
-        self._output = head.matrix("token_embd.weight" if tied else "output.weight", *sizes)
-        if unknown := hyper.unknown_keys():
+        output_name = "output.weight" if head.has("output.weight") else "token_embd.weight"
+        self._output = head.matrix(output_name, self.width, self.vocabulary_size)
+        unknown = hyper.unknown_keys()
+        if unknown:
             path = weights.file.path
             raise UnsupportedByGraph(f"{path} has the key {unknown[0]}, which we do not know")
 
