@@ -1,43 +1,38 @@
-"""From a reply's tokens to its thinking, its answer and its tool calls, as they arrive."""
+"""From a reply's tokens to its thinking, its answer and its tool calls, as they arrive.
+
+`TokenText` decodes the tokens. This module follows the markers in that text, hands each call to
+`CallReader`, and gives everything else to `ParserOutput` as a thought or as the answer.
+"""
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
-from denoised.chat.calls import ToolCall, read_json_call
-from denoised.chat.pieces import Piece, Text, Thought, add_piece
-from denoised.chat.scanner import Scanner, scan
-from denoised.chat.syntax import THINK_TAGS, CallForm, Channel, Syntax
-from denoised.chat.tagged import Signature, read_tagged_call
-from denoised.chat.token_text import TokenText, Unit
+from denoised.chat.call_reader import CallReader
+from denoised.chat.output import CallMode, ParserOutput, ThoughtMode
+from denoised.chat.pieces import Piece
+from denoised.chat.scanner import Unread
+from denoised.chat.signs import Signs, is_sign
+from denoised.chat.syntax import Channel, Syntax
+from denoised.chat.tagged import Signature
+from denoised.chat.token_text import TokenText, Unit, stops_with_markers
 from denoised.chat.tokenizer import Tokenizer
 from denoised.steps.arrays import Ints
 
-# Inside the parser a marker's token is one of these characters, which decoded text cannot hold.
-_FIRST_SIGN = 0xDC00
-_PROMPT_TAIL = 16  # enough to see whether the template has opened a thought
+_PROMPT_TAIL = 16  # enough tokens to see whether the template has opened a thought
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParseOptions:
     stops: Collection[str] = ()
-    calls: Literal["none", "one", "many", "bare"] = "none"  # a bare call is the whole answer
-    thoughts: Literal["apart", "inline", "both", "hidden"] = "apart"
+    calls: CallMode = "none"
+    thoughts: ThoughtMode = "apart"
     verbatim: bool = False  # once the answer has begun, nothing in it is a marker
-    in_thought: bool = False  # the prompt ends in the middle of one
+    in_thought: bool = False  # the prompt ends in the middle of a thought
     tools: Mapping[str, Signature] = field(default_factory=dict)  # by name
     min_tokens: int = 0  # no stop counts in these first tokens
     stop_tokens: Collection[int] = ()
     includes_stop: bool = False  # the answer ends with the stop that ended it
-
-
-@dataclass(frozen=True)
-class _Unmarked:
-    """What is known of a call that came without its opening marker."""
-
-    line_break: str  # before it, which is text again if it turns out to be no call
-    starts_line: bool
 
 
 class ReplyParser:
@@ -49,120 +44,157 @@ class ReplyParser:
         prompt: Sequence[int] | Ints = (),
     ) -> None:
         """Without a syntax the reply is raw: its markers are text."""
+        if syntax:
+            self._silent = tokenizer.silent
+            marker_stops = stops_with_markers(parsing.stops, tokenizer, syntax.markers)
+        else:
+            syntax = Syntax()
+            self._silent = frozenset()
+            marker_stops = []
         self._vocabulary = tokenizer.vocabulary
         self._parsing = parsing
-        self._silent = tokenizer.silent if syntax else frozenset()
-        marker_stops = _with_markers(parsing.stops, tokenizer, syntax) if syntax else []
+        self._signs = Signs(syntax.markers, tokenizer.markers.tokens)
         self._text = TokenText(tokenizer, self._silent, marker_stops)
-        self._stops = Scanner(parsing.stops)
-        syntax, tokens = syntax or Syntax(), tokenizer.markers.tokens
-        own = [marker for marker in syntax.markers if marker in tokens]
-        self._signs = {marker: chr(_FIRST_SIGN + index) for index, marker in enumerate(own)}
-        self._sign_of_token = {tokens[marker]: sign for marker, sign in self._signs.items()}
-        self._without_signs = dict.fromkeys(map(ord, self._signs.values()))
+        self._unread = Unread()
+        self._output = ParserOutput(
+            self._signs,
+            stops=parsing.stops,
+            includes_stop=parsing.includes_stop,
+            calls=parsing.calls,
+            thoughts=parsing.thoughts,
+        )
+        self._output.may_stop = parsing.min_tokens <= 0
+        self._calls: CallReader | None = None
+        if syntax.calls and parsing.calls in ("one", "many"):
+            self._calls = CallReader(syntax.calls, self._signs, parsing.tools)
         # A grammar allows only the first kind of thought.
-        thoughts = syntax.thoughts[:1] if parsing.verbatim else syntax.thoughts
-        self._channels = {self._sign(channel.open): channel for channel in thoughts}
-        self._form = syntax.calls if parsing.calls in ("one", "many") else None
-        self._unread = ""
-        self._skip = ""  # dropped if it comes next
-        self._thought: list[str] = []  # the text of the one that is open
-        self._call: str | None = None  # the text of the call that is open
-        self._unmarked: _Unmarked | None = None
-        self._bare_call = ""
-        self._answering = False
-        self._pieces: list[Piece] = []
-        self.thinking: Channel | None = None
-        self.tokens = 0  # read so far; none is read once it has stopped
+        channels = syntax.thoughts[:1] if parsing.verbatim else syntax.thoughts
+        self._channels = {self._signs.of(channel.open): channel for channel in channels}
+        self._thought: list[str] = []  # the text of the open thought
+
+        self.thinking: Channel | None = None  # the channel of the open thought
+        self.has_thought = False  # a thought has been closed, here or at the prompt's end
+        self.tokens = 0  # read so far; none is read after a stop
         self.thought_tokens = 0
-        self.last_was_text = False  # the last token's own text is in the reply's
-        self.calls = 0
-        self.malformed_calls = 0
-        self.has_thought = False  # and closed the thought, here or at the prompt's end
-        self.stopped = False
-        self.stop: str | None = None  # the stop text that was found
-        self._resume(tokenizer, map(int, prompt[-_PROMPT_TAIL:]))
-        if parsing.in_thought and thoughts and not self.thinking:
-            self.thinking = thoughts[0]
+        self.last_was_text = False  # the last token's own text is a part of the reply's text
+
+        self._read_prompt(tokenizer, map(int, prompt[-_PROMPT_TAIL:]))
+        if parsing.in_thought and channels and not self.thinking:
+            self.thinking = channels[0]
+
+    @property
+    def stopped(self) -> bool:
+        return self._output.stopped
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that was found."""
+        return self._output.stop
+
+    @property
+    def calls(self) -> int:
+        return self._output.calls
+
+    @property
+    def malformed_calls(self) -> int:
+        return self._output.malformed_calls
 
     @property
     def in_answer(self) -> bool:
-        return not self.thinking and self._call is None and self._parsing.calls != "bare"
+        return not self.thinking and not self._in_call and self._parsing.calls != "bare"
 
     @property
     def in_thought(self) -> bool:
-        """Past the marker that opens it, and past its label."""
-        return self.thinking is not None and not self._skip
+        """Whether the parser is past a thought's opening marker and its label."""
+        return self.thinking is not None and not self._unread.padding
+
+    @property
+    def _in_call(self) -> bool:
+        return self._calls is not None and self._calls.is_open
 
     def fork(self) -> "ReplyParser":
-        """A parser in the same state, to read what may not last."""
+        """Returns a parser in the same state, to read tokens that may still change."""
         other = copy.copy(self)
         other._text = self._text.copy()
-        other._stops = self._stops.copy()
+        other._unread = copy.copy(self._unread)
+        other._output = self._output.copy()
+        other._calls = copy.copy(self._calls)
         other._thought = self._thought.copy()
-        other._pieces = []
         return other
 
     def feed(self, tokens: Sequence[int]) -> list[Piece]:
         for token in tokens:
-            if self.stopped:
+            if self._output.stopped:
                 break
-            was_thinking, was_answer = self.thinking, self.in_answer
+            was_thinking = self.thinking
+            was_answer = self.in_answer
             is_padding = self._is_padding(token)
             self._read_token(token)
             self.tokens += 1
+            self._output.may_stop = self.tokens >= self._parsing.min_tokens
             is_thought = bool(was_thinking or self.thinking)
-            self.thought_tokens += is_thought
-            is_answer = was_answer and self.in_answer and token not in self._silent
-            is_inline = self._parsing.thoughts == "inline" and (is_thought or is_padding)
-            self.last_was_text = is_inline or (is_answer and not is_padding)
-        return self._take()
+            if is_thought:
+                self.thought_tokens += 1
+            if is_thought or is_padding:
+                self.last_was_text = self._parsing.thoughts == "inline"
+            else:
+                self.last_was_text = was_answer and self.in_answer and token not in self._silent
+        return self._output.take()
 
     def finish(self, *, cut_off: bool = False) -> list[Piece]:
-        """Gives up what was held back in case more came. A call that was cut off is dropped."""
+        """Returns what was held back in case more came. A call that was cut off is dropped."""
         self._read_rest(cut_off=cut_off)
-        has_answer = self._answering or self.calls or self.stopped
+        has_answer = self._output.is_answering or self.calls or self.stopped
         if self.thinking and not cut_off and not has_answer:
             self._answer_with_thought(self.thinking)
-        if (
-            self._bare_call
-            and not cut_off
-            and not self._add_call(read_json_call(self._bare_call, '"'))
-        ):
-            self._add(Text, self._bare_call)
-        if not self.stopped:
-            self._add(Text, self._stops.flush())
-        return self._take()
+        self._output.finish(cut_off=cut_off)
+        return self._output.take()
+
+    def _read_prompt(self, tokenizer: Tokenizer, tail: Iterable[int]) -> None:
+        """Starts where the prompt ends, as its template may have opened or closed a thought."""
+        reader = TokenText(tokenizer, self._silent)
+        text = ""
+        for token in tail:
+            units, _ = reader.feed(token)
+            text += "".join(map(self._signed, units))
+        for opening, channel in self._channels.items():
+            if text.rstrip().endswith(self._signs.of(channel.close)):
+                self.has_thought = True
+            _, found, after = text.rpartition(opening)
+            if found and channel.label.startswith(after):
+                self._open_thought(channel)
+                self._unread.padding = channel.label.removeprefix(after)
 
     def _is_padding(self, token: int) -> bool:
-        return bool(self._skip) and self._skip.startswith(self._vocabulary.spelling(token))
+        padding = self._unread.padding
+        return bool(padding) and padding.startswith(self._vocabulary.spelling(token))
 
     def _read_token(self, token: int) -> None:
-        may_stop = self.tokens >= self._parsing.min_tokens
+        may_stop = self._output.may_stop
         if may_stop and token in self._parsing.stop_tokens:
-            self._stop_at(None, "" if token in self._silent else self._vocabulary.spelling(token))
+            spelling = "" if token in self._silent else self._vocabulary.spelling(token)
+            self._read_rest(cut_off=False)
+            self._output.stop_at(None, spelling)
             return
         units, stop = self._text.feed(token, may_stop=may_stop)
         self._read_units(units)
         if stop:
-            self._stop_at(stop, stop)
-
-    def _stop_at(self, stop: str | None, spelling: str) -> None:
-        self._read_rest(cut_off=False)
-        if not self.stopped:
-            self._add(Text, self._stops.flush() + (spelling if self._parsing.includes_stop else ""))
-            self.stopped, self.stop = True, stop
+            self._read_rest(cut_off=False)
+            self._output.stop_at(stop, spelling=stop)
 
     def _read_rest(self, *, cut_off: bool) -> None:
+        """Reads the text that was held back, as no more will follow it."""
         self._read_units(self._text.flush())
-        while self._form and self._call is not None:
-            if cut_off and (not self._unmarked or self._unmarked.starts_line):
-                break
-            self._call, self._unread = self._call + self._unread, ""
-            self._end_call(self._form, "")
+        calls = self._calls
+        while calls and calls.is_open:
+            if cut_off and not calls.may_be_prose:
+                self._unread.take()
+                return
+            calls.end_with_reply(self._unread, self._output)
             self._read()
-        rest, self._unread = self._unread if self._call is None else "", ""
-        if not self._skip.startswith(rest) and not (cut_off and self._may_open_call(rest)):
+        rest = self._unread.take()
+        is_cut_marker = cut_off and calls and calls.may_open(rest)
+        if not is_cut_marker and not self._unread.padding.startswith(rest):
             self._emit(rest)
 
     def _answer_with_thought(self, channel: Channel) -> None:
@@ -174,195 +206,82 @@ class ReplyParser:
         self._read_units([text])
         self._read_rest(cut_off=False)
 
-    def _may_open_call(self, text: str) -> bool:
-        return bool(self._form and self._form.open.startswith(text.lstrip("\n")) and text.strip())
-
-    def _sign(self, marker: str) -> str:
-        """A marker that has a token counts only as that token."""
-        return self._signs.get(marker, marker)
-
     def _signed(self, unit: Unit) -> str:
         if isinstance(unit, str):
             return unit
-        if unit in self._sign_of_token:
-            return self._sign_of_token[unit]
-        # In an argument, any other special token is part of the value.
-        return "" if self._call is None else self._vocabulary.spelling(unit)
-
-    def _resume(self, tokenizer: Tokenizer, tail: Iterable[int]) -> None:
-        """A template may have opened the thought itself."""
-        reader = TokenText(tokenizer, self._silent)
-        text = "".join(self._signed(unit) for token in tail for unit in reader.feed(token)[0])
-        for sign, channel in self._channels.items():
-            self.has_thought |= text.rstrip().endswith(self._sign(channel.close))
-            _, found, after = text.rpartition(sign)
-            if found and channel.label.startswith(after):
-                self._open_thought(channel)
-                self._skip = channel.label[len(after) :]
+        if sign := self._signs.of_token.get(unit):
+            return sign
+        # In an argument, any other special token is a part of the value.
+        return self._vocabulary.spelling(unit) if self._in_call else ""
 
     def _read_units(self, units: Iterable[Unit]) -> None:
         for unit in units:
-            self._unread += self._signed(unit)
+            self._unread.text += self._signed(unit)
             self._read()
 
     def _read(self) -> None:
-        while not self.stopped and self._advance():
+        while not self._output.stopped and self._advance():
             pass
 
     def _advance(self) -> bool:
         """Reads up to the next marker. Returns whether there may be more to read."""
-        if self._skip and not self._drop_padding():
+        unread = self._unread
+        calls = self._calls
+        if unread.padding and not unread.drop_padding():
             return False
-        if self._form and self._call is not None:
-            return self._advance_in_call(self._form, self._call)
-        wanted = self._wanted()
-        # The line break before a marker belongs to it.
-        broken = [f"\n{each}" for each in wanted if each not in self._channels]
-        plain, found, self._unread = scan(self._unread, wanted + broken)
+        if calls and calls.is_open:
+            return calls.advance(unread, self._output)
+        plain, found = unread.read_to(self._markers_ahead())
         self._emit(plain)
-        if found is None or self.stopped:
+        if found is None or self._output.stopped:
             return False
-        marker = found.lstrip("\n")
         if self.thinking:
             self._close_thought(self.thinking)
         elif found in self._channels:
             self._open_thought(self._channels[found])
-        if self._form and marker == self._sign(self._form.open):
-            self._call, self._skip = "", ""
-        elif self._form and marker == self._form.before_name:
-            return self._open_unmarked(self._form, found)
+        marker = found.lstrip("\n")
+        if calls and marker == calls.opening:
+            calls.open()
+            unread.padding = ""
+        elif calls and marker == calls.before_name:
+            return calls.open_unmarked(found, unread, self._output)
         return True
 
-    def _wanted(self) -> list[str]:
-        if self._parsing.verbatim and self._answering:
+    def _markers_ahead(self) -> list[str]:
+        """Returns the markers that would mean something if they came next."""
+        is_answering = self._output.is_answering
+        if self._parsing.verbatim and is_answering:
             return []
+        openings = []
+        others = []
         if self.thinking:
-            wanted = [self._sign(self.thinking.close)]
-        else:  # spelled out in plain tokens, a tag opens a thought only at the very start
-            wanted = [sign for sign in self._channels if len(sign) == 1 or not self._answering]
-        if not self._form:
-            return wanted
-        call_open = self._sign(self._form.open)
-        if len(call_open) == 1 or not self.thinking:
-            wanted.append(call_open)
-        if self._form.before_name and not self.thinking and not self._parsing.verbatim:
-            wanted.append(self._form.before_name)
-        return wanted
-
-    def _drop_padding(self) -> bool:
-        """Returns False while what has come may be only its start."""
-        if len(self._unread) < len(self._skip) and self._skip.startswith(self._unread):
-            return False
-        if self._skip.isspace() and not self._unread.startswith(self._skip):
-            self._skip = "\n"  # a model may write one line break where its template has two
-        self._unread, self._skip = self._unread.removeprefix(self._skip), ""
-        return True
-
-    def _open_unmarked(self, form: CallForm, found: str) -> bool:
-        """What starts like a call may be one if a tool's name follows."""
-        headings = [name + end for name in self._parsing.tools for end in form.after_name]
-        if any(map(self._unread.startswith, headings)):
-            line_break = found.removesuffix(form.before_name)
-            self._unmarked = _Unmarked(line_break, bool(line_break) or not self._answering)
-            self._call = form.before_name
-        elif any(heading.startswith(self._unread) for heading in headings):
-            self._unread = found + self._unread
-            return False
+            others.append(self._signs.of(self.thinking.close))
         else:
-            self._emit(found)
-        return True
-
-    def _advance_in_call(self, form: CallForm, so_far: str) -> bool:
-        plain, found, self._unread = scan(self._unread, self._call_ends(form))
-        self._call = so_far + plain
-        if found and form.inside_string(self._call, self._sign(form.quote)):
-            self._call += found
-        elif found:
-            self._end_call(form, found)
-        return found is not None
-
-    def _call_ends(self, form: CallForm) -> list[str]:
-        """A call whose closing marker is missing ends where the next one opens."""
-        return [self._sign(form.close), self._sign(form.open)]
-
-    def _end_call(self, form: CallForm, end: str) -> None:
-        text, self._call = self._call or "", None
-        unmarked, self._unmarked = self._unmarked, None
-        if not (call := self._read_call(form, text)):
-            # If a string was never closed, the markers that it seemed to hold were real.
-            first, found, rest = scan(text, self._call_ends(form))
-            if found:
-                text, end, self._unread = first, found, rest + end + self._unread
-                call = self._read_call(form, text)
-        # With neither marker, a call in the middle of a line may only be talk of one.
-        is_closed = end == self._sign(form.close)
-        if unmarked and not (call and (is_closed or unmarked.starts_line)):
-            self._emit(unmarked.line_break + text)
-        elif self._add_call(call):
-            self._skip = "\n"
-        else:
-            self._emit(text)
-        if end == self._sign(form.open):
-            self._unread = end + self._unread
-
-    def _read_call(self, form: CallForm, text: str) -> ToolCall | None:
-        spelled = {
-            ord(sign): marker for marker, sign in self._signs.items() if marker != form.quote
-        }
-        text = text.translate(spelled)
-        tagged = read_tagged_call(text, self._parsing.tools) if form.tagged else None
-        return tagged or form.read(text, self._sign(form.quote))
-
-    def _add_call(self, call: ToolCall | None) -> bool:
-        if call:
-            self._add(Text, self._stops.flush())
-            self._pieces.append(call)
-            self.calls += 1
-            self.stopped = self._parsing.calls == "one"
-        else:
-            self.malformed_calls += 1
-        return call is not None
+            # A tag that is spelled out in plain tokens opens a thought only at the very start.
+            openings = [marker for marker in self._channels if not is_answering or is_sign(marker)]
+        if calls := self._calls:
+            if not self.thinking or is_sign(calls.opening):
+                others.append(calls.opening)
+            if calls.before_name and not self.thinking and not self._parsing.verbatim:
+                others.append(calls.before_name)
+        # The line break before one of these markers belongs to it.
+        return openings + others + [f"\n{marker}" for marker in others]
 
     def _open_thought(self, channel: Channel) -> None:
-        self.thinking, self._skip, self._thought = channel, channel.label, []
-        inline = {"inline": channel.open + channel.label, "both": THINK_TAGS.open}
-        self._add(Text, inline.get(self._parsing.thoughts, ""))
+        self.thinking = channel
+        self._thought = []
+        self._unread.padding = channel.label
+        self._output.open_thought(channel)
 
     def _close_thought(self, channel: Channel) -> None:
-        self.thinking, self._skip, self.has_thought = None, channel.padding, True
-        inline = {"inline": channel.close + channel.padding, "both": THINK_TAGS.close}
-        self._add(Text, inline.get(self._parsing.thoughts, ""))
+        self.thinking = None
+        self.has_thought = True
+        self._unread.padding = channel.padding
+        self._output.close_thought(channel)
 
     def _emit(self, signed: str) -> None:
-        text, parsing = signed.translate(self._without_signs), self._parsing
         if self.thinking:
             self._thought.append(signed)
-            self._add(Thought, text if parsing.thoughts in ("apart", "both") else "")
-            self._add(Text, text if parsing.thoughts in ("inline", "both") else "")
-        elif text and not self.stopped:
-            self._answering = self._answering or not text.isspace()
-            if parsing.calls == "bare":
-                self._bare_call += text
-                return
-            if self.tokens >= parsing.min_tokens:
-                text, self.stop = self._stops.feed(text)
-            self.stopped = self.stop is not None
-            self._add(Text, text + self.stop if self.stop and parsing.includes_stop else text)
-
-    def _add(self, kind: type[Text | Thought], text: str) -> None:
-        add_piece(self._pieces, kind(text))
-
-    def _take(self) -> list[Piece]:
-        pieces, self._pieces = self._pieces, []
-        return pieces
-
-
-def _with_markers(stops: Iterable[str], tokenizer: Tokenizer, syntax: Syntax) -> list[str]:
-    """Returns the stop strings that spell a special token, or a tag of the syntax."""
-    tags = [marker for marker in syntax.markers if len(marker) > 1]
-    return [
-        stop
-        for stop in stops
-        if any(tag in stop for tag in tags)
-        or any(isinstance(unit, int) for unit in tokenizer.markers.split(stop))
-    ]
+            self._output.add_thought(signed)
+        else:
+            self._output.add_answer(signed)

@@ -19,10 +19,14 @@ Piece = Text | Thought | ToolCall
 
 
 def add_piece(pieces: list[Piece], piece: Piece) -> None:
-    """Text joins the last piece, if that is of its kind."""
+    """Appends a piece. A text or a thought is joined to a last piece of the same kind."""
     if isinstance(piece, ToolCall):
         pieces.append(piece)
-    elif pieces and isinstance(last := pieces[-1], type(piece)):
+        return
+    if not piece.text:
+        return
+    last = pieces[-1] if pieces else None
+    if isinstance(last, type(piece)):
         pieces[-1] = type(piece)(last.text + piece.text)
-    elif piece.text:
+    else:
         pieces.append(piece)

@@ -14,7 +14,9 @@ from denoised.chat.tokenizer import Tokenizer
 Unit = str | int  # text, or a special token
 
 # For the scanner a special token is a pair of surrogates, which decoded text cannot hold.
-_HIGH, _LOW, _HALF = 0xD800, 0xDC00, 1024
+_FIRST_HIGH = 0xD800
+_FIRST_LOW = 0xDC00
+_LOW_SURROGATES = 1024
 _PAIR = re.compile("([\ud800-\udbff][\udc00-\udfff])")
 
 
@@ -30,7 +32,7 @@ class TokenText:
         self._scanner = Scanner(self._stops)
 
     def feed(self, token: int, *, may_stop: bool = False) -> tuple[list[Unit], str | None]:
-        """Returns what is surely no part of a stop string, and the one that follows it, if any."""
+        """Returns what is surely no part of a stop string, and the stop that follows, if any."""
         if token in self._special:
             text = self._utf8.decode(b"", final=True) + _coded([token])
         else:
@@ -54,16 +56,37 @@ class TokenText:
         return other
 
 
+def stops_with_markers(
+    stops: Iterable[str], tokenizer: Tokenizer, markers: Iterable[str]
+) -> list[str]:
+    """Returns the stop strings that spell a special token, or a tag among the markers."""
+    tags = [marker for marker in markers if len(marker) > 1]
+    found = []
+    for stop in stops:
+        has_tag = any(tag in stop for tag in tags)
+        if has_tag or any(isinstance(unit, int) for unit in tokenizer.markers.split(stop)):
+            found.append(stop)
+    return found
+
+
 def _coded(units: Iterable[Unit]) -> str:
-    return "".join(
-        unit if isinstance(unit, str) else chr(_HIGH + unit // _HALF) + chr(_LOW + unit % _HALF)
-        for unit in units
-    )
+    coded = ""
+    for unit in units:
+        if isinstance(unit, str):
+            coded += unit
+        else:
+            high, low = divmod(unit, _LOW_SURROGATES)
+            coded += chr(_FIRST_HIGH + high) + chr(_FIRST_LOW + low)
+    return coded
 
 
 def _units(coded: str) -> list[Unit]:
-    return [
-        (ord(part[0]) - _HIGH) * _HALF + ord(part[1]) - _LOW if index % 2 else part
-        for index, part in enumerate(_PAIR.split(coded))
-        if part
-    ]
+    units: list[Unit] = []
+    for index, part in enumerate(_PAIR.split(coded)):
+        if index % 2:  # `split` puts each pair between two texts
+            high = ord(part[0]) - _FIRST_HIGH
+            low = ord(part[1]) - _FIRST_LOW
+            units.append(high * _LOW_SURROGATES + low)
+        elif part:
+            units.append(part)
+    return units
