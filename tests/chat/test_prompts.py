@@ -6,8 +6,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 from denoised.chat.markers import Markers
+from denoised.chat.plain_schemas import Simplifier
 from denoised.chat.prompts import Chat, Renderer
-from denoised.chat.schemas import Simplifier
 from denoised.chat.syntax import GEMMA, syntax_of
 from denoised.chat.template import ChatTemplate
 from denoised.errors import LimitExceeded

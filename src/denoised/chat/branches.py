@@ -1,15 +1,10 @@
 """Writes a JSON Schema as a list of alternatives, with no reference or union at their top."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from denoised.chat.calls import json_type
-from denoised.chat.effort import checkpoint
-from denoised.chat.schemas import MOST_NODES, Schema, resolve
-from denoised.errors import LimitExceeded
-
-ALL_TYPES = frozenset({"string", "number", "integer", "boolean", "null", "array", "object"})
-_COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
-_DEEPEST = 32
+from denoised.chat.schema_walk import COMBINATORS, SizeLimit, Trail, combinations
+from denoised.chat.schemas import Schema, types_of
 
 
 class Branches:
@@ -17,57 +12,42 @@ class Branches:
 
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._nodes = 0
+        self._limit = SizeLimit()
 
-    def of(self, schema: Any, inside: tuple[str, ...] = ()) -> list[Schema]:
-        """`inside` are the references that led here."""
+    def of(self, schema: Any) -> list[Schema]:
+        """Returns the branches of the root, or of a part of it."""
+        return self._of(schema, Trail(self._root))
+
+    def _of(self, schema: Any, trail: Trail) -> list[Schema]:
         if not isinstance(schema, dict):
             return [] if schema is False else [{}]
-        own = {key: value for key, value in schema.items() if key not in _COMBINING}
+        self._limit.count(parts=1)
+        own = {key: value for key, value in schema.items() if key not in ("$ref", *COMBINATORS)}
         if "const" in own:
             own["enum"] = [own.pop("const")]
-        found = [own]
-        for part in self._parts(schema, inside):
-            self._count(len(found) * len(part))
-            found = [_both(one, other) for one in found for other in part]
-        return [branch for branch in found if types_of(branch)]
+        branches = [own]
+        for alternatives in self._conditions(schema, trail):
+            self._limit.count(parts=len(branches) * len(alternatives))
+            branches = [_both(branch, other) for branch in branches for other in alternatives]
+        return [branch for branch in branches if types_of(branch)]
 
-    def _parts(self, schema: Schema, inside: tuple[str, ...]) -> list[list[Schema]]:
-        """Returns lists of alternatives. A value must match one of each list."""
-        self._count(1)
-        parts, reference = [], schema.get("$ref")
-        if isinstance(reference, str) and reference not in inside and len(inside) < _DEEPEST:
-            parts.append(self.of(resolve(self._root, reference), (*inside, reference)))
-        if isinstance(every := schema.get("allOf"), list):
-            parts += [self.of(part, inside) for part in every]
-        for key in ("anyOf", "oneOf"):
-            if isinstance(options := schema.get(key), list):
-                parts.append([branch for option in options for branch in self.of(option, inside)])
-        return parts
-
-    def _count(self, nodes: int) -> None:
-        checkpoint()
-        self._nodes += nodes
-        if self._nodes > MOST_NODES:
-            message = f"tools: with its unions written out, a schema has over {MOST_NODES} parts"
-            raise LimitExceeded(message, param="tools")
-
-
-def types_of(branch: Schema) -> set[str]:
-    named = branch.get("type", [*ALL_TYPES])
-    types = {str(kind) for kind in (named if isinstance(named, list) else [named])}
-    if "number" in types:
-        types.add("integer")
-    if isinstance(values := branch.get("enum"), list):
-        types &= set(map(json_type, values))
-    if branch.get("nullable") is True:  # as OpenAPI writes it
-        types.add("null")
-    return types & ALL_TYPES
+    def _conditions(self, schema: Schema, trail: Trail) -> Iterator[list[Schema]]:
+        """Yields lists of alternatives. A value must match one of each list."""
+        reference = schema.get("$ref")
+        if isinstance(reference, str) and (followed := trail.follow(reference)):
+            yield self._of(*followed)
+        for keyword, parts in combinations(schema):
+            of_parts = [self._of(part, trail.deeper()) for part in parts]
+            if keyword == "allOf":
+                yield from of_parts
+            else:
+                yield [branch for branches in of_parts for branch in branches]
 
 
 def _both(one: Schema, other: Schema) -> Schema:
     both = one | other | {"type": sorted(types_of(one) & types_of(other))}
-    first, second = one.get("properties"), other.get("properties")
+    first = one.get("properties")
+    second = other.get("properties")
     if isinstance(first, dict) and isinstance(second, dict):
         shared = {name: {"allOf": [first[name], second[name]]} for name in first.keys() & second}
         both["properties"] = first | second | shared

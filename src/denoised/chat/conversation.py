@@ -53,43 +53,63 @@ def thought_apart(message: ChatMessage, syntax: Syntax) -> ChatMessage:
 
 def _paired(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
     """Moves each call into its result, as `call`. A call that has no result is given one."""
-    waiting: dict[str, deque[ChatMessage]] = defaultdict(deque)
-    unanswered: dict[int, ChatMessage] = {}
-    answered: dict[int, ChatMessage] = {}  # by the index of the result
+    call_of_result = _calls_of_results(messages)
+    answered = {id(call) for call in call_of_result.values()}
     for index, message in enumerate(messages):
-        name = message.get("tool_call_id")
-        if message["role"] == "assistant":
-            # An id that is used again names the newer call.
-            waiting |= {call["id"]: deque() for call in message.get("tool_calls", ())}
-            for call in message.get("tool_calls", ()):
-                waiting[call["id"]].append(call)
-                unanswered[id(call)] = call
-        elif message["role"] == "tool" and unanswered and (not name or waiting[name]):
-            call = waiting[name].popleft() if name else next(iter(unanswered.values()))
-            if unanswered.pop(id(call), None):
-                answered[index] = call
-    for index, message in enumerate(messages):
-        yield message | {"call": answered[index]} if index in answered else message
+        if index in call_of_result:
+            yield message | {"call": call_of_result[index]}
+        else:
+            yield message
         for call in message.get("tool_calls", ()):
-            if id(call) in unanswered:
+            if id(call) not in answered:
                 yield {"role": "tool", "content": NO_RESULT, "call": call}
 
 
+def _calls_of_results(messages: list[ChatMessage]) -> dict[int, ChatMessage]:
+    """Returns the call that each result answers, by the result's index."""
+    waiting: dict[str, deque[ChatMessage]] = defaultdict(deque)  # by the calls' ids
+    unanswered: dict[int, ChatMessage] = {}  # by identity, the oldest first
+    call_of_result = {}
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            calls = message.get("tool_calls", ())
+            # An id that is used again names the newer call.
+            waiting |= {call["id"]: deque() for call in calls}
+            for call in calls:
+                waiting[call["id"]].append(call)
+                unanswered[id(call)] = call
+        elif message["role"] == "tool" and unanswered:
+            call_id = message.get("tool_call_id")
+            if not call_id:
+                call = next(iter(unanswered.values()))
+            elif waiting[call_id]:
+                call = waiting[call_id].popleft()
+            else:
+                continue
+            if unanswered.pop(id(call), None):
+                call_of_result[index] = call
+    return call_of_result
+
+
 def _add(tidied: list[ChatMessage], message: ChatMessage, syntax: Syntax, can: Abilities) -> None:
-    role, text = message["role"], message["content"]
-    last = tidied[-1]["role"] if tidied else None
+    role = message["role"]
+    text = message["content"]
+    last_role = tidied[-1]["role"] if tidied else None
     if role == "tool":
         _write(tidied, "user", _as_result(message.get("name", "a tool"), text))
     elif role in ("system", "developer"):
-        is_first = len(tidied) <= (last == "system")
-        _write(tidied, "system" if (can.system if is_first else can.late_system) else "user", text)
+        is_first = not tidied or (len(tidied) == 1 and last_role == "system")
+        is_shown = can.system if is_first else can.late_system
+        _write(tidied, "system" if is_shown else "user", text)
     elif role == "assistant":
         message = thought_apart(message, syntax)
         _write(tidied, role, message["content"])
         if thought := message.get("reasoning_content"):
             tidied[-1].setdefault("reasoning_content", []).append(thought)
-    elif last == "user" and tidied[-1].pop("rewritten", False):
+    elif last_role == "user" and tidied[-1].get("rewritten"):
+        # The last message became a user's only by our rewriting, so this one joins it.
         tidied[-1]["content"].append(text)
+        del tidied[-1]["rewritten"]
     else:
         tidied.append({"role": role, "content": [text]})
     if role in ("user", "assistant") and "name" in message:
@@ -104,7 +124,7 @@ def _add_results(tidied: list[ChatMessage], results: list[ChatMessage], can: Abi
         for call, result in zip(calls, results, strict=True):
             _write(tidied, "user", _as_result(call["function"]["name"], result["content"]))
         return
-    # Templates find a result's name by its id.
+    # Templates find a result's name by its id, so each call needs an id of its own.
     if len({call["id"] for call in calls} - {""}) < len(calls):
         calls = [call | {"id": f"call{index:05}"} for index, call in enumerate(calls)]
     _write(tidied, "assistant", "")

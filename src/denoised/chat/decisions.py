@@ -1,4 +1,4 @@
-"""Words a decision as chats, and each reply as lines with one slot for a label."""
+"""Words a decision as chats, and each reply as lines that each have one position for a label."""
 
 import string
 from collections.abc import Iterator, Sequence
@@ -19,22 +19,22 @@ class Question:
 
     def labellings(self, *, by_name: bool) -> Iterator[Sequence[str]]:
         """Yields ways to label the options, the best first."""
-        if (by_name or self.kind != "choice") and max(map(len, self.options)) <= _LONGEST_LABEL:
+        may_use_names = by_name or self.kind != "choice"
+        if may_use_names and max(map(len, self.options)) <= _LONGEST_LABEL:
             yield list(self.options)
         yield string.ascii_uppercase[: len(self.options)]
 
     def text(self, labels: Sequence[str], *, always_lists: bool) -> str:
-        if (
-            not always_lists
-            and list(labels) == list(self.options)
-            and not any(self.options.values())
-        ):
+        has_only_names = list(labels) == list(self.options) and not any(self.options.values())
+        if has_only_names and not always_lists:
             return self.instructions
-        lines = [self.instructions] * bool(self.instructions)
+        lines = [self.instructions] if self.instructions else []
         for label, (name, description) in zip(labels, self.options.items(), strict=True):
-            meaning = " - ".join(filter(None, [name * (name != label), description]))
+            parts = [description] if name == label else [name, description]
+            meaning = " - ".join(filter(None, parts))
             lines.append(f"{label}: {meaning}" if meaning else label)
-        return "\n".join([*lines, f"Answer with one of these only: {', '.join(labels)}."])
+        lines.append(f"Answer with one of these only: {', '.join(labels)}.")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +46,14 @@ class Decision:
     variables: dict[str, Any]  # for the template
 
     def chat(self, question: str) -> Chat:
+        messages = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
         # The state comes first, so that all prompts of a decision share it as their prefix.
-        system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-        user = {"role": "user", "content": "\n\n".join(filter(None, [self.state, question]))}
-        return Chat(
-            messages=[*system, user],
-            tools=[],
-            variables=self.variables | {"enable_thinking": False},
-        )
+        text = "\n\n".join(filter(None, [self.state, question]))
+        messages.append({"role": "user", "content": text})
+        variables = self.variables | {"enable_thinking": False}
+        return Chat(messages=messages, tools=[], variables=variables)
 
 
 def asked_alone(question: str) -> str:

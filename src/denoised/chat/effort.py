@@ -12,15 +12,16 @@ CHUNK_LENGTH = 16 << 10
 
 
 class Stopped(BaseException):
-    """Not an `Exception`, or it would pass for a template's own failure."""
+    """Ends a job. As an `Exception`, this would be taken for a template's own failure."""
 
 
 class Allowance:
-    """Seconds of the processor for one job. Waiting does not count, so load fails no job."""
+    """The CPU time that one job may take. Waiting does not count, so load fails no job."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._ends = self._next_look = 0.0
+        self._ends = 0.0  # on the thread's CPU clock
+        self._next_look = 0.0  # on the monotonic clock
 
     def run(self, job: Callable[[], Result]) -> Result:
         self._ends = time.thread_time() + self._seconds
@@ -37,10 +38,14 @@ class Allowance:
     def check(self) -> None:
         if not self._seconds:
             raise Stopped
-        if (now := time.monotonic()) >= self._next_look:  # the thread's own clock is slow to read
-            if (left := self._ends - time.thread_time()) <= 0:
-                raise Stopped
-            self._next_look = now + left
+        # The thread's CPU clock is slow to read, so we read it only when it may have run out.
+        now = time.monotonic()
+        if now < self._next_look:
+            return
+        left = self._ends - time.thread_time()
+        if left <= 0:
+            raise Stopped
+        self._next_look = now + left
 
 
 _current: ContextVar[Allowance | None] = ContextVar("allowance", default=None)

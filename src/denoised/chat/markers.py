@@ -61,8 +61,9 @@ class Markers:
             text += piece or ""
             if piece is not None and len(text) < CHUNK_LENGTH:
                 continue
-            # A marker that starts after this may go on in the next piece.
-            start, sure = 0, len(text) - (0 if piece is None else self._longest)
+            # A marker that starts after `sure` may go on in the next piece.
+            sure = len(text) if piece is None else len(text) - self._longest
+            start = 0
             for match in self._pattern.finditer(text):
                 if match.start() >= sure:
                     break
@@ -78,14 +79,13 @@ class Markers:
         tail = range(max(end - self._longest, 0), end)
         unfinished = [at for at in tail if text[at:end] in self._prefixes]
         if not unfinished and not any(marker for _, marker in self._scan(text_chunks(text))):
-            return text  # and not a copy
+            return text  # saves a copy of what may be many megabytes
         pieces = []
         for start in range(0, len(text), CHUNK_LENGTH):
             checkpoint()
             chunk = text[start : start + CHUNK_LENGTH + self._longest]
-            pieces.append(
-                self._starts.sub(lambda match: self._escape[match[0]], chunk)[:CHUNK_LENGTH]
-            )
+            escaped = self._starts.sub(lambda match: self._escape[match[0]], chunk)
+            pieces.append(escaped[:CHUNK_LENGTH])
         for at in unfinished:
             index, offset = divmod(at, CHUNK_LENGTH)
             piece = pieces[index]
@@ -94,7 +94,7 @@ class Markers:
 
 
 def _trimmed_length(text: str) -> int:
-    """The length of `text.rstrip()`, which would be a copy."""
+    """Returns the length of `text.rstrip()`, without making that copy."""
     for start in reversed(range(0, len(text), CHUNK_LENGTH)):
         if kept := text[start : start + CHUNK_LENGTH].rstrip():
             return start + len(kept)
@@ -102,7 +102,7 @@ def _trimmed_length(text: str) -> int:
 
 
 def _alternatives(words: Iterable[str]) -> str:
-    """Builds a regex for the longest matching word. It is a trie, as there can be thousands."""
+    """Builds a regex for the longest matching word, as a trie: there can be thousands of words."""
     branches: dict[str, list[str]] = {}
     may_end = False
     for word in words:
@@ -113,4 +113,4 @@ def _alternatives(words: Iterable[str]) -> str:
     if not branches:
         return ""
     pattern = "|".join(re.escape(first) + _alternatives(rest) for first, rest in branches.items())
-    return f"(?:{pattern})" + "?" * may_end
+    return f"(?:{pattern})?" if may_end else f"(?:{pattern})"

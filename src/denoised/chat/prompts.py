@@ -8,13 +8,15 @@ from typing import Any
 
 from denoised.chat.conversation import Abilities, ChatMessage, thought_apart, tidy
 from denoised.chat.markers import Markers
-from denoised.chat.schemas import Simplifier
+from denoised.chat.plain_schemas import Simplifier
 from denoised.chat.syntax import Syntax, Turns
 from denoised.chat.template import ChatTemplate
 from denoised.chat.typescript import declarations
 from denoised.errors import InvalidRequest
 
-_TAIL_PARTS, _TAIL_CHARACTERS = 8, 64
+# How much of a prompt's end is searched for a thought that the template has opened.
+_TAIL_PARTS = 8
+_TAIL_CHARACTERS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,9 @@ class Renderer:
         self, template: ChatTemplate, syntax: Syntax, markers: Markers, variables: dict[str, Any]
     ) -> None:
         """`variables` are the server's own, which a request's replace."""
-        self._template, self._syntax, self._markers = template, syntax, markers
+        self._template = template
+        self._syntax = syntax
+        self._markers = markers
         self._variables = variables
         self.has_tools = syntax.calls is not None and "tools" in template.source
         self._abilities = _probe(template, has_calls=syntax.calls is not None)
@@ -58,63 +62,90 @@ class Renderer:
         if chat.tools and self.has_tools:
             variables |= escape(self._tool_variables(chat.tools))
         elif chat.tools:
-            messages = [*messages, {"role": "user", "content": _asking_for_json(chat)}]
-            if len(messages) > 1 and messages[-2]["role"] == "user":
-                text = "\n\n".join(each["content"] for each in messages[-2:])
-                messages[-2:] = [messages[-2] | {"content": text}]
+            messages = _with_user_text(messages, _asking_for_json(chat))
         messages = escape(tidy(messages, self._syntax, self._abilities))
         parts = self._template.render_in_parts(messages, variables)
-        if self._syntax.turns and any("tool_calls" in each for each in messages):
+        if self._syntax.turns and any("tool_calls" in message for message in messages):
             parts = list(_balanced(parts, self._syntax.turns))
-        return parts + self._prefill(chat, parts) if chat.prefill else parts
+        if chat.prefill:
+            parts += self._prefill(chat, parts)
+        return parts
 
     def _begun(self, chat: Chat) -> tuple[str | None, str | None]:
-        """The thought and the answer that the reply continues, each None unless it has begun."""
+        """Returns the thought and the answer that the reply continues, or None for either."""
         if not chat.prefill:
             return None, None
         message = thought_apart(chat.prefill, self._syntax)
-        thought, answer = message.get("reasoning_content"), message["content"]
+        thought = message.get("reasoning_content")
+        answer = message["content"]
         if not self._syntax.thoughts:
             return None, answer
         for channel in self._syntax.thoughts:
             if answer.startswith(channel.open):
                 return answer.removeprefix(channel.open).removeprefix(channel.label), None
-        return thought, answer if answer or message is not chat.prefill else None
+        closed_a_thought = message is not chat.prefill
+        if answer or closed_a_thought:
+            return thought, answer
+        return thought, None
 
     def _prefill(self, chat: Chat, parts: list[str]) -> list[str]:
-        """What follows the opening of the model's turn, which may have opened a thought too."""
+        """Returns what follows the opening of the model's turn, which may have opened a thought."""
         thought, answer = self._markers.escape(list(self._begun(chat)))
         if not self._syntax.thoughts:
             return [answer]
         channel = self._syntax.thoughts[0]
         tail = "".join(part[-_TAIL_CHARACTERS:] for part in parts[-_TAIL_PARTS:]).rstrip()
         is_open = tail.endswith((channel.open + channel.label).rstrip())
-        opening = [channel.open, channel.label] if thought is not None and not is_open else []
-        closing = [channel.close, channel.padding] if opening or is_open else []
-        return [*opening, thought or "", *([] if answer is None else [*closing, answer])]
+        prefill = []
+        if thought is not None and not is_open:
+            prefill += [channel.open, channel.label]
+            is_open = True
+        prefill.append(thought or "")
+        if answer is not None:
+            if is_open:
+                prefill += [channel.close, channel.padding]
+            prefill.append(answer)
+        return prefill
 
     def _tool_variables(self, tools: list[dict[str, Any]]) -> dict[str, Any]:
         tools = [tool | {"parameters": tool["parameters"] | {"type": "object"}} for tool in tools]
-        shown = _simplified(tools) if self._syntax.plain_schemas else tools
-        variables: dict[str, Any] = {"tools": [{"type": "function", "function": t} for t in shown]}
-        if "tools_ts_str" in self._template.source:
-            variables["tools_ts_str"] = declarations(_simplified(tools))
+        takes_typescript = "tools_ts_str" in self._template.source
+        simplified = _simplified(tools) if takes_typescript or self._syntax.plain_schemas else []
+        shown = simplified if self._syntax.plain_schemas else tools
+        variables: dict[str, Any] = {
+            "tools": [{"type": "function", "function": tool} for tool in shown]
+        }
+        if takes_typescript:
+            variables["tools_ts_str"] = declarations(simplified)
         return variables
 
 
 def _simplified(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    simplifier, simplified = Simplifier(), []
+    simplifier = Simplifier()
+    simplified = []
     for tool in tools:
-        parameters, description = simplifier.simplify(tool["parameters"]), tool["description"]
-        # No template shows what the schema says of the parameters as a whole.
-        if (own := str(parameters.pop("description", ""))) not in description:
-            description = own if own.startswith(description) else f"{description}\n{own}"
+        parameters = simplifier.simplify(tool["parameters"])
+        description = tool["description"]
+        # No template shows the schema's own description, so that joins the tool's.
+        of_schema = str(parameters.pop("description", ""))
+        if of_schema.startswith(description):
+            description = of_schema
+        elif of_schema not in description:
+            description += f"\n{of_schema}"
         simplified.append(tool | {"description": description, "parameters": parameters})
     return simplified
 
 
+def _with_user_text(messages: list[ChatMessage], text: str) -> list[ChatMessage]:
+    """Adds a text to the last message if that is a user's, and otherwise as a new one."""
+    if messages and messages[-1]["role"] == "user":
+        last = messages[-1]
+        return [*messages[:-1], last | {"content": f"{last['content']}\n\n{text}"}]
+    return [*messages, {"role": "user", "content": text}]
+
+
 def _asking_for_json(chat: Chat) -> str:
-    """What a model with no syntax for calls is told. A grammar holds it to that."""
+    """Returns the instruction for a model with no syntax for calls. A grammar enforces it."""
     if not chat.must_call:
         raise InvalidRequest(
             "tools: this model's chat template has no way to call tools; leave them out, or "
@@ -130,13 +161,15 @@ def _asking_for_json(chat: Chat) -> str:
 def _balanced(parts: list[str], turns: Turns) -> Iterator[str]:
     """Mends turns around calls: Gemma's templates close some too early, and others not at all."""
     pattern = re.compile(f"({re.escape(turns.open)}|{re.escape(turns.close)})")
-    is_open, closing = False, ""
+    is_open = False
+    closing = ""
     for piece in (piece for part in parts for piece in pattern.split(part) if piece):
         if piece == turns.close:
             closing = piece
             continue
         if piece == turns.open:
-            yield turns.close * is_open
+            if is_open:
+                yield turns.close
             is_open = True
         yield piece
         closing = ""  # anything but a new turn goes on in the same one
@@ -144,6 +177,8 @@ def _balanced(parts: list[str], turns: Turns) -> Iterator[str]:
 
 
 def _probe(template: ChatTemplate, *, has_calls: bool) -> Abilities:
+    """Renders small chats whose texts are letters like @u@, and sees which letters come out."""
+
     def shows(*messages: ChatMessage, order: str) -> bool:
         try:
             prompt = template.render(list(messages), {"enable_thinking": True})
@@ -151,9 +186,9 @@ def _probe(template: ChatTemplate, *, has_calls: bool) -> Abilities:
             return False
         return "".join(re.findall(f"@([{order}])@", prompt)) == order
 
-    system, user, said = (
-        {"role": role, "content": f"@{role[0]}@"} for role in ("system", "user", "assistant")
-    )
+    system = {"role": "system", "content": "@s@"}
+    user = {"role": "user", "content": "@u@"}
+    said = {"role": "assistant", "content": "@a@"}
     function = {"name": "f", "arguments": {"x": "@c@"}}
     calls = {"tool_calls": [{"id": "call00000", "type": "function", "function": function}]}
     call = said | calls | {"content": ""}

@@ -38,8 +38,8 @@ class CallForm:
     inside_string: Callable[[str, str], bool]
     section: tuple[str, ...] = ()  # markers before all calls, before arguments, and after all calls
     tagged: bool = False  # a call is written with a tag for each parameter, or else as JSON
-    # By the text before a tool's name, and one of these characters after it, a call is known even
-    # if its opening marker is missing.
+    # A call that lacks its opening marker is recognised by `before_name`, then a tool's name, and
+    # then one of the characters in `after_name`.
     before_name: str = ""
     after_name: str = ""
 
@@ -54,14 +54,17 @@ class Turns:
 class Syntax:
     thoughts: tuple[Channel, ...] = ()
     calls: CallForm | None = None
-    plain_schemas: bool = False  # its template garbles references and unions
-    turns: Turns | None = None  # its template leaves these unbalanced around calls
+    plain_schemas: bool = False  # the template garbles references and unions
+    turns: Turns | None = None  # the template leaves these unbalanced around calls
 
     @property
     def markers(self) -> list[str]:
-        calls = [self.calls.open, self.calls.close, self.calls.quote] if self.calls else []
-        calls += self.calls.section if self.calls else ()
-        return [marker for each in self.thoughts for marker in (each.open, each.close)] + calls
+        markers = []
+        for channel in self.thoughts:
+            markers += [channel.open, channel.close]
+        if self.calls:
+            markers += [self.calls.open, self.calls.close, self.calls.quote, *self.calls.section]
+        return markers
 
 
 THINK_TAGS = Channel(open="<think>", close="</think>", label="\n", padding="\n\n")

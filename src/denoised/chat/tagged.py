@@ -8,12 +8,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from denoised.chat.branches import ALL_TYPES, Branches, types_of
-from denoised.chat.calls import ToolCall, inside_json_string, read_value, tool_call
-from denoised.chat.schemas import Schema
+from denoised.chat.branches import Branches
+from denoised.chat.calls import ToolCall, inside_json_string, tool_call
+from denoised.chat.schemas import ALL_TYPES, Schema, types_of
+from denoised.chat.values import read_typed_value
 
-FUNCTION_START, FUNCTION_END = "<function=", "</function>"
-PARAMETER_START, PARAMETER_END = "<parameter=", "</parameter>"
+FUNCTION_START = "<function="
+FUNCTION_END = "</function>"
+PARAMETER_START = "<parameter="
+PARAMETER_END = "</parameter>"
 
 _FUNCTION = re.compile(rf"\s*{FUNCTION_START}([^>]*)>")
 _BETWEEN_CALLS = re.compile(rf"{FUNCTION_END}\s*</?tool_call>")
@@ -27,7 +30,7 @@ class Parameter:
     def read(self, text: str) -> Any:
         """Text stays a string unless it spells a value of another type that is allowed."""
         try:
-            value, kind = read_value(text)
+            value, kind = read_typed_value(text)
         except (ValueError, RecursionError):
             return text
         if "string" not in self.types:
@@ -44,14 +47,25 @@ class Signature:
     others: Parameter = field(default_factory=Parameter)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Tag:
+    opens: bool
+    name: str  # of the parameter that the tag opens
+    start: int
+    end: int
+
+
 def signature_of(schema: Schema) -> Signature:
-    branches, named, others = Branches(schema), dict[str, list[Schema]](), list[Schema]()
+    branches = Branches(schema)
+    named: dict[str, list[Schema]] = {}
+    others: list[Schema] = []
     for branch in branches.of(schema):
-        properties = branch.get("properties")
-        for name, own in properties.items() if isinstance(properties, dict) else ():
-            named.setdefault(name, []).extend(branches.of(own))
+        if isinstance(properties := branch.get("properties"), dict):
+            for name, value in properties.items():
+                named.setdefault(name, []).extend(branches.of(value))
         others += branches.of(branch.get("additionalProperties"))
-    return Signature({name: _parameter(own) for name, own in named.items()}, _parameter(others))
+    parameters = {name: _parameter(alternatives) for name, alternatives in named.items()}
+    return Signature(parameters, _parameter(others))
 
 
 def _parameter(branches: list[Schema]) -> Parameter:
@@ -70,65 +84,89 @@ def inside_tagged_string(text: str, quote: str) -> bool:
 
 
 def read_tagged_call(text: str, tools: Mapping[str, Signature]) -> ToolCall | None:
-    if not (function := _FUNCTION.match(text)):
+    function = _FUNCTION.match(text)
+    if not function:
         return None
     body = text[function.end() :].rstrip()
     if not body.endswith((FUNCTION_END, PARAMETER_END)):
         return None
-    body, signature = body.removesuffix(FUNCTION_END), tools.get(function[1], Signature())
-    # A name may have angle brackets only if the tool has declared it.
-    names = [re.escape(name) for name in signature.named if re.search("[<>]", name)]
-    name_pattern = "|".join([*names, r"[^<>\n]*"])
-    tags = list(re.finditer(f"{PARAMETER_START}({name_pattern})>|{PARAMETER_END}", body))
+    body = body.removesuffix(FUNCTION_END)
+    signature = tools.get(function[1], Signature())
+    tags = _tags(body, signature.named)
     values = _balanced_values(body, tags)
     if values is None:
-        openings = [tag for tag in tags if tag[1] is not None]
-        values = _unbalanced_values(body, openings, signature.named)
+        values = _unbalanced_values(body, _true_openings(body, tags, signature.named))
     if values is None:
         return None
-    arguments = {
-        name: signature.named.get(name, signature.others).read(_without_padding(value))
-        for name, value in values.items()
-    }
+    arguments = {}
+    for name, value in values.items():
+        parameter = signature.named.get(name, signature.others)
+        arguments[name] = parameter.read(_without_padding(value))
     return tool_call(function[1], arguments)
 
 
-def _balanced_values(body: str, tags: list[re.Match[str]]) -> dict[str, str] | None:
+def _tags(body: str, declared: Collection[str]) -> list[_Tag]:
+    # A name may have angle brackets only if the tool has declared it.
+    with_brackets = [re.escape(name) for name in declared if re.search("[<>]", name)]
+    any_name = "|".join([*with_brackets, r"[^<>\n]*"])
+    return [
+        _Tag(opens=found[1] is not None, name=found[1] or "", start=found.start(), end=found.end())
+        for found in re.finditer(f"{PARAMETER_START}({any_name})>|{PARAMETER_END}", body)
+    ]
+
+
+def _balanced_values(body: str, tags: list[_Tag]) -> dict[str, str] | None:
     """If every tag is closed, those inside a value are its text, as in a file of examples."""
-    values, open_tags, end = {}, list[re.Match[str]](), 0
+    values = {}
+    open_tags: list[_Tag] = []
+    last_end = 0
     for tag in tags:
-        if not open_tags and (tag[1] is None or body[end : tag.start()].strip()):
+        if not open_tags and (not tag.opens or body[last_end : tag.start].strip()):
             return None
-        if tag[1] is not None:
+        if tag.opens:
             open_tags.append(tag)
             continue
         opening = open_tags.pop()
         if not open_tags:
-            values[opening[1]], end = body[opening.end() : tag.start()], tag.end()
-    return None if open_tags or body[end:].strip() else values
+            values[opening.name] = body[opening.end : tag.start]
+            last_end = tag.end
+    if open_tags or body[last_end:].strip():
+        return None
+    return values
 
 
-def _unbalanced_values(
-    body: str, openings: list[re.Match[str]], declared: Collection[str]
-) -> dict[str, str] | None:
+def _true_openings(body: str, tags: list[_Tag], declared: Collection[str]) -> list[_Tag]:
+    """Returns the opening tags that start a parameter. The others are text inside a value."""
+    openings: list[_Tag] = []
+    for tag in tags:
+        if not tag.opens:
+            continue
+        if not openings:
+            openings.append(tag)
+            continue
+        before = body[openings[-1].end : tag.start]
+        has_own_line = before.endswith("\n") and body.startswith("\n", tag.end)
+        follows_closing = before.rstrip().endswith(PARAMETER_END)
+        is_expected = not declared or (
+            tag.name in declared and all(tag.name != opening.name for opening in openings)
+        )
+        if has_own_line or follows_closing or is_expected:
+            openings.append(tag)
+    return openings
+
+
+def _unbalanced_values(body: str, openings: list[_Tag]) -> dict[str, str] | None:
     """A value whose closing tag is missing ends at the next parameter, or at the function's end."""
-    tags: list[re.Match[str]] = []
-    for tag in openings:
-        before = body[tags[-1].end() if tags else 0 : tag.start()]
-        has_own_line = before.endswith("\n") and body.startswith("\n", tag.end())
-        is_expected = not declared or (tag[1] in declared and all(tag[1] != t[1] for t in tags))
-        if not tags or has_own_line or is_expected or before.rstrip().endswith(PARAMETER_END):
-            tags.append(tag)
-    if not tags or body[: tags[0].start()].strip() or _BETWEEN_CALLS.search(body):
+    if not openings or body[: openings[0].start].strip() or _BETWEEN_CALLS.search(body):
         return None
     values = {}
-    ends = [tag.start() for tag in tags[1:]] + [len(body)]
-    for tag, end in zip(tags, ends, strict=True):
-        text = body[tag.end() : end]
+    ends = [tag.start for tag in openings[1:]] + [len(body)]
+    for tag, end in zip(openings, ends, strict=True):
+        text = body[tag.end : end]
         value, closing, after = text.rpartition(PARAMETER_END)
         if closing and after.strip():
             return None
-        values[tag[1]] = value if closing else text
+        values[tag.name] = value if closing else text
     return values
 
 

@@ -1,4 +1,4 @@
-"""A model's chat template. It is untrusted code, so it runs in Jinja's immutable sandbox."""
+"""A model's chat template, which is untrusted code and runs in Jinja's immutable sandbox."""
 
 import json
 from datetime import datetime
@@ -68,7 +68,7 @@ class ChatTemplate:
     def render_in_parts(
         self, messages: list[dict[str, Any]], variables: dict[str, Any]
     ) -> list[str]:
-        """A part is often a message's own text, which joining would copy."""
+        """Leaves the parts unjoined, as one is often a message's own text, and may be large."""
         try:
             variables = {"add_generation_prompt": True} | variables
             return list(self._template.generate(variables, messages=messages))

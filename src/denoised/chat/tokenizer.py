@@ -12,7 +12,7 @@ from denoised.runtime.vocabulary import Vocabulary
 
 # llama.cpp's pattern matching recurses on each character of a run, and can overflow the stack.
 _LONGEST_PIECE = 4000
-# The last place where a cut changes no token: between two words, else at the start of a line.
+# The last position where a cut changes no token: between two words, else at the start of a line.
 _CUTS = (re.compile(r".*[^\W\d_](?= [^\W\d_])", re.DOTALL), re.compile(r".*\S\n(?=\w)", re.DOTALL))
 _CACHED_PIECES = 1 << 14
 _DECODED_AT_ONCE = 1024
@@ -28,9 +28,8 @@ class Tokenizer:
             for text in vocabulary.user_defined
             if re.fullmatch(r"<.+>|\[.+\]", text) and ("|" in text or text in template)
         }
-        self.markers = Markers(
-            vocabulary.control | {t: vocabulary.user_defined[t] for t in self._user_defined_markers}
-        )
+        user_defined = {text: vocabulary.user_defined[text] for text in self._user_defined_markers}
+        self.markers = Markers(vocabulary.control | user_defined)
         self.silent = frozenset(self.markers.tokens.values())  # never part of a reply's text
 
     def encode(self, *texts: str, add_bos: bool = True, at_most: int | None = None) -> list[int]:
@@ -46,7 +45,8 @@ class Tokenizer:
         return "".join(self.decode_in_parts(tokens))
 
     def decode_in_parts(self, tokens: Iterable[int]) -> Iterator[str]:
-        utf8, pieces = codecs.getincrementaldecoder("utf-8")("replace"), map(self.piece, tokens)
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        pieces = map(self.piece, tokens)
         while some := list(islice(pieces, _DECODED_AT_ONCE)):
             checkpoint()
             yield utf8.decode(b"".join(some))
@@ -69,8 +69,7 @@ def _pieces(parts: Iterable[tuple[str, bool]]) -> Iterator[str]:
     for part, ends in parts:
         text += part
         while len(text) > _LONGEST_PIECE:
-            cuts = (cut.match(text, 0, _LONGEST_PIECE) for cut in _CUTS)
-            end = next((match.end() for match in cuts if match), _LONGEST_PIECE)
+            end = _first_piece_length(text)
             yield text[:end]
             text = text[end:]
         if ends:
@@ -78,3 +77,10 @@ def _pieces(parts: Iterable[tuple[str, bool]]) -> Iterator[str]:
             text = ""
     if text:
         yield text
+
+
+def _first_piece_length(text: str) -> int:
+    for cut in _CUTS:
+        if match := cut.match(text, 0, _LONGEST_PIECE):
+            return match.end()
+    return _LONGEST_PIECE

@@ -7,8 +7,6 @@ from typing import Any
 from denoised.chat.effort import checkpoint
 from denoised.chat.schemas import Schema
 
-_NAMES = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean"}
-
 
 def declarations(tools: list[dict[str, Any]]) -> str:
     """Takes tools whose schemas have been simplified."""
@@ -21,7 +19,8 @@ def declarations(tools: list[dict[str, Any]]) -> str:
 
 def _type(schema: Schema, indent: str) -> str:
     checkpoint()
-    if isinstance(values := schema.get("enum"), list) and values:
+    values = schema.get("enum")
+    if isinstance(values, list) and values:
         written = " | ".join(json.dumps(value, ensure_ascii=False) for value in values)
     elif isinstance(schema.get("properties"), dict):
         written = _object(schema, indent)
@@ -29,19 +28,28 @@ def _type(schema: Schema, indent: str) -> str:
         items = schema.get("items", {})
         note = f" /* {items['description']} */" if items.get("description") else ""
         written = f"Array<{_type(items, indent)}{note}>"
+    elif schema.get("type") == "integer":
+        written = "number"
+    elif schema.get("type") in ("string", "number", "boolean"):
+        written = schema["type"]
     else:
-        written = _NAMES.get(str(schema.get("type")), "any")
+        written = "any"
     return f"{written} | null" if schema.get("nullable") else written
 
 
 def _object(schema: Schema, indent: str) -> str:
     required = schema["required"] if isinstance(schema.get("required"), list) else []
-    inner, members = indent + "  ", []
-    for name, own in schema["properties"].items():
+    inner = indent + "  "
+    members = []
+    for name, value in schema["properties"].items():
         key = name if re.fullmatch(r"(?!\d)\w+", name) else json.dumps(name, ensure_ascii=False)
-        member = f"{inner}{key}{'' if name in required else '?'}: {_type(own, inner)}"
-        members.append("\n".join([*_comment(own, inner), member]))
-    return "{\n" + ",\n".join(members) + f"\n{indent}}}" if members else "{}"
+        if name not in required:
+            key += "?"
+        member = f"{inner}{key}: {_type(value, inner)}"
+        members.append("\n".join([*_comment(value, inner), member]))
+    if not members:
+        return "{}"
+    return "{\n" + ",\n".join(members) + f"\n{indent}}}"
 
 
 def _comment(described: dict[str, Any], indent: str) -> list[str]:

@@ -14,6 +14,7 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
+from denoised.chat.schemas import Schema
 from denoised.chat.syntax import JSON_IN_TAGS, CallForm, Syntax
 from denoised.chat.tagged import FUNCTION_END, FUNCTION_START
 from denoised.errors import InvalidRequest
@@ -22,7 +23,7 @@ from denoised.grammar.children import say_begun
 from denoised.grammar.constraints import Constraint, Constraints, Grammar
 from denoised.grammar.gemma import Arguments
 from denoised.grammar.rules import LarkRules, literal, one_of
-from denoised.grammar.schemas import Schema, prepared
+from denoised.grammar.schemas import prepared
 from denoised.grammar.tagged import TaggedArguments
 from denoised.grammar.validating import schema_fault
 

@@ -7,11 +7,10 @@ import json
 import re
 from typing import Any
 
-from denoised.chat.branches import types_of
-from denoised.chat.calls import json_type
+from denoised.chat.schemas import Schema, json_type, types_of
 from denoised.grammar.formats import REAL_MOMENTS
 from denoised.grammar.rules import LarkRules, literal, one_of
-from denoised.grammar.schemas import Schema, lists_its_keys, nodes
+from denoised.grammar.schemas import lists_its_keys, nodes
 from denoised.grammar.strings import conditions_of
 
 _REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")

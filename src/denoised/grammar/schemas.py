@@ -11,12 +11,11 @@ from typing import Any, TypeGuard
 
 import regress
 
+from denoised.chat.schemas import Schema
 from denoised.errors import InvalidRequest
 from denoised.grammar.checks import fault_of_part
 from denoised.grammar.constraints import Constraint
 from denoised.grammar.formats import REAL_MOMENTS
-
-Schema = dict[str, Any]
 
 # One layout, so that punctuation is forced and a model cannot fill its reply with spaces.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

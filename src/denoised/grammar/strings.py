@@ -2,10 +2,10 @@
 
 from llguidance import regex_to_lark
 
+from denoised.chat.schemas import Schema
 from denoised.grammar.checks import fault_of_part
 from denoised.grammar.formats import FORMATS
 from denoised.grammar.rules import ANY_TEXT, literal, one_of
-from denoised.grammar.schemas import Schema
 
 
 def conditions_of(schema: Schema) -> list[str]:

@@ -3,12 +3,12 @@
 import copy
 from typing import Any
 
-from denoised.chat.branches import Branches, types_of
-from denoised.chat.calls import json_type
+from denoised.chat.branches import Branches
+from denoised.chat.schemas import Schema, json_type, types_of
 from denoised.chat.tagged import PARAMETER_END, PARAMETER_START
 from denoised.grammar.checks import fault_of_part
 from denoised.grammar.rules import ANY_TEXT, LarkRules, literal, one_of
-from denoised.grammar.schemas import Schema, nodes
+from denoised.grammar.schemas import nodes
 from denoised.grammar.strings import conditions_of, searching
 
 _END = literal(f"\n{PARAMETER_END}\n")

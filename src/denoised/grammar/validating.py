@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 
 import jsonschema_rs
 
+from denoised.chat.schemas import Schema
 from denoised.grammar.children import say_begun
-from denoised.grammar.schemas import Schema, nodes, searcher
+from denoised.grammar.schemas import nodes, searcher
 from denoised.host import system
 
 # These change nothing that is valid, and users often give them values of the wrong type.
