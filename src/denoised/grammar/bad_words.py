@@ -16,12 +16,16 @@ def endings_of(words: Iterable[str], tokenizer: Tokenizer) -> Endings:
     """Covers each way to split a word, or a model would only spell it with other tokens."""
     endings: Endings = defaultdict(set)
     for word in words:
-        for text in (word.lstrip(" "), " " + word.lstrip(" ")):
+        bare = word.lstrip(" ")
+        for text in (bare, f" {bare}"):
+            spelling = text.encode()
             for start in range(len(text)):
-                for token in tokenizer.encode(text[start:], add_bos=False)[-1:]:
-                    piece = tokenizer.piece(token)
-                    if text.encode().endswith(piece):
-                        endings[text.encode().removesuffix(piece)].add(token)
+                tokens = tokenizer.encode(text[start:], add_bos=False)
+                if not tokens:
+                    continue
+                piece = tokenizer.piece(tokens[-1])
+                if spelling.endswith(piece):
+                    endings[spelling.removesuffix(piece)].add(tokens[-1])
     return dict(endings)
 
 

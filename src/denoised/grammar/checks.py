@@ -35,9 +35,8 @@ class Tokens:
 def _stand_in() -> LLTokenizer:
     names = ["<end>", *map(marker_name, range(_MARKERS))]
     pieces = [bytes([byte]) for byte in range(256)] + [SPECIAL + name.encode() for name in names]
-    return LLTokenizer(
-        TokenizerWrapper(Tokens(tokens=pieces, eos_token_id=256, encode=list)), slices=[]
-    )
+    tokens = Tokens(tokens=pieces, eos_token_id=256, encode=list)
+    return LLTokenizer(TokenizerWrapper(tokens), slices=[])
 
 
 def fault_of(grammar: str) -> str:
@@ -46,7 +45,9 @@ def fault_of(grammar: str) -> str:
     if forced := matcher.compute_ff_tokens():
         matcher.consume_tokens(forced)
     allowed = matcher.compute_bitmask()
-    return matcher.get_error() or ("" if any(allowed) else "no text can match it")
+    if error := matcher.get_error():
+        return error
+    return "" if any(allowed) else "no text can match it"
 
 
 def fault_of_part(part: dict[str, Any]) -> str:

@@ -17,27 +17,34 @@ from denoised.grammar.children import killed_after, lost, start_child
 from denoised.grammar.constraints import Constraints, Grammar
 from denoised.host.footprint import MIB
 
-_AT_ONCE, _MOST_WAITING = 2, 64
+_AT_ONCE = 2
+_MOST_WAITING = 64
 _CACHE_BYTES = 16 * MIB
 _ENTRY_BYTES = 256
 # How a schema ends a worker: an exception, or a stack overflow or an abort, on POSIX and Windows.
 _CRASHES = {1, -signal.SIGSEGV, -signal.SIGABRT, 0xC00000FD, 0xC0000409}
-_CRASHES |= {-signal.SIGBUS, -signal.SIGILL} if sys.platform == "darwin" else set()
+if sys.platform == "darwin":
+    _CRASHES |= {-signal.SIGBUS, -signal.SIGILL}
+
+
+def _entry_bytes(pickled: bytes) -> int:
+    return len(pickled) + _ENTRY_BYTES
 
 
 class Compiler:
     def __init__(
         self, syntax: Syntax, tokens: Collection[str], most_bytes: int, most_seconds: float
     ) -> None:
-        self._model = syntax, [marker for marker in syntax.markers if marker in tokens]
+        self._syntax = syntax
+        self._tokens = [marker for marker in syntax.markers if marker in tokens]
         self._most_bytes = most_bytes
         self._most_seconds = most_seconds
         self._workers = ThreadPoolExecutor(_AT_ONCE)
         self._running: dict[bytes, asyncio.Future[bytes]] = {}
-        self._cache = LRUCache[bytes, bytes](_CACHE_BYTES, lambda each: len(each) + _ENTRY_BYTES)
+        self._cache = LRUCache[bytes, bytes](_CACHE_BYTES, _entry_bytes)
 
     async def compile(self, constraints: Constraints) -> Grammar:
-        param = constraints.answer.param if constraints.answer else "tools"
+        param = constraints.param
         job, key = await asyncio.to_thread(self._job, constraints, param)
         written = self._cache.get(key) or await self._shared(job, key, param)
         with suppress(ValueError):  # it is larger than the whole cache
@@ -48,6 +55,7 @@ class Compiler:
         return result
 
     def _job(self, constraints: Constraints, param: str) -> tuple[bytes, bytes]:
+        """Returns the child's input, and its key in the cache."""
         written = repr(constraints).encode()
         if len(written) > self._most_bytes:
             raise LimitExceeded(
@@ -56,7 +64,8 @@ class Compiler:
                 param=param,
                 numbers={"amount": len(written), "limit": self._most_bytes},
             )
-        return pickle.dumps((constraints, *self._model)), hashlib.sha256(written).digest()
+        job = pickle.dumps((constraints, self._syntax, self._tokens))
+        return job, hashlib.sha256(written).digest()
 
     async def _shared(self, job: bytes, key: bytes, param: str) -> bytes:
         """Compiles a job. Concurrent requests with the same schema share one process."""
@@ -66,8 +75,12 @@ class Compiler:
                 raise QueueFull(message, retry_after=2)
             loop = asyncio.get_running_loop()
             self._running[key] = loop.run_in_executor(self._workers, self._run, job, param)
-            self._running[key].add_done_callback(lambda _: self._running.pop(key).exception())
+            self._running[key].add_done_callback(lambda _: self._forget(key))
         return await asyncio.shield(self._running[key])
+
+    def _forget(self, key: bytes) -> None:
+        finished = self._running.pop(key)
+        finished.exception()  # or asyncio logs the failure of a job whose requests have all left
 
     def _run(self, job: bytes, param: str) -> bytes:
         child = start_child("composing")

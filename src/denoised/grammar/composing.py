@@ -39,49 +39,78 @@ def compose(constraints: Constraints, syntax: Syntax, tokens: Collection[str]) -
         grammar = _compose(constraints, syntax, tokens, own_values=False)
         fault = fault_of(grammar.starting(may_think=True))
     if fault:
-        raise _refusal(constraints.answer.param if constraints.answer else "tools", fault)
-    for constraint in filter(
-        None, [constraints.answer, *map(constraints.arguments, constraints.tools)]
-    ):
-        if constraint.kind == "json" and (fault := schema_fault(constraint.value)):
-            message = f"{constraint.param}: it is not a valid JSON Schema"
-            raise InvalidRequest(message, param=constraint.param, detail=fault)
+        raise _refusal(constraints.param, fault)
+    for constraint in [constraints.answer, *map(constraints.arguments, constraints.tools)]:
+        if constraint and constraint.kind == "json":
+            _check_schema(constraint)
     return grammar
+
+
+def _check_schema(constraint: Constraint) -> None:
+    if fault := schema_fault(constraint.value):
+        message = f"{constraint.param}: it is not a valid JSON Schema"
+        raise InvalidRequest(message, param=constraint.param, detail=fault)
 
 
 def _compose(
     constraints: Constraints, syntax: Syntax, tokens: Collection[str], *, own_values: bool
 ) -> Grammar:
+    """With `own_values`, Gemma's arguments are in its own notation, and otherwise in JSON."""
     rules = LarkRules(syntax, tokens)
-    thought = '""'
-    for index, channel in reversed(list(enumerate(syntax.thoughts))):
+    rules.define(_thought(rules, syntax), "thought")
+    rules.define(_body(rules, constraints, syntax.calls, own_values=own_values), "body")
+    return rules.grammar()
+
+
+def _thought(rules: LarkRules, syntax: Syntax) -> str:
+    """Matches a thought of the first channel. A prompt may have opened one of any channel."""
+    endings = []
+    for index, channel in enumerate(syntax.thoughts):
         ending = f"{rules.text_then(channel.close)} {literal(channel.padding)}"
-        thought = f"{rules.marker(channel.open)} {rules.define(ending, f'thinking_{index}')}"
-    rules.define(thought, "thought")
+        endings.append(rules.define(ending, f"thinking_{index}"))
+    if not endings:
+        return '""'
+    return f"{rules.marker(syntax.thoughts[0].open)} {endings[0]}"
+
+
+def _body(
+    rules: LarkRules, constraints: Constraints, form: CallForm | None, *, own_values: bool
+) -> str:
+    """Matches what follows the thought: an answer, calls, or both."""
     answer = rules.part(_part(constraints.answer)) if constraints.answer else "TEXT?"
     schemas = {name: _schema(constraints.arguments(name)) for name in constraints.tools}
-    if constraints.must_call and not syntax.calls:
-        answer = one_of(_json_call(rules, name, schema) for name, schema in schemas.items())
-    if not (constraints.tools and (form := syntax.calls)):
-        rules.define(answer, "body")
-        return rules.grammar()
-    each_tool = (_call(rules, form, name, schema, own_values) for name, schema in schemas.items())
-    call = rules.define(f"{one_of(each_tool)} {rules.marker(form.close)}")
-    opening, between = rules.marker(form.open), literal("\n" * (form.open == JSON_IN_TAGS.open))
-    calls = f"{opening} {call}" + f" ({between} {opening} {call})*" * constraints.many_calls
+    if constraints.must_call and not form:
+        return one_of(_json_call(rules, name, schema) for name, schema in schemas.items())
+    if not form or not schemas:
+        return answer
+
+    any_tool = one_of(
+        _call(rules, form, name, schema, own_values=own_values) for name, schema in schemas.items()
+    )
+    call = rules.define(f"{any_tool} {rules.marker(form.close)}")
+    calls = _calls(rules, form, call, many=constraints.many_calls)
+    if constraints.must_call:
+        return calls
+    if constraints.answer:
+        return f"{answer} | {calls}"
+    if form.section:
+        return f"TEXT? ({calls})?"
+    return f"({rules.text_then(form.open)} {call})* TEXT?"
+
+
+def _calls(rules: LarkRules, form: CallForm, call: str, *, many: bool) -> str:
+    """Matches one call or more. `call` matches what follows a call's opening marker."""
+    opening = rules.marker(form.open)
+    between = literal("\n" if form.open == JSON_IN_TAGS.open else "")
+    calls = f"{opening} {call}"
+    if many:
+        calls += f" ({between} {opening} {call})*"
     if form.tagged:  # its template ends every call with a line break
         calls += f" {between}?"
     if form.section:
-        calls = f"{rules.marker(form.section[0])} {calls} {rules.marker(form.section[2])}"
-    if constraints.must_call:
-        rules.define(calls, "body")
-    elif constraints.answer:
-        rules.define(f"{answer} | {calls}", "body")
-    elif form.section:
-        rules.define(f"TEXT? ({calls})?", "body")
-    else:
-        rules.define(f"({rules.text_then(form.open)} {call})* TEXT?", "body")
-    return rules.grammar()
+        before, _, after = form.section
+        calls = f"{rules.marker(before)} {calls} {rules.marker(after)}"
+    return calls
 
 
 def _schema(constraint: Constraint | None) -> Schema:
@@ -91,13 +120,14 @@ def _schema(constraint: Constraint | None) -> Schema:
     return schema
 
 
-def _call(rules: LarkRules, form: CallForm, name: str, schema: Schema, own_values: bool) -> str:
+def _call(rules: LarkRules, form: CallForm, name: str, schema: Schema, *, own_values: bool) -> str:
     """Matches one tool call, without its opening and closing markers."""
     if form.section:
         label = f"{literal(f'functions.{name}:')} /[0-9]{{1,3}}/ {rules.marker(form.section[1])}"
         return f"{label} {rules.part({'json_schema': schema})}"
     if form.tagged:
-        opening, closing = literal(f"\n{FUNCTION_START}{name}>\n"), literal(f"{FUNCTION_END}\n")
+        opening = literal(f"\n{FUNCTION_START}{name}>\n")
+        closing = literal(f"{FUNCTION_END}\n")
         return f"{opening} {TaggedArguments(rules, schema).rule()} {closing}"
     if form.open == JSON_IN_TAGS.open:
         return rf'"\n" {_json_call(rules, name, schema)} "\n"'
@@ -121,7 +151,8 @@ def _part(constraint: Constraint) -> dict[str, Any]:
         lark = f"start: /{regex_to_lark(constraint.value, 'dw')}/"
     else:
         lark = _as_lark(constraint)
-    if fault := fault_of_part(part := {"lark_grammar": lark}):
+    part = {"lark_grammar": lark}
+    if fault := fault_of_part(part):
         raise _refusal(constraint.param, fault)
     return part
 
@@ -152,4 +183,4 @@ if __name__ == "__main__":
         result = error
     pickle.dump(result, sys.stdout.buffer)
     sys.stdout.buffer.flush()
-    os._exit(0)  # an orderly exit would count as compiling
+    os._exit(0)  # the time of an orderly exit would count against --schema-timeout

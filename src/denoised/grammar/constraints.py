@@ -24,10 +24,17 @@ class Constraints:
     def binds(self) -> bool:
         return bool(self.answer or any(self.tools.values()))
 
+    @property
+    def param(self) -> str:
+        """The field that an error about the whole grammar names."""
+        return self.answer.param if self.answer else "tools"
+
     def arguments(self, tool: str) -> Constraint | None:
-        """They are an object, whatever type the tool's schema names."""
+        """Returns the constraint on a tool's arguments: an object, whatever its schema says."""
         given = self.tools.get(tool)
-        return given and replace(given, value=given.value | {"type": "object"})
+        if given is None:
+            return None
+        return replace(given, value=given.value | {"type": "object"})
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Grammar:
     parts: dict[str, dict[str, Any]]  # the user's own grammars, which the rules call by name
 
     def starting(self, *, inside_thought: int | None = None, may_think: bool = False) -> str:
-        """As llguidance takes it. `inside_thought` is the index of the channel that is open."""
+        """Returns the grammar for llguidance. `inside_thought` is the open channel's index."""
         start = "thought? body" if may_think else "body"
         if inside_thought is not None:
             start = f"thinking_{inside_thought} body"

@@ -27,6 +27,7 @@ _IN_URI = f"([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})*"
 
 
 def _groups(least: int, most: int) -> str:
+    """Matches this many of an IPv6 address's groups, with colons between them."""
     if not most:
         return ""
     some = f"({_GROUP}(:{_GROUP}){{{max(least - 1, 0)},{most - 1}}})"

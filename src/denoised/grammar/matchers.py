@@ -1,4 +1,4 @@
-"""llguidance's matchers over the model's own vocabulary. They live in the engine."""
+"""llguidance's matchers over the model's own vocabulary, for the engine's process."""
 
 from collections.abc import Callable, Collection
 from functools import lru_cache, partial
@@ -17,7 +17,7 @@ _KEPT_MATCHERS = 8
 
 
 class GrammarMatcher:
-    """A `Matcher`."""
+    """A `Matcher` that allows the texts of a grammar."""
 
     def __init__(self, matcher: LLMatcher, size: int) -> None:
         self._matcher = matcher
@@ -30,7 +30,7 @@ class GrammarMatcher:
 
     def accept(self, token: int) -> bool:
         accepted = self._matcher.try_consume_tokens([token]) == 1
-        self._check()  # or a grammar at its limits would pass for the model's fault
+        self._check()  # a grammar that has hit its limits rejects every token
         return accepted
 
     def take_forced(self, most: int) -> list[int]:
@@ -62,13 +62,11 @@ class Matchers:
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax, traits: Traits) -> None:
         pieces = _pieces(tokenizer, syntax, {*traits.end_tokens, traits.mask_token} - {-1})
         ends = sorted(traits.end_tokens)
-        tokens = TokenizerWrapper(
-            Tokens(tokens=pieces, eos_token_id=ends[0], encode=_encoder(tokenizer, pieces))
-        )
-        compile_ = partial(
-            LLMatcher, LLTokenizer(tokens, eos_token=ends), log_level=0, limits=LIMITS
-        )
-        self._compiled, self._size = lru_cache(_KEPT_MATCHERS)(compile_), traits.vocabulary_size
+        tokens = Tokens(tokens=pieces, eos_token_id=ends[0], encode=_encoder(tokenizer, pieces))
+        index = LLTokenizer(TokenizerWrapper(tokens), eos_token=ends)
+        new_matcher = partial(LLMatcher, index, log_level=0, limits=LIMITS)
+        self._compiled = lru_cache(_KEPT_MATCHERS)(new_matcher)
+        self._size = traits.vocabulary_size
 
     def matcher(self, grammar: str) -> GrammarMatcher:
         return GrammarMatcher(self._compiled(grammar).deep_copy(), self._size)
@@ -79,8 +77,8 @@ def _pieces(tokenizer: Tokenizer, syntax: Syntax, never_text: Collection[int]) -
     for token in {*tokenizer.silent, *never_text}:
         pieces[token] = SPECIAL + f"<token{token}>".encode()
     for index, marker in enumerate(syntax.markers):
-        if (own := tokenizer.markers.tokens.get(marker)) is not None:
-            pieces[own] = SPECIAL + marker_name(index).encode()
+        if marker in tokenizer.markers.tokens:
+            pieces[tokenizer.markers.tokens[marker]] = SPECIAL + marker_name(index).encode()
     return pieces
 
 

@@ -24,7 +24,11 @@ class LarkRules:
 
     def __init__(self, syntax: Syntax, tokens: Collection[str]) -> None:
         """`tokens` are the markers that have a token. The others are written as text."""
-        self._markers = {m: marker_name(i) for i, m in enumerate(syntax.markers) if m in tokens}
+        self._markers = {
+            marker: marker_name(index)
+            for index, marker in enumerate(syntax.markers)
+            if marker in tokens
+        }
         self._lines = ["TEXT: /(?s:.+)/"]
         self._parts: dict[str, dict[str, Any]] = {}
         self._part_names: dict[str, str] = {}
@@ -41,6 +45,7 @@ class LarkRules:
         return name
 
     def part(self, grammar: dict[str, Any]) -> str:
+        """Refers to a grammar of another kind, such as a JSON Schema."""
         name = self._part_names.setdefault(json.dumps(grammar), f"part_{len(self._parts)}")
         self._parts[name] = grammar
         return f"@{name}"
@@ -65,7 +70,7 @@ class LarkRules:
         return self._lazy[terminals]
 
     def terminal(self, expression: str) -> str:
-        """Only a terminal may hold the operators & and ~."""
+        """Defines a terminal. Unlike a rule, a terminal may hold the operators & and ~."""
         return self.define(expression, self.new_name().upper())
 
     def grammar(self) -> Grammar:

@@ -14,24 +14,31 @@ def conditions_of(schema: Schema) -> list[str]:
     if "enum" in schema:
         conditions.append(one_of(literal(word) for word in schema["enum"] if isinstance(word, str)))
     if schema.get("minLength") or "maxLength" in schema:
-        least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
+        least = int(schema.get("minLength", 0))
+        most = schema.get("maxLength")
         conditions.append(f"/(?s:.{{{least},{'' if most is None else int(most)}}})/")
     if "pattern" in schema:
         conditions += searching(schema["pattern"])
-    if (name := str(schema.get("format"))) in FORMATS:
-        conditions += [f"/{regex_to_lark(pattern)}/" for pattern in FORMATS[name]]
+    for pattern in FORMATS.get(str(schema.get("format")), []):
+        conditions.append(f"/{regex_to_lark(pattern)}/")
     return conditions
 
 
 def searching(pattern: str) -> list[str]:
-    """A pattern may match anywhere, unless it is anchored. One that cannot be compiled is
-    left to the check of the finished call.
+    """Returns a terminal for the texts that contain a match of the pattern.
+
+    Returns none if it cannot be compiled, which leaves it to the check of the finished call.
     """
     inner = pattern.replace("$|^", "|")
-    before, after = ANY_TEXT, ANY_TEXT
+    before = ANY_TEXT
+    after = ANY_TEXT
     if inner.startswith("^"):
-        inner, before = inner[1:], ""
+        inner = inner[1:]
+        before = ""
     if inner.endswith("$") and not inner.endswith("\\$"):
-        inner, after = inner[:-1], ""
+        inner = inner[:-1]
+        after = ""
     terminal = f"({before} /({regex_to_lark(inner, 'dw')})/ {after})"
-    return [] if fault_of_part({"lark_grammar": f"start: TEXT\nTEXT: {terminal}"}) else [terminal]
+    if fault_of_part({"lark_grammar": f"start: TEXT\nTEXT: {terminal}"}):
+        return []
+    return [terminal]

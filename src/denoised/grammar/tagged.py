@@ -31,19 +31,20 @@ class TaggedArguments:
         required = branch.get("required", [])
         others = branch.get("additionalProperties", not branch.get("properties"))
         schemas = dict.fromkeys(required, others or True) | branch.get("properties", {})
-        values = {name: self._value(schema) for name, schema in schemas.items()}
-        named = [
-            (f"{_opening(name)} {value}", name in required)
-            for name, value in values.items()
-            if value
-        ]
+        members = []
+        for name, schema in schemas.items():
+            if value := self._value(schema):
+                members.append((f"{_opening(name)} {value}", name in required))
         other = self._other_parameter(branch, others, list(schemas))
-        groups = [named[start : start + _AT_ONCE] for start in range(0, len(named) or 1, _AT_ONCE)]
+        if not members:
+            return f"{other}*" if other else '""'
+        groups = [members[start : start + _AT_ONCE] for start in range(0, len(members), _AT_ONCE)]
         return " ".join(self._in_any_order(group, other) for group in groups)
 
     def _other_parameter(self, branch: Schema, others: Any, taken: list[str]) -> str | None:
         """Matches a parameter that the schema allows without naming it."""
-        options = [(list[str](), self._value(others))]
+        # Each option is the conditions on a name, and the rule for its value.
+        options: list[tuple[list[str], str | None]] = [([], self._value(others))]
         for pattern, schema in branch.get("patternProperties", {}).items():
             options.append((searching(pattern), self._value(schema)))
         tags = []
@@ -57,9 +58,8 @@ class TaggedArguments:
 
     def _in_any_order(self, members: list[tuple[str, bool]], other: str | None) -> str:
         """Takes each member's rule, and whether it is required. Each comes at most once."""
-        if not members:
-            return f"{other}*" if other else '""'
-        name, is_complete = self._rules.new_name(), "true"
+        name = self._rules.new_name()
+        is_complete = "true"
         options = [f"{self._rules.define(other)} {name}::_"] if other else []
         for bit, (member, is_required) in enumerate(members):
             rule = self._rules.define(member)
@@ -73,12 +73,14 @@ class TaggedArguments:
         """Matches a value and its closing tag. Returns None if no value is allowed."""
         branches = self._branches.of(schema)
         strings = [conditions_of(branch) for branch in branches if "string" in types_of(branch)]
-        if [] in strings:  # any other value is a text too
+        if [] in strings:  # any string is allowed, and so any text
             return self._rules.lazy(f"{ANY_TEXT} {_END}")
         options = [self._text(conditions) for conditions in strings]
         types = {kind for branch in branches for kind in types_of(branch)} - {"string"}
-        if types and not fault_of_part(part := self._as_json(schema, types)):
-            options.append(f"{self._rules.part(part)} {_END}")
+        if types:
+            part = self._as_json(schema, types)
+            if not fault_of_part(part):
+                options.append(f"{self._rules.part(part)} {_END}")
         words = {word for branch in branches for word in _words(branch)}
         options += [f"{literal(word)} {_END}" for word in sorted(words)]
         return one_of(options) if options else None
@@ -92,7 +94,8 @@ class TaggedArguments:
         if any("$ref" in node for node in nodes(schema)):
             part["$defs"] = {"root": copy.deepcopy(self._root)}
         for node in nodes(part):
-            if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
+            reference = node.get("$ref")
+            if isinstance(reference, str) and reference.startswith("#"):
                 node["$ref"] = "#/$defs/root" + reference[1:]
         return {"json_schema": part | {"x-guidance": self._root["x-guidance"]}}
 
@@ -102,6 +105,8 @@ def _opening(name: str) -> str:
 
 
 def _words(branch: Schema) -> list[str]:
-    types, allowed = types_of(branch), branch.get("enum", list(_WORDS))
+    """Returns Python's spellings of the booleans and the null that a branch allows."""
+    types = types_of(branch)
+    allowed = branch.get("enum", list(_WORDS))
     values = [value for value in allowed if value is None or isinstance(value, bool)]
     return [_WORDS[value] for value in values if json_type(value) in types]

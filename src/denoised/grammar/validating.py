@@ -18,10 +18,15 @@ from denoised.grammar.children import say_begun
 from denoised.grammar.schemas import nodes, searcher
 from denoised.host import system
 
-# These change nothing that is valid, and users often give them values of the wrong type.
+# These keywords do not affect validation, and users often give them values of the wrong type.
 _NOTES = ("title", "description", "examples", "default", "deprecated", "$comment")
 _OWN_PATTERN = "x-denoised-pattern"
 _LONGEST_DETAIL = 300
+_OF_EACH_EDITION = (
+    jsonschema_rs.Draft202012Validator,
+    jsonschema_rs.Draft7Validator,
+    jsonschema_rs.Draft4Validator,
+)
 
 
 class _Pattern:
@@ -33,9 +38,8 @@ class _Pattern:
 
     def validate(self, value: Any) -> None:
         if isinstance(value, str) and self._search and not self._search(value):
-            raise ValueError(
-                f"{json.dumps(value, ensure_ascii=False)} does not match {self._pattern}"
-            )
+            quoted = json.dumps(value, ensure_ascii=False)
+            raise ValueError(f"{quoted} does not match {self._pattern}")
 
 
 def schema_fault(schema: Schema) -> str:
@@ -80,12 +84,11 @@ def _validator(schema: Schema) -> Any:
     try:
         return jsonschema_rs.validator_for(schema, **options)
     except (ValueError, jsonschema_rs.ReferencingError):
-        # Schemas of older drafts seldom name theirs.
+        # Schemas for older editions of JSON Schema seldom name their edition.
         schema.pop("$schema", None)
-        drafts = jsonschema_rs.Draft202012Validator, jsonschema_rs.Draft7Validator
-        for draft in (*drafts, jsonschema_rs.Draft4Validator):
+        for validator_class in _OF_EACH_EDITION:
             with suppress(ValueError, jsonschema_rs.ReferencingError):
-                return draft(schema, **options)
+                return validator_class(schema, **options)
         raise
 
 

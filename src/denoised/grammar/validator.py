@@ -1,4 +1,4 @@
-"""Has finished answers validated in processes that stay, as a start would delay every reply."""
+"""Validates finished answers in child processes, which are kept: a start would delay a reply."""
 
 import asyncio
 import pickle
@@ -19,12 +19,14 @@ class Validator:
     def __init__(self, most_seconds: float) -> None:
         self._most_seconds = most_seconds
         self._workers = ThreadPoolExecutor(_AT_ONCE)
-        self._idle: queue.Queue[Child] = queue.Queue(maxsize=1)  # it exits when the server does
+        self._idle: queue.Queue[Child] = queue.Queue(maxsize=1)  # a child exits with the server
 
     async def check(self, constraint: Constraint, text: str) -> None:
         """Raises an error that names the keyword, unless the text is valid under the schema."""
-        loop, param = asyncio.get_running_loop(), constraint.param
-        if breach := await loop.run_in_executor(self._workers, self._ask, constraint, text):
+        loop = asyncio.get_running_loop()
+        param = constraint.param
+        breach = await loop.run_in_executor(self._workers, self._ask, constraint, text)
+        if breach:
             keyword, detail = breach
             raise InvalidAnswer(
                 f"{param}: what the model wrote breaks the schema's `{keyword}`, which could not "
