@@ -34,8 +34,6 @@ DenoisedError
 
 import traceback
 
-import structlog
-
 
 class DenoisedError(Exception):
     pass
@@ -181,6 +179,8 @@ def as_request_error(error: BaseException) -> RequestError:
         error = error.exceptions[0]
     if isinstance(error, RequestError):
         return error
+    import structlog  # here, as the grammar workers need this module and must start quickly
+
     # Its message could quote the request, so only its type and its place are logged.
     frames = "".join(traceback.format_tb(error.__traceback__))
     kind = type(error).__name__

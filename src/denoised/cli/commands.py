@@ -60,9 +60,12 @@ def _serve(invocation: Invocation) -> int:
     settings = invocation.settings()
     if settings.list_devices:
         return _list_devices(settings)
-    from denoised.cli.serve import serve
+    from denoised.engine.client.launch import launched_early
 
-    return serve(settings)
+    with launched_early():
+        from denoised.cli.serve import serve
+
+        return serve(settings)
 
 
 def _check(invocation: Invocation) -> int:

@@ -1,26 +1,27 @@
-"""Helpers for processes, and system calls that not every operating system has."""
+"""Helpers for processes, and system calls that not every operating system has.
 
-import asyncio
+Each grammar worker imports this module as it starts, so slow imports are inside the functions.
+"""
+
 import mmap
 import os
 import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
-from multiprocessing import get_context, resource_tracker
 from pathlib import Path
 from typing import TypeVar
-
-import structlog
 
 Result = TypeVar("Result")
 
 
 def in_child(function: Callable[..., Result], *arguments: object) -> Result:
     """Calls a function in a spawned process. Raises `ChildProcessError` if that process dies."""
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+    from multiprocessing import get_context
+
     with ProcessPoolExecutor(1, get_context("spawn")) as child:
         try:
             return child.submit(function, *arguments).result()
@@ -31,6 +32,8 @@ def in_child(function: Callable[..., Result], *arguments: object) -> Result:
 @cache
 def warn_once(text: str) -> None:
     """Logs a warning once per process, as planning builds a model's graph several times."""
+    import structlog
+
     structlog.get_logger().warning(text)
 
 
@@ -55,10 +58,12 @@ def leave_signals_to_parent() -> None:
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """Blocks SIGINT and SIGTERM. A child inherits that, so it is safe until it ignores them."""
+    """Blocks SIGINT and SIGTERM. A child inherits that, so they cannot end it as it starts."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
+    from multiprocessing import resource_tracker
+
     resource_tracker.ensure_running()  # starting it later would unblock the signals
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:
@@ -81,6 +86,8 @@ def redirect_stderr(to: socket.socket) -> None:
 
 
 def on_hangup(action: Callable[[], None]) -> None:
+    import asyncio
+
     if hasattr(signal, "SIGHUP"):
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, action)
 
