@@ -125,10 +125,10 @@ def _ends(schema: Json) -> list[Any]:
     return [{str(key): key for key in range(_MANY // 4)}]
 
 
-def server_for(folder: Path, vocabulary: int, *flags: object) -> Server:
+def server_for(folder: Path, vocabulary: int, *flags: object, **options: Any) -> Server:
     keys = {"tokenizer.chat_template": _QUADRATIC_TEMPLATE}
     model = write_masked(folder / "model.gguf", vocabulary=vocabulary, keys=keys)
-    return Server(folder, "-m", model, "--memory-limit-mb", 2048, *flags)
+    return Server(folder, "-m", model, "--memory-limit-mb", 2048, *flags, **options)
 
 
 def beside_a_bystander(server: Server, extreme: Extreme) -> Outcome:

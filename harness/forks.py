@@ -38,10 +38,10 @@ def can_fork(env):
 class Fork:
     """A forked command in a session of its own, with the methods of `subprocess.Popen`."""
 
-    def __init__(self, arguments, *, env, cwd, stdout, stderr):
-        """`stdout` and `stderr` are the paths of files."""
+    def __init__(self, arguments, **options):
+        """The options are those of `_run`."""
         self.args = arguments
-        self._process = _CONTEXT.Process(target=_run, args=(arguments, env, cwd, stdout, stderr))
+        self._process = _CONTEXT.Process(target=_run, args=(arguments,), kwargs=options)
         with contextlib.chdir(_ROOT):  # a new fork server looks for harness.preload there
             forkserver.ensure_running()
         self._process.start()
@@ -72,7 +72,8 @@ class Fork:
         self.send_signal(signal.SIGKILL)
 
 
-def _run(arguments, env, cwd, stdout, stderr):
+def _run(arguments, *, env, cwd, stdout, stderr, prelude):
+    """`stdout` and `stderr` are the paths of files, and `prelude` is code to run first."""
     import denoised.__main__
     from denoised.engine.client.launch import launched_early
 
@@ -85,6 +86,7 @@ def _run(arguments, env, cwd, stdout, stderr):
             os.dup2(file.fileno(), stream.fileno())
     sys.argv = ["denoised", *arguments]
     sys.modules["__main__"] = denoised.__main__  # or spawned children would import pytest
+    exec(prelude, {})
     # No thread runs yet, so the first engine can be forked too. Later ones are spawned.
     with launched_early("fork"):
         sys.exit(denoised.__main__.main())

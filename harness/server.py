@@ -39,13 +39,16 @@ def environment(extra=None):
     return {k: v for k, v in os.environ.items() if not k.startswith(ours)} | (extra or {})
 
 
-def _start(arguments, *, command, env, cwd, stdout, stderr):
+def _start(arguments, *, command, env, cwd, stdout, stderr, prelude=""):
     """Starts `denoised` with its output in two files. With no `command`, it may be forked."""
     arguments = list(map(str, arguments))
     env = environment(env)
     with Path(stdout).open("w") as output, Path(stderr).open("w") as errors:
         if command is None and forks.can_fork(env):
-            return forks.Fork(arguments, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
+            return forks.Fork(
+                arguments, env=env, cwd=cwd, stdout=stdout, stderr=stderr, prelude=prelude
+            )
+        assert not prelude, "only a fork can run a prelude"
         return subprocess.Popen(
             [*(command or COMMAND), *arguments],
             env=env,
@@ -141,8 +144,11 @@ def _tls_context():
 
 
 class Server:
-    def __init__(self, folder, *flags, env=None, command=None, wait=True):
-        """Give `command=COMMAND` for a new Python process, where the tests would fork one."""
+    def __init__(self, folder, *flags, env=None, command=None, prelude="", wait=True):
+        """Give `command=COMMAND` for a new Python process, where the tests would fork one.
+
+        `prelude` is Python code that a fork runs first, and whose changes its first engine shares.
+        """
         self.audit_path = folder / "audit.jsonl"
         self.log_path = folder / "stderr.txt"
         self.process = _start(
@@ -152,6 +158,7 @@ class Server:
             cwd=folder,
             stdout=os.devnull,
             stderr=self.log_path,
+            prelude=prelude,
         )
         try:
             if wait:
@@ -229,18 +236,39 @@ class Server:
         with self.http.stream("POST", "/v1/completions", json=body) as response:
             yield response
 
+    @contextmanager
+    def engine_paused(self):
+        """Requests are admitted meanwhile, but none moves on, however long the test takes."""
+        engine = self.engine
+        engine.suspend()
+        try:
+            yield
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                engine.resume()
+
+    @contextmanager
+    def held_request(self, **fields):
+        """Like `endless_request`, but with the engine paused, so that waiting costs no CPU time."""
+        with self.engine_paused(), self.endless_request(**fields) as response:
+            yield response
+
+    def start_record(self):
+        return wait_until(lambda: self.records("server_start"))[0]
+
     def records(self, event=None):
         lines = self.audit_path.read_text().split("\n")[:-1]
-        return [r for r in map(json.loads, lines) if event in (None, r["event"])]
+        return [record for record in map(json.loads, lines) if event in (None, record["event"])]
 
     def closing_record(self, response):
         """The record that closed the request behind an HTTP response."""
         name = response.headers["x-request-id"]
-        return wait_until(
-            lambda: [
-                r for r in self.records() if r["event"] in CLOSING and r["x_request_id"] == name
-            ]
-        )[-1]
+
+        def closing():
+            records = (record for record in self.records() if record["event"] in CLOSING)
+            return [record for record in records if record["x_request_id"] == name]
+
+        return wait_until(closing)[-1]
 
     def assert_all_released(self):
         self.wait_for_memory(active_requests=0, queued_requests=0)

@@ -2,13 +2,14 @@
 
 import random
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import httpx
 import pytest
 
 from harness.server import CLOSING, SLOWEST, events_of, refusal, wait_until
+from tests.server.test_faults import connect, post
 from tests.support.recorded import RANDOM_CANVAS
 
 # 1 MiB for 16 tokens, and room for 2,560 of them.
@@ -42,30 +43,29 @@ def test_the_head_waits_nobody_passes_and_memory_says_why(serve, threads):
 
 
 def test_each_refusal_has_its_status_its_cause_and_its_numbers(serve, threads):
-    server = serve(
-        *TIGHT, "--context-pool-size", 1, "--max-queue-requests", 1, "--queue-timeout-ms", 1500
-    )
-    with server.endless_request():
-        waiter = threads.submit(server.complete, stream=True)
+    # Two servers, so that the queue stays full for as long as the test needs.
+    server = serve(*TIGHT, "--context-pool-size", 1, "--max-queue-requests", 1)
+    with server.held_request():
+        waiter = threads.submit(server.complete, max_tokens=1)
         server.wait_for_memory(queued_requests=1)
-        full, never, late = server.complete(), server.complete(n_ctx=4000), waiter.result()
+        full = server.complete()
+        never = server.complete(n_ctx=4000)
+    assert waiter.result().status_code == 200
+    hurried = serve(*TIGHT, "--context-pool-size", 1, "--queue-timeout-ms", 100)
+    with hurried.held_request():
+        late = hurried.complete(stream=True)
     assert [each.status_code for each in (full, never, late)] == [429, 400, 503]
     assert "250.0 MiB" in never.text
     assert "32.0 MiB" in never.text
     assert all(1 <= int(each.headers["retry-after"]) <= 60 for each in (full, late))
-    for response, facts in (
-        (full, {"cause": "queue_full", "max_queue_requests": 1}),
-        (
-            never,
-            {"cause": "memory_limit_exceeded", "needed_bytes": 250 << 20, "budget_bytes": 32 << 20},
-        ),
-        (
-            late,
-            {"cause": "queue_timeout", "queue_timeout_ms": 1500, "waited_for": ["context_pool"]},
-        ),
-    ):
-        assert facts.items() <= server.closing_record(response).items()
+    facts = {"cause": "queue_full", "max_queue_requests": 1}
+    assert facts.items() <= server.closing_record(full).items()
+    facts = {"cause": "memory_limit_exceeded", "needed_bytes": 250 << 20, "budget_bytes": 32 << 20}
+    assert facts.items() <= server.closing_record(never).items()
+    facts = {"cause": "queue_timeout", "queue_timeout_ms": 100, "waited_for": ["context_pool"]}
+    assert facts.items() <= hurried.closing_record(late).items()
     server.assert_all_released()
+    hurried.assert_all_released()
 
 
 def test_no_limit_counts_for_more_than_the_machine_has(serve):
@@ -78,9 +78,10 @@ def test_a_budget_that_can_serve_nothing_fails_at_start_up(tiny_file):
     assert "limited to 100 MiB" in refusal("-m", tiny_file, "--memory-limit-mb", 100)
 
 
+@pytest.mark.slow  # it waits out the seconds for which the status is held back
 def test_a_stream_that_waits_long_gets_a_200_keep_alives_and_then_an_error_event(serve):
     server = serve("-np", 1, "--queue-timeout-ms", 5000, "--sse-ping-interval", 0.1)
-    with server.endless_request():
+    with server.held_request():
         response = server.chat(stream=True)
     *chunks, last = events_of(response)
     assert (response.status_code, last["error"]["code"]) == (200, "queue_timeout")
@@ -92,11 +93,13 @@ def test_a_stream_that_waits_long_gets_a_200_keep_alives_and_then_an_error_event
 
 def test_a_client_that_leaves_the_queue_never_starts(serve):
     server = serve("--serialize-generation")
-    with server.endless_request():
-        with pytest.raises(httpx.ReadTimeout):
-            server.http.post("/completion", json={"prompt": "Hi"}, timeout=0.5)
+    with server.held_request() as running:
+        with connect(server) as client:
+            client.sendall(post('{"prompt": "Hi"}'))
+            server.wait_for_memory(queued_requests=1)
         server.wait_for_memory(queued_requests=0)
     server.assert_all_released()
+    server.closing_record(running)
     assert len(server.records("request_memory_admitted")) == 1
 
 
@@ -118,6 +121,7 @@ def test_no_request_sees_the_tokens_that_another_left(serve, tiny_file, canvas):
     assert server.complete(max_tokens=24, n_ctx=9000).json()["choices"] == untouched
 
 
+@pytest.mark.slow  # a soak
 def test_500_mixed_requests_from_32_clients_on_a_tight_budget(serve):
     server = serve(
         *TIGHT,
@@ -168,9 +172,9 @@ def test_500_mixed_requests_from_32_clients_on_a_tight_budget(serve):
 
 def test_in_a_flood_of_200_all_are_refused_while_one_runs_and_health_answers(serve, threads):
     server = serve("-np", 1, "--max-queue-requests", 20, "--queue-timeout-ms", 2000, "-t", 1)
-    with server.endless_request():
+    with server.held_request():
         flood = [threads.submit(server.complete) for _ in range(200)]
-        while not all(each.done() for each in flood):
+        while wait(flood, timeout=0.05).not_done:
             assert server.http.get("/health").status_code == 200
         assert server.memory()["active_requests"] == 1
     assert {each.result().status_code for each in flood} == {429, 503}

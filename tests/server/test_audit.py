@@ -1,6 +1,7 @@
 """The audit log, and all that can happen to it."""
 
 import json
+import re
 import signal
 import subprocess
 from unittest import mock
@@ -104,14 +105,12 @@ def test_a_full_disk_loses_records_and_counts_them_and_serving_goes_on(serve):
 
 
 def test_a_stderr_that_nobody_reads_does_not_stop_serving(tiny_file):
-    command = [*COMMAND, "serve", "-m", tiny_file, "--port", "0", "--audit-full"]
+    alias = "m" * 30_000  # long records fill the backlog sooner
+    command = [*COMMAND, "serve", "-m", tiny_file, "--port", "0", "--audit-full", "--alias", alias]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment()) as process:
         try:
-            url = (
-                next(line for line in process.stderr if "is ready at" in line)
-                .split(" at ")[1]
-                .split()[0]
-            )
+            ready = next(line for line in process.stderr if "is ready at" in line)
+            url = re.search(r"is ready at (\S+)", ready)[1]
             with httpx.Client(base_url=url) as http:
                 for _ in range(2000):
                     assert http.post(

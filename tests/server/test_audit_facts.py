@@ -8,7 +8,6 @@ import pytest
 from denoised import __version__
 from harness.ggufs import blocks
 from harness.server import Server
-from tests.support.children import ENGINE, Children
 from tests.support.recorded import RANDOM_CANVAS
 
 # The engine writes down what it really runs.
@@ -40,10 +39,8 @@ def folder_and_model(request, tmp_path_factory, tiny_file):
 def spied(request, folder_and_model):
     parent, model = folder_and_model
     (folder := parent / request.param).mkdir()
-    children = Children(folder)
-    children.begin_with(ENGINE, SPY)
     flags = "-m", model, request.param, "--canvas-steps", 2, "-t", 1, "--api-key", "k", "-np", 3
-    with Server(folder, *flags, env=children.env) as server:
+    with Server(folder, *flags, prelude=SPY) as server:
         server.http.headers.update({"authorization": "Bearer k", "user-agent": "facts/1"})
         server.steps_path = folder / "steps.jsonl"
         yield server
@@ -69,7 +66,7 @@ def assert_true(record, facts):
 def test_the_start(spied):
     (model,) = spied.http.get("/v1/models").json()["data"]
     assert_true(
-        spied.records("server_start")[0],
+        spied.start_record(),
         [
             ("version", __version__),
             ("backend", "graph"),
@@ -145,11 +142,9 @@ def test_a_reply(spied, fields):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_reply_that_fails_while_it_is_written_is_a_failure(serve, tmp_path, stream):
-    children = Children(tmp_path)
+def test_a_reply_that_fails_while_it_is_written_is_a_failure(serve, stream):
     code = "from denoised.api.dialects import choices; choices._usage = lambda _: {'x': 1e999}"
-    children.begin_with("--no-ui", code)
-    server = serve("--no-ui", env=children.env)
+    server = serve(prelude=code)
     response = server.complete(max_tokens=2, stream=stream)
     assert response.status_code == (200 if stream else 500) and "generation_failed" in response.text
     assert server.closing_record(response)["cause"] == "generation_failed"

@@ -116,33 +116,55 @@ def test_plan_and_check(process):
     assert ("Attention over a long context" in printed) == bool(kernels.available())
 
 
+QUESTIONS = [
+    "Why is the sky blue?",
+    "Count from one to twenty.",
+    "Write a Python function that adds.",
+]
+SYSTEM = "<|im_start|>system\nYou answer in plain words that a child would know.<|im_end|>\n"
+PROMPTS = [
+    f"{SYSTEM}<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    for question in QUESTIONS
+]
+
+
+@pytest.fixture(scope="module")
+def base_file(tmp_path_factory):
+    """SmolLM2 with no adapter, and not quantised."""
+    path = tmp_path_factory.mktemp("base") / "m.gguf"
+    smol.write_speculating(path, base_folder(), None, "F32")
+    yield path
+    path.unlink()
+
+
+@pytest.fixture(scope="module")
+def expected(base_file):
+    """libllama's greedy replies."""
+    model = llama_cpp.Llama(str(base_file), n_threads=1, n_threads_batch=1, verbose=False)
+    with closing(model):
+        greedy = {"temperature": 0, "repeat_penalty": 1, "max_tokens": 24}
+        return [model(prompt, **greedy)["choices"][0]["text"] for prompt in PROMPTS]
+
+
 @pytest.mark.parametrize(
     ("adapter", "flags"),
     [(None, ["--no-shift-logits"]), (ADAPTER, [])],
     ids=["Nemotron's", "the starter's"],
 )
 def test_self_speculation_on_real_weights_gives_libllamas_greedy_reply(
-    serve, tmp_path, threads, adapter, flags
+    serve, tmp_path, threads, base_file, expected, adapter, flags
 ):
-    smol.write_speculating(path := tmp_path / "m.gguf", base_folder(), None, "F32")
-    questions = [
-        "Why is the sky blue?",
-        "Count from one to twenty.",
-        "Write a Python function that adds.",
-    ]
-    system = "<|im_start|>system\nYou answer in plain words that a child would know.<|im_end|>\n"
-    prompts = [
-        f"{system}<|im_start|>user\n{each}<|im_end|>\n<|im_start|>assistant\n" for each in questions
-    ]
-    with closing(
-        llama_cpp.Llama(str(path), n_threads=1, n_threads_batch=1, verbose=False)
-    ) as model:
-        greedy = {"temperature": 0, "repeat_penalty": 1, "max_tokens": 24}
-        expected = [model(each, **greedy)["choices"][0]["text"] for each in prompts]
-    smol.write_speculating(path, base_folder(), adapter, "F32")
+    path = tmp_path / "m.gguf"
+    if adapter:
+        smol.write_speculating(path, base_folder(), adapter, "F32")
+    else:
+        path.hardlink_to(base_file)
     server = serve("-n", 24, *flags, "--draft-length", 3, "-c", 256, model=path)
-    alone = server.complete(prompts[0])
-    together = list(threads.map(server.complete, prompts))
+    alone = server.complete(PROMPTS[0])
+    with server.engine_paused():  # so that all three start together
+        replies = [threads.submit(server.complete, prompt) for prompt in PROMPTS]
+        server.wait_for_memory(active_requests=3)
+    together = [reply.result() for reply in replies]
     path.unlink()
     assert [text_of(each) for each in (alone, *together)] == [expected[0], *expected]
     assert cached(alone) == 0 and all(map(cached, together))

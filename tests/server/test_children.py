@@ -19,6 +19,7 @@ def test_an_engine_that_spins_at_the_first_start_is_timed_out(children, tiny_fil
     assert "no progress" in line and "--load-timeout" in line
 
 
+@pytest.mark.slow  # it waits out a slow load, and then the timeout
 def test_a_slow_load_goes_on_and_a_hung_restart_is_tried_again(serve, children):
     children.begin_with(ENGINE, SLOW)
     server = serve("--load-timeout", 2, env=children.env)
@@ -29,7 +30,7 @@ def test_a_slow_load_goes_on_and_a_hung_restart_is_tried_again(serve, children):
 
 
 def test_only_a_workers_own_crash_is_blamed_on_the_schema(serve, children):
-    server = serve(env=children.env)
+    server = serve(prelude=children.prelude)
     on_reading = "import pickle, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
     on_reading += "pickle.load = lambda _: "
     for code, expected in [
@@ -46,21 +47,19 @@ def test_only_a_workers_own_crash_is_blamed_on_the_schema(serve, children):
     assert server.complete(choice=["yes"]).is_success
 
 
-def test_a_workers_slow_start_is_not_blamed_on_the_schema(serve, tmp_path):
-    children = Children(tmp_path)
+def test_a_workers_slow_start_is_not_blamed_on_the_schema(serve, children):
     children.begin_with(WORKER, "time.sleep(2)")
-    assert serve("--schema-timeout", 1, env=children.env).complete(choice=["yes"]).is_success
+    server = serve("--schema-timeout", 1, prelude=children.prelude)
+    assert server.complete(choice=["yes"]).is_success
 
 
-def test_an_engine_that_refuses_to_go_on_gives_its_reason(serve, tmp_path):
-    children = Children(tmp_path)
+def test_an_engine_that_refuses_to_go_on_gives_its_reason(serve):
     code = [
         "from denoised.engine.core.loop import Loop",
         "from denoised.errors import OutOfMemory",
         "def refuse(_): raise OutOfMemory('the card is full')",
         "Loop.step = refuse",
     ]
-    children.begin_with(ENGINE, "\n".join(code))
-    server = serve(env=children.env)
+    server = serve(prelude="\n".join(code))
     assert "the card is full" in server.complete().json()["error"]["message"]
     server.wait_for_log("the card is full; starting the engine again")

@@ -230,5 +230,5 @@ def test_it_needs_the_key_and_waits_in_the_queue(serve):
     server = serve("--api-key", "k", "-np", 1, "--queue-timeout-ms", 200)
     assert decide(server).status_code == 401
     server.http.headers["authorization"] = "Bearer k"
-    with server.endless_request():
+    with server.held_request():
         assert decide(server).json()["error"]["code"] == "queue_timeout"

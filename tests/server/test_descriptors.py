@@ -9,12 +9,15 @@ import psutil
 import pytest
 import trustme
 
-from harness.server import COMMAND, PATIENCE, events_of, wait_until
+from harness.server import PATIENCE, events_of, wait_until
 from tests.server.test_faults import connect, health, post
 
+HARD_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 
-def under(limit):
-    return ["sh", "-c", f'ulimit {limit} && exec "$@"', "sh", *COMMAND]
+
+def open_files(soft=64, hard=64):
+    """A prelude that sets the server's limits."""
+    return f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({soft}, {hard}))"
 
 
 @pytest.fixture
@@ -31,7 +34,7 @@ def test_idle_connections_make_way_for_clients_workers_and_a_restart(serve, stac
         pem = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
         pem.write_to_path(tmp_path / "pem")
         flags += ["--ssl-cert-file", tmp_path / "pem"]
-    server = serve(*flags, command=under("-n 64"))
+    server = serve(*flags, prelude=open_files())
     process, engine = psutil.Process(server.process.pid), server.engine
     process.suspend()  # so that they arrive as one burst
     idle = [stack.enter_context(connect(server)) for _ in range(24 if kind == "body" else 100)]
@@ -57,7 +60,7 @@ def test_idle_connections_make_way_for_clients_workers_and_a_restart(serve, stac
 
 
 def test_requests_beyond_the_connections_are_refused_and_none_is_cut(serve, stack):
-    server = serve("-np", 1, command=under("-n 64"))
+    server = serve("-np", 1, prelude=open_files())
     stream = stack.enter_context(server.endless_request())
     server.engine.suspend()
     stack.callback(server.engine.resume)
@@ -80,9 +83,6 @@ def test_requests_beyond_the_connections_are_refused_and_none_is_cut(serve, stac
 
 
 def test_the_soft_limit_is_raised(serve):
-    server = serve(command=under("-S -n 64"))
-    hard, process = (
-        resource.getrlimit(resource.RLIMIT_NOFILE)[1],
-        psutil.Process(server.process.pid),
-    )
-    assert process.rlimit(resource.RLIMIT_NOFILE) == (hard, hard)
+    server = serve(prelude=open_files(hard=HARD_LIMIT))
+    limits = psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE)
+    assert limits == (HARD_LIMIT, HARD_LIMIT)

@@ -4,7 +4,7 @@ import pytest
 
 from harness import extremes
 from harness.extremes import KNOWN
-from harness.server import events_of, wait_until
+from harness.server import COMMAND, events_of, wait_until
 
 EXPECTED = {
     "guidance over a long block": {200},
@@ -17,23 +17,26 @@ EXPECTED = {
 
 
 def assert_unharmed(server):
+    """Needs a server that was not forked, as a fork's resident memory is not a real one's."""
     server.assert_all_released()
     taken, allowed = extremes.taken_and_allowed_mib(server)
     assert taken <= allowed
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow  # bodies of tens of megabytes, each on a new server
 @pytest.mark.parametrize("name", KNOWN)
 def test_a_known_extreme(tmp_path, name):
-    with extremes.server_for(tmp_path, KNOWN[name].vocabulary) as server:
+    with extremes.server_for(tmp_path, KNOWN[name].vocabulary, command=COMMAND) as server:
         assert extremes.beside_a_bystander(server, KNOWN[name]).statuses == EXPECTED.get(
             name, {400}
         )
         assert_unharmed(server)
 
 
+@pytest.mark.slow  # fuzzing
 def test_every_field_at_an_extreme(tmp_path):
-    with extremes.server_for(tmp_path, 32_000) as server:
+    with extremes.server_for(tmp_path, 32_000, command=COMMAND) as server:
         for name, extreme in extremes.of_every_field(seed=0):
             assert extremes.beside_a_bystander(server, extreme).statuses <= {200, 400, 504}, name
         assert_unharmed(server)

@@ -2,10 +2,11 @@
 
 import json
 import os
+import select
 import signal
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -13,15 +14,9 @@ import psutil
 import pytest
 
 from denoised.engine.client.supervisor import MOST_FAILURES
-from harness.server import CLOSING, SLOWEST, events_of, has_ended, wait_until
+from harness.server import CLOSING, COMMAND, SLOWEST, events_of, has_ended, wait_until
 from tests.support.children import ENGINE, Children
 from tests.support.hub import hub_environment, stand_in_hub
-
-
-@pytest.fixture
-def threads():
-    with ThreadPoolExecutor(8) as pool:
-        yield pool
 
 
 def health(server):
@@ -41,10 +36,14 @@ def causes(server):
     "blow", [signal.SIGKILL, signal.SIGABRT, signal.SIGSTOP], ids=lambda s: s.name
 )
 def test_running_requests_fail_queued_ones_keep_their_place_and_the_engine_returns(
-    serve, threads, blow
+    serve, threads, tmp_path, blow
 ):
-    server = serve("-np", 2, "--step-timeout", 3)
-    expected, engine = server.complete(max_tokens=5).json()["choices"], server.engine
+    children = Children(tmp_path)
+    children.hold(ENGINE)
+    timeout = ["--step-timeout", 3] if blow == signal.SIGSTOP else []
+    server = serve("-np", 2, *timeout, prelude=children.prelude)
+    expected = server.complete(max_tokens=5).json()["choices"]
+    engine = server.engine
     whole = threads.submit(server.complete, max_tokens=1500, **SLOWEST)
     server.wait_for_memory(active_requests=1)
     with server.endless_request(n_ctx=3000) as stream:
@@ -57,39 +56,42 @@ def test_running_requests_fail_queued_ones_keep_their_place_and_the_engine_retur
     assert last["error"]["code"] == whole.result().json()["error"]["code"] == "engine_lost"
     assert whole.result().status_code == 500
     assert (health(server), server.http.get("/livez").status_code) == ("engine_restarting", 200)
+    children.release()
     assert [each.result().json()["choices"] for each in queued] == [expected] * 3
     assert (health(server), has_ended(engine)) == ("ok", True)
     server.assert_all_released()
-    server.closing_record(queued[-1].result())
-    assert [r["request_id"] for r in server.records("request_memory_admitted")] == [
-        1,
-        2,
-        3,
-        4,
-        5,
-        6,
-    ]
+    for reply in (whole, *queued):
+        server.closing_record(reply.result())
+    admitted = [record["request_id"] for record in server.records("request_memory_admitted")]
+    assert admitted == [1, 2, 3, 4, 5, 6]
     assert causes(server) == [None, "engine_lost", "engine_lost", None, None, None]
     assert "denoised_engine_restarts_total 1.0" in server.http.get("/metrics").text
 
 
-def test_a_slow_step_is_not_taken_for_a_hang(serve):
+def test_a_slow_step_is_not_taken_for_a_hang(serve, threads):
     server = serve()
-    with server.endless_request() as stream:
-        events, engine = events_of(stream), server.engine
-        engine.suspend()
-        threading.Timer(2, engine.resume).start()
-        assert all("choices" in next(events) for _ in range(20))
+    engine = server.engine
+    with server.engine_paused():
+        reply = threads.submit(server.complete, max_tokens=5)
+        server.wait_for_memory(active_requests=1)
+        time.sleep(2)  # the length of the step
+    assert reply.result().json()["usage"]["completion_tokens"] == 5
     assert server.engine == engine
 
 
-def test_a_crash_loop_ends_in_a_non_zero_exit_and_no_client_waits_for_ever(serve, tmp_path):
+@pytest.mark.slow  # it waits out the pauses between the restarts
+def test_a_crash_loop_ends_in_a_non_zero_exit_and_no_client_waits_for_ever(
+    serve, threads, tmp_path
+):
     children = Children(tmp_path)
-    server = serve(env=children.env)
-    children.begin_with(ENGINE, "os._exit(3)")
+    children.hold(ENGINE, then="os._exit(3)")
+    server = serve(prelude=children.prelude)
     server.engine.kill()
     wait_until(lambda: health(server) != "ok")
-    assert server.complete().json()["error"]["code"] == "shutting_down"
+    waiting = threads.submit(server.complete)
+    server.wait_for_memory(queued_requests=1)
+    children.release()
+    assert waiting.result().json()["error"]["code"] == "shutting_down"
     assert server.process.wait(60) == 1
     assert f"giving up after {MOST_FAILURES} failures" in server.log.splitlines()[-1]
     assert all(f"again in {pause} s" in server.log for pause in (0.25, 0.5, 1, 2))
@@ -97,7 +99,7 @@ def test_a_crash_loop_ends_in_a_non_zero_exit_and_no_client_waits_for_ever(serve
 
 
 def test_no_engine_outlives_a_killed_server(serve):
-    server = serve()
+    server = serve(command=COMMAND)
     with server.endless_request():
         engine = server.engine
         server.process.kill()
@@ -108,9 +110,8 @@ def test_the_port_answers_while_the_model_loads(serve, tmp_path, tiny_file):
     gate = threading.Event()
     with stand_in_hub({"org/slow": {"m.gguf": tiny_file.read_bytes()}}, gate) as (url, _):
         env = hub_environment(url, tmp_path)
-        server, stopped = (
-            serve("-hf", "org/slow", model=None, env=env, wait=False) for _ in range(2)
-        )
+        server = serve("-hf", "org/slow", model=None, env=env, wait=False)
+        stopped = serve("-hf", "org/slow", model=None, env=env, wait=False)
         assert (health(server), server.http.get("/livez").status_code) == ("model_loading", 200)
         refused = server.complete()
         assert (refused.status_code, "retry-after" in refused.headers) == (503, True)
@@ -124,7 +125,7 @@ def test_the_port_answers_while_the_model_loads(serve, tmp_path, tiny_file):
 
 @pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGINT], ids=lambda s: s.name)
 def test_a_signal_refuses_new_and_queued_work_and_lets_running_work_finish(serve, threads, blow):
-    server = serve("-np", 1, "--drain-timeout", 120)
+    server = serve("-np", 1, "--drain-timeout", 120, command=COMMAND)
     engine = server.engine
     engine.suspend()  # holds the request in mid-run for as long as the test needs
     with server.endless_request(max_tokens=30) as stream:
@@ -144,7 +145,7 @@ def test_a_signal_refuses_new_and_queued_work_and_lets_running_work_finish(serve
 @pytest.mark.parametrize(("timeout", "signals", "status"), [(0.5, 1, 0), (600, 2, 143)])
 def test_the_drain_ends_at_its_timeout_or_at_a_second_signal(serve, timeout, signals, status):
     server = serve("--drain-timeout", timeout)
-    with server.endless_request(max_tokens=4000) as stream:
+    with server.held_request() as stream:
         server.process.terminate()
         if signals == 2:
             wait_until(lambda: health(server) == "shutting_down")
@@ -180,6 +181,7 @@ def test_a_client_that_sends_slowly_is_cut_off_and_others_are_served(serve, star
             assert server.complete(max_tokens=1).is_success
             if start:
                 slow.sendall(b" ")
+                select.select([slow], [], [], 0.1)
             elif not slow.recv(1):
                 raise ConnectionResetError
     server.assert_all_released()
@@ -192,6 +194,7 @@ def test_a_huge_header_is_refused(tiny):
     assert tiny.http.get("/health").is_success
 
 
+@pytest.mark.slow  # it waits out the client's timeout
 def test_a_client_that_stops_reading_holds_no_context_and_is_cut_off(serve):
     server = serve("--client-timeout", 10, "--alias", "m" * 4000)  # 12 MB of chunks in all
     body = {
@@ -211,7 +214,8 @@ def test_a_client_that_stops_reading_holds_no_context_and_is_cut_off(serve):
         wait_until(lambda: port not in {c.raddr.port for c in process.net_connections() if c.raddr})
 
 
-@pytest.mark.parametrize("signals", [1, 2])
+# After one signal the server waits 5 s for the reader.
+@pytest.mark.parametrize("signals", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_stalled_reader_does_not_spoil_a_shutdown(serve, signals):
     server = serve("--alias", "m" * 4000)
     body = {"prompt": "x", "max_tokens": 1000, "n": 3, "diffusion_steps": 1, "stream": True}
@@ -231,4 +235,4 @@ def test_an_idle_connection_outlasts_the_clients_deadline(serve):
         for _ in range(2):
             client.sendall(b"HEAD /livez HTTP/1.1\r\nHost: localhost\r\n\r\n")
             assert client.recv(4096).startswith(b"HTTP/1.1")
-            threading.Event().wait(0.8)
+            time.sleep(0.8)

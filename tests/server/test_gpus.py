@@ -41,7 +41,7 @@ def test_auto_offloads_as_many_layers_as_the_budget_holds(rpc, serve, starter_fi
     flags += "--memory-limit-mb", 220, "--context-pool-size", 1
     with serve(*flags, "-ngl", "auto", model=starter_file) as server:
         assert "Paris" in server.chat("What is the capital of France?", max_tokens=8).text
-        layers = server.records("server_start")[0]["n_gpu_layers"]
+        layers = server.start_record()["n_gpu_layers"]
     assert 1 < layers < 30
     assert "try -ngl auto" in refusal("-m", starter_file, *flags, "-ngl", layers + 1)
 

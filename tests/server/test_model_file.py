@@ -73,7 +73,7 @@ def test_overwriting_fails_every_request_and_ends_the_server(serve, tmp_path, mo
 
 def test_a_file_that_is_overwritten_during_a_restart_is_not_served(serve, tmp_path):
     children, path = Children(tmp_path), write_masked(tmp_path / "m.gguf")
-    server = serve(model=path, env=children.env)
+    server = serve(model=path, prelude=children.prelude)
     children.begin_with(ENGINE, "time.sleep(60)")
     server.engine.kill()
     wait_until(lambda: health(server) == "engine_restarting")
