@@ -42,6 +42,7 @@ def test_every_field_at_an_extreme(tmp_path):
         assert_unharmed(server)
 
 
+@pytest.mark.slow  # its clients wait for seconds before they leave
 def test_rendering_ends_with_its_client_and_has_a_limit(tmp_path):
     slow = KNOWN["four chats of 4,095 messages"]
     with extremes.server_for(tmp_path, 320, "--prompt-timeout", 0.5) as server:

@@ -7,6 +7,7 @@ import pytest
 
 from harness.ggufs import blocks
 from harness.server import events_of
+from tests.support.preludes import EARLY_STATUS
 
 
 def lengths(server, end, **fields):
@@ -50,11 +51,11 @@ def test_the_flag_holds_for_all_but_a_reply_that_ends_itself(serve):
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
 def test_nothing_is_sent_before_the_first_text(serve, path):
-    server = serve("-np", 1, "--sse-ping-interval", 2)
+    server = serve("-np", 1, "--sse-ping-interval", 0.3, prelude=EARLY_STATUS)
     chat = [{"role": "user", "content": "Hi"}]
     body = {"messages": chat, "input": chat, "max_tokens": 4, "stream": True}
     with ExitStack() as first:
-        first.enter_context(server.endless_request())
+        first.enter_context(server.held_request())
         with server.http.stream("POST", path, json=body) as queued:
             lines = filter(None, queued.iter_lines())
             assert next(lines).startswith(": ping")

@@ -26,12 +26,14 @@ def manual(server, tokens):
     return server.http.post("/detokenize", json={"tokens": found[:tokens]}).json()["content"]
 
 
-def test_it_answers_after_8000_tokens_and_the_next_turn_finds_them_cached(starter):
-    text = f"{manual(starter, 8000)}\n\nWhat is the capital of France?"
+# The longer prompt takes a minute of CPU time to prefill.
+@pytest.mark.parametrize("tokens", [1024, pytest.param(8000, marks=pytest.mark.slow)])
+def test_it_answers_after_a_long_prompt_and_the_next_turn_finds_it_cached(starter, tokens):
+    text = f"{manual(starter, tokens)}\n\nWhat is the capital of France?"
     first, again = (ask(starter, text, max_tokens=24, logprobs=True) for _ in range(2))
     assert "with our avx" in starter.log
-    assert first.usage.prompt_tokens > 8000 and "Paris" in first.choices[0].message.content
-    assert again.usage.prompt_tokens_details.cached_tokens >= 8000
+    assert first.usage.prompt_tokens > tokens and "Paris" in first.choices[0].message.content
+    assert again.usage.prompt_tokens_details.cached_tokens >= tokens
     assert again.choices == first.choices
 
 

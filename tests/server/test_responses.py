@@ -7,6 +7,7 @@ import pytest
 
 from harness.cases import CASES
 from harness.server import events_of
+from tests.support.preludes import EARLY_STATUS
 
 TIDE = {"type": "function", **CASES["call"]["request"]["tools"][0]["function"]}
 
@@ -115,9 +116,11 @@ def test_what_is_refused(toy, fields, param):
 
 
 def test_a_failure_after_the_200_is_raised_by_the_sdk(serve):
-    server = serve("-np", 1, "--queue-timeout-ms", 3500, "--sse-ping-interval", 0.05)
+    server = serve(
+        "-np", 1, "--queue-timeout-ms", 1000, "--sse-ping-interval", 0.05, prelude=EARLY_STATUS
+    )
     with (
-        server.endless_request(),
+        server.held_request(),
         server.http.stream("POST", "/v1/responses", json={"input": "Hi", "stream": True}) as raw,
     ):
         with pytest.raises(openai.APIError, match="not admitted"):
