@@ -1,8 +1,5 @@
 """Placement on two RPC devices. It proves where tensors lie and what is copied, not GPU kernels."""
 
-from contextlib import closing
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -10,13 +7,12 @@ from denoised.decoding.task import Task, Traits
 from denoised.host.footprint import HOST
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
-from denoised.runtime.devices import Device, choose_gpus
+from denoised.runtime.devices import Device
 from denoised.runtime.ggml import describe_node, ggml
 from denoised.settings import Settings
 from harness.backends import decode, decoder_for, full_pass, loaded, some_tokens
 from harness.ggufs.tiny import MASK, rewrite, write_masked
 from tests.support.recorded import RANDOM_CANVAS, replay
-from tests.support.rpc import CountingRelay, rpc_server
 
 FAMILIES = ["llada", "llada-moe", "dream", "rnd1", "diffusion-gemma"]
 PLACEMENTS = {
@@ -25,14 +21,6 @@ PLACEMENTS = {
     "uneven and partial": {"n_gpu_layers": 3, "tensor_split": "2,1"},
     "experts on the host": {"n_gpu_layers": "all", "n_cpu_moe": 2},
 }
-
-
-@pytest.fixture(scope="session")
-def two():
-    """ggml cannot forget a device, so these live as long as the tests."""
-    with rpc_server() as first, rpc_server() as second, closing(CountingRelay(second)) as relay:
-        names = [gpu.name for gpu in choose_gpus([], [first, relay.endpoint])]
-        yield SimpleNamespace(names=names, relay=relay)
 
 
 def write_family(path, family, vocabulary=320):
@@ -45,7 +33,7 @@ def write_family(path, family, vocabulary=320):
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_placement_gives_the_logits_of_the_cpu(two, tmp_path, family, placement):
+def test_every_placement_gives_the_logits_of_the_cpu(two_gpus, tmp_path, family, placement):
     def logits(**placed):
         options = {"threads": 1, "cpu_kernels": "ggml", **placed}
         if family == "diffusion-gemma":
@@ -58,7 +46,7 @@ def test_every_placement_gives_the_logits_of_the_cpu(two, tmp_path, family, plac
     assert errors.max() < (0.03 if is_padded else 1e-4)
 
 
-def test_the_llama_back_end_takes_the_same_placement(two, tmp_path):
+def test_the_llama_back_end_takes_the_same_placement(two_gpus, tmp_path):
     path, options = (
         write_masked(tmp_path / "m.gguf", "rnd1"),
         {"backend": "llama", "flash_attn": "on"},
@@ -67,24 +55,26 @@ def test_the_llama_back_end_takes_the_same_placement(two, tmp_path):
     assert np.abs(placed - full_pass(path, some_tokens(40), **options)).max() < 1e-4
 
 
-def test_keys_and_values_live_with_their_layer_and_experts_can_stay_behind(two):
+def test_keys_and_values_live_with_their_layer_and_experts_can_stay_behind(two_gpus):
     def footprint(**options):
         with loaded(RANDOM_CANVAS, n_gpu_layers=4, tensor_split="1,3", **options) as (backend, _):
-            first, second = two.names
+            first, second = two_gpus.names
             assert [each.name for each in backend.placement.layers] == [HOST, first, *[second] * 3]
             return backend.footprint(1024)
 
     usual, moved = footprint(), footprint(cpu_moe=True)
     # Layers 1 and 3 are global, and so the only ones that grow.
-    assert usual.context.at(1024) - usual.context.at(512) == dict.fromkeys(two.names, 512 * 128)
+    assert usual.context.at(1024) - usual.context.at(512) == dict.fromkeys(
+        two_gpus.names, 512 * 128
+    )
     experts = 4 * 3 * 32 * 16 * 4
     assert usual.weights - moved.weights == dict(
-        zip(two.names, (experts, 2 * experts), strict=True)
+        zip(two_gpus.names, (experts, 2 * experts), strict=True)
     )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_bytes_that_cross_in_a_step_do_not_grow_with_the_vocabulary(two, tmp_path, family):
+def test_the_bytes_that_cross_in_a_step_do_not_grow_with_the_vocabulary(two_gpus, tmp_path, family):
     def crossing(vocabulary):
         path = write_family(tmp_path / f"{vocabulary}.gguf", family, vocabulary)
         options = Settings(diffusion_steps=1, canvas_steps=2, canvas_stability=9)
@@ -98,11 +88,11 @@ def test_the_bytes_that_cross_in_a_step_do_not_grow_with_the_vocabulary(two, tmp
                 vocabulary_size=vocabulary, end_tokens=frozenset(), mask_token=MASK, step_rows=32
             ),
         )
-        with loaded(path, n_gpu_layers="all", device=two.names[1]) as (backend, context):
+        with loaded(path, n_gpu_layers="all", device=two_gpus.names[1]) as (backend, context):
             backend.placement.readings()  # waits until the weights have arrived
-            before = dict(two.relay.counts)
+            before = dict(two_gpus.relay.counts)
             decode(decoder_for(task), lambda rows: backend.run([(context, rows)])[0])
-            return {way: count - before[way] for way, count in two.relay.counts.items()}
+            return {way: count - before[way] for way, count in two_gpus.relay.counts.items()}
 
     small, large = crossing(400), crossing(8000)
     assert 0 < large["to host"] < small["to host"] + 1000
@@ -110,7 +100,7 @@ def test_the_bytes_that_cross_in_a_step_do_not_grow_with_the_vocabulary(two, tmp
 
 
 def test_operations_that_no_gpu_has_are_named_and_auto_does_without_flash_attention(
-    two, tiny_file, monkeypatch
+    two_gpus, tiny_file, monkeypatch
 ):
     def declined(**options):
         with loaded(tiny_file, n_gpu_layers="all", **options) as (backend, _):
@@ -135,7 +125,7 @@ def test_operations_that_no_gpu_has_are_named_and_auto_does_without_flash_attent
     ],
 )
 def test_only_the_gpus_in_use_are_asked_for_their_memory(
-    two, tiny_file, monkeypatch, options, used
+    two_gpus, tiny_file, monkeypatch, options, used
 ):
     asked, plain = set(), ggml.backend_dev_get_props
 
@@ -159,7 +149,9 @@ REVIEWED = {
 }
 
 
-def test_our_graphs_use_only_operations_that_were_reviewed_for_gpus(two, tmp_path, monkeypatch):
+def test_our_graphs_use_only_operations_that_were_reviewed_for_gpus(
+    two_gpus, tmp_path, monkeypatch
+):
     monkeypatch.setattr(Device, "supports", lambda *_: False)
     used = set()
     for family in FAMILIES:

@@ -149,8 +149,9 @@ class DiffusionGemma:
         def norm(attention: Attention, rows: Tensor) -> Tensor:
             return g.rms_norm(rows, self._epsilon) if attention is Attention.CANVAS else rows
 
-        x = batch.embeddings(self._embeddings, on_host=self._looks_up_on_host)
-        x = g.scale(x, sqrt(self.width))
+        x = batch.embeddings(
+            self._embeddings, on_host=self._looks_up_on_host, scale=sqrt(self.width)
+        )
         x = batch.conditioned(x, condition)
         x = batch.by_attention(x, norm)
         for layer in self._layers:

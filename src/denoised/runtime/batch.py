@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from denoised.runtime.attention import GroupAttention
 from denoised.runtime.ggml import F32, I32, I64, Tensor, shape
+from denoised.runtime.given_embeddings import given_values, selected_rows
 from denoised.runtime.graph import Graph
 from denoised.runtime.groups import Group, GroupShape, Member
 from denoised.runtime.kernels import Kernels
@@ -33,6 +34,7 @@ class BatchShape(NamedTuple):
 
     groups: tuple[GroupShape, ...]
     layers: range  # all, unless the pass is cut
+    has_embeddings: bool  # a segment gives some rows' embeddings, and the first layer runs
     needs_logits: bool
     narrowed: int  # the rows that the last layer keeps, or 0 for all
 
@@ -41,16 +43,20 @@ class BatchShape(NamedTuple):
         rows = 0
         outputs = 0
         drafting = False
+        has_embeddings = False
         for group in groups:
             rows += group.shape.size
             drafting |= group.shape.drafting
             for member in group.members:
                 outputs += len(member.segment.outputs)
+                if member.segment.embeddings:
+                    has_embeddings = True
         kept = rounded_up(outputs, _NARROWED_MULTIPLE)
         narrows = may_narrow and not drafting and 2 * kept <= rows
         return cls(
             groups=tuple(group.shape for group in groups),
             layers=layers,
+            has_embeddings=has_embeddings and layers.start == 0,
             needs_logits=outputs > 0,
             narrowed=kept if narrows else 0,
         )
@@ -81,11 +87,24 @@ class Batch:
         for tensor, fill in self._inputs:
             yield tensor, partial(fill, groups)
 
-    def embeddings(self, table: Tensor, *, on_host: bool = True) -> Tensor:
-        """Looks up the step's tokens. A table that is not on the host is on the first device."""
-        tokens = self.graph.input(I32, self.size, on_host=on_host)
+    def embeddings(self, table: Tensor, *, on_host: bool = True, scale: float = 1.0) -> Tensor:
+        """Returns each row's embedding: its segment's own if it has one, or else its token's.
+
+        Only the table's rows are scaled. A table that is not on the host is on the first device.
+        """
+        g = self.graph
+        tokens = g.input(I32, self.size, on_host=on_host)
         self._inputs.append((tokens, lambda groups: _joined(groups, _tokens, padding=0)))
-        return self.graph.get_rows(table, tokens)
+        x = g.get_rows(table, tokens)
+        if scale != 1:
+            x = g.scale(x, scale)
+        if not self._shape.has_embeddings:
+            return x
+        # Rows are selected and not masked, so that a placeholder token's embedding may be anything.
+        width = shape(x)[0]
+        given = self._input(F32, (width, self.size), partial(given_values, self.size, width))
+        selected = self._input(I32, (self.size,), partial(selected_rows, self.size))
+        return g.get_rows(g.concat([x, given], axis=1), selected)
 
     def factors(self, values: Callable[[Segment], Floats]) -> Tensor:
         """Returns an input of one number for each row. Equal functions share one input."""

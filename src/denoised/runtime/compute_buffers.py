@@ -109,10 +109,12 @@ class ComputeBuffers:
 
     def measure(self) -> Bytes:
         """Returns the memory that `reserve` would take. The buffers then cannot compute."""
-        with self._largest_graphs():
+        with self._largest_graphs() as with_embeddings:
             workspaces = self._workspaces()
-            layers = self.layers.measure()
             head = self.head.runner.measure()
+            layers = self.layers.measure()
+            self.build(with_embeddings, self.layers.new_graph())
+            layers |= self.layers.measure()  # the larger on each device
         # The CPU converts a product's input in a buffer that ggml does not report.
         unreported = Bytes({HOST: layers[HOST] // 8})
         return layers + unreported + self._padding_bytes() + workspaces + head + self.store.sizes()
@@ -120,7 +122,7 @@ class ComputeBuffers:
     def reserve(self) -> None:
         """Takes all that the largest step needs."""
         self.store.allocate()
-        with self._largest_graphs():
+        with self._largest_graphs() as with_embeddings:
             # Growing a pool needs spare memory, so it comes before the compute buffers.
             workspaces = self._workspaces()
             for gpu in self.layers.gpus:
@@ -128,6 +130,10 @@ class ComputeBuffers:
                     grow_cuda_pool(gpu, self.backends.handles[gpu], workspaces[gpu.name])
             for runner in self.runners:
                 runner.reserve()
+            self.build(with_embeddings, self.layers.new_graph())
+            self.layers.reserve()
+            for runner in self.runners:
+                runner.take_pages()
 
     def declined_operations(self) -> list[str]:
         """Names the operations of the largest step that no GPU in use supports."""
@@ -146,8 +152,11 @@ class ComputeBuffers:
         self.store.free()
 
     @contextmanager
-    def _largest_graphs(self) -> Iterator[None]:
-        """Makes the graphs of the largest step live, without allocating them."""
+    def _largest_graphs(self) -> Iterator[BatchShape]:
+        """Makes the graphs of the largest step live, without allocating them.
+
+        Yields the shape of the same step with embeddings. Either step may need the larger buffer.
+        """
         model = self._model
         segment = model.largest_step(self.tokens)
         requests = self.most_rows // len(segment.tokens)
@@ -162,7 +171,7 @@ class ComputeBuffers:
                 for soft_embeddings in get_args(SoftEmbeddings)
             ]
             self.head.build(rows, SamplerShape.of(shares, rows), self.head.runner.new_graph())
-            yield
+            yield largest._replace(has_embeddings=True)
         finally:
             storage.store.free()
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from denoised.errors import GenerationFailed, OutOfMemory
+from denoised.errors import GenerationFailed, InvalidRequest, OutOfMemory
 from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings
 from denoised.runtime.devices import cpu
 from denoised.runtime.ggml import ROWS_WORTH_ABORTING, llama
@@ -179,6 +179,10 @@ class LlamaBackend:
             llama.llama_model_free(self._model)
 
     def _logits(self, context: LlamaContext, segment: Segment) -> Floats:
+        if segment.embeddings:  # a batch of llama.cpp has either tokens or embeddings
+            raise InvalidRequest(
+                "the llama back end cannot take embeddings in place of tokens; use --backend graph"
+            )
         passes = math.ceil(len(segment.outputs) / MOST_HOST_OUTPUTS)
         if passes == 1:
             return self._pass(context, segment, segment.outputs)

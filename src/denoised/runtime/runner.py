@@ -114,7 +114,9 @@ class GraphRunner:
         self._place()
         if not ggml.backend_sched_reserve(self._handle, self.graph.handle):
             raise OutOfMemory(f"no memory for a step's compute buffer ({take_error()})")
-        # The OS gives pages only once they are written, so clear the host's buffer.
+
+    def take_pages(self) -> None:
+        """Clears the host's compute buffer, as the OS gives pages only once they are written."""
         host_buffer = header(self._allocate_probe()).buffer
         ggml.backend_buffer_clear(host_buffer, 0)
 
