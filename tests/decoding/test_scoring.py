@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from denoised.decoding.decisions import DecisionDecoder, LikelihoodDecoder
 from denoised.decoding.forms import Form, Line
 from denoised.decoding.method import Setup
-from denoised.decoding.scoring import DecisionDecoder, LikelihoodDecoder
 from denoised.decoding.task import Likelihood, Task
 from denoised.models.description import describe
 from denoised.settings import Settings

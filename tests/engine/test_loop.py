@@ -9,7 +9,7 @@ import pytest
 from denoised.decoding.canvas.method import CanvasMethod
 from denoised.decoding.masked.method import MaskedMethod
 from denoised.decoding.task import Task, Traits
-from denoised.engine.core import schedule
+from denoised.engine.core import scheduler
 from denoised.engine.core.loop import Loop
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import Failed, Load, Start
@@ -141,11 +141,11 @@ def tokens_of(news, job):
 def test_others_step_between_the_parts_of_a_long_pass_and_no_reply_changes(tiny_file, monkeypatch):
     tasks = [task_of(tiny_file, length) for length in (400, 200, 5)]
     with loaded(tiny_file) as (backend, _):
-        monkeypatch.setattr(schedule, "_MANY_ROWS", 9999)
+        monkeypatch.setattr(scheduler, "_MANY_ROWS", 9999)
         plain = run_all(backend, tasks)
-        monkeypatch.setattr(schedule, "_MANY_ROWS", 128)
+        monkeypatch.setattr(scheduler, "_MANY_ROWS", 128)
         for name in ("_LONG_SECONDS", "_PART_SECONDS"):
-            monkeypatch.setattr(schedule, name, 0)
+            monkeypatch.setattr(scheduler, name, 0)
         cut = run_all(backend, tasks)
     first_steps = [each.job for each in cut if each.stats.steps == 1]
     assert first_steps == [2, 0, 1]

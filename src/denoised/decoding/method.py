@@ -9,8 +9,8 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from denoised.decoding.constrained import Matcher
-from denoised.decoding.predictor import Predictor
 from denoised.decoding.reply import Draft, Reply
+from denoised.decoding.scorer import Predictor
 from denoised.errors import InvalidRequest
 from denoised.steps.arrays import Ints
 from denoised.steps.segment import Attention, Output, Segment, SegmentKind

@@ -9,8 +9,8 @@ from denoised.chat.parser import ParseOptions, ReplyParser
 from denoised.chat.syntax import Syntax
 from denoised.chat.tokenizer import Tokenizer
 from denoised.decoding.constrained import Matcher
+from denoised.decoding.decisions import DecisionDecoder, LikelihoodDecoder
 from denoised.decoding.method import Decoder, Setup
-from denoised.decoding.scoring import DecisionDecoder, LikelihoodDecoder
 from denoised.decoding.task import Task, Traits
 from denoised.decoding.thinking import BudgetDecoder
 from denoised.grammar.bad_words import BadWordsMatcher

@@ -12,9 +12,9 @@ from denoised.engine.messages import Progress
 from denoised.errors import GenerationFailed
 from denoised.grammar.constraints import Constraints
 from denoised.serving.events import Answered, Event, Finish, Logprob, Part, PromptRead, Scored
+from denoised.serving.live_canvas import Preview
 from denoised.serving.model import Model
 from denoised.serving.prepare import Prepared
-from denoised.serving.preview import Preview
 from denoised.serving.request import Request
 from denoised.telemetry.trace import ChoiceTrace
 

@@ -12,7 +12,7 @@ from denoised.chat.prompts import Chat
 from denoised.chat.syntax import GEMMA
 from denoised.decoding.forms import Form, Line
 from denoised.decoding.method import Method
-from denoised.decoding.predictor import shared_length
+from denoised.decoding.scorer import shared_length
 from denoised.errors import InvalidRequest
 from denoised.serving.model import Model
 from denoised.steps.arrays import Ints

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from denoised.decoding.block.params import BlockParams
+from denoised.decoding.block.open_block import Slots, share_of_step, to_fill
+from denoised.decoding.block.parameters import BlockParams
 from denoised.decoding.block.sequence import TokenSequence
-from denoised.decoding.block.slots import Slots, share_of_step, to_fill
 from denoised.decoding.constrained import Matcher, follow
 from denoised.decoding.method import Setup, Steps
 from denoised.decoding.reply import Draft, TokenLogprobs

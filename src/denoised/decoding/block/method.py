@@ -10,13 +10,13 @@ from typing import Any, Self
 import numpy as np
 
 from denoised.decoding.block.decoder import SHOWN_SUFFIX, BlockDecoder
-from denoised.decoding.block.params import BlockParams
-from denoised.decoding.block.predictor import BlockPredictor, CausalPredictor
+from denoised.decoding.block.parameters import BlockParams
+from denoised.decoding.block.scorer import BlockPredictor, CausalPredictor
 from denoised.decoding.block.speculation import ShiftedDecoder, SpeculativeDecoder
 from denoised.decoding.infill import Filler, InfillDecoder
 from denoised.decoding.method import Decoder, Method, Setup, prefill
-from denoised.decoding.predictor import Predictor
 from denoised.decoding.sampling import CANDIDATE_BYTES, HOST_COPIES, most_candidates
+from denoised.decoding.scorer import Predictor
 from denoised.decoding.task import Task
 from denoised.errors import InvalidRequest
 from denoised.steps.arrays import ROW_MULTIPLE, Ints, every_row, rounded_up

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from denoised.decoding.block.params import BlockParams
+from denoised.decoding.block.parameters import BlockParams
 from denoised.decoding.constrained import Matcher, allowed_only, forced_start
 from denoised.decoding.method import Setup, Steps, prefill
 from denoised.decoding.reply import Draft, Reply, TokenLogprobs

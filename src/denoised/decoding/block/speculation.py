@@ -7,7 +7,7 @@ from collections.abc import Generator
 
 import numpy as np
 
-from denoised.decoding.block.params import BlockParams
+from denoised.decoding.block.parameters import BlockParams
 from denoised.decoding.block.sequence import TokenSequence
 from denoised.decoding.method import Setup, Steps
 from denoised.decoding.reply import Draft

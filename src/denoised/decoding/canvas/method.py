@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from denoised.decoding.canvas.decoder import CanvasDecoder, CanvasParams
-from denoised.decoding.canvas.predictor import CanvasPredictor
+from denoised.decoding.canvas.scorer import CanvasPredictor
 from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.method import Decoder, Method, Setup, prefill
 from denoised.decoding.task import Task

@@ -7,10 +7,10 @@ from itertools import count
 import numpy as np
 
 from denoised.decoding.constrained import Matcher, allowed_only
-from denoised.decoding.masked.params import MaskedParams
+from denoised.decoding.masked.parameters import MaskedParams
 from denoised.decoding.masked.picking import Picker, Picks
+from denoised.decoding.masked.positions import Slots
 from denoised.decoding.masked.schedule import Block, blocks, quota, recomputed
-from denoised.decoding.masked.slots import Slots
 from denoised.decoding.method import Setup
 from denoised.decoding.reply import Draft, TokenLogprobs
 from denoised.decoding.sampling import adjustment

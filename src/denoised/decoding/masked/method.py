@@ -13,9 +13,9 @@ import numpy as np
 
 from denoised.decoding.infill import InfillDecoder
 from denoised.decoding.masked.decoder import MaskedDecoder
-from denoised.decoding.masked.params import MaskedParams
-from denoised.decoding.masked.predictor import TAIL, MaskedPredictor
+from denoised.decoding.masked.parameters import MaskedParams
 from denoised.decoding.masked.schedule import blocks
+from denoised.decoding.masked.scorer import TAIL, MaskedPredictor
 from denoised.decoding.method import Decoder, Method, Setup
 from denoised.decoding.sampling import CANDIDATE_BYTES, HOST_COPIES, most_candidates
 from denoised.decoding.task import Task

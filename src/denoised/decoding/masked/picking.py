@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from denoised.decoding.masked.params import MaskedParams
+from denoised.decoding.masked.parameters import MaskedParams
 from denoised.decoding.sampling import COLDEST, filtered, finite, most_candidates, uniforms
 from denoised.steps.arrays import Floats
 from denoised.steps.sampling import Adjustment, SampleResult, SampleSpec

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from denoised.decoding.masked.params import MaskedParams
+from denoised.decoding.masked.parameters import MaskedParams
 from denoised.steps.arrays import Ints, rounded_up
 
 _DREAM_LAST_TIME = 1e-3

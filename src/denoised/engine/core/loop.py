@@ -10,7 +10,7 @@ from denoised.decoding.task import Task
 from denoised.engine.core.job import Job
 from denoised.engine.core.pool import ContextPool
 from denoised.engine.core.prompt_cache import PromptCache, block_names
-from denoised.engine.core.schedule import Schedule
+from denoised.engine.core.scheduler import Schedule
 from denoised.engine.core.step_times import StepTimes
 from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Cancel, Failed, FromEngine, Progress, Start

@@ -1,6 +1,6 @@
 """A masked model predicts all blanks in one full pass. No K/V outlasts it."""
 
-from denoised.decoding.predictor import Cloze, Predictor
+from denoised.decoding.scorer import Cloze, Predictor
 from denoised.steps.segment import Attention, Segment
 
 TAIL = 8  # tokens of padding after the text; a model expects a text to end with its sequence

@@ -1,6 +1,6 @@
 """The choice of the next step, with plain numbers."""
 
-from denoised.engine.core.schedule import Schedule
+from denoised.engine.core.scheduler import Schedule
 
 LAYERS = 30
 

@@ -1,7 +1,7 @@
 """A block model predicts with its causal pass if it has one, and otherwise a block at a time."""
 
 from denoised.decoding.method import prefill
-from denoised.decoding.predictor import Cloze, Predictor
+from denoised.decoding.scorer import Cloze, Predictor
 from denoised.steps.arrays import Ints, every_row
 from denoised.steps.segment import Attention, Segment
 

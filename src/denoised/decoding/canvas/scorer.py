@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from denoised.decoding.method import prefill
-from denoised.decoding.predictor import Cloze, Predictor
+from denoised.decoding.scorer import Cloze, Predictor
 from denoised.steps.arrays import rounded_up
 from denoised.steps.segment import Attention, Segment
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from denoised.decoding.forms import Form, Line
 from denoised.decoding.method import Decoder, Setup, Steps, prefill
-from denoised.decoding.predictor import BLANK, Cloze, Predictor
 from denoised.decoding.reply import Draft, OptionScores, Reply, TokenLogprobs
 from denoised.decoding.sampling import finite
+from denoised.decoding.scorer import BLANK, Cloze, Predictor
 from denoised.decoding.task import Likelihood, Task
 from denoised.steps.arrays import Floats, Ints, every_row
 from denoised.steps.sampling import HOST_CHUNK, SampleResult, SampleSpec, sample
