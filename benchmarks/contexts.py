@@ -18,7 +18,8 @@ import numpy as np
 from benchmarks.products import least_seconds
 from benchmarks.profile import profile
 from denoised.cli.tables import table
-from denoised.decoding.method import prefill
+from denoised.decoding.prefill import prefill
+from denoised.decoding.prompt import Prompt
 from denoised.host import cpus
 from denoised.runtime.graph_backend import GraphBackend
 from denoised.runtime.kv_cache import KVCache
@@ -62,7 +63,7 @@ def segment_of(name: str, keys: int, rows: int) -> Segment:
 def filled(path: Path, kernels: str) -> Iterator[tuple[GraphBackend, KVCache]]:
     """A back end, and a context in which the keys and values of one chunk are repeated."""
     with loaded(path, CONTEXT, CHUNK, cpu_kernels=kernels) as (backend, context):
-        for segment in prefill(some_tokens(CHUNK, 10_000), 0, CHUNK):
+        for segment in prefill(Prompt(some_tokens(CHUNK, 10_000)), 0, CHUNK):
             backend.run([(context, segment)])
         for window in context.layout.windows:
             blocks = np.empty((CHUNK // 16, 16, context.layout.row_width(window)), np.float16)

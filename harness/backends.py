@@ -1,13 +1,12 @@
-"""Back ends and decoders in the test's own process."""
+"""Back ends in the test's own process."""
 
 from contextlib import contextmanager
 
 import numpy as np
 
-from denoised.decoding.method import Setup
 from denoised.models.loading import plan_backend
 from denoised.settings import Settings
-from denoised.steps.segment import Attention, Segment, host_output
+from denoised.steps.segment import Attention, Segment
 
 
 @contextmanager
@@ -48,20 +47,3 @@ def logits_of(backend, context, segment):
 def full_pass(path, tokens, **options):
     with loaded(path, len(tokens), **options) as (backend, context):
         return logits_of(backend, context, bidirectional(tokens))
-
-
-def decoder_for(task, **options):
-    return task.method.decoder(task, Setup(**options))
-
-
-def decode(decoder, run):
-    """Runs a decoder to its end, and returns its segments. `run` gives an output, or logits."""
-    steps, offered = decoder.steps(), []
-    try:
-        offered.append(next(steps))
-        while True:
-            if isinstance(output := run(segment := offered[-1]), np.ndarray):
-                output = host_output(output, segment.sampling)
-            offered.append(steps.send(output))
-    except StopIteration:
-        return offered

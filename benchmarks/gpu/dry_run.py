@@ -23,19 +23,19 @@ import numpy as np
 from benchmarks.gpu.memory import neighbour, send_longest_prompt
 from denoised.cli.tables import table
 from denoised.decoding.task import Task
-from denoised.engine.core.loop import Loop
-from denoised.engine.core.pool import ContextPool
-from denoised.engine.messages import Failed, FromEngine, Load, Progress, Start
+from denoised.engine.messages import Failed, FromEngine, Progress, Start
 from denoised.errors import OutOfMemory
 from denoised.host.footprint import MIB
 from denoised.models.description import Description, describe
 from denoised.models.loading import plan_backend
 from denoised.settings import Settings
+from denoised.settings.decoding import DecodingOptions
 from denoised.steps.segment import Attention, Segment
 from denoised.telemetry.logs import configure_logs
 from harness.ggufs import published
 from harness.ggufs.published import GEMMA
 from harness.server import Server
+from harness.tasks import generate_task, new_loop
 
 Result = TypeVar("Result")
 
@@ -106,8 +106,9 @@ def count_steps(path: Path, case: Case) -> list[object]:
     footprint, before = backend.footprint(_CONTEXT), backend.placement.readings()
     backend.load()
     news: list[FromEngine] = []
-    pool = ContextPool(backend, Load(pool_size=case.requests, pool_tokens=_CONTEXT))
-    loop = Loop(backend, pool, news.append, batching=True)
+    loop = new_loop(
+        backend, model.family.method, news.append, contexts=case.requests, tokens=_CONTEXT
+    )
     tasks, running = enumerate(_tasks(model, settings)), 0
 
     def step() -> tuple[Counter[str], float]:
@@ -130,7 +131,7 @@ def count_steps(path: Path, case: Case) -> list[object]:
         return counts, seconds
 
     # A canvas takes 48 steps here, so no request of a canvas model ends meanwhile.
-    is_masked = model.family.method.uses_mask_token and backend.placement.all_on_gpus
+    is_masked = model.family.method.facts.uses_mask_token and backend.placement.all_on_gpus
     warming, steps = (100, 400) if is_masked else (case.requests + 2, 24)
     each, seconds = zip(*[step() for _ in range(warming + steps)][warming:], strict=True)
     counts = sum(each, Counter[str]())
@@ -149,16 +150,26 @@ def count_steps(path: Path, case: Case) -> list[object]:
     ]
 
 
-def _tasks(model: Description, settings: Settings) -> Iterator[Task]:
+def _tasks(model: Description, settings: Settings) -> Iterator[Task[Any]]:
     traits = replace(model.traits(model.load_vocabulary()), step_rows=model.step_rows(settings))
-    method, rng = model.method(settings, on_gpu=True), np.random.default_rng(0)
+    parameters = model.method(settings, on_gpu=True).parameters
+    rng = np.random.default_rng(0)
     while True:
         prompt, limit = np.full(rng.integers(40, 300), 300, np.int32), 256
-        if method.uses_mask_token:  # a trained model settles some three tokens a step
+        if (
+            model.family.method.facts.uses_mask_token
+        ):  # a trained model settles some three tokens a step
             limit = int(rng.integers(64, 257))
-            method = method.with_options({"diffusion_steps": limit // 3, "block_steps": 11})
-        yield Task(
-            prompt=prompt, max_tokens=limit, seed=0, method=method, traits=traits, repeatable=False
+            parameters = DecodingOptions(diffusion_steps=limit // 3, block_steps=11).applied_to(
+                parameters
+            )
+        yield generate_task(
+            prompt=prompt,
+            max_tokens=limit,
+            seed=0,
+            parameters=parameters,
+            traits=traits,
+            repeatable=False,
         )
 
 

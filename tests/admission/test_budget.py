@@ -4,12 +4,14 @@ import pytest
 
 from denoised.admission.budget import plan_budget
 from denoised.admission.gate import Reading
-from denoised.admission.sizing import Allocation, Sizer
-from denoised.decoding.canvas.method import CanvasMethod
-from denoised.decoding.masked.method import MaskedMethod
+from denoised.admission.sizing import Sizer
+from denoised.decoding.canvas.parameters import CanvasParameters
+from denoised.decoding.masked.parameters import MaskedParameters
 from denoised.errors import ContextLengthExceeded, StartupError
 from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint
+from denoised.predecessor.sizes import Sizes
 from denoised.settings import Settings
+from harness.tasks import method_for
 
 
 def budget_on(devices, **options):
@@ -79,13 +81,15 @@ def test_given_costs_follow_the_predecessors_formula():
 
 def size(prompt, limit, canvas=0, host=9000, one_batch=False, options=None, **asked):
     budget = budget_on({HOST: host}, **(options or {}))
-    method = CanvasMethod(canvas) if canvas else MaskedMethod()
-    return Sizer(
+    method = method_for(CanvasParameters(canvas_length=canvas) if canvas else MaskedParameters())
+    sizer = Sizer(
         budget=budget,
         model_tokens=8192,
+        model_limit=method.facts.default_limit,
         one_batch=one_batch,
-        pool_only=budget.settings.context_pool_strict,
-    ).size(prompt, limit, method, Allocation(**asked), budget.for_requests)
+    )
+    context = Sizes(**{"ctx_headroom_tokens": 0} | asked).context_request(budget.settings)
+    return sizer.size(prompt, limit, method.parameters, context, budget.for_requests)
 
 
 @pytest.mark.parametrize(
@@ -95,26 +99,26 @@ def size(prompt, limit, canvas=0, host=9000, one_batch=False, options=None, **as
         (lambda: size(10, 8192), (8182, 8192, 8192, False)),
         (lambda: size(10, 8192, options={"context_pool_strict": True}), (2038, 2048, 2048, True)),
         (lambda: size(10, 8192, host=700), (4086, 4096, 4096, False)),
-        (lambda: size(10, 20, context=3000, n_ctx=3000), (20, 30, 3000, False)),
-        (lambda: size(24, 32, 32, headroom=64), (32, 56, 96, True)),
-        (lambda: size(24, 33, 32, headroom=4000), (33, 88, 4064, True)),
+        (lambda: size(10, 20, n_ctx=3000), (20, 30, 3000, False)),
+        (lambda: size(24, 32, 32, ctx_headroom_tokens=64), (32, 56, 96, True)),
+        (lambda: size(24, 33, 32, ctx_headroom_tokens=4000), (33, 88, 4064, True)),
         (lambda: size(24, None, 32), (2016, 2040, 2040, True)),
-        (lambda: size(2000, None, 32, headroom=1000), (1024, 3024, 3024, False)),
+        (lambda: size(2000, None, 32, ctx_headroom_tokens=1000), (1024, 3024, 3024, False)),
     ],
 )
 def test_limit_need_context_and_pool(found, expected):
     result = found()
-    assert (result.max_tokens, result.needed, result.n_ctx, result.pooled) == expected
+    assert (result.max_tokens, result.needed, result.context_tokens, result.pooled) == expected
 
 
 @pytest.mark.parametrize(
     ("attempt", "numbers"),
     [
         (lambda: size(8192, 5), (8193, 8192)),
-        (lambda: size(18, 32, 32, context=8, n_ctx=8), (50, 8)),
+        (lambda: size(18, 32, 32, n_ctx=8), (50, 8)),
         (lambda: size(10, 20, n_ubatch=16, one_batch=True), (30, 16)),
         (
-            lambda: size(10, 20, options={"context_pool_strict": True}, context=3000, n_ctx=3000),
+            lambda: size(10, 20, options={"context_pool_strict": True}, n_ctx=3000),
             (3000, 2048),
         ),
     ],

@@ -97,6 +97,24 @@ class GateMachine(RuleBasedStateMachine):
             self.gate.leave(chosen)
         self.wake()
 
+    @precondition(lambda self: self.gate.running)
+    @rule(data=st.data(), gpu=st.integers(1, 9))
+    def grow(self, data, gpu):
+        chosen = data.draw(st.sampled_from(self.gate.running))
+        before = chosen.cost["gpu"]
+        has_room = self.taken("gpu") + gpu <= min(BUDGET["gpu"], 24 - self.outside - MARGIN)
+        assert self.gate.grow(chosen, Bytes(gpu=gpu)) == has_room
+        assert chosen.cost["gpu"] == before + gpu * has_room
+
+    @precondition(lambda self: self.gate.running)
+    @rule(data=st.data(), gpu=st.integers(1, 9))
+    def give_back(self, data, gpu):
+        chosen = data.draw(st.sampled_from(self.gate.running))
+        before = chosen.cost["gpu"]
+        self.gate.give_back(chosen, Bytes(gpu=gpu))
+        assert chosen.cost["gpu"] == max(before - gpu, 0)
+        self.wake()
+
     @precondition(lambda self: self.gate.waiting)
     @rule(data=st.data())
     def leave_or_time_out(self, data):

@@ -1,12 +1,19 @@
 """Runs a route's writer on a list of events, with no server."""
 
 import json
+from dataclasses import replace
+from functools import cache
 
 from denoised.api.framing import SSE
 from denoised.api.http.bodies import validated
 from denoised.api.http.replies import json_pieces
 from denoised.decoding.reply import TokenLogprobs
+from denoised.models.description import describe
 from denoised.serving.events import Admitted, Logprob, Part, PromptRead, Usage
+from denoised.serving.model import Model
+from denoised.serving.resolver import Resolver
+from denoised.settings import Settings
+from harness.cases import DATA
 from harness.routes import GENERATING_ROUTES
 
 MODEL = "toy"
@@ -23,11 +30,25 @@ USAGE = Usage(
 _VOCABULARY = ["a", "é", "c"]
 
 
+@cache
+def _resolver():
+    settings = Settings()
+    model = Model(describe(DATA / "toy-canvas.gguf"), settings)
+    return Resolver(
+        settings=settings,
+        model=model,
+        parameters=model.description.method(settings).parameters,
+        traits=replace(model.traits, step_rows=model.description.step_rows(settings)),
+        default_limit=None,
+        uses_batch_sizes=True,
+    )
+
+
 def writer_for(path, **fields):
     """The writer of a request with this body. No other test of a writer builds a request."""
     route = GENERATING_ROUTES[path]
     body = validated(route.body, fields)
-    return route.writer(body, body.to_request(), MODEL)
+    return route.writer(body, _resolver().resolve(body.to_request()), MODEL)
 
 
 def reply_of(*contents):

@@ -4,86 +4,72 @@ The prompt is prefilled block-causally. Each block of masks is then filled in a 
 """
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from denoised.cli.main import main
-from denoised.decoding.method import Method, prefill
-from denoised.decoding.reply import Draft, Reply
+from denoised.decoding.method import Method, ModelFacts
+from denoised.decoding.parameters import Parameters
+from denoised.decoding.reply import NO_PREVIEW
+from denoised.decoding.shape import StepShape
 from denoised.models.description import FAMILIES
-from denoised.steps.arrays import every_row
+from denoised.steps.arrays import every_row, rounded_down
 from denoised.steps.sampling import SampleSpec
 from denoised.steps.segment import Attention, Segment
 
 
-class BlockDecoder:
-    def __init__(self, task, block, prefilled):
-        self.reply = Reply(task)
-        self._task, self._block, self._prefilled = task, block, prefilled
+class ToyParameters(Parameters):
+    block_length: int = 32
+    """The number of tokens that one step writes."""
+
+    @property
+    def shape(self):
+        block = self.block_length
+        return StepShape(
+            attention=Attention.CANVAS, prefix_unit=block, growth_unit=block, least_rows=block
+        )
+
+
+class ToyDecoder:
+    def __init__(self, task, setup):
+        self.reply = task.new_reply()
+        self._task = task
+        self._prefilled = setup.prefilled
 
     def steps(self):
-        task, block = self._task, self._block
+        task = self._task
+        block = task.parameters.block_length
         while not self.reply.finish:
-            known = np.concatenate([task.prompt, self.reply.tokens]).astype(np.int32)
-            start = len(known) // block * block
-            yield from prefill(known[:start], self._prefilled, task.traits.step_rows, block)
-            self._prefilled, given = start, known[start:]
+            known = task.prompt.extended(self.reply.tokens).tokens
+            start = rounded_down(len(known), block)
+            yield from task.prefill(known[:start], self._prefilled)
+            self._prefilled = start
+            given = known[start:]
             tokens = np.full(block, task.traits.mask_token, np.int32)
             tokens[: len(given)] = given
-            masks = every_row(block)[len(given) :]
-            segment = Segment(
+            output = yield Segment(
                 tokens=tokens,
                 start=start,
                 kv_length=start + block,
                 attention=Attention.CANVAS,
-                outputs=masks,
+                outputs=every_row(block)[len(given) :],
                 sampling=SampleSpec(),
             )
-            output = yield segment
-            self.reply.extend(output.samples.best)
+            self.reply.extend(output.samples.best.tolist())
 
-    def draft(self):
-        return Draft([], [], [])
+    def preview(self):
+        return NO_PREVIEW
 
 
-@dataclass(frozen=True)
-class BlockCausal(Method):
-    block_length: int = 32
-
-    uses_mask_token, has_narrow_steps = True, False
-    usual_context, default_limit = 1024, 64
-    prefix_unit = growth_unit = property(lambda self: self.block_length)
-
-    def step_rows(self, prefill_chunk):
-        return max(prefill_chunk, self.block_length)
-
-    def largest_step(self, tokens, step_rows):
-        every = every_row(min(tokens, step_rows))
-        return Segment(
-            tokens=every,
-            start=tokens - len(every),
-            kv_length=tokens,
-            attention=Attention.CANVAS,
-            outputs=every,
-        )
-
-    def check_steps(self, text, outputs, mask_token):
-        return [
-            Segment(
-                tokens=text,
-                start=0,
-                kv_length=len(text),
-                attention=Attention.CANVAS,
-                outputs=every_row(outputs),
-            )
-        ] * 2
-
-    def decoder(self, task, setup):
-        return BlockDecoder(task, self.block_length, setup.prefilled)
+def block_causal(**parameters):
+    facts = ModelFacts(
+        uses_mask_token=True, has_narrow_steps=False, usual_context=1024, default_limit=64
+    )
+    return Method(facts=facts, parameters=ToyParameters(**parameters), decoder=ToyDecoder)
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the second is the engine's process
-    FAMILIES["llada"] = replace(FAMILIES["llada"], method=BlockCausal())
+    FAMILIES["llada"] = replace(FAMILIES["llada"], method=block_causal())
 if __name__ == "__main__":
     sys.exit(main())

@@ -7,21 +7,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from denoised.decoding.block.method import BlockMethod
-from denoised.decoding.block.speculation import DraftLength
-from denoised.decoding.task import Penalties, Task, Traits
+from denoised.decoding.block.parameters import BlockParameters
+from denoised.decoding.speculative.lengths import DraftLengths
+from denoised.decoding.speculative.parameters import SpeculativeParameters
+from denoised.decoding.task import Penalties, Traits
 from denoised.steps.segment import host_output
 from denoised.steps.stats import StepCost
-from harness.backends import decode, decoder_for
 from harness.block_parity import BLOCK, RECORDED, REPLY_END, SAMPLERS, TOKENS, toy_logits
 from harness.ggufs.tiny import MASK
+from harness.tasks import decode, decoder_for, generate_task
 
 TRAITS = Traits(vocabulary_size=40, end_tokens=frozenset(), mask_token=MASK, step_rows=96)
 DELETE, SPLIT = 1, 2
-RESHAPING = BlockMethod(
+RESHAPING = BlockParameters(
     block_length=4, confidence_threshold=0.5, edit_threshold=0, edit_tokens=(DELETE, SPLIT)
 )
-NEMOTRON = BlockMethod(block_length=8, causal=True, seeded=True, self_speculation=True)
+NEMOTRON = SpeculativeParameters(block_length=8)
 
 
 class Cache:
@@ -32,7 +33,7 @@ class Cache:
 
     def take(self, segment):
         """Returns all the tokens that each row sees."""
-        start, unit = segment.start, self._method.prefix_unit
+        start, unit = segment.start, self._method.shape.prefix_unit
         assert start <= len(self.tokens) and start % unit == 0 and len(segment.tokens) <= 96
         for at in range(start):
             assert self._saw[at] == self.tokens[: at // unit * unit + unit]
@@ -48,14 +49,14 @@ class Cache:
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_llada2_makes_the_choices_of_diffusers(name):
     prompt, steps, fill, edit = SAMPLERS[name]
-    method = BlockMethod(block_steps=steps, confidence_threshold=fill, edit_threshold=edit)
+    method = BlockParameters(block_steps=steps, confidence_threshold=fill, edit_threshold=edit)
     decoder, cache, given = (
         decoder_for(
-            Task(
+            generate_task(
                 prompt=TOKENS[:prompt],
                 max_tokens=REPLY_END - prompt,
                 seed=0,
-                method=method,
+                parameters=method,
                 traits=TRAITS,
             )
         ),
@@ -84,7 +85,11 @@ def test_llada2_makes_the_choices_of_diffusers(name):
 def scripted(*steps):
     """Runs LLaDA2.2 on a block of 4. Returns what each step was given, and the reply."""
     decoder, given = (
-        decoder_for(Task(prompt=TOKENS[:1], max_tokens=3, seed=0, method=RESHAPING, traits=TRAITS)),
+        decoder_for(
+            generate_task(
+                prompt=TOKENS[:1], max_tokens=3, seed=0, parameters=RESHAPING, traits=TRAITS
+            )
+        ),
         [],
     )
 
@@ -99,7 +104,7 @@ def scripted(*steps):
     return [block for block, _ in given], decoder.reply.tokens
 
 
-def test_delete_drops_a_slot_and_split_puts_a_mask_before_its_token():
+def test_delete_drops_a_position_and_split_puts_a_mask_before_its_token():
     given, reply = scripted([7, 8, 9], [DELETE, 8, 9], [8, 9, 6], [8, SPLIT, 6], [8, 5, 9])
     assert given == [[MASK] * 3, [7, 8, 9], [8, 9, MASK], [8, 9, 6], [8, MASK, 9], [8, 5, 9]]
     assert reply == [8, 5, 9]
@@ -159,13 +164,13 @@ def causal_run(method):
 )
 def test_speculation_writes_what_a_token_at_a_time_would(options, penalties, shifted, seed, prompt):
     def reply(**changes):
-        method, traits = NEMOTRON.with_options(options | changes), replace(TRAITS, shifted=shifted)
+        method, traits = NEMOTRON.changed(**options | changes), replace(TRAITS, shifted=shifted)
         decoder = decoder_for(
-            Task(
+            generate_task(
                 prompt=TOKENS[:prompt] % 36 + 4,
                 max_tokens=30,
                 seed=seed,
-                method=method,
+                parameters=method,
                 traits=traits,
                 penalties=penalties,
                 top_logprobs=2,
@@ -200,12 +205,12 @@ class EveryFourthIsForced:
 @pytest.mark.parametrize("shifted", [False, True])
 def test_a_draft_does_not_run_past_the_tokens_that_a_grammar_forces(shifted):
     def reply(draft_length):
-        method = NEMOTRON.with_options({"temperature": 0.8, "draft_length": draft_length})
-        task = Task(
+        method = NEMOTRON.changed(temperature=0.8, draft_length=draft_length)
+        task = generate_task(
             prompt=TOKENS[:9] % 36 + 4,
             max_tokens=60,
             seed=0,
-            method=method,
+            parameters=method,
             traits=replace(TRAITS, shifted=shifted),
             top_logprobs=2,
         )
@@ -217,14 +222,16 @@ def test_a_draft_does_not_run_past_the_tokens_that_a_grammar_forces(shifted):
 
 def test_with_a_temperature_a_drafted_token_comes_as_often_as_the_model_says():
     method, prompt = (
-        NEMOTRON.with_options({"temperature": 1, "draft_length": 3}),
+        NEMOTRON.changed(temperature=1, draft_length=3),
         np.array([9], np.int32),
     )
     firsts = []
     for seed in range(1000):
         decode(
             decoder := decoder_for(
-                Task(prompt=prompt, max_tokens=3, seed=seed, method=method, traits=TRAITS)
+                generate_task(
+                    prompt=prompt, max_tokens=3, seed=seed, parameters=method, traits=TRAITS
+                )
             ),
             causal_run(method),
         )
@@ -235,9 +242,11 @@ def test_with_a_temperature_a_drafted_token_comes_as_often_as_the_model_says():
 
 @pytest.mark.parametrize("seeded", [True, False])
 def test_nemotrons_diffusion_commits_each_block_causally(seeded):
-    method = replace(NEMOTRON, self_speculation=False, seeded=seeded)
+    method = NEMOTRON.changed(self_speculation=False, seeded=seeded)
     decoder = decoder_for(
-        Task(prompt=TOKENS[:9] % 36 + 4, max_tokens=24, seed=0, method=method, traits=TRAITS)
+        generate_task(
+            prompt=TOKENS[:9] % 36 + 4, max_tokens=24, seed=0, parameters=method, traits=TRAITS
+        )
     )
     steps = [each for each in decode(decoder, causal_run(method)) if not each.is_prefill]
     assert [int((each.tokens == MASK).sum()) for each in steps] == ([0, 7] if seeded else [8]) * 3
@@ -246,10 +255,10 @@ def test_nemotrons_diffusion_commits_each_block_causally(seeded):
 
 def test_drafts_grow_with_acceptance_and_shrink_with_the_cost_of_a_row():
     def length(row_cost, accepted, batch_size=1):
-        lengths = DraftLength()
+        lengths = DraftLengths()
         for _ in range(9):
-            lengths.record(15, accepted)
-        return lengths.choose(31, StepCost(fixed=1 / batch_size, row=row_cost, adapter=0))
+            lengths.record(drafted=15, accepted=accepted)
+        return lengths.worth_drafting(31, StepCost(fixed=1 / batch_size, row=row_cost, adapter=0))
 
     assert 0 == length(0.08, 0) < length(0.08, 3) < length(0.08, 15)
     assert length(0.08, 6, batch_size=8) < length(0.08, 6) < length(0.01, 6)

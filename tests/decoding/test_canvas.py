@@ -3,21 +3,21 @@
 import numpy as np
 import pytest
 
-from denoised.decoding.canvas.method import CanvasMethod
-from denoised.decoding.task import Task, Traits
+from denoised.decoding.canvas.parameters import CanvasParameters
+from denoised.decoding.task import Traits
 from denoised.steps.segment import Attention
-from harness.backends import decode, decoder_for
+from harness.tasks import decode, decoder_for, generate_task
 
 
 def run(script, max_tokens=3, seed=0, blank=None, **settings):
     """Each step is sure of the script's next canvas, as (tokens, how sure); the last repeats."""
-    sampler = CanvasMethod(canvas_length=3, canvas_steps=6, **settings)
+    sampler = CanvasParameters(canvas_length=3, canvas_steps=6, **settings)
     traits = Traits(vocabulary_size=50, end_tokens=frozenset({0}), step_rows=4)
-    task = Task(
+    task = generate_task(
         prompt=np.ones(5, np.int32),
         max_tokens=max_tokens,
         seed=seed,
-        method=sampler,
+        parameters=sampler,
         traits=traits,
         blank_tokens=blank,
     )
@@ -101,12 +101,12 @@ def test_a_retry_starts_from_fresh_noise_that_the_seed_repeats():
     ],
 )
 def test_outside_exact_a_canvas_shrinks_to_what_the_limit_leaves(preset, limit, lengths):
-    method = CanvasMethod(canvas_steps=1).with_options({"preset": preset})
-    task = Task(
+    method = CanvasParameters(canvas_steps=1).with_preset(preset)
+    task = generate_task(
         prompt=np.ones(5, np.int32),
         max_tokens=limit,
         seed=0,
-        method=method,
+        parameters=method,
         traits=Traits(vocabulary_size=4, end_tokens=frozenset(), step_rows=256),
     )
     decoder = decoder_for(task)

@@ -3,17 +3,22 @@
 import numpy as np
 import pytest
 
-from denoised.decoding.canvas.method import CanvasMethod
-from denoised.decoding.masked.method import MaskedMethod
-from denoised.decoding.task import Task, Traits
+from denoised.decoding.canvas.parameters import CanvasParameters
+from denoised.decoding.masked.parameters import MaskedParameters
+from denoised.decoding.task import Traits
 from denoised.models.description import describe
 from denoised.settings import Settings
 from denoised.steps.segment import Attention
-from harness.backends import decode, decoder_for, loaded, some_tokens
+from harness.backends import loaded, some_tokens
+from harness.tasks import decode, decoder_for, generate_task
 
 SIZE, FIRST = 200, 10
 PROMPT = np.arange(FIRST, FIRST + 3, dtype=np.int32)
-SAMPLERS = [MaskedMethod(), MaskedMethod(dual_cache=False), CanvasMethod(canvas_length=96)]
+SAMPLERS = [
+    MaskedParameters(),
+    MaskedParameters(dual_cache=False),
+    CanvasParameters(canvas_length=96),
+]
 
 
 def fill(sampler, missing, limit):
@@ -21,7 +26,14 @@ def fill(sampler, missing, limit):
     suffix = np.arange(4, dtype=np.int32) + PROMPT[-1] + 1 + missing
     traits = Traits(vocabulary_size=SIZE, end_tokens=frozenset({0}), mask_token=1, step_rows=96)
     decoder = decoder_for(
-        Task(prompt=PROMPT, max_tokens=limit, seed=0, method=sampler, traits=traits, suffix=suffix)
+        generate_task(
+            prompt=PROMPT,
+            max_tokens=limit,
+            seed=0,
+            parameters=sampler,
+            traits=traits,
+            suffix=suffix,
+        )
     )
 
     def model(segment):
@@ -46,18 +58,18 @@ def test_a_middle_that_needs_more_than_the_limit_ends_with_length(sampler):
 
 
 @pytest.mark.parametrize("name", ["tiny_file", "toy_file"])
-def test_the_first_slot_sees_the_suffix(request, name):
+def test_the_first_position_sees_the_suffix(request, name):
     model, first_logits = describe(request.getfixturevalue(name)), []
     traits = Traits(vocabulary_size=320, end_tokens=frozenset(), mask_token=3, step_rows=32)
     with loaded(model.file.path) as (backend, context):
         for seed in (1, 2):
-            sampler, suffix = model.method(Settings()), some_tokens(6, seed=seed)
+            sampler, suffix = model.method(Settings()).parameters, some_tokens(6, seed=seed)
             steps = decoder_for(
-                Task(
+                generate_task(
                     prompt=PROMPT,
                     max_tokens=64,
                     seed=0,
-                    method=sampler,
+                    parameters=sampler,
                     traits=traits,
                     suffix=suffix,
                 )

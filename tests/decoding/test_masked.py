@@ -1,26 +1,25 @@
 """The masked samplers, against logits that the tests choose."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.decoding.masked.method import MaskedMethod
-from denoised.decoding.task import Penalties, Task, Traits
+from denoised.decoding.masked.parameters import MaskedParameters
+from denoised.decoding.task import Penalties, Traits
 from denoised.errors import GenerationFailed
-from harness.backends import decode, decoder_for, full_pass, loaded, some_tokens
+from harness.backends import full_pass, loaded, some_tokens
+from harness.tasks import decode, decoder_for, generate_task
 
 SIZE, END, MASK = 12, 0, 1
 PROMPT = np.array([5, 6, 7], np.int32)
-REFERENCE = MaskedMethod(
+REFERENCE = MaskedParameters(
     confidence_threshold=0, dual_cache=False, short_tail=False, early_stop=False
 )
 
 
 def run(sampler, table, *, shifted=False, seed=0):
-    """Slot i always gets row i of the table. Returns the reply and the rows of each step."""
+    """Position i always gets row i of the table. Returns the reply and the rows of each step."""
     table = np.asarray(table, np.float32)
     traits = Traits(
         vocabulary_size=table.shape[1],
@@ -29,7 +28,9 @@ def run(sampler, table, *, shifted=False, seed=0):
         shifted=shifted,
     )
     decoder = decoder_for(
-        Task(prompt=PROMPT, max_tokens=len(table), seed=seed, method=sampler, traits=traits)
+        generate_task(
+            prompt=PROMPT, max_tokens=len(table), seed=seed, parameters=sampler, traits=traits
+        )
     )
 
     def model(segment):
@@ -43,17 +44,17 @@ def sure_of(tokens, strengths):
 
 
 def commits(steps):
-    """How many slots each step of a single block committed."""
+    """How many positions each step of a single block committed."""
     return (-np.diff([len(segment.outputs) for segment in steps] + [0])).tolist()
 
 
 def test_llada_spreads_a_block_over_its_steps_with_the_remainder_first():
-    _, steps = run(replace(REFERENCE, diffusion_steps=4), sure_of([4] * 10, 3))
+    _, steps = run(REFERENCE.changed(diffusion_steps=4), sure_of([4] * 10, 3))
     assert commits(steps) == [3, 3, 2, 2]
 
 
-def test_llada_fills_blocks_from_the_left_and_slots_by_confidence():
-    sampler = replace(REFERENCE, reference_block_length=3)
+def test_llada_fills_blocks_from_the_left_and_positions_by_confidence():
+    sampler = REFERENCE.changed(reference_block_length=3)
     reply, steps = run(sampler, sure_of([4, 5, 6, 7, 8, 9], [1, 3, 2, 9, 7, 8]))
     assert [(segment.outputs - 3).tolist() for segment in steps] == [
         [0, 1, 2],
@@ -67,7 +68,7 @@ def test_llada_fills_blocks_from_the_left_and_slots_by_confidence():
 
 
 def test_dream_commits_a_growing_share_and_all_at_the_last_step():
-    sampler = replace(REFERENCE, schedule="dream", ranking="entropy", diffusion_steps=5)
+    sampler = REFERENCE.changed(schedule="dream", ranking="entropy", diffusion_steps=5)
     times, masks, expected = np.linspace(1, 1e-3, 6), 23, []
     for step in range(4):
         expected.append(int(masks * (1 - times[step + 1] / times[step])))
@@ -78,12 +79,12 @@ def test_dream_commits_a_growing_share_and_all_at_the_last_step():
 @pytest.mark.parametrize(
     ("ranking", "first"), [("maskgit_plus", 0), ("topk_margin", 1), ("entropy", 2)]
 )
-def test_each_ranking_prefers_its_own_slot(ranking, first):
+def test_each_ranking_prefers_its_own_position(ranking, first):
     table = np.full((3, SIZE), 1e-9)
     table[0, 2:] = [0.60, 0.30] + [0.10 / 8] * 8
     table[1, 2:] = [0.55] + [0.05] * 9
     table[2, 2:4] = [0.51, 0.49]
-    _, steps = run(replace(REFERENCE, ranking=ranking), np.log(table))
+    _, steps = run(REFERENCE.changed(ranking=ranking), np.log(table))
     assert set(steps[0].outputs) - set(steps[1].outputs) == {len(PROMPT) + first}
 
 
@@ -101,25 +102,25 @@ def test_each_ranking_prefers_its_own_slot(ranking, first):
 )
 def test_draws_follow_the_tempered_and_filtered_distribution(settings, expected):
     table = np.tile(np.log([1e-12, 1e-12, 0.5, 0.3, 0.15, 0.05]), (4000, 1))
-    reply, _ = run(replace(REFERENCE, diffusion_steps=1, **settings), table)
+    reply, _ = run(REFERENCE.changed(diffusion_steps=1, **settings), table)
     np.testing.assert_allclose(
         np.bincount(reply.tokens, minlength=6)[2:] / 4000, expected, atol=0.025
     )
 
 
-def test_the_threshold_commits_every_sure_slot_and_always_the_best():
-    sampler = replace(REFERENCE, confidence_threshold=0.9)
+def test_the_threshold_commits_every_sure_position_and_always_the_best():
+    sampler = REFERENCE.changed(confidence_threshold=0.9)
     assert commits(run(sampler, sure_of([4] * 5, [9, 1, 9, 2, 9]))[1]) == [3, 1, 1]
 
 
 def test_the_threshold_reads_untempered_confidence():
-    sampler = replace(REFERENCE, confidence_threshold=0.9, temperature=0.1)
+    sampler = REFERENCE.changed(confidence_threshold=0.9, temperature=0.1)
     assert commits(run(sampler, sure_of([4] * 3, 2))[1]) == [1, 1, 1]
 
 
 @pytest.mark.parametrize("shifted", [False, True])
 def test_the_dual_cache_feeds_only_the_block_and_the_tail_is_short(shifted):
-    sampler = MaskedMethod(block_length=2, tail_length=3)
+    sampler = MaskedParameters(block_length=2, tail_length=3)
     reply, steps = run(sampler, sure_of([4, 5, 6, 7, 8, 9], 2), shifted=shifted)
     assert [(segment.start, len(segment.tokens), segment.kv_length) for segment in steps[:4]] == [
         (0, 8, 8), (3 - shifted, 2 + shifted, 8), (0, 9, 9), (5 - shifted, 2 + shifted, 9),
@@ -130,15 +131,13 @@ def test_the_dual_cache_feeds_only_the_block_and_the_tail_is_short(shifted):
 def test_early_stop_changes_the_steps_and_not_the_reply():
     table = sure_of([4, 5, END, 6, 7, 8], [5, 3, 6, 2, 1, 1])
     slow, all_steps = run(REFERENCE, table)
-    quick, few_steps = run(replace(REFERENCE, early_stop=True), table)
+    quick, few_steps = run(REFERENCE.changed(early_stop=True), table)
     assert (quick.tokens, quick.finish) == (slow.tokens, slow.finish) == ([4, 5], "stop")
     assert (len(few_steps), len(all_steps)) == (3, 6)
 
 
-def test_the_mask_never_wins_a_slot():
-    reply, _ = run(
-        replace(REFERENCE, temperature=1), sure_of([MASK] * 3, 90) + sure_of([4] * 3, 40)
-    )
+def test_the_mask_never_wins_a_position():
+    reply, _ = run(REFERENCE.changed(temperature=1), sure_of([MASK] * 3, 90) + sure_of([4] * 3, 40))
     assert reply.tokens == [4, 4, 4]
 
 
@@ -159,11 +158,11 @@ def test_guidance_pushes_away_from_the_reply_without_a_prompt():
 
     for scale, expected in ((0, [2]), (1, [3])):
         decoder = decoder_for(
-            Task(
+            generate_task(
                 prompt=PROMPT,
                 max_tokens=1,
                 seed=0,
-                method=MaskedMethod(guidance_scale=scale),
+                parameters=MaskedParameters(guidance_scale=scale),
                 traits=traits,
             )
         )
@@ -173,14 +172,14 @@ def test_guidance_pushes_away_from_the_reply_without_a_prompt():
 
 @given(
     st.builds(
-        MaskedMethod,
+        MaskedParameters,
         temperature=st.sampled_from([0, 1e-30, 0.7]),
         top_p=st.sampled_from([0, 0.5, 1]),
         top_k=st.integers(0, 20),
         ranking=st.sampled_from(["confidence", "origin", "maskgit_plus", "topk_margin", "entropy"]),
         schedule=st.sampled_from(["even", "dream"]),
-        diffusion_steps=st.integers(0, 50),
-        block_length=st.integers(0, 40),
+        diffusion_steps=st.none() | st.integers(1, 50),
+        block_length=st.none() | st.integers(1, 40),
         confidence_threshold=st.sampled_from([0, 0.3]),
         dual_cache=st.booleans(),
         short_tail=st.booleans(),
@@ -188,12 +187,12 @@ def test_guidance_pushes_away_from_the_reply_without_a_prompt():
     ),
     st.integers(1, 40),
 )
-def test_any_sampler_fills_every_slot_within_its_steps(sampler, slots):
-    table = np.random.default_rng(slots).standard_normal((slots, SIZE)) - sure_of([END], 99)
+def test_any_sampler_fills_every_position_within_its_steps(sampler, positions):
+    table = np.random.default_rng(positions).standard_normal((positions, SIZE)) - sure_of([END], 99)
     reply, steps = run(sampler, table)
-    assert len(reply.tokens) == slots
+    assert len(reply.tokens) == positions
     assert MASK not in reply.tokens
-    assert len(steps) <= (sampler.diffusion_steps or slots)
+    assert len(steps) <= (sampler.diffusion_steps or positions)
 
 
 def test_the_reference_sampler_on_our_graph_equals_a_plain_loop_on_libllama(tiny_file):
@@ -204,15 +203,15 @@ def test_the_reference_sampler_on_our_graph_equals_a_plain_loop_on_libllama(tiny
             logits = full_pass(tiny_file, sequence, backend="llama")[block]
             logits[:, mask] = -np.inf
             confidence = np.exp(logits.max(axis=1)) / np.exp(logits).sum(axis=1)
-            slot = np.where(sequence[block] == mask, confidence, 0).argmax()
-            sequence[block][slot] = logits[slot].argmax()
-    sampler = replace(REFERENCE, block_length=4)
+            position = np.where(sequence[block] == mask, confidence, 0).argmax()
+            sequence[block][position] = logits[position].argmax()
+    sampler = REFERENCE.changed(block_length=4)
     decoder = decoder_for(
-        Task(
+        generate_task(
             prompt=prompt,
             max_tokens=8,
             seed=0,
-            method=sampler,
+            parameters=sampler,
             traits=Traits(vocabulary_size=320, end_tokens=frozenset(), mask_token=mask),
         )
     )
@@ -233,11 +232,11 @@ def test_the_reference_sampler_on_our_graph_equals_a_plain_loop_on_libllama(tiny
 )
 def test_penalties_count_what_is_committed(penalties, expected):
     table = (sure_of([5] * 4, 4) + sure_of([4] * 4, 3)).astype(np.float32)
-    task = Task(
+    task = generate_task(
         prompt=PROMPT,
         max_tokens=4,
         seed=0,
-        method=replace(REFERENCE, block_length=1),
+        parameters=REFERENCE.changed(block_length=1),
         traits=Traits(vocabulary_size=SIZE, end_tokens=frozenset({END}), mask_token=MASK),
         penalties=penalties,
     )

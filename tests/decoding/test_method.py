@@ -1,5 +1,6 @@
 """A new method gets chunked prefill and the prompt cache, with no edit elsewhere."""
 
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -7,18 +8,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from denoised.decoding.method import prefill
+from denoised.decoding.prefill import prefill
+from denoised.decoding.prompt import Prompt
 from denoised.models.description import FAMILIES
 from denoised.steps.arrays import every_row
 from denoised.steps.segment import Attention, Segment
 from harness.backends import loaded, logits_of, some_tokens
-from tests.decoding.block_causal import BlockCausal
+from tests.decoding.block_causal import block_causal
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_prefill_is_block_causal_however_it_is_chunked(tiny_file, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "llada", replace(FAMILIES["llada"], method=BlockCausal(8)))
+    monkeypatch.setitem(
+        FAMILIES, "llada", replace(FAMILIES["llada"], method=block_causal(block_length=8))
+    )
     prompt, every = some_tokens(48), every_row(8)
 
     def next_block(steps):
@@ -44,16 +48,18 @@ def test_prefill_is_block_causal_however_it_is_chunked(tiny_file, monkeypatch):
         )
         for at in range(0, 48, 8)
     )
-    assert [len(segment.tokens) for segment in prefill(prompt, 0, 20, 8)] == [16, 16, 16]
+    assert [len(segment.tokens) for segment in prefill(Prompt(prompt), 0, 20, 8)] == [16, 16, 16]
     for chunk in (20, 48):
-        assert np.abs(next_block(prefill(prompt, 0, chunk, 8)) - plain).max() < 0.02
-    assert np.abs(next_block(prefill(prompt, 0, 48)) - plain).max() > 0.1
+        assert np.abs(next_block(prefill(Prompt(prompt), 0, chunk, 8)) - plain).max() < 0.02
+    assert np.abs(next_block(prefill(Prompt(prompt), 0, 48)) - plain).max() > 0.1
 
 
 @pytest.fixture
 def server(serve):
     command = [sys.executable, "-m", "tests.decoding.block_causal"]
-    return serve("-ub", 64, command=command, env={"PYTHONPATH": str(ROOT)})
+    return serve(
+        "-ub", 64, command=command, env={"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    )
 
 
 def test_the_server_prefills_and_caches_for_it(server):

@@ -1,20 +1,22 @@
-"""Each way in which a predictor reuses K/V, against a context that has seen nothing before."""
+"""Each way in which a scorer reuses K/V, against a context that has seen nothing before."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from denoised.decoding.decisions import DecisionDecoder, LikelihoodDecoder
+from denoised.decoding.decoder import Setup
 from denoised.decoding.forms import Form, Line
-from denoised.decoding.method import Setup
-from denoised.decoding.task import Likelihood, Task
+from denoised.decoding.prompt import Prompt
+from denoised.decoding.task import DecideTask, ScoreTask
+from denoised.engine.decoders import Decoders
 from denoised.models.description import describe
 from denoised.settings import Settings
 from denoised.steps.segment import Attention, Segment
-from harness.backends import decode, loaded
+from harness.backends import loaded
 from harness.ggufs import blocks
 from harness.ggufs.tiny import write_masked
+from harness.tasks import decode, method_for
 from tests.support.recorded import RANDOM_CANVAS
 
 WRITERS = {
@@ -34,7 +36,7 @@ def tokens(count, seed):
 class Rig:
     def __init__(self, path, backend, context):
         description, self.backend, self.context = describe(path), backend, context
-        self.method = description.method(Settings())
+        self.parameters = description.method(Settings()).parameters
         self.traits = replace(
             description.traits(description.load_vocabulary()), step_rows=STEP_ROWS
         )
@@ -44,14 +46,9 @@ class Rig:
 
     def scores(self, prompt, **fields):
         self.context.clear()
-        task = Task(
-            prompt=prompt, max_tokens=0, seed=0, method=self.method, traits=self.traits, **fields
-        )
-        decoder = (
-            DecisionDecoder(task, Setup())
-            if task.forms
-            else LikelihoodDecoder(task, task.likelihood, Setup(), None)
-        )
+        kind = DecideTask if "forms" in fields else ScoreTask
+        task = kind(prompt=Prompt(prompt), parameters=self.parameters, traits=self.traits, **fields)
+        decoder = Decoders(method_for(self.parameters)).new(task, Setup())
         self.steps = list(decode(decoder, self.run))
         return decoder.reply.scores
 
@@ -98,11 +95,10 @@ def test_a_joint_form_takes_as_few_steps_as_the_family_allows(rig, steps):
 
 def plain_logprobs(rig, text):
     """Of the token after this text, from one pass over all of it."""
-    causal, block, mask = (
-        rig.method.predicts_causally,
-        rig.method.prefix_unit,
-        rig.traits.mask_token,
-    )
+    shape = rig.parameters.shape
+    causal = shape.is_causal
+    block = shape.prefix_unit if shape.has_prefill else 0
+    mask = rig.traits.mask_token
     masks = 0 if causal else block - len(text) % block if block else 9
     whole = np.append(text, np.full(masks, mask, np.int32))
     row, rows = len(text) - (causal or rig.traits.shifted), np.arange(len(whole), dtype=np.int32)
@@ -126,7 +122,7 @@ def plain_logprobs(rig, text):
 @pytest.mark.parametrize("first", [1, 40])
 def test_a_token_is_scored_with_only_those_before_it_in_view(rig, first):
     text = tokens(70, 1)
-    scores = rig.scores(text, likelihood=Likelihood(first, 3))
+    scores = rig.scores(text, first=first, alternatives=3)
     for at, found in zip(range(first, 70), scores, strict=True):
         plain = plain_logprobs(rig, text[:at])
         assert found.logprob == pytest.approx(plain[text[at]], abs=0.05)
@@ -155,7 +151,7 @@ def test_an_option_has_the_probability_of_all_its_tokens(rig):
 @pytest.mark.parametrize("rig", ["nemotron"], indirect=True)
 def test_a_causal_pass_scores_a_whole_chunk_in_each_step(rig):
     text = tokens(2 * STEP_ROWS + 2, 2)
-    chunked = rig.scores(text, likelihood=Likelihood(1, 0))
+    chunked = rig.scores(text, first=1)
     assert [len(step.outputs) for step in rig.steps] == [STEP_ROWS, STEP_ROWS, 1]
-    last = rig.scores(text, likelihood=Likelihood(len(text) - 5, 0))
+    last = rig.scores(text, first=len(text) - 5)
     assert [e.logprob for e in last] == pytest.approx([e.logprob for e in chunked[-5:]], abs=0.05)

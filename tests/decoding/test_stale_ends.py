@@ -1,13 +1,12 @@
 """On Dream, only a full pass commits an end token."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from denoised.decoding.task import Task, Traits
+from denoised.decoding.task import Traits
 from denoised.models import dream
-from harness.backends import decode, decoder_for
+from denoised.settings.decoding import DecodingOptions
+from harness.tasks import decode, decoder_for, generate_task
 
 SIZE, END, MASK, WORD = 8, 0, 1, 4
 PROMPT = np.full(40, 5, np.int32)
@@ -33,10 +32,12 @@ def run(sampler, matcher=None):
     """A full pass writes LENGTH words. On stale K/V, the model is sure that the reply ends."""
 
     def model(segment):
-        slots = segment.positions[segment.outputs] + 1 - len(PROMPT)
-        logits = np.zeros((len(slots), SIZE), np.float32)
+        positions = segment.positions[segment.outputs] + 1 - len(PROMPT)
+        logits = np.zeros((len(positions), SIZE), np.float32)
         if len(segment.tokens) == segment.kv_length:
-            logits[np.arange(len(slots)), np.where(slots < LENGTH, WORD, END)] = 3 - slots / 100
+            logits[np.arange(len(positions)), np.where(positions < LENGTH, WORD, END)] = (
+                3 - positions / 100
+            )
         else:
             logits[:, END], logits[:, 5] = 20, 30 * bool(matcher)
         return logits
@@ -45,14 +46,16 @@ def run(sampler, matcher=None):
         vocabulary_size=SIZE, end_tokens=frozenset({END}), mask_token=MASK, shifted=True
     )
     decoder = decoder_for(
-        Task(prompt=PROMPT, max_tokens=LIMIT, seed=0, method=sampler, traits=traits),
+        generate_task(prompt=PROMPT, max_tokens=LIMIT, seed=0, parameters=sampler, traits=traits),
         matcher=matcher,
     )
     return decoder.reply, decode(decoder, model)
 
 
 def dreams(**options):
-    return dream.FAMILY.method.with_options({"temperature": 0, "block_length": 8} | options)
+    return DecodingOptions(temperature=0, block_length=8, **options).applied_to(
+        dream.FAMILY.method.parameters
+    )
 
 
 @pytest.mark.parametrize("matcher", [None, AnythingButFives()], ids=["free", "grammar"])
@@ -60,7 +63,7 @@ def dreams(**options):
 def test_a_stale_step_does_not_cut_the_reply_short(options, matcher):
     reply, _ = run(dreams(**options), matcher)
     assert (reply.tokens, reply.finish) == ([WORD] * LENGTH, "stop")
-    unguarded, _ = run(replace(dreams(**options), end_needs_full_pass=False), matcher)
+    unguarded, _ = run(dreams(**options).changed(end_needs_full_pass=False), matcher)
     assert len(unguarded.tokens) < 8
 
 

@@ -6,44 +6,38 @@ from itertools import count
 import numpy as np
 import pytest
 
-from denoised.decoding.canvas.method import CanvasMethod
-from denoised.decoding.masked.method import MaskedMethod
-from denoised.decoding.task import Task, Traits
+from denoised.decoding.canvas.parameters import CanvasParameters
+from denoised.decoding.task import Traits
 from denoised.engine.core import scheduler
-from denoised.engine.core.loop import Loop
-from denoised.engine.core.pool import ContextPool
-from denoised.engine.messages import Failed, Load, Start
+from denoised.engine.messages import Failed, Start
 from denoised.models.description import describe
 from denoised.runtime.compute_buffers import ComputeBuffers
 from denoised.runtime.head import Head
 from denoised.settings import Settings
 from denoised.steps.sampling import SampleSpec
 from harness.backends import bidirectional, loaded, some_tokens
+from harness.tasks import decoder_for, generate_task, method_for, new_loop
 from tests.support.recorded import RANDOM_CANVAS
 
 PROMPT, BLOCK = 10, 16
+MISSHAPEN = 13
 
 
 def last_requests_steps(path, requests, **options):
     """How many rows each step of the last request feeds."""
     model, fed = describe(path), []
-    sampler = model.method(Settings(**options))
+    sampler = model.method(Settings(**options)).parameters
     traits = model.traits(model.load_vocabulary())
-    task = Task(
+    task = generate_task(
         prompt=some_tokens(PROMPT),
         max_tokens=64,
         seed=0,
-        method=sampler,
+        parameters=sampler,
         traits=traits,
         repeatable=False,
     )
     with loaded(path) as (backend, _):
-        loop = Loop(
-            backend,
-            ContextPool(backend, Load(pool_size=requests, pool_tokens=1024)),
-            id,
-            batching=True,
-        )
+        loop = new_loop(backend, method_for(sampler), contexts=requests, tokens=1024)
         run = backend.run
         backend.run = lambda work: fed.append(len(work[-1][1].tokens)) or run(work)
         for number in range(requests):
@@ -64,7 +58,9 @@ def test_load_changes_neither_the_tail_nor_the_window(tiny_file, options):
 @pytest.mark.parametrize("failing_chunk", [1, 2])
 def test_a_failure_in_a_batchs_head_changes_no_reply(monkeypatch, failing_chunk):
     """A canvas's next step reads the soft embeddings that each chunk of the head overwrites."""
-    method = CanvasMethod(48, 4, canvas_stability=99, short_canvas=False)
+    method = CanvasParameters(
+        canvas_length=48, canvas_steps=4, canvas_stability=99, short_canvas=False
+    )
     traits = Traits(vocabulary_size=288, end_tokens=frozenset(), step_rows=96)
 
     def replies(failing_chunk):
@@ -76,18 +72,13 @@ def test_a_failure_in_a_batchs_head_changes_no_reply(monkeypatch, failing_chunk)
             return compute(*arguments)
 
         with loaded(RANDOM_CANVAS, step_rows=96) as (backend, _), monkeypatch.context() as patch:
-            loop = Loop(
-                backend,
-                ContextPool(backend, Load(pool_size=2, pool_tokens=256)),
-                sent.append,
-                batching=True,
-            )
+            loop = new_loop(backend, method_for(method), sent.append, contexts=2, tokens=256)
             for number in range(2):
-                task = Task(
+                task = generate_task(
                     prompt=some_tokens(5, 288),
                     max_tokens=48,
                     seed=number,
-                    method=method,
+                    parameters=method,
                     traits=traits,
                     top_logprobs=0,
                 )
@@ -119,14 +110,20 @@ def test_a_full_batch_needs_no_more_compute_buffer_than_is_reserved(tiny_file, r
 
 def task_of(path, prompt, **options):
     model = describe(path)
-    method, traits = model.method(Settings(**options)), model.traits(model.load_vocabulary())
-    return Task(prompt=some_tokens(prompt), max_tokens=8, seed=0, method=method, traits=traits)
+    method, traits = (
+        model.method(Settings(**options)).parameters,
+        model.traits(model.load_vocabulary()),
+    )
+    return generate_task(
+        prompt=some_tokens(prompt), max_tokens=8, seed=0, parameters=method, traits=traits
+    )
 
 
-def run_all(backend, tasks, **options):
+def run_all(backend, tasks, method=None, **options):
     """The news of these jobs, in order."""
-    news, pool = [], ContextPool(backend, Load(pool_size=len(tasks), pool_tokens=512))
-    loop = Loop(backend, pool, news.append, batching=True, **options)
+    news = []
+    method = method or method_for(tasks[0].parameters)
+    loop = new_loop(backend, method, news.append, contexts=len(tasks), tokens=512, **options)
     for number, task in enumerate(tasks):
         loop.handle(Start(job=number, task=task, warm=True, context_tokens=512, needed_tokens=512))
     while loop.busy:
@@ -173,45 +170,48 @@ def test_an_exception_fails_only_its_own_request(tiny_file, where):
     good = task_of(tiny_file, 10)
     bad = {
         "start": replace(good, seed=-1),
-        "step": replace(good, method=Misshapen()),
-        "decoder": replace(good, method=replace(good.method, ranking="unknown")),
+        "step": replace(good, seed=MISSHAPEN),
+        "decoder": replace(
+            good, parameters=good.parameters.model_copy(update={"ranking": "unknown"})
+        ),
     }[where]
     with loaded(tiny_file) as (backend, _):
-        alone, news = run_all(backend, [good]), run_all(backend, [good, bad])
+        alone = run_all(backend, [good])
+        news = run_all(
+            backend, [good, bad], replace(method_for(good.parameters), decoder=misshapen)
+        )
     assert tokens_of(news, 0) == tokens_of(alone, 0) != []
     (failed,) = (each for each in news if isinstance(each, Failed))
     assert (failed.job, failed.error.code) == (1, "generation_failed")
 
 
-class Misshapen(MaskedMethod):
-    """Gives its step random numbers of the wrong shape."""
-
-    def decoder(self, task, setup):
-        decoder, spec = super().decoder(task, setup), SampleSpec(uniforms=np.ones((4, 3)))
-        decoder.steps = lambda: iter([replace(bidirectional(task.prompt), sampling=spec)])
-        return decoder
+def misshapen(task, setup):
+    """At one seed, this decoder gives its step random numbers of the wrong shape."""
+    decoder = decoder_for(task)
+    if task.seed == MISSHAPEN:
+        spec = SampleSpec(uniforms=np.ones((4, 3)))
+        decoder.steps = lambda: iter([replace(bidirectional(task.prompt.tokens), sampling=spec)])
+    return decoder
 
 
 @pytest.mark.parametrize("preset", ["balanced", "exact"])
 def test_the_transposed_table_lives_as_long_as_a_request_or_the_server_needs_it(preset):
     with loaded(RANDOM_CANVAS, preset=preset) as (backend, _):
-        loop, filled = (
-            Loop(
-                backend, ContextPool(backend, Load(pool_size=3, pool_tokens=256)), id, batching=True
-            ),
-            [],
-        )
+        loop = new_loop(backend, method_for(CanvasParameters()), contexts=3, tokens=256)
+        filled = []
         traits = Traits(vocabulary_size=288, end_tokens=frozenset(), step_rows=32)
         for number, (own, steps) in enumerate([("balanced", 9), ("exact", 2), ("exact", 4)]):
-            method = CanvasMethod(8, steps, canvas_stability=99).with_options({"preset": own})
+            method = CanvasParameters(
+                canvas_length=8, canvas_steps=steps, canvas_stability=99
+            ).with_preset(own)
             loop.handle(
                 Start(
                     job=number,
-                    task=Task(
+                    task=generate_task(
                         prompt=some_tokens(3, 288),
                         max_tokens=8,
                         seed=0,
-                        method=method,
+                        parameters=method,
                         traits=traits,
                     ),
                     warm=True,
@@ -220,7 +220,7 @@ def test_the_transposed_table_lives_as_long_as_a_request_or_the_server_needs_it(
                 )
             )
         while loop.busy:
-            filled.append(backend._table.is_filled)
+            filled.append(backend._model.table.is_filled)
             loop.step()
         footprint = backend.footprint(256)
     assert filled == [True] * 5 + [preset == "exact"] * 5

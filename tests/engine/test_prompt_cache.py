@@ -3,16 +3,17 @@
 import numpy as np
 import pytest
 
-from denoised.decoding.canvas.method import CanvasMethod
-from denoised.decoding.task import Task, Traits
-from denoised.engine.core.loop import Loop
-from denoised.engine.core.pool import ContextPool
-from denoised.engine.core.prompt_cache import PromptCache, block_names
-from denoised.engine.messages import Cancel, Load, Start
+from denoised.decoding.canvas.parameters import CanvasParameters
+from denoised.decoding.prompt import Prompt
+from denoised.decoding.task import Traits
+from denoised.engine.core.cache_key import CacheKey
+from denoised.engine.core.prompt_cache import PromptCache
+from denoised.engine.messages import Cancel, Start
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.placement import Placement
 from denoised.steps.segment import Attention, Segment
 from harness.backends import loaded, logits_of, some_tokens
+from harness.tasks import generate_task, method_for, new_loop
 from tests.support.recorded import RANDOM_CANVAS
 
 
@@ -24,7 +25,11 @@ def model():
 
 def encode(model, cache, tokens, owner=""):
     """Returns how many tokens were cached, and the logits of a canvas after them all."""
-    (backend, context), prompt, none = model, block_names(owner, tokens), np.empty(0, np.int32)
+    (backend, context), prompt, none = (
+        model,
+        CacheKey.of_prompt(Prompt(tokens), owner),
+        np.empty(0, np.int32),
+    )
     cache.leave(context, stays=False)  # so that only the copies on the host count
     context.clear()
     cached = cache.restore(prompt, context)
@@ -80,7 +85,9 @@ def test_the_least_recently_used_goes_first_and_from_its_end(model):
     cache.limit_to(limit := cache.size * 10 // 8)
     encode(model, cache, new)
     assert cache.size == limit
-    assert [cache.restore(block_names("", t), model[1]) for t in (old, other, new)] == [64, 32, 64]
+    assert [
+        cache.restore(CacheKey.of_prompt(Prompt(t), ""), model[1]) for t in (old, other, new)
+    ] == [64, 32, 64]
 
 
 def test_a_prompt_beyond_the_limit_keeps_its_start(model):
@@ -95,11 +102,8 @@ class Engine:
 
     def __init__(self, backend, monkeypatch):
         self.news, self.copies = [], []
-        self.loop = Loop(
-            backend,
-            ContextPool(backend, Load(pool_size=2, pool_tokens=1024)),
-            self.news.append,
-            batching=True,
+        self.loop = new_loop(
+            backend, method_for(CanvasParameters()), self.news.append, contexts=2, tokens=1024
         )
         for name in ("export", "restore"):
             monkeypatch.setattr(KVCache, name, self._noted(name, getattr(KVCache, name)))
@@ -109,11 +113,11 @@ class Engine:
 
     def start(self, prompt, limit=8, owner="", room=1 << 30, warm=True):
         traits = Traits(vocabulary_size=288, end_tokens=frozenset(), step_rows=40)
-        task = Task(
+        task = generate_task(
             prompt=prompt,
             max_tokens=limit,
             seed=0,
-            method=CanvasMethod(32, 1),
+            parameters=CanvasParameters(canvas_length=32, canvas_steps=1),
             traits=traits,
             top_logprobs=0,
             cache_owner=owner,
@@ -141,7 +145,7 @@ class Engine:
 
     def idle(self):
         while self.loop.cache.has_backlog:
-            self.loop.cache.download_some()
+            self.loop.cache.copy_some()
 
     def assert_continues(self, prompt, cached, uploads, **options):
         count, found = self.reply(prompt, **options)
@@ -180,7 +184,7 @@ def test_a_ring_that_the_reply_overwrote_is_uploaded_alone_or_computed_again(as_
         as_on_gpu.assert_continues(next_turn(chat), cached, uploads, room=room)
 
 
-def test_nothing_is_downloaded_in_a_prefill_and_the_copy_outlives_its_context(as_on_gpu):
+def test_nothing_is_copied_in_a_prefill_and_the_copy_outlives_its_context(as_on_gpu):
     as_on_gpu.start(chat := some_tokens(400, 288))
     for _ in range(9):
         as_on_gpu.loop.step()
@@ -193,7 +197,7 @@ def test_nothing_is_downloaded_in_a_prefill_and_the_copy_outlives_its_context(as
     as_on_gpu.assert_continues(next_turn(chat), 384, [0, as_on_gpu.window])
 
 
-def test_a_fresh_contexts_prompt_is_downloaded_before_it_is_freed(as_on_gpu):
+def test_a_fresh_contexts_prompt_is_copied_to_the_host_before_it_is_freed(as_on_gpu):
     as_on_gpu.reply(chat := some_tokens(400, 288), warm=False)
     as_on_gpu.assert_continues(next_turn(chat), 384, [0, as_on_gpu.window])
 

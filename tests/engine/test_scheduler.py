@@ -1,21 +1,24 @@
 """The choice of the next step, with plain numbers."""
 
-from denoised.engine.core.scheduler import Schedule
+from denoised.engine.core.scheduler import Demand, Scheduler
 
 LAYERS = 30
 
 
 def run(jobs, seconds_a_row, steps, layers=LAYERS):
     """Gives what each step ran. A finished pass starts again."""
-    schedule, done, ran = Schedule(layers, lambda count, _: count <= 2), dict.fromkeys(jobs, 0), []
+    scheduler = Scheduler(layers, lambda count, _: count <= 2)
+    done = dict.fromkeys(jobs, 0)
+    ran = []
     for _ in range(steps):
-        chosen, part = schedule.choose({job: (rows, done[job]) for job, rows in jobs.items()})
-        rows = sum(jobs[job] for job in chosen)
-        seconds = rows * len(part or range(layers)) * seconds_a_row
-        schedule.took(seconds, rows, part)
-        if part:
-            done[chosen[0]] = part.stop % layers
-        ran.append((chosen, part, seconds))
+        step = scheduler.choose(
+            {job: Demand(rows=rows, layers_done=done[job]) for job, rows in jobs.items()}
+        )
+        seconds = step.rows * len(step.layers or range(layers)) * seconds_a_row
+        scheduler.record(step, seconds)
+        if step.layers:
+            done[step.jobs[0]] = step.layers.stop % layers
+        ran.append((step.jobs, step.layers, seconds))
     return ran
 
 

@@ -5,12 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from denoised.decoding.block.speculation import DraftLength
-from denoised.decoding.task import Task
-from denoised.engine.core.loop import Loop
-from denoised.engine.core.pool import ContextPool
+from denoised.decoding.speculative.lengths import DraftLengths
 from denoised.engine.core.step_times import StepTimes
-from denoised.engine.messages import Load, Start
+from denoised.engine.messages import Start
 from denoised.models.description import describe
 from denoised.settings import Settings
 from denoised.steps.arrays import every_row
@@ -18,6 +15,7 @@ from denoised.steps.segment import Attention, Segment
 from denoised.steps.stats import StepCost
 from harness.backends import loaded, some_tokens
 from harness.ggufs import blocks
+from harness.tasks import generate_task, method_for, new_loop
 
 
 def step(rows, keys):
@@ -57,10 +55,10 @@ def test_it_finds_the_costs_in_noisy_batches_of_any_lengths():
 
 def drafts(times, keys, steps, seconds):
     """The lengths that a decoder chooses, where seven drafted tokens in a row are right."""
-    lengths, chosen = DraftLength(), []
+    lengths, chosen = DraftLengths(), []
     for _ in range(steps):
-        chosen.append(length := lengths.choose(31, times.cost(keys, batch_size=1)))
-        lengths.record(length, min(length, 7))
+        chosen.append(length := lengths.worth_drafting(31, times.cost(keys, batch_size=1)))
+        lengths.record(drafted=length, accepted=min(length, 7))
         segments = [step(length + 1, keys)]
         times.record(segments, seconds(segments[0]))
     return chosen
@@ -97,11 +95,11 @@ def test_timing_decides_a_draft_only_where_it_cannot_change_a_seeded_reply(
 ):
     model, rows = describe(path := blocks.write_nemotron(tmp_path / "m.gguf")), []
     traits = replace(model.traits(model.load_vocabulary()), step_rows=512, end_tokens=frozenset())
-    task = Task(
+    task = generate_task(
         prompt=some_tokens(9),
         max_tokens=64,
         seed=0,
-        method=model.method(Settings()),
+        parameters=model.method(Settings()).parameters,
         traits=traits,
         repeatable=seeded,
     )
@@ -109,9 +107,7 @@ def test_timing_decides_a_draft_only_where_it_cannot_change_a_seeded_reply(
     with loaded(path, step_rows=512) as (backend, _):
         backend.is_batch_invariant, run = is_batch_invariant, backend.run
         backend.run = lambda work: rows.append(len(work[0][1].tokens)) or run(work)
-        loop = Loop(
-            backend, ContextPool(backend, Load(pool_size=1, pool_tokens=256)), id, batching=True
-        )
+        loop = new_loop(backend, method_for(task.parameters), contexts=1, tokens=256)
         loop.handle(Start(job=0, task=task, warm=True, context_tokens=256, needed_tokens=256))
         for _ in range(6):
             loop.step()

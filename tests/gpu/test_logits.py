@@ -5,17 +5,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from denoised.decoding.canvas.method import CanvasMethod
-from denoised.decoding.masked.method import MaskedMethod
-from denoised.decoding.task import Penalties, Task, Traits
+from denoised.decoding.canvas.parameters import CanvasParameters
+from denoised.decoding.masked.parameters import MaskedParameters
+from denoised.decoding.task import Penalties, Traits
 from denoised.models import llada
 from denoised.models.description import describe
 from denoised.runtime.graph import ROPE_HALVES
+from denoised.settings.decoding import DecodingOptions
 from denoised.steps.sampling import sample
-from harness.backends import decoder_for, full_pass, loaded, some_tokens
+from denoised.steps.segment import Attention
+from harness.backends import full_pass, loaded, some_tokens
 from harness.ggufs import blocks, gemma, published
 from harness.ggufs.gemma_layout import Sizes
 from harness.ggufs.tiny import MASK, write_masked
+from harness.tasks import decoder_for, generate_task
 from tests.support import mixes
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
 
@@ -53,8 +56,9 @@ def assert_close(record_property):
 
 def tasks(model):
     family, size = model.file.architecture, len(model.file.metadata["tokenizer.ggml.tokens"])
-    if model.family.method.prefix_unit and family != CANVAS:
-        yield from block_tasks(model.family.method, size)
+    parameters = model.family.method.parameters
+    if parameters.shape.attention is Attention.BLOCK:
+        yield from block_tasks(parameters, size)
         return
     canvas = family == CANVAS
     traits = Traits(
@@ -65,22 +69,24 @@ def tasks(model):
         step_rows=40 * canvas,
     )
     for seed, length in enumerate((5, 37, 330 if canvas else 101)):  # 330 wraps a sliding layer
-        masked = MaskedMethod(0.8 * seed, 1 - 0.1 * seed, block_length=4, tail_length=24)
-        sampler = CanvasMethod(16, 3) if canvas else masked
+        masked = MaskedParameters(
+            temperature=0.8 * seed, top_p=1 - 0.1 * seed, block_length=4, tail_length=24
+        )
+        sampler = CanvasParameters(canvas_length=16, canvas_steps=3) if canvas else masked
         penalties = Penalties(repetition=1.2, bias={9: 2.0}) if seed == 1 else Penalties()
         prompt = some_tokens(length, size, seed)
-        yield Task(
+        yield generate_task(
             prompt=prompt,
             max_tokens=32 if canvas else 8,
             seed=seed,
-            method=sampler,
+            parameters=sampler,
             traits=traits,
             penalties=penalties,
             top_logprobs=3,
         )
 
 
-def block_tasks(method, size):
+def block_tasks(parameters, size):
     traits = Traits(vocabulary_size=size, end_tokens=frozenset(), mask_token=MASK, step_rows=64)
     for seed, length in enumerate((5, 37, 101)):
         options = {
@@ -89,13 +95,14 @@ def block_tasks(method, size):
             "edit_threshold": 1,
             "draft_length": 3 + seed,
         }
-        own = method.with_options(options | {"self_speculation": method.causal and seed > 0})
-        limit = 4 if own.self_speculation else 40
-        yield Task(
+        speculates = parameters.shape.is_causal and seed > 0
+        own = DecodingOptions(**options, self_speculation=speculates).applied_to(parameters)
+        limit = 4 if speculates else 40
+        yield generate_task(
             prompt=some_tokens(length, size, seed),
             max_tokens=limit,
             seed=seed,
-            method=own,
+            parameters=own,
             traits=traits,
             top_logprobs=3,
         )

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import ParseOptions, ReplyParser
 from denoised.chat.tagged import signature_of
-from denoised.decoding.task import Penalties, Task
+from denoised.decoding.task import Penalties
 from denoised.grammar.composing import compose
 from denoised.grammar.constraints import Constraint, Constraints
 from denoised.grammar.validating import first_breach
@@ -20,8 +20,9 @@ from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
 from denoised.settings.decoding import DecodingOptions
-from harness.backends import decode, decoder_for, loaded
+from harness.backends import loaded
 from harness.ggufs.tiny import CHATML, write_masked
+from harness.tasks import decode, decoder_for, generate_task
 from tests.support.schemas import PARAMETERS, SCHEMAS, validate
 
 LIMIT, EXAMPLES = 200, 30
@@ -37,7 +38,7 @@ OPTIONS = st.builds(
 @contextmanager
 def writer(path):
     model = Model(describe(path), Settings())
-    matchers, words = model.decoders().matchers, model.tokenizer
+    matchers, words = model.text_tools().matchers, model.tokenizer
     # Without a nudge, a random model would seldom close a string.
     closing = words.encode('" ] }', add_bos=False)[::2] + words.encode('<|"|>', add_bos=False)[:1]
     closing += words.encode("\n</parameter>", add_bos=False) * model.syntax.calls.tagged
@@ -46,13 +47,13 @@ def writer(path):
     def write(constraints, options, seed):
         """The pieces of a reply that ended with `stop`, else None."""
         grammar = compose(constraints, model.syntax, words.markers.tokens).starting()
-        sampler = model.description.method(options)
+        sampler = model.description.method(options).parameters
         prompt, traits = np.array([40, 41], np.int32), replace(model.traits, step_rows=32)
-        task = Task(
+        task = generate_task(
             prompt=prompt,
             max_tokens=LIMIT,
             seed=seed,
-            method=sampler,
+            parameters=sampler,
             traits=traits,
             penalties=nudge,
         )

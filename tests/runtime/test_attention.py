@@ -8,7 +8,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from denoised.decoding.method import prefill
+from denoised.decoding.prefill import prefill
+from denoised.decoding.prompt import Prompt
 from denoised.runtime.attention_check import (
     Heads,
     attention_error,
@@ -68,7 +69,7 @@ def usual_scale(heads):
 
 
 def prefilled(ours, cache, heads, end=None, **options):
-    chunks = prefill(every_row(end or len(heads.keys)), 0, STEP_ROWS)
+    chunks = prefill(Prompt(every_row(end or len(heads.keys))), 0, STEP_ROWS)
     return np.concatenate([run(ours, cache, heads, chunk, **options) for chunk in chunks])
 
 

@@ -8,7 +8,8 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from denoised.decoding.method import prefill
+from denoised.decoding.prefill import prefill
+from denoised.decoding.prompt import Prompt
 from denoised.errors import StartupError
 from denoised.models import experts, llada2, nemotron
 from denoised.models.description import describe
@@ -31,7 +32,7 @@ BY_BLOCK, LAST_BLOCK = ROWS | (BLOCK - 1), np.where(ROWS < 64, ROWS, ROWS[-1]).a
 def logits(path, last_visible, start=0, unit=1, **options):
     """Of the rows from `start` on. Those before are prefilled."""
     with loaded(path, step_rows=128, **options) as (backend, context):
-        for segment in prefill(TOKENS[:start], 0, BLOCK, unit):
+        for segment in prefill(Prompt(TOKENS[:start]), 0, BLOCK, unit):
             backend.run([(context, segment)])
         segment = Segment(
             tokens=TOKENS[start:],

@@ -3,15 +3,16 @@
 import numpy as np
 import pytest
 
-from denoised.decoding.task import Task, Traits
+from denoised.decoding.task import Traits
 from denoised.host.footprint import HOST
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
 from denoised.runtime.devices import Device
 from denoised.runtime.ggml import describe_node, ggml
 from denoised.settings import Settings
-from harness.backends import decode, decoder_for, full_pass, loaded, some_tokens
+from harness.backends import full_pass, loaded, some_tokens
 from harness.ggufs.tiny import MASK, rewrite, write_masked
+from harness.tasks import decode, decoder_for, generate_task
 from tests.support.recorded import RANDOM_CANVAS, replay
 
 FAMILIES = ["llada", "llada-moe", "dream", "rnd1", "diffusion-gemma"]
@@ -78,12 +79,12 @@ def test_the_bytes_that_cross_in_a_step_do_not_grow_with_the_vocabulary(two_gpus
     def crossing(vocabulary):
         path = write_family(tmp_path / f"{vocabulary}.gguf", family, vocabulary)
         options = Settings(diffusion_steps=1, canvas_steps=2, canvas_stability=9)
-        sampler = describe(path).method(options, on_gpu=True)
-        task = Task(
+        sampler = describe(path).method(options, on_gpu=True).parameters
+        task = generate_task(
             prompt=some_tokens(9),
             max_tokens=12,
             seed=0,
-            method=sampler,
+            parameters=sampler,
             traits=Traits(
                 vocabulary_size=vocabulary, end_tokens=frozenset(), mask_token=MASK, step_rows=32
             ),

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 
 from denoised.decoding.canvas.decoder import CanvasDecoder
-from denoised.decoding.canvas.method import CanvasMethod
-from denoised.decoding.method import Setup
-from denoised.decoding.task import Task, Traits
+from denoised.decoding.canvas.parameters import CanvasParameters
+from denoised.decoding.decoder import Setup
+from denoised.decoding.task import Traits
 from denoised.models import diffusion_gemma
 from denoised.models.experts import Router
 from denoised.runtime import sampler_graph, soft_embeddings, weights
 from denoised.steps.segment import Attention, Segment
-from harness.backends import decode, loaded
+from harness.backends import loaded
+from harness.tasks import decode, generate_task
 from tests.support.kernels import each_attention
 from tests.support.recorded import EXPECTED, RANDOM_CANVAS, replay
 
@@ -106,21 +107,22 @@ def test_the_comparison_notices_a_broken_graph(monkeypatch, sabotage):
 def decoder_with_the_recorded_draws():
     noise, uniforms = iter(EXPECTED.noise.astype(np.int32)), iter(EXPECTED.uniforms)
     rng = SimpleNamespace(integers=lambda *_: next(noise), random=lambda *_: next(uniforms))
-    sampler = CanvasMethod(
-        12, int(EXPECTED.steps), canvas_entropy_bound=float(EXPECTED.entropy_bound)
+    sampler = CanvasParameters(
+        canvas_length=12,
+        canvas_steps=int(EXPECTED.steps),
+        canvas_entropy_bound=float(EXPECTED.entropy_bound),
     )
     traits = Traits(vocabulary_size=288, end_tokens=frozenset(), step_rows=100)
     return CanvasDecoder(
-        Task(
+        generate_task(
             prompt=EXPECTED.prompt.astype(np.int32),
             max_tokens=24,
             seed=0,
-            method=sampler,
+            parameters=sampler,
             traits=traits,
         ),
-        sampler,
-        rng,
         Setup(),
+        rng,
     )
 
 

@@ -5,7 +5,8 @@ from dataclasses import astuple, replace
 import numpy as np
 import pytest
 
-from denoised.decoding.method import prefill
+from denoised.decoding.prefill import prefill
+from denoised.decoding.prompt import Prompt
 from denoised.steps.arrays import every_row
 from denoised.steps.sampling import SampleSpec
 from denoised.steps.segment import Attention, Segment
@@ -46,7 +47,7 @@ def test_neither_the_prefills_chunks_nor_the_threads_change_a_step(tmp_path, our
             cache,
         ):
             assert backend.is_batch_invariant
-            for segment in prefill(PROMPT[:-32], 0, chunk, block):
+            for segment in prefill(Prompt(PROMPT[:-32]), 0, chunk, block):
                 backend.run([(cache, segment)])
             return logits_of(backend, cache, step)
 
@@ -72,7 +73,7 @@ def test_verifying_a_draft_gives_the_logits_of_single_tokens(tmp_path, ours, nam
 
     path = WRITERS[name](tmp_path / "m.gguf")
     with loaded(path, 1024, 512, cpu_kernels=ours.name) as (backend, cache):
-        backend.run([(cache, *prefill(PROMPT[:500], 0, 512))])
+        backend.run([(cache, *prefill(Prompt(PROMPT[:500]), 0, 512))])
         together = logits_of(backend, cache, verifying(500, 31))
         singly = [logits_of(backend, cache, verifying(start, 1)) for start in range(500, 531)]
     assert np.array_equal(together, np.concatenate(singly))

@@ -9,14 +9,14 @@ import pytest
 from gguf import GGMLQuantizationType
 from structlog.testing import capture_logs
 
-from denoised.decoding.task import Task
 from denoised.errors import StartupError
 from denoised.fetch import smol
 from denoised.fetch.starter import MASKED_ADAPTER, base_folder, masked_starter_path
 from denoised.models.description import describe
 from denoised.settings import Settings
-from harness.backends import decode, decoder_for, full_pass, loaded, some_tokens
+from harness.backends import full_pass, loaded, some_tokens
 from harness.ggufs.tiny import LAYERS, MASK, write_masked
+from harness.tasks import decode, decoder_for, generate_task
 
 FAMILIES = ["llada", "llada-moe", "dream", "rnd1"]
 BIASES = {
@@ -122,8 +122,10 @@ def test_the_shift_follows_the_flag_then_the_file_then_the_family(tmp_path, fami
     sources = flag, key, family in ("dream", "rnd1")
     assert traits.shifted == next(each for each in sources if each is not None)
     prompt = some_tokens(9)
-    sampler = model.method(Settings(temperature=0))
-    decoder = decoder_for(Task(prompt=prompt, max_tokens=1, seed=0, method=sampler, traits=traits))
+    sampler = model.method(Settings(temperature=0)).parameters
+    decoder = decoder_for(
+        generate_task(prompt=prompt, max_tokens=1, seed=0, parameters=sampler, traits=traits)
+    )
     with loaded(model.file.path) as (backend, context):
         decode(decoder, lambda rows: backend.run([(context, rows)])[0])
     logits = full_pass(model.file.path, np.append(prompt, np.int32(MASK)), backend="llama")

@@ -11,6 +11,7 @@ import pytest
 
 from denoised.admission.monitor import Monitor
 from denoised.errors import NotReady
+from denoised.predecessor import summary
 from denoised.settings import Settings
 from denoised.telemetry.logs import stderr
 from denoised.telemetry.recorder import Recorder
@@ -132,7 +133,7 @@ def test_a_path_that_cannot_be_written_fails_at_start_up(tmp_path, tiny_file):
 @pytest.mark.parametrize(("audit", "readings"), [(True, 1), (False, 0)])
 def test_no_record_is_built_unless_it_is_wanted(audit, readings):
     monitor = Monitor()
-    recorder = Recorder(Settings(audit=audit), monitor)
+    recorder = Recorder(Settings(audit=audit), monitor, summary)
     with mock.patch.object(monitor, "host", wraps=monitor.host) as host:
         recorder.closed(
             recorder.arrived("/v1/completions", Caller(x_request_id="a")), NotReady("loading")

@@ -99,10 +99,11 @@ def test_infill_works_or_is_refused_by_name(server):
 
 
 def test_what_a_model_cannot_do_is_refused_by_name(server):
-    fields = [{"block_length": 4000, "self_speculation": False}, {"draft_length": 32}]
-    fields += [
-        {"self_speculation": True} if server.kind.startswith("2.") else {"edit_threshold": 0.5}
-    ]
+    fields = [{"block_length": 4000, "self_speculation": False}]
+    if server.kind.startswith("2."):
+        fields += [{"self_speculation": True}]
+    else:
+        fields += [{"edit_threshold": 0.5}, {"draft_length": 32}]
     fields += [{"block_length": 16}] * (server.kind == "2.2")
     for each in fields:
         assert server.complete(**each).json()["error"]["param"] == next(iter(each))

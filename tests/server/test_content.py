@@ -32,7 +32,7 @@ def said(content):
 def texts(route, *messages, **fields):
     """The texts of the chat that a body stands for."""
     body = {"input" if route == RESPONSES else "messages": list(messages), **fields}
-    (chat,) = validated(GENERATING_ROUTES[route].body, body).to_request().prompts
+    (chat,) = validated(GENERATING_ROUTES[route].body, body).to_request().prompts.sources
     return [message["content"] for message in chat.messages]
 
 

@@ -115,7 +115,7 @@ def test_the_state_is_tokenised_once(request, monkeypatch, name, joint):
         joint=joint,
         variables={},
     )
-    writer = forms.FormWriter(model, model.description.method(Settings()), 10_000)
+    writer = forms.FormWriter(model, model.description.shape(Settings()), 10_000)
     vocabulary, tokenize = model.tokenizer.vocabulary, model.tokenizer.vocabulary.tokenize
     monkeypatch.setattr(vocabulary, "tokenize", lambda t: tokenised.append(t) or tokenize(t))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from denoised.admission.gate import Gate, Obstacle, Reading, Rules
+from denoised.admission.gate import Gate, Obstacle, Reading, Rules, fits_in
 from denoised.errors import StartupError
 from denoised.host.footprint import HOST, MIB, Bytes, Footprint, GpuReading, times
 from denoised.settings import Settings
@@ -31,7 +31,9 @@ class Budget:
     def primary(self) -> list[str]:
         """The devices that the memory flags and the flat keys of /memory speak of."""
         gpus = sorted(self.totals.keys() - {HOST}, key=lambda name: (-self.totals[name], name))
-        return (gpus if self.settings.gpu_memory_policy == "sum" else gpus[:1]) or [HOST]
+        if not gpus:
+            return [HOST]
+        return gpus if self.settings.gpu_memory_policy == "sum" else gpus[:1]
 
     def of_primary(self, sizes: Mapping[str, int]) -> int:
         return sum(sizes.get(name, 0) for name in self.primary)
@@ -62,13 +64,11 @@ class Budget:
 
     @cached_property
     def pool(self) -> Bytes:
-        widest = max(
-            self.pool_tokens,
-            self.settings.context_pool_n_batch,
-            self.settings.context_pool_n_ubatch,
-        )
+        charged = max(self.pool_tokens, self.settings.pool_charged_tokens)
         computed = self.footprint.pool(self.pool_size, self.pool_tokens)
-        return self._per_token(computed, self.pool_size * widest) + times(self.base, self.pool_size)
+        return self._per_token(computed, self.pool_size * charged) + times(
+            self.base, self.pool_size
+        )
 
     @cached_property
     def contexts(self) -> Bytes:
@@ -77,7 +77,7 @@ class Budget:
 
     @cached_property
     def grammar_index(self) -> Bytes:
-        """A figure that the user gives for the model includes it."""
+        """The vocabulary's index for grammars. A manual size of the model includes it."""
         computed = Bytes({HOST: _INDEX_BYTES_A_TOKEN * self.footprint.vocabulary_size})
         return self._instead(computed, 0 if self.settings.model_memory_mb else None)
 
@@ -94,11 +94,12 @@ class Budget:
     def for_requests(self) -> Bytes:
         return self.limits - self.standing
 
-    def fresh_cost(self, context: int, needed: int, widest_batch: int = 0) -> Bytes:
+    def fresh_cost(self, context: int, needed: int, least_charged: int = 0) -> Bytes:
+        """Returns the cost of a new context, of which a request uses `needed` tokens."""
         standing = self.footprint.standing_compute_buffer(self.pool_size, self.pool_tokens)
         growth = self.footprint.compute_buffer.at(needed) - standing
         computed = self.footprint.context.at(context) + growth + self._paused_pass(needed)
-        return self._per_token(computed, max(context, widest_batch)) + self.base
+        return self._per_token(computed, max(context, least_charged)) + self.base
 
     def warm_cost(self, needed: int) -> Bytes:
         return self._per_token(self._paused_pass(needed), 0) + self.base
@@ -109,7 +110,9 @@ class Budget:
     def largest_fresh(self, room: Bytes, longest: int) -> int:
         """The most tokens of a full, fresh context that fits this room."""
         sizes = range(1, longest + 1)
-        return bisect_left(sizes, True, key=lambda size: bool(self.fresh_cost(size, size) - room))
+        return bisect_left(
+            sizes, True, key=lambda size: not fits_in(self.fresh_cost(size, size), room)
+        )
 
     def rules(self) -> Rules:
         settings = self.settings
@@ -129,7 +132,7 @@ class Budget:
         return self._instead(computed, given * tokens if given else None)
 
     def _instead(self, computed: Bytes, given: int | None) -> Bytes:
-        """A figure from a flag replaces ours on the primary devices, shared out by their size."""
+        """Replaces our figure on the primary devices by one from a flag, shared out by size."""
         if given is None or not self.totals:
             return computed
         whole = self.of_primary(self.totals)
@@ -157,15 +160,18 @@ def choose_pool(
     empty = Budget(
         settings=settings,
         footprint=footprint,
-        totals=Bytes({name: r.total for name, r in readings.items()}),
+        totals=Bytes({name: reading.total for name, reading in readings.items()}),
     )
-    free = Bytes({name: r.free for name, r in readings.items()}) & empty.limits
-    pools = [replace(empty, pool_size=s, pool_tokens=t) for s, t in _pools(settings, usual_tokens)]
+    free = Bytes({name: reading.free for name, reading in readings.items()}) & empty.limits
+    pools = [
+        replace(empty, pool_size=size, pool_tokens=tokens)
+        for size, tokens in _pools(settings, usual_tokens)
+    ]
     for budget in pools:
         # Unless the user asked for this many, as much again is left for longer requests.
         spare = budget.pool_size > 1 and settings.max_concurrent <= 0
         wanted = budget.base + (budget.contexts if spare else Bytes())
-        if not budget.standing + wanted - free:
+        if fits_in(budget.standing + wanted, free):
             return budget
     return pools[-1]
 
@@ -210,14 +216,15 @@ def hopeless(budget: Budget) -> str | None:
 
 def _pools(settings: Settings, usual_tokens: int) -> list[tuple[int, int]]:
     """Sizes and lengths, best first. What a flag has set does not vary."""
-    given_tokens = settings.context_pool_n_ctx or settings.n_ctx or settings.processing_tokens
+    given_tokens = settings.context_pool_n_ctx or settings.context_length
     lengths = [given_tokens or usual_tokens]
     while not given_tokens and lengths[-1] >= 4 * ROW_MULTIPLE:
         lengths.append(lengths[-1] // 2)
     if settings.context_pool_size is not None:
         return [(settings.context_pool_size, length) for length in lengths]
     most = min(max(settings.max_concurrent, 0), LARGEST_POOL) or USUAL_POOL_SIZE
-    pools = [(size, lengths[0]) for size in range(most, 1, -1)] + [(1, n) for n in lengths]
+    pools = [(size, lengths[0]) for size in range(most, 1, -1)]
+    pools += [(1, length) for length in lengths]
     return pools if settings.context_pool_strict else [*pools, (0, lengths[0])]
 
 
@@ -230,7 +237,7 @@ def how_many_fit(budget: Budget, gate: Gate) -> dict[Obstacle, int]:
         counts["concurrency"] = gate.rules.max_running - len(gate.running)
     if budget.pool_size:
         counts["context_pool"] = gate.free_contexts
-    tokens = budget.settings.n_ctx or budget.settings.processing_tokens or _DEFAULT_REQUEST_TOKENS
+    tokens = budget.settings.context_length or _DEFAULT_REQUEST_TOKENS
     cost = budget.base if budget.pool_size else budget.fresh_cost(tokens, _DEFAULT_REQUEST_TOKENS)
     for obstacle, room in gate.rooms().items():
         if by_device := [room[name] // size for name, size in cost.items() if size]:

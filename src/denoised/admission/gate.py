@@ -1,4 +1,7 @@
-"""Decides which requests may run now. It uses no clock, no event loop and no model."""
+"""Decides which requests may run now, with no clock, no event loop and no model.
+
+The gate counts memory and free warm contexts. Which context a request gets is the engine's choice.
+"""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -57,6 +60,10 @@ class Ticket:
     unqueued: list["Ticket"] = field(default_factory=list, repr=False)
 
 
+def fits_in(cost: Bytes, room: Bytes) -> bool:
+    return all(size <= room[name] for name, size in cost.items() if size > 0)
+
+
 class Gate:
     def __init__(self, rules: Rules, readings: Callable[[], Mapping[str, Reading]] = dict) -> None:
         self.rules = rules
@@ -79,14 +86,17 @@ class Gate:
         if self._obstacle(first) or self.is_held_back or (later and self.waiting):
             self._refuse_if_full(first)
         for ticket in tickets:
-            ticket.number, ticket.place = self.next_number, len(self.waiting)
+            ticket.number = self.next_number
+            ticket.place = len(self.waiting)
             ticket.unqueued = later
             self.next_number += 1
         self.waiting.append(first)
 
     def admit(self) -> list[Ticket]:
         """Admits every ticket that may run now, and records what the others wait for."""
-        admitted, passed, unseen = list[Ticket](), list[Ticket](), deque(self.waiting)
+        admitted: list[Ticket] = []
+        passed: list[Ticket] = []
+        unseen = deque(self.waiting)
         blocked = False
         while unseen:
             ticket = unseen.popleft()
@@ -106,6 +116,21 @@ class Gate:
             blocked = any(map(self._holds_back, passed))
         self.waiting = passed
         return admitted
+
+    def grow(self, ticket: Ticket, more: Bytes) -> bool:
+        """Adds to a running ticket's reservation, if there is room. Says whether there was."""
+        if self._lacking(more):
+            return False
+        ticket.cost = ticket.cost + more
+        ticket.allocated_at = None  # no reading includes the new part yet
+        self.reserved += more
+        return True
+
+    def give_back(self, ticket: Ticket, less: Bytes) -> None:
+        """Takes a part off a running ticket's reservation. Call `admit` afterwards."""
+        less = less & ticket.cost
+        ticket.cost = ticket.cost - less
+        self.reserved -= less
 
     def leave(self, ticket: Ticket) -> None:
         if ticket in self.waiting:
@@ -133,7 +158,8 @@ class Gate:
 
     def cache_room(self) -> int:
         """The prompt cache may have only what the running requests leave."""
-        room, limit = self.room()[HOST], self.rules.cache_limit
+        room = self.room()[HOST]
+        limit = self.rules.cache_limit
         return room if limit < 0 else min(room, limit)
 
     def _free(self, device: str, reading: Reading) -> int:
@@ -152,7 +178,8 @@ class Gate:
 
     def _refuse_if_impossible(self, cost: Bytes) -> None:
         for name, size in cost.items():
-            if size > (budget := self.rules.budget[name]):
+            budget = self.rules.budget[name]
+            if size > budget:
                 raise NeverFits(
                     f"this request needs {size / MIB:.1f} MiB of {name} memory, and requests can "
                     f"have at most {budget / MIB:.1f} MiB; shorten it or ask for a smaller context",
@@ -172,16 +199,22 @@ class Gate:
         if not self.open:
             return "engine"
         # A request's further choices leave room for one more like them, which is for others.
-        count = 1 + self._has_running_choice(ticket)
+        count = 2 if self._has_running_choice(ticket) else 1
         if 0 < self.rules.max_running < len(self.running) + count:
             return "concurrency"
         if ticket.pooled and self.free_contexts < count:
             return "context_pool"
-        cost = times(ticket.cost, count)
-        return next((name for name, room in self.rooms().items() if cost - room), None)
+        return self._lacking(times(ticket.cost, count))
+
+    def _lacking(self, cost: Bytes) -> Obstacle | None:
+        """Returns the first limit on memory that this cost would break."""
+        for obstacle, room in self.rooms().items():
+            if not fits_in(cost, room):
+                return obstacle
+        return None
 
     def _has_running_choice(self, ticket: Ticket) -> bool:
-        return any(each.unqueued is ticket.unqueued for each in self.running)
+        return any(other.unqueued is ticket.unqueued for other in self.running)
 
     def _holds_back(self, ticket: Ticket) -> bool:
         """Whether those behind it must wait. They need not if their waiting would not help it."""
@@ -196,13 +229,15 @@ class Gate:
             self.free_contexts -= 1
 
     def _refuse_if_full(self, ticket: Ticket) -> None:
-        if 0 < (limit := self.rules.max_waiting) <= len(self.waiting):
+        limit = self.rules.max_waiting
+        if 0 < limit <= len(self.waiting):
             raise QueueFull(
                 f"the queue is full: {len(self.waiting)} requests wait, and the limit is {limit}",
                 numbers={"queued_requests": len(self.waiting), "max_queue_requests": limit},
             )
         size = (self.waiting_costs + ticket.cost).total()
-        if 0 < (limit := self.rules.max_waiting_bytes) < size:
+        limit = self.rules.max_waiting_bytes
+        if 0 < limit < size:
             raise QueueFull(
                 f"the queue is full: it would hold requests for {size / MIB:.1f} MiB, "
                 f"and the limit is {limit / MIB:.1f} MiB",

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import replace
 
 from fastapi import Request as HttpRequest
 from fastapi.responses import Response
@@ -17,10 +16,9 @@ from denoised.api.http.limiter import BodyReader
 from denoised.api.http.replies import json_response
 from denoised.api.http.state import state_of
 from denoised.api.stream import Stream
-from denoised.chat.prompts import Chat
 from denoised.errors import ClientLeft, InvalidRequest, as_request_error
 from denoised.serving.events import Event
-from denoised.serving.request import Request
+from denoised.serving.request import Decide, Request
 from denoised.serving.run import Run
 from denoised.serving.service import Service
 from denoised.settings import Settings
@@ -43,9 +41,9 @@ async def exchange(
     state.trace = trace
     try:
         body = await reader.read(route.body)
-        request = await reader.work(body.to_request)
-        _check_limits(request, service.settings)
-        request = service.state.preparer.with_defaults(replace(request, large=reader.large))
+        given = await reader.work(body.to_request)
+        _check_limits(given, service.settings)
+        request = service.state.resolver.resolve(given, is_large=reader.large)
         writer = route.writer(body, request, service.state.model.name)
         run = service.start(request, caller, trace)
     except asyncio.CancelledError:
@@ -59,7 +57,7 @@ async def exchange(
     run.on_part = unsent.add
     state.until_sent.callback(unsent.close)
     state.until_sent.callback(run.written)
-    if request.stream and isinstance(writer, Writer):
+    if request.format.stream and isinstance(writer, Writer):
         await while_connected(http, _admission(run))
         return Stream(
             run=run,
@@ -87,11 +85,12 @@ async def _whole_reply(run: Run, writer: WholeWriter, events: list[Event]) -> Re
 
 
 def _check_limits(request: Request, settings: Settings) -> None:
-    prompt = request.prompts[0]
-    if isinstance(prompt, Chat):
-        within(settings, "max_tools", len(prompt.tools), "tools")
-    within(settings, "max_choices", request.choices * len(request.prompts), "n")
-    if request.stream and not settings.streaming:
+    if isinstance(request, Decide):
+        return
+    if chat := request.prompts.chat:
+        within(settings, "max_tools", len(chat.tools), "tools")
+    within(settings, "max_choices", request.prompts.all_choices, "n")
+    if request.format.stream and not settings.streaming:
         raise InvalidRequest("stream: this server has streaming turned off", param="stream")
 
 

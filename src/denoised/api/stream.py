@@ -17,7 +17,7 @@ from denoised.api.http.replies import paced
 from denoised.errors import ClientLeft, RequestError, as_request_error
 from denoised.serving.backlog import Unsent
 from denoised.serving.events import Admitted, Event, Part, PromptRead, Usage
-from denoised.serving.request import Request
+from denoised.serving.resolved import Resolved
 from denoised.serving.run import Run
 
 _PINGS_PER_KEEP_ALIVE = 3
@@ -30,7 +30,7 @@ class Stream(StreamingResponse):
         self,
         *,
         run: Run,
-        request: Request,
+        request: Resolved,
         writer: Writer,
         framing: Framing,
         unsent: Unsent,
@@ -112,7 +112,7 @@ class Stream(StreamingResponse):
         yield self._writer.keep_alive()
 
     def _frames_of(self, event: Event) -> Iterator[Frame]:
-        if not isinstance(event, Part) or self._request.diffusing:
+        if not isinstance(event, Part) or self._request.format.diffusing:
             yield from self._writer.frames(event)
             return
         for chunk in event.chunks(self._request.chunk_chars):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, Json
 
-from denoised.settings.decoding import Preset
+from denoised.decoding.parameters import Preset
 from denoised.settings.option import LISTED, Also, Options
 
 _SHIFTS = {"m": 20, "g": 30, "t": 40}

@@ -1,1 +1,1 @@
-"""State machines that choose the next rows of a request and commit what settled."""
+"""The decoding methods: what each step of a request computes, and which tokens it makes final."""

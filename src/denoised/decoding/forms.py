@@ -1,4 +1,4 @@
-"""A decision as the engine gets it: replies that are written already, but for one slot a line."""
+"""A decision as the engine gets it: replies that are written already, but for one blank a line."""
 
 from dataclasses import dataclass
 
@@ -9,14 +9,15 @@ from denoised.steps.arrays import Ints
 class Line:
     """The answer to one question."""
 
-    lead: list[int]  # the tokens before its slot
-    # For each option, the ways to write it from the slot on. The first stands there once the option
-    # is chosen. Only a causal model gets ways of several tokens.
+    lead: list[int]  # the tokens before its blank
+    # For each option, its spellings from the blank on. The first stands there once the option is
+    # chosen. Only a causal model gets spellings of several tokens.
     spellings: list[list[list[int]]]
 
     @property
     def length(self) -> int:
-        return len(self.lead) + max(len(way) for option in self.spellings for way in option)
+        longest = max(len(spelling) for option in self.spellings for spelling in option)
+        return len(self.lead) + longest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from denoised.decoding.method import Decoder
-from denoised.decoding.reply import Draft, Reply
+from denoised.decoding.decoder import Decoder, Setup
+from denoised.decoding.reply import NO_PREVIEW, Preview, Reply
 from denoised.decoding.sampling import finite
-from denoised.decoding.task import Task
+from denoised.decoding.task import GenerateTask
 from denoised.steps.arrays import Ints, every_row
 from denoised.steps.sampling import SampleSpec, sample
-from denoised.steps.segment import Output, Segment
+from denoised.steps.segment import Output, Segment, Steps
 
 _FIRST_HOLE = 16
 _HIDDEN = 3  # the suffix's first tokens, which the model is asked to predict at each cut
@@ -26,54 +26,77 @@ class Filler(Decoder, Protocol):
         """Predicts up to `hidden` of the suffix's first tokens, after this middle."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Cut:
-    fit: float
+    fit: float  # the log-probability of the suffix's first tokens
     length: int
     written: Reply
 
+    @property
+    def is_clearly_right(self) -> bool:
+        return self.fit > -_CLEAR_GAIN
+
 
 class InfillDecoder:
-    def __init__(self, task: Task, filler: Callable[[Task], Filler], largest_hole: int) -> None:
-        self.reply = Reply(task)
+    def __init__(
+        self,
+        task: GenerateTask[Any],
+        setup: Setup,
+        new_filler: Callable[[GenerateTask[Any], Setup], Filler],
+        largest_hole: int,
+    ) -> None:
+        self.reply = task.new_reply()
         self._task = task
-        self._new_filler = filler
+        self._setup = setup
+        self._new_filler = new_filler
         self._largest = min(task.max_tokens, largest_hole)
 
-    def steps(self) -> Generator[Segment, Output, None]:
-        best, tried, hole = _Cut(-np.inf, 0, self.reply), -1, min(_FIRST_HOLE, self._largest)
-        while tried < hole:
-            self._filler = self._new_filler(replace(self._task, max_tokens=hole))
-            yield from self._filler.steps()
-            written = self._filler.reply
-            self.reply.blocks += written.blocks
-            cut = yield from self._best_cut(written, min(tried + 1, len(written.tokens)))
+    def steps(self) -> Steps:
+        best = _Cut(fit=-np.inf, length=0, written=self.reply)
+        hole = min(_FIRST_HOLE, self._largest)
+        shortest = 0  # shorter middles were tried in a smaller hole
+        while shortest <= hole:
+            written = yield from self._fill(hole)
+            cut = yield from self._best_cut(written, min(shortest, len(written.tokens)))
             if cut.fit < best.fit + _CLEAR_GAIN:
                 break
             best = cut
-            if written.finish == "stop" or best.fit > -_CLEAR_GAIN:
+            if written.finish == "stop" or best.is_clearly_right:
                 break
-            tried, hole = hole, min(2 * hole, self._largest)
-        middle = np.array(best.written.tokens[: best.length], np.int32)
-        self.reply.extend(middle, best.written.logprobs)
+            shortest = hole + 1
+            hole = min(2 * hole, self._largest)
+        self.reply.extend(best.written.tokens[: best.length], best.written.logprobs)
         self.reply.finish = "length" if best.length == self._largest else "stop"
 
-    def draft(self) -> Draft:
-        """Nothing is settled until the cut is chosen."""
-        written, ahead = self._filler.reply, self._filler.draft()
-        ahead = Draft([], [], []) if written.finish else ahead
-        tokens = written.tokens + ahead.tokens
-        return Draft(tokens, [1.0] * len(written.tokens) + ahead.confidence, [False] * len(tokens))
+    def preview(self) -> Preview:
+        """Shows all tokens as unsettled, because the cut is not chosen yet."""
+        written = self._filler.reply
+        ahead = NO_PREVIEW if written.finish else self._filler.preview()
+        confidence = [1.0] * len(written.tokens) + ahead.confidence
+        return Preview.unsettled(written.tokens + ahead.tokens, confidence)
+
+    def _fill(self, hole: int) -> Generator[Segment, Output, Reply]:
+        self._filler = self._new_filler(replace(self._task, max_tokens=hole), self._setup)
+        yield from self._filler.steps()
+        self._setup = replace(self._setup, prefilled=len(self._task.prompt))
+        self.reply.blocks += self._filler.reply.blocks
+        return self._filler.reply
 
     def _best_cut(self, written: Reply, shortest: int) -> Generator[Segment, Output, _Cut]:
-        middle, cuts = np.array(written.tokens, np.int32), []
+        middle = np.array(written.tokens, np.int32)
+        cuts = []
         for length in range(shortest, len(middle) + 1):
-            segment = self._filler.junction(middle[:length], _HIDDEN)
-            every = every_row(len(segment.outputs))
-            logits = (yield segment).logits(every)
-            likeliest = finite(sample(logits, SampleSpec())).probability
-            behind = logits[every, self._task.suffix[every]] - logits.max(axis=1)
-            cuts.append(_Cut(float((behind + np.log(likeliest)).sum()), length, written))
-            if cuts[-1].fit > -_CLEAR_GAIN:
+            fit = yield from self._fit(middle[:length])
+            cuts.append(_Cut(fit=fit, length=length, written=written))
+            if cuts[-1].is_clearly_right:
                 break
         return max(cuts, key=lambda cut: cut.fit)
+
+    def _fit(self, middle: Ints) -> Generator[Segment, Output, float]:
+        segment = self._filler.junction(middle, _HIDDEN)
+        output = yield segment
+        rows = every_row(len(segment.outputs))
+        logits = output.logits(rows)
+        best_probability = finite(sample(logits, SampleSpec())).probability
+        below_best = logits[rows, self._task.suffix[rows]] - logits.max(axis=1)
+        return float((below_best + np.log(best_probability)).sum())

@@ -1,15 +1,12 @@
-"""The tokens of a reply that can no longer change."""
+"""The tokens of a reply that can no longer change, and the scores that come with them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
-from denoised.steps.arrays import Ints
 from denoised.steps.sampling import SampleResult
-
-if TYPE_CHECKING:
-    from denoised.decoding.task import Task
 
 FinishReason = Literal["stop", "length"]
 
@@ -19,7 +16,7 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for no probability at all
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """Log-probabilities in a slot, at the step that settled it."""
+    """The log-probabilities at one position, from the step that settled it."""
 
     logprob: float
     top: list[tuple[int, float]]
@@ -27,10 +24,12 @@ class TokenLogprobs:
 
     @classmethod
     def of(cls, result: SampleResult, row: int, confidence: float, count: int) -> "TokenLogprobs":
+        """`confidence` is the token's own probability, and `count` the number of alternatives."""
         with np.errstate(divide="ignore"):
             logs = np.log([confidence, *result.candidate_confidence[row, :count]])
         own, *others = np.clip(logs, _LEAST_LOGPROB, 0).tolist()
-        return cls(own, list(zip(result.candidates[row, :count].tolist(), others, strict=True)))
+        candidates = result.candidates[row, :count].tolist()
+        return cls(own, list(zip(candidates, others, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -42,62 +41,92 @@ class OptionScores:
     best_is_label: bool
 
 
-Score = TokenLogprobs | OptionScores
+ScoredToken = tuple[int, TokenLogprobs | None]
 
 
-@dataclass(frozen=True)
-class Draft:
-    """The current guesses for the slots after the final tokens."""
+@dataclass(frozen=True, kw_only=True)
+class Preview:
+    """The present guesses for the positions after the final tokens."""
 
     tokens: list[int]
     confidence: list[float]
     settled: list[bool]
 
+    @classmethod
+    def unsettled(cls, tokens: list[int], confidence: list[float]) -> "Preview":
+        return cls(tokens=tokens, confidence=confidence, settled=[False] * len(tokens))
+
+
+NO_PREVIEW = Preview.unsettled([], [])
+
 
 class Reply:
-    def __init__(self, task: "Task") -> None:
-        self._task = task
+    def __init__(
+        self,
+        *,
+        max_tokens: int,
+        min_tokens: int = 0,
+        end_tokens: frozenset[int] = frozenset(),
+        top_logprobs: int | None = None,
+    ) -> None:
+        self._max_tokens = max_tokens
+        self._min_tokens = min_tokens
+        self._end_tokens = end_tokens
+        self._top_logprobs = top_logprobs
         self._taken = 0
         self.tokens: list[int] = []  # never the token that ends it, and never more than the limit
-        self.logprobs: dict[int, TokenLogprobs] = {}  # by slot, where the task asks for them
+        self.logprobs: dict[int, TokenLogprobs] = {}  # by position, where the task asks for them
         self.finish: FinishReason | None = None
-        self.end: tuple[int, TokenLogprobs | None] | None = None  # the token that ended it
-        self.scores: list[Score] = []  # of the prompt's tokens, or of a decision's questions
+        self.end: ScoredToken | None = None  # the token that ended it
+        self.scores: list[TokenLogprobs | OptionScores] = []  # of a prompt, or of a decision
         self.blocks = 0
         self.retries = 0  # of an empty first canvas
 
     @property
     def room(self) -> int:
-        return self._task.max_tokens - len(self.tokens)
+        return self._max_tokens - len(self.tokens)
 
     def extend(
         self,
-        tokens: Ints,
-        logprobs: dict[int, TokenLogprobs] | None = None,
+        tokens: Sequence[int],
+        logprobs: Mapping[int, TokenLogprobs] | None = None,
         *,
         complete: bool = False,
     ) -> None:
         """Adds final tokens. `logprobs` are by index into them, and `complete` ends the reply."""
-        if logprobs and (count := self._task.top_logprobs) is not None:
-            for index, each in logprobs.items():
-                self.logprobs[len(self.tokens) + index] = replace(each, top=each.top[:count])
-        for token in tokens.tolist():
+        if logprobs and self._top_logprobs is not None:
+            for index, found in logprobs.items():
+                top = found.top[: self._top_logprobs]
+                self.logprobs[len(self.tokens) + index] = replace(found, top=top)
+        for token in tokens:
             if self.finish:
                 break
-            # End tokens are banned from early slots, but a deletion can move one there.
-            if token in self._task.traits.end_tokens and len(self.tokens) >= self._task.min_tokens:
-                self.finish, self.end = "stop", (token, self.logprobs.get(len(self.tokens)))
-                break
-            self.tokens.append(token)
-            if not self.room:
-                self.finish = "length"
+            self._add(token)
         if complete:
             self.finish = "stop"
 
-    def take_new(self) -> list[tuple[int, TokenLogprobs | None]]:
-        slots, self._taken = range(self._taken, len(self.tokens)), len(self.tokens)
-        return [(self.tokens[slot], self.logprobs.pop(slot, None)) for slot in slots]
+    def append(self, token: int, logprobs: TokenLogprobs | None, *, complete: bool = False) -> None:
+        self.extend([token], {0: logprobs} if logprobs else None, complete=complete)
 
-    def take_scores(self) -> list[Score]:
-        scores, self.scores = self.scores, []
+    def take_new(self) -> list[ScoredToken]:
+        """Returns the tokens that were added since the last call."""
+        positions = range(self._taken, len(self.tokens))
+        self._taken = len(self.tokens)
+        return [
+            (self.tokens[position], self.logprobs.pop(position, None)) for position in positions
+        ]
+
+    def take_scores(self) -> list[TokenLogprobs | OptionScores]:
+        scores = self.scores
+        self.scores = []
         return scores
+
+    def _add(self, token: int) -> None:
+        # End tokens are banned from early positions, but a deletion can move one there.
+        if token in self._end_tokens and len(self.tokens) >= self._min_tokens:
+            self.finish = "stop"
+            self.end = token, self.logprobs.get(len(self.tokens))
+            return
+        self.tokens.append(token)
+        if not self.room:
+            self.finish = "length"

@@ -1,18 +1,16 @@
-"""Asks a model what it expects in given slots, and writes no text."""
+"""What a scorer is: it asks a model what it expects at given positions, and writes no text."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
+from denoised.decoding.task import Task
 from denoised.steps.arrays import Ints
 from denoised.steps.segment import Segment
 
-if TYPE_CHECKING:
-    from denoised.decoding.task import Task
-
-BLANK = -1  # stands in a slot that is to be predicted
+BLANK = -1  # stands at a position that is to be predicted
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,15 @@ class Cloze:
         return np.where(tokens == BLANK, blank, tokens).astype(np.int32)
 
 
-class Predictor(ABC):
+class Scorer(ABC):
     """Plans steps for one context. Each plan must be run before the next is asked for.
 
     A plan is a list of segments: any prefill, and then one whose outputs are the predictions.
     """
 
-    def __init__(self, task: "Task", prefilled: int) -> None:
+    def __init__(self, task: Task[Any], prefilled: int) -> None:
         self.task = task
-        self.stored = task.prompt[:prefilled]  # the tokens whose K/V is exact
+        self.stored = task.prompt.tokens[:prefilled]  # the tokens whose K/V is exact
 
     @abstractmethod
     def fill(self, cloze: Cloze) -> list[Segment]:
@@ -52,12 +50,14 @@ class Predictor(ABC):
         """Predicts the token at `first` from those before it, and later ones where that is free."""
         return self.fill(Cloze(np.append(tokens[:first], np.int32(BLANK)), first))
 
-    def keep(self, exact: Ints) -> int:
+    def keep(self, tokens: Ints) -> int:
         """Notes that the plan stores these tokens, and returns how many the context has already."""
-        known, self.stored = shared_length(self.stored, exact), exact
+        known = shared_length(self.stored, tokens)
+        self.stored = tokens
         return known
 
 
 def shared_length(one: Ints, other: Ints) -> int:
     length = min(len(one), len(other))
-    return int(np.append(one[:length] != other[:length], True).argmax())
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length

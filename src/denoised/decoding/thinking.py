@@ -1,23 +1,21 @@
 """The thinking budget: ends a thought that has used its tokens, and decodes on from there."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
-
-import numpy as np
+from typing import Any, Protocol
 
 from denoised.decoding.constrained import Matcher
-from denoised.decoding.method import Setup, advance
-from denoised.decoding.reply import Draft, Reply, TokenLogprobs
-from denoised.decoding.task import Task
-from denoised.steps.segment import Output, Segment
+from denoised.decoding.decoder import Decoder, Setup, advance
+from denoised.decoding.reply import Preview, TokenLogprobs
+from denoised.decoding.task import GenerateTask
+from denoised.steps.segment import Steps
 
 
 class ThoughtCounter(Protocol):
     def read(self, token: int) -> None: ...
 
     def ending(self) -> list[int]:
-        """The tokens that close the open thought, once it is over budget. Until then, none."""
+        """Returns the tokens that close the open thought once it is over budget, and else none."""
 
 
 class BudgetDecoder:
@@ -25,16 +23,21 @@ class BudgetDecoder:
 
     def __init__(
         self,
-        task: Task,
+        task: GenerateTask[Any],
         setup: Setup,
+        *,
+        new_decoder: Callable[[GenerateTask[Any], Setup], Decoder],
         counter: ThoughtCounter,
         answer_matcher: Callable[[], Matcher | None],
     ) -> None:
-        self.reply = Reply(task)
-        self._task, self._setup, self._counter = task, setup, counter
+        self.reply = task.new_reply()
+        self._task = task
+        self._setup = setup
+        self._new_decoder = new_decoder
+        self._counter = counter
         self._answer_matcher = answer_matcher
 
-    def steps(self) -> Generator[Segment, Output, None]:
+    def steps(self) -> Steps:
         while not self.reply.finish:
             if ending := self._counter.ending():
                 for token in ending[: self.reply.room]:
@@ -43,35 +46,44 @@ class BudgetDecoder:
             else:
                 yield from self._until_over_budget()
 
-    def draft(self) -> Draft:
-        return self._decoder.draft()
+    def preview(self) -> Preview:
+        return self._decoder.preview()
 
-    def _until_over_budget(self) -> Generator[Segment, Output, None]:
-        task, reply = self._task, self.reply
-        rest = replace(
-            task,
-            prompt=np.concatenate([task.prompt, np.array(reply.tokens, np.int32)]),
-            max_tokens=reply.room,
-            min_tokens=task.min_tokens - len(reply.tokens),
-            blank_tokens=None if reply.tokens else task.blank_tokens,
-        )
-        self._decoder = task.method.decoder(rest, self._setup)
-        steps, written = self._decoder.steps(), self._decoder.reply
-        blocks, retries, segment = reply.blocks, reply.retries, next(steps, None)
+    def _until_over_budget(self) -> Steps:
+        reply = self.reply
+        earlier_blocks = reply.blocks
+        earlier_retries = reply.retries
+        self._decoder = self._new_decoder(self._rest_of_task(), self._setup)
+        written = self._decoder.reply
+        steps = self._decoder.steps()
+        segment = next(steps, None)
         while True:
-            reply.blocks, reply.retries = blocks + written.blocks, retries + written.retries
+            reply.blocks = earlier_blocks + written.blocks
+            reply.retries = earlier_retries + written.retries
             for token, logprobs in written.take_new():
                 self._write(token, logprobs)
                 if self._counter.ending():
                     return
             if not segment:
-                reply.finish, reply.end = written.finish, written.end
+                reply.finish = written.finish
+                reply.end = written.end
                 return
             output = yield segment
             if segment.is_prefill:
                 self._setup = replace(self._setup, prefilled=segment.kv_length)
             segment = advance(steps, output)
 
+    def _rest_of_task(self) -> GenerateTask[Any]:
+        task = self._task
+        written = self.reply.tokens
+        return replace(
+            task,
+            prompt=task.prompt.extended(written),
+            max_tokens=self.reply.room,
+            min_tokens=task.min_tokens - len(written),
+            blank_tokens=None if written else task.blank_tokens,
+        )
+
     def _write(self, token: int, logprobs: TokenLogprobs | None) -> None:
-        self.reply.extend(np.array([token]), {0: logprobs} if logprobs else None)
+        self.reply.append(token, logprobs)
         self._counter.read(token)

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from denoised.decoding.reply import Draft, FinishReason, Score, TokenLogprobs
+from denoised.decoding.reply import FinishReason, OptionScores, Preview, ScoredToken, TokenLogprobs
 from denoised.decoding.task import Task
 from denoised.engine.decoders import Decoders, ThinkingBudget
 from denoised.errors import DenoisedError, RequestError
@@ -14,19 +15,21 @@ from denoised.steps.stats import StepStats
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
+    """Tells a new engine what to allocate, once the budget is known."""
+
+    decoders: Decoders
     pool_size: int
     pool_tokens: int
     clear: bool = True
     least_free: int = 0  # on each GPU, after a fresh context is made
     batching: bool = True
-    decoders: Decoders | None = None  # without it, no grammars and no thinking budgets
     cache_events: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
     job: int
-    task: Task
+    task: Task[Any]
     warm: bool  # it gets a context of the pool, and not a fresh one
     context_tokens: int
     needed_tokens: int
@@ -71,13 +74,13 @@ class Progress:
 
     job: int
     stats: StepStats
-    tokens: list[tuple[int, TokenLogprobs | None]]
+    tokens: list[ScoredToken]
     finish: FinishReason | None = None
     cached_tokens: int = 0  # in the first message only
     slot: int | None = None  # of its warm context in the pool; in the first message only
-    draft: Draft | None = None
-    scores: Sequence[Score] = ()
-    end: tuple[int, TokenLogprobs | None] | None = None  # the token that ended the reply
+    preview: Preview | None = None
+    scores: Sequence[TokenLogprobs | OptionScores] = ()
+    end: ScoredToken | None = None  # the token that ended the reply
 
 
 @dataclass(frozen=True)

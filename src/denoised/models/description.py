@@ -1,10 +1,14 @@
 """What the header of a file says about the model in it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
+
+from pydantic import ValidationError
 
 from denoised.decoding.method import Method
+from denoised.decoding.shape import StepShape
 from denoised.decoding.task import Traits
 from denoised.errors import StartupError
 from denoised.models import diffusion_gemma, dream, llada, llada2, llada_moe, nemotron, rnd1
@@ -14,6 +18,7 @@ from denoised.runtime.gguf_file import GgufFile, Source, read_gguf
 from denoised.runtime.vocabulary import Vocabulary
 from denoised.settings import Settings
 from denoised.settings.admission import LONGEST_CONTEXT, USUAL_POOL_SIZE
+from denoised.steps.arrays import divided_up
 
 FAMILIES = {
     module.FAMILY.architecture: module.FAMILY
@@ -22,8 +27,8 @@ FAMILIES = {
 
 # The converter names a model after the folder that it was in: a working title, or a hub revision.
 _NO_NAME = re.compile(r"|dg[ _-]rc\d.*|[0-9a-f]{40}", re.IGNORECASE)
-_USUAL_CHUNK, _LARGEST_CHUNK = 512, 4096
-_USUAL_BATCH, _LARGEST_BATCH = 16, 64  # requests
+_USUAL_BATCH = 16  # requests
+_LARGEST_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -56,41 +61,45 @@ class Description:
     def load_vocabulary(self) -> Vocabulary:
         return Vocabulary(self.file.parts, self.family.vocabulary_as or self.file.architecture)
 
-    def method(self, settings: Settings, *, on_gpu: bool = False) -> Method:
+    def method(self, settings: Settings, *, on_gpu: bool = False) -> Method[Any]:
         """Returns the family's decoding method, with the file's defaults, then the options."""
         usual = self.family.method.for_model(self.file.metadata, on_gpu=on_gpu)
-        return usual.with_options(settings.decoding_options())
+        return replace(usual, parameters=settings.applied_to(usual.parameters))
+
+    def shape(self, settings: Settings) -> StepShape:
+        shape: StepShape = self.method(settings).parameters.shape
+        return shape
 
     def step_rows(self, settings: Settings) -> int:
-        chunk = min(settings.n_ubatch or _USUAL_CHUNK, settings.n_batch or _LARGEST_CHUNK)
-        return self.method(settings).step_rows(min(chunk, _LARGEST_CHUNK))
+        return self.shape(settings).step_rows(settings.prefill_chunk)
 
     def batch_width(self, settings: Settings) -> int:
-        """How many times `step_rows` a batch needs, to hold a block of each running request."""
-        if not (step_rows := self.step_rows(settings)) or not settings.cont_batching:
+        """Returns how many times `step_rows` a batch needs, for a block of each running request."""
+        shape = self.shape(settings)
+        if not shape.has_prefill or not settings.cont_batching:
             return 1
-        return -(-_running(settings) * self.method(settings).growth_unit // step_rows)
+        return divided_up(_running(settings) * shape.growth_unit, self.step_rows(settings))
 
     def most_requests(self, settings: Settings) -> int:
-        """How many may share a step."""
+        """Returns how many requests may share a step."""
         return min(max(_running(settings), _USUAL_BATCH), _LARGEST_BATCH)
 
     def longest(self, settings: Settings) -> int:
         """Returns an upper bound on the length of any sequence."""
-        given = settings.n_ctx, settings.processing_tokens, settings.context_pool_n_ctx
-        return max(self.context_length, *given)
+        return max(self.context_length, settings.context_length or 0, settings.context_pool_n_ctx)
 
     @property
     def usual_context(self) -> int:
-        return min(self.method(Settings()).usual_context, self.context_length)
+        return min(self.method(Settings()).facts.usual_context, self.context_length)
 
     def traits(
         self, vocabulary: Vocabulary, mask_token: int | None = None, shifted: bool | None = None
     ) -> Traits:
         """Returns what decoding needs to know. The last two arguments override wrong metadata."""
-        metadata, special = self.file.metadata, vocabulary.control | vocabulary.user_defined
+        metadata = self.file.metadata
+        special = vocabulary.control | vocabulary.user_defined
         ends = {special[marker] for marker in self.family.end_markers if marker in special}
-        if not self.family.method.uses_mask_token:
+        if not self.family.method.facts.uses_mask_token:
             return Traits(
                 vocabulary_size=vocabulary.size,
                 end_tokens=vocabulary.ends | ends,
@@ -106,7 +115,7 @@ class Description:
         if shifted is None:
             shifted = metadata.get("diffusion.shift_logits", self.family.shifted)
             shifted = shifted not in (False, "false")
-        if shifted and not self.family.method.may_be_shifted:
+        if shifted and not self.family.method.facts.may_be_shifted:
             name = self.family.architecture
             raise StartupError(
                 f"--shift-logits or the GGUF file asks for shifted logits, but those of {name} "
@@ -124,16 +133,25 @@ def _running(settings: Settings) -> int:
     return max(settings.max_concurrent, 0) or settings.context_pool_size or USUAL_POOL_SIZE
 
 
+def _family_of(file: GgufFile) -> Family | None:
+    # Two families need more than the architecture: LLaDA2 has versions, and Nemotron's files are
+    # labelled as other models.
+    return llada2.family_of(file) or nemotron.family_of(file) or FAMILIES.get(file.architecture)
+
+
 def describe(source: Source) -> Description:
     file = read_gguf(source)
     path = file.path
-    # The first two need more than the architecture: one has versions, and one has others' labels.
-    if (
-        family := llada2.family_of(file)
-        or nemotron.family_of(file)
-        or FAMILIES.get(file.architecture)
-    ):
-        return Description(file, family)
+    try:
+        if family := _family_of(file):
+            family.method.for_model(file.metadata, on_gpu=True)  # checks the file's defaults
+            return Description(file, family)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise StartupError(
+            f"{path} stores {problem['input']!r} as its {problem['loc'][0]}, which no model can "
+            "have; convert it again"
+        ) from None
     causal = file.metadata.get(f"{file.architecture}.attention.causal", True)
     named_diffusion = any(word in file.architecture for word in ("diffus", "llada", "dream"))
     known = ", ".join([*FAMILIES, "llada2", "Nemotron-Labs-Diffusion"])

@@ -3,7 +3,8 @@
 from math import sqrt
 
 from denoised.chat.syntax import GEMMA
-from denoised.decoding.canvas.method import CanvasMethod
+from denoised.decoding.canvas.method import canvas_method
+from denoised.decoding.canvas.parameters import CanvasParameters
 from denoised.host.system import warn_once
 from denoised.models.experts import Router
 from denoised.models.family import Family
@@ -166,7 +167,7 @@ class DiffusionGemma:
 FAMILY = Family(
     architecture="diffusion-gemma",
     network=DiffusionGemma,
-    method=CanvasMethod(),
+    method=canvas_method(CanvasParameters()),
     end_markers=("<eos>", "<turn|>", "<|tool_response>"),
     syntax=GEMMA,
     vocabulary_as="gemma4",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from denoised.chat.syntax import Syntax
 from denoised.decoding.method import Method
@@ -12,8 +13,8 @@ from denoised.runtime.weights import Weights
 @dataclass(frozen=True, kw_only=True)
 class Family:
     architecture: str
-    network: Callable[[Weights, int], Network]  # also takes `Method.step_rows`
-    method: Method  # with the parameters that the model's authors use
+    network: Callable[[Weights, int], Network]  # also takes `StepShape.step_rows`
+    method: Method[Any]  # with the parameters that the model's authors use
     mask_token: int | None = None  # for a file that names none
     end_markers: tuple[str, ...] = ()  # beyond those that llama.cpp knows
     syntax: Syntax | None = None  # None infers it from the chat template

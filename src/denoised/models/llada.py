@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from denoised.decoding.masked.method import MaskedMethod
+from denoised.decoding.masked.method import masked_method
+from denoised.decoding.masked.parameters import MaskedParameters
 from denoised.models.family import Family
 from denoised.models.layers import FeedForward, Scope, SelfAttention
 from denoised.models.transformer import Layer, Transformer
@@ -16,7 +17,7 @@ def _layer(scope: Scope) -> Layer:
 FAMILY = Family(
     architecture="llada",
     network=partial(Transformer, make_layer=_layer),
-    method=MaskedMethod(reference_block_length=32),
+    method=masked_method(MaskedParameters(reference_block_length=32)),
     mask_token=126336,
     shifted=False,
     end_markers=("<|endoftext|>", "<|eot_id|>"),

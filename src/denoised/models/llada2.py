@@ -7,7 +7,8 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from denoised.decoding.block.method import BlockMethod
+from denoised.decoding.block.method import block_method
+from denoised.decoding.block.parameters import BlockParameters
 from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.models.experts import GatedExperts, SigmoidRouter, best_groups, best_of_block
 from denoised.models.family import Family
@@ -17,23 +18,27 @@ from denoised.runtime.ggml import Tensor
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.graph import ROPE_HALVES, Graph
 
-_EDIT_KEYS = "diffusion.delete_token_id", "diffusion.split_token_id"
-_BLOCK, _CAPACITY = 32, 48  # 2.2's, which its converter does not store
+_DELETE_KEY = "diffusion.delete_token_id"
+_SPLIT_KEY = "diffusion.split_token_id"
+# These two are LLaDA2.2's, which its converter does not store.
+_BLOCK = 32
+_CAPACITY = 48
 
-_FIRST = BlockMethod(confidence_threshold=0.95)
-# The defaults of the authors' code, then their quality mode and their speed mode.
-_THRESHOLDS = {"exact": (0.95, 0.9), "balanced": (0.7, 0.5), "fast": (0.5, 0.0)}
-_PRESETS = {
-    name: {"confidence_threshold": fill, "edit_threshold": edit}
-    for name, (fill, edit) in _THRESHOLDS.items()
-}
-_EDITING = BlockMethod(presets=_PRESETS).with_options({"preset": "balanced"})
-_RESHAPING = BlockMethod(confidence_threshold=0.5, edit_threshold=0.0, fixed_block_length=_BLOCK)
+# The defaults of the authors' code for LLaDA2.1, then their quality mode and their speed mode.
+_EDITING = BlockParameters(
+    presets={
+        "exact": {"confidence_threshold": 0.95, "edit_threshold": 0.9},
+        "balanced": {"confidence_threshold": 0.7, "edit_threshold": 0.5},
+        "fast": {"confidence_threshold": 0.5, "edit_threshold": 0.0},
+    }
+)
 
 
 def _router(scope: Scope, *, by_block: bool) -> SigmoidRouter:
-    count, used = scope.count("expert_count"), scope.count("expert_used_count")
-    groups, eligible = scope.count("expert_group_count"), scope.count("expert_group_used_count")
+    count = scope.count("expert_count")
+    used = scope.count("expert_used_count")
+    groups = scope.count("expert_group_count")
+    eligible = scope.count("expert_group_used_count")
     if by_block:  # its files keep the keys of groups, which it ignores
         capacity = min(scope.count("expert_capacity", _CAPACITY), count)
         return SigmoidRouter(scope, partial(best_of_block, _BLOCK, capacity))
@@ -60,26 +65,44 @@ def _layer(scope: Scope, *, by_block: bool) -> Layer:
     return Layer(scope, attention, experts, mixes_rows=by_block)
 
 
+def _minor_version(file: GgufFile) -> int:
+    if _DELETE_KEY in file.metadata:
+        return 2
+    # Nothing but its name tells a file of 2.1 from one of 2.0.
+    stored = [
+        str(file.metadata.get(f"general.{key}", "")) for key in ("name", "basename", "version")
+    ]
+    named = re.search(r"(?i)llada[ _-]?2[._]([012])", " ".join([*stored, file.path.name]))
+    return int(named[1]) if named else 0
+
+
+def _parameters(file: GgufFile, minor: int) -> BlockParameters:
+    if minor == 0:
+        return BlockParameters(confidence_threshold=0.95)
+    if minor == 1:
+        return _EDITING.with_preset("balanced")
+    edit_tokens = file.required(_DELETE_KEY), file.required(_SPLIT_KEY)
+    if max(edit_tokens) >= len(file.required("tokenizer.ggml.tokens")):
+        raise StartupError(
+            f"{file.path}: {_DELETE_KEY} or {_SPLIT_KEY} is not a token id "
+            "in the vocabulary; convert it again"
+        )
+    return BlockParameters(
+        confidence_threshold=0.5,
+        edit_threshold=0.0,
+        edit_tokens=edit_tokens,
+        fixed_block_length=_BLOCK,
+    )
+
+
 def family_of(file: GgufFile) -> Family | None:
     if file.architecture != "llada2":
         return None
-    # Nothing but its name tells a file of 2.1 from one of 2.0.
-    stored = (file.metadata.get(f"general.{key}", "") for key in ("name", "basename", "version"))
-    named = re.search(r"(?i)llada[ _-]?2[._]([012])", " ".join(map(str, [*stored, file.path.name])))
-    minor = "2" if _EDIT_KEYS[0] in file.metadata else named[1] if named else "0"
-    method = _EDITING if minor == "1" else _FIRST
-    if minor == "2":
-        delete, split = map(file.required, _EDIT_KEYS)
-        if max(delete, split) >= len(file.required("tokenizer.ggml.tokens")):
-            raise StartupError(
-                f"{file.path}: {_EDIT_KEYS[0]} or {_EDIT_KEYS[1]} is not a token id "
-                "in the vocabulary; convert it again"
-            )
-        method = replace(_RESHAPING, edit_tokens=(delete, split))
+    minor = _minor_version(file)
     return Family(
         architecture=f"LLaDA2.{minor}",
-        network=partial(Transformer, make_layer=partial(_layer, by_block=minor == "2")),
-        method=method,
+        network=partial(Transformer, make_layer=partial(_layer, by_block=minor == 2)),
+        method=block_method(_parameters(file, minor)),
         mask_token=156895,
         end_markers=("<|endoftext|>", "<|role_end|>"),
         vocabulary_as="bailingmoe2",

@@ -42,8 +42,7 @@ def plan_backend(
     """Returns a back end that is sized but not yet allocated. `fits` decides `-ngl auto`."""
     model = _with_adapter(describe(source), settings)
     shares = _shares(settings, gpus_in_use(settings, gpus))
-    host_experts = model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
-    host_experts *= model.has_experts
+    host_experts = _layers_with_host_experts(model, settings)
     stored = sum(tensor.size for tensor in model.file.tensors.values())
     if settings.repack is None and not shares and 0 < settings.model_memory_mb << 20 < stored:
         # Only mapped weights can take less memory than their file.
@@ -71,10 +70,17 @@ def plan_backend(
         trial.free()
         return not fits(footprint, trial.placement.readings())
 
-    wanted, everything = settings.n_gpu_layers, model.layers + 1
+    wanted = settings.n_gpu_layers
+    everything = model.layers + 1  # the output layer counts too
     if wanted == "auto" and shares:
         return offloading(bisect_left(range(1, everything + 1), True, key=too_many))
     return offloading(wanted if isinstance(wanted, int) and wanted >= 0 else everything)
+
+
+def _layers_with_host_experts(model: Description, settings: Settings) -> int:
+    if not model.has_experts:
+        return 0
+    return model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
 
 
 def _with_adapter(model: Description, settings: Settings) -> Description:
@@ -89,7 +95,7 @@ def _with_adapter(model: Description, settings: Settings) -> Description:
 
 
 def gpus_in_use(settings: Settings, offered: list[Device] | None = None) -> list[Device]:
-    """Returns the GPUs that the options choose. It opens none of them, and needs no model."""
+    """Returns the GPUs that the options choose. This opens none, and needs no model."""
     gpus = offered or choose_gpus(settings.device, settings.rpc)
     if not gpus:
         if settings.require_gpu:
@@ -121,7 +127,8 @@ def _shares(settings: Settings, gpus: list[Device]) -> dict[Device, float]:
 
 
 def _backend_name(model: Description, settings: Settings) -> str:
-    architecture, known_to_llama = model.family.architecture, model.family.known_to_llama
+    architecture = model.family.architecture
+    known_to_llama = model.family.known_to_llama
     if settings.backend == "llama":
         if not known_to_llama:
             raise StartupError(f"llama.cpp cannot run {architecture}; use --backend graph")
@@ -141,9 +148,10 @@ def _backend_name(model: Description, settings: Settings) -> str:
 
 def _repacks(model: Description, placement: Placement, settings: Settings) -> bool:
     # ggml cannot upload repacked weights, so large batches would stay on the CPU.
-    useful = model.family.method.has_narrow_steps and not placement.uploads_host_layers
+    useful = model.family.method.facts.has_narrow_steps and not placement.uploads_host_layers
     # On x86, repacked K-quants miss ggml's tiled kernels, which a full pass needs more.
-    useful &= not (model.file.has_k_quants and platform.machine() == "x86_64")
+    if model.file.has_k_quants and platform.machine() == "x86_64":
+        useful = False
     if not (useful if settings.repack is None else settings.repack):
         return False
     if not (model.file.is_quantised and amx_is_broken()):
@@ -154,13 +162,16 @@ def _repacks(model: Description, placement: Placement, settings: Settings) -> bo
 
 
 def _kernels(settings: Settings) -> kernels.Kernels | None:
-    wanted, found = settings.cpu_kernels, kernels.available()
+    wanted = settings.cpu_kernels
+    found = kernels.available()
     if wanted not in ("auto", "ggml", *found):
         raise StartupError(
             f"--cpu-kernels: this processor cannot run {wanted}, or the package was built without "
             f"a C++ compiler; use one of: {', '.join([*found, 'ggml'])}"
         )
-    return found.get(next(iter(found), "") if wanted == "auto" else wanted)
+    if wanted == "auto":
+        return next(iter(found.values()), None)  # the fastest is first
+    return found.get(wanted)
 
 
 def _backend(model: Description, placement: Placement, settings: Settings) -> Backend:
@@ -173,7 +184,8 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
     ours = _kernels(settings)
     # A GPU cannot upload packed weights.
     packs = not placement.uploads_host_layers if settings.repack is None else settings.repack
-    step_rows, method = model.step_rows(settings), model.method(settings)
+    step_rows = model.step_rows(settings)
+    shape = model.shape(settings)
     return GraphBackend(
         model.file,
         lambda weights: model.family.network(weights, step_rows),
@@ -187,8 +199,8 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
             pin=pin,
             float_kernels=None if placement.gpus else ours,
         ),
-        largest_step=partial(method.largest_step, step_rows=step_rows),
+        largest_step=partial(shape.largest_step, step_rows=step_rows),
         batch_width=model.batch_width(settings),
         most_requests=model.most_requests(settings),
-        always_transposed=method.needs_transposed_table,
+        always_transposed=shape.needs_transposed_table,
     )

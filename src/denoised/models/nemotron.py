@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from denoised.decoding.block.method import BlockMethod
+from denoised.decoding.speculative.method import speculative_method
+from denoised.decoding.speculative.parameters import SpeculativeParameters
 from denoised.models.family import Family
 from denoised.models.layers import FeedForward, Scope, SelfAttention
 from denoised.models.transformer import Layer, Transformer
@@ -20,7 +21,8 @@ from denoised.steps.segment import Segment
 
 _ROPES = {"mistral3": ROPE_NEIGHBOURS, "dream": ROPE_HALVES}
 _KEYS = "nemotron_labs.diffusion."
-_MASK, _VOCABULARY_SIZES = 100, (131072, 131073)
+_MASK = 100
+_VOCABULARY_SIZES = 131072, 131073
 _QUERY_BETA = 0.1  # the files that are labelled `dream` do not store it
 
 
@@ -37,7 +39,9 @@ class _QueryScale:
 
 
 def _layer(scope: Scope, mode: int) -> Layer:
-    hyper, rope, scale = scope.hyper, scope.hyper.rope(mode), None
+    hyper = scope.hyper
+    rope = hyper.rope(mode)
+    scale = None
     beta = hyper.get("attention.temperature_scale", _QUERY_BETA)
     betas = (
         hyper.get("rope.scaling.yarn_beta_fast", 32.0),
@@ -62,17 +66,14 @@ def family_of(file: GgufFile) -> Family | None:
     if file.architecture not in _ROPES or not (is_marked or has_its_tokens):
         return None
     mode = _ROPES[file.architecture]
-    method = BlockMethod(
+    parameters = SpeculativeParameters(
         block_length=keys.get(f"{_KEYS}block_length", 32),
-        confidence_threshold=0.9,
-        causal=True,
         seeded=keys.get(f"{_KEYS}seed_first_token", True),
-        self_speculation=True,
     )
     return Family(
         architecture="Nemotron-Labs-Diffusion",
         network=partial(Transformer, make_layer=partial(_layer, mode=mode)),
-        method=method,
+        method=speculative_method(parameters),
         mask_token=_MASK,
         end_markers=("<|im_end|>",),
         vocabulary_as="mistral3",

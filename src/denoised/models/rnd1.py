@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from denoised.decoding.masked.method import MaskedMethod
+from denoised.decoding.masked.method import masked_method
+from denoised.decoding.masked.parameters import MaskedParameters
 from denoised.models.experts import GatedExperts, Router
 from denoised.models.family import Family
 from denoised.models.layers import Scope, SelfAttention
@@ -18,6 +19,6 @@ def _layer(scope: Scope) -> Layer:
 FAMILY = Family(
     architecture="rnd1",
     network=partial(Transformer, make_layer=_layer),
-    method=MaskedMethod(temperature=0.1, ranking="entropy", diffusion_steps=256),
+    method=masked_method(MaskedParameters(temperature=0.1, ranking="entropy", diffusion_steps=256)),
     end_markers=("<|endoftext|>", "<|im_end|>"),
 )

@@ -16,12 +16,13 @@ class Backlog:
         self.replies: set[Unsent] = set()
 
     def open(self, end: Callable[[RequestError], None]) -> "Unsent":
-        self.replies.add(unsent := Unsent(self, end))
+        unsent = Unsent(self, end)
+        self.replies.add(unsent)
         return unsent
 
     def enforce(self) -> None:
         if self.total > self.limit:
-            largest = max(self.replies, key=lambda each: each.size)
+            largest = max(self.replies, key=lambda unsent: unsent.size)
             largest.fail(self._refusal(largest.size))
 
     def _refusal(self, size: int) -> RequestError:

@@ -11,7 +11,9 @@ from denoised.chat.pieces import Piece
 from denoised.decoding.reply import OptionScores, TokenLogprobs
 
 _PAIR = struct.Struct("=id")  # a token, and its log-probability
-_PART_BYTES, _LOGPROB_BYTES = 176, 120  # of the objects around the text and the pairs
+# The sizes of the Python objects around a part's text, and around a logprob's pairs.
+_PART_BYTES = 176
+_LOGPROB_BYTES = 120
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Admitted:
 
 @dataclass(frozen=True)
 class PromptRead:
-    """A choice has its context. It comes before that choice's first part, other than an echo."""
+    """A choice has its context. This comes before that choice's first part, other than an echo."""
 
     tokens: int
     cached_tokens: int
@@ -60,11 +62,12 @@ class Logprob:
         *,
         is_text: bool = True,
     ) -> None:
-        """A token that was not scored has NaN. One that is no text is missing from the reply's."""
+        """`found` is None for a token that was not scored. `is_text` says that the text has it."""
         self.is_text = is_text
         pairs = [(token, found.logprob), *found.top] if found else [(token, math.nan)]
         self._pairs = b"".join(_PAIR.pack(*pair) for pair in pairs)
-        self.piece, self.rank = piece, found.rank if found else 0
+        self.piece = piece
+        self.rank = found.rank if found else 0
 
     @property
     def is_scored(self) -> bool:
@@ -100,14 +103,16 @@ class Part:
 
     @property
     def memory(self) -> int:
-        if isinstance(content := self.content, Finish):
+        content = self.content
+        if isinstance(content, Finish):
             return 0
         text = content.arguments if isinstance(content, ToolCall) else getattr(content, "text", "")
-        return _PART_BYTES + sys.getsizeof(text) + sum(each.memory for each in self.logprobs)
+        return _PART_BYTES + sys.getsizeof(text) + sum(logprob.memory for logprob in self.logprobs)
 
     def chunks(self, characters: int) -> Iterator["Part"]:
-        """Cuts its text. One with logprobs was cut when it was made."""
-        if isinstance(content := self.content, ToolCall | Scored | Finish) or self.logprobs:
+        """Cuts the part's text. A part with logprobs was cut when it was made."""
+        content = self.content
+        if isinstance(content, ToolCall | Scored | Finish) or self.logprobs:
             yield self
             return
         for start in range(0, len(content.text), characters):

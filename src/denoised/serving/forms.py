@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import numpy as np
 
@@ -11,8 +10,8 @@ from denoised.chat.parser import ParseOptions, ReplyParser
 from denoised.chat.prompts import Chat
 from denoised.chat.syntax import GEMMA
 from denoised.decoding.forms import Form, Line
-from denoised.decoding.method import Method
 from denoised.decoding.scorer import shared_length
+from denoised.decoding.shape import StepShape
 from denoised.errors import InvalidRequest
 from denoised.serving.model import Model
 from denoised.steps.arrays import Ints
@@ -23,24 +22,26 @@ _SHOWN_CHARACTERS = 64  # of a state, so that the tokens next to a question are 
 @dataclass(frozen=True)
 class FormWriter:
     model: Model
-    method: Method
+    shape: StepShape
     at_most: int  # tokens of a prompt
 
     def write(self, decision: Decision) -> tuple[Ints, tuple[Form, ...]]:
         """Returns what all prompts start with, and the forms."""
-        common, forms, prompts = None, list[Form](), _Prompts(self._prompt, decision)
-        for question, lines in (
-            self._jointly(decision) if decision.joint else self._singly(decision)
-        ):
+        prompts = _Prompts(self._prompt, decision)
+        questions = self._jointly(decision) if decision.joint else self._singly(decision)
+        common = None
+        forms: list[Form] = []
+        for question, lines in questions:
             prompt = prompts.of(question)
-            common = prompt if common is None else common
-            common, lost = np.split(common, [shared_length(common, prompt)])
-            forms = [replace(form, rest=np.append(lost, form.rest)) for form in forms]
+            if common is None:
+                common = prompt
+            # What this prompt does not share becomes a part of each earlier form.
+            common, unshared = np.split(common, [shared_length(common, prompt)])
+            forms = [replace(form, rest=np.append(unshared, form.rest)) for form in forms]
             end = self._end_of_turn(prompt)
-            padding = end if (pad := self.model.traits.pad_token) is None else pad
-            forms.append(
-                Form(rest=prompt[len(common) :].copy(), lines=lines, end=end, padding=padding)
-            )
+            pad = self.model.traits.pad_token
+            rest = prompt[len(common) :].copy()
+            forms.append(Form(rest=rest, lines=lines, end=end, padding=end if pad is None else pad))
             if len(prompt) >= self.at_most:
                 break  # it will be refused as too long
         assert common is not None
@@ -53,45 +54,55 @@ class FormWriter:
 
     def _jointly(self, decision: Decision) -> Iterator[tuple[str, list[Line]]]:
         """Questions that do not fit one reply go on in another."""
-        texts, lines, most = dict[int, str](), list[Line](), self.method.longest_form
+        texts: dict[int, str] = {}
+        lines: list[Line] = []
         for number, question in enumerate(decision.questions, 1):
-            text, line = self._labelled(question, "\n" * bool(lines) + f"{number}: ")
-            if most and lines and sum(len(each.lead) + 1 for each in [*lines, line]) > most:
+            lead = f"{number}: "
+            text, line = self._labelled(question, f"\n{lead}" if lines else lead)
+            if lines and not self._fit_one_reply([*lines, line]):
                 yield asked_together(texts), lines
-                texts, lines, (text, line) = {}, [], self._labelled(question, f"{number}: ")
+                texts = {}
+                lines = []
+                text, line = self._labelled(question, lead)
             texts[number] = text
             lines.append(line)
         yield asked_together(texts), lines
 
+    def _fit_one_reply(self, lines: list[Line]) -> bool:
+        most = self.shape.longest_form
+        return most is None or sum(len(line.lead) + 1 for line in lines) <= most
+
     def _labelled(self, question: Question, lead: str) -> tuple[str, Line]:
-        lists = self.model.reads_option_lists
-        lead += "" if lists else "The answer is "  # or such a model would start a sentence
-        for labels in question.labellings(by_name=self.method.predicts_causally):
+        reads_lists = self.model.reads_option_lists
+        if not reads_lists:
+            lead += "The answer is "  # such a model would otherwise start a sentence
+        for labels in question.labellings(by_name=self.shape.is_causal):
             if line := self._line(lead, labels):
-                if (most := self.method.longest_form) is not None and len(line.lead) >= most:
+                if not self._fit_one_reply([line]):
                     raise InvalidRequest("this server's canvas is too short to hold an answer")
-                return question.text(labels, always_lists=lists), line
+                return question.text(labels, always_lists=reads_lists), line
         raise InvalidRequest("this model's vocabulary has no single tokens to label options with")
 
     def _line(self, lead: str, labels: Sequence[str]) -> Line | None:
         """Returns None unless the model can tell the labels apart."""
         lines = [np.array(self._encode(lead + label), np.int32) for label in labels]
         own_lead = np.array(self._encode(lead), np.int32)
-        slot = len(reduce(lambda a, b: a[: shared_length(a, b)], lines))
-        if self.method.predicts_causally:  # it scores the whole label
-            slot = min(slot, shared_length(own_lead, lines[0]))
+        blank = min(shared_length(lines[0], line) for line in lines)
+        if self.shape.is_causal:  # it scores the whole label
+            blank = min(blank, shared_length(own_lead, lines[0]))
         elif len(lines) == 1:  # no other label shows where it starts
-            slot -= 1
-        spellings: list[list[list[int]]] = [[line[slot:].tolist()] for line in lines]
-        if not self._tell_apart([ways[0] for ways in spellings]):
+            blank -= 1
+        options: list[list[list[int]]] = [[line[blank:].tolist()] for line in lines]
+        if not self._tell_apart([spellings[0] for spellings in options]):
             return None
-        if slot <= len(own_lead):  # each label starts in the slot
+        if blank <= len(own_lead):  # each label starts in the blank
             for others in self._other_spellings(labels):
-                # Another way to write them counts only if it can for all, or it would favour some.
-                taken = [way for ways in spellings for way in ways]
+                # Another spelling counts only if every option has one, or it would favour some.
+                taken = [spelling for spellings in options for spelling in spellings]
                 if self._tell_apart(taken + others):
-                    spellings = [[*ways, way] for ways, way in zip(spellings, others, strict=True)]
-        return Line(lines[0][:slot].tolist(), spellings)
+                    for spellings, other in zip(options, others, strict=True):
+                        spellings.append(other)
+        return Line(lines[0][:blank].tolist(), options)
 
     def _other_spellings(self, labels: Sequence[str]) -> Iterator[list[list[int]]]:
         for style in (str, str.capitalize, str.lower):
@@ -100,8 +111,9 @@ class FormWriter:
 
     def _tell_apart(self, spellings: list[list[int]]) -> bool:
         """Only a causal pass can score a label of several tokens."""
-        fit = all(len(way) == 1 or (way and self.method.predicts_causally) for way in spellings)
-        return fit and len(set(map(tuple, spellings))) == len(spellings)
+        lengths = {len(spelling) for spelling in spellings}
+        can_be_scored = 0 not in lengths if self.shape.is_causal else lengths == {1}
+        return can_be_scored and len(set(map(tuple, spellings))) == len(spellings)
 
     def _encode(self, text: str) -> list[int]:
         tokenizer = self.model.tokenizer
@@ -109,8 +121,10 @@ class FormWriter:
 
     def _prompt(self, chat: Chat) -> Ints:
         """The answer must come next, so a thought is closed in the prompt."""
-        model, prompt = self.model, self.model.encode(chat, self.at_most)
-        parser, closing = ReplyParser(model.tokenizer, model.syntax, ParseOptions(), prompt), ""
+        model = self.model
+        prompt = model.encode(chat, self.at_most)
+        parser = ReplyParser(model.tokenizer, model.syntax, ParseOptions(), prompt)
+        closing = ""
         if channel := parser.thinking:
             closing = channel.close + channel.padding
         elif model.syntax.thoughts == GEMMA.thoughts and not parser.has_thought:
@@ -120,7 +134,8 @@ class FormWriter:
     def _end_of_turn(self, prompt: Ints) -> int:
         """The user's turn ends as the model's does."""
         ends = self.model.traits.end_tokens
-        return int([min(ends, default=0), *prompt[np.isin(prompt, list(ends))]][-1])
+        in_prompt = prompt[np.isin(prompt, list(ends))]
+        return int(in_prompt[-1]) if len(in_prompt) else min(ends, default=0)
 
 
 class _Prompts:

@@ -31,15 +31,22 @@ class CacheEvents:
         self._context = zmq.Context[zmq.Socket[bytes]]()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.SNDHWM, _MOST_QUEUED)
-        self._topic, self._numbers = options.kv_events_topic.encode(), count()
-        self._recent, self._recent_bytes = deque[tuple[bytes, bytes]](), 0
-        self._socket, self._replay = self._context.socket(zmq.PUB), None
+        self._topic = options.kv_events_topic.encode()
+        self._numbers = count()
+        self._recent: deque[tuple[bytes, bytes]] = deque()
+        self._recent_bytes = 0
+        self._socket = self._context.socket(zmq.PUB)
+        self._replay = None
         try:
             listens = "*" in endpoint or "::" in endpoint or endpoint.startswith("ipc://")
-            (self._socket.bind if listens else self._socket.connect)(endpoint)
+            if listens:
+                self._socket.bind(endpoint)
+            else:
+                self._socket.connect(endpoint)
             if options.kv_events_replay:
+                endpoint = options.kv_events_replay
                 self._replay = zmq.asyncio.Socket(self._context, zmq.ROUTER)
-                self._replay.bind(endpoint := options.kv_events_replay)
+                self._replay.bind(endpoint)
         except zmq.ZMQError as error:
             self.close()
             advice = "give one like tcp://*:5557"
@@ -48,7 +55,7 @@ class CacheEvents:
             ) from None
 
     def publish(self, change: CacheChanged) -> None:
-        events: list[dict[str, Any]] = [{"type": "AllBlocksCleared"}] * change.cleared
+        events: list[dict[str, Any]] = [{"type": "AllBlocksCleared"}] if change.cleared else []
         for stored in change.stored:
             events.append(
                 {
@@ -75,7 +82,8 @@ class CacheEvents:
         """Answers each subscriber that sends the first sequence number that it lacks."""
         while self._replay:
             *sender, first = await self._replay.recv_multipart()
-            for number, batch in [each for each in self._recent if each[0] >= first]:
+            missed = [(number, batch) for number, batch in self._recent if number >= first]
+            for number, batch in missed:
                 await self._replay.send_multipart([*sender, self._topic, number, batch])
                 await asyncio.sleep(0)  # a send that need not wait lets no other task run
             await self._replay.send_multipart([*sender, b"", _END_OF_REPLAY, b""])

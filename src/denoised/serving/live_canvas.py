@@ -6,11 +6,11 @@ from collections.abc import Callable
 from denoised.chat.calls import ToolCall
 from denoised.chat.parser import ReplyParser
 from denoised.chat.pieces import Piece, Text
-from denoised.decoding.reply import Draft
+from denoised.decoding.reply import Preview
 from denoised.serving.events import PreviewUpdate, Snapshot, Span
 
 
-class Preview:
+class LiveCanvas:
     def __init__(
         self,
         choice: int,
@@ -23,38 +23,42 @@ class Preview:
         self._end_tokens = end_tokens
         self._publish = publish
         self._final = Snapshot(answer=[], thought=[], step=0, progress=0.0)
-        self._draft: Draft | None = None
-        self._announced = False
+        self._preview: Preview | None = None
+        self._is_announced = False
 
     def add(self, pieces: list[Piece]) -> None:
-        self.drop_draft()
-        _paint(self._final, pieces, True, 1.0)
+        self.drop_preview()
+        _paint(self._final, pieces, settled=True, confidence=1.0)
 
-    def update(self, draft: Draft, step: int, progress: float) -> None:
-        self._draft, self._final.step, self._final.progress = draft, step, progress
-        if not self._announced:
-            self._announced = True
+    def update(self, preview: Preview, step: int, progress: float) -> None:
+        self._preview = preview
+        self._final.step = step
+        self._final.progress = progress
+        if not self._is_announced:
+            self._is_announced = True
             self._publish(PreviewUpdate(self._choice, self._draw))
 
-    def drop_draft(self) -> None:
-        """Forgets the draft, which no longer continues the final text."""
-        self._draft = None
+    def drop_preview(self) -> None:
+        """Forgets the preview, which no longer continues the final text."""
+        self._preview = None
 
     def _draw(self) -> Snapshot | None:
-        self._announced, draft = False, self._draft
-        if not draft:
+        self._is_announced = False
+        preview = self._preview
+        if not preview:
             return None
-        snapshot, parser = copy.deepcopy(self._final), self._parser.fork()
-        slots = zip(draft.tokens, draft.settled, draft.confidence, strict=True)
-        for token, settled, confidence in slots:
+        snapshot = copy.deepcopy(self._final)
+        parser = self._parser.fork()
+        guesses = zip(preview.tokens, preview.settled, preview.confidence, strict=True)
+        for token, settled, confidence in guesses:
             if token in self._end_tokens:
                 break
             shown = 1.0 if settled else round(confidence, 2)
-            _paint(snapshot, parser.feed([token]), settled, shown)
+            _paint(snapshot, parser.feed([token]), settled=settled, confidence=shown)
         return snapshot
 
 
-def _paint(snapshot: Snapshot, pieces: list[Piece], settled: bool, confidence: float) -> None:
+def _paint(snapshot: Snapshot, pieces: list[Piece], *, settled: bool, confidence: float) -> None:
     for piece in pieces:
         if isinstance(piece, ToolCall) or not piece.text:
             continue

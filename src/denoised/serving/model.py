@@ -10,13 +10,13 @@ from denoised.chat.prompts import Chat, Renderer
 from denoised.chat.syntax import syntax_of
 from denoised.chat.template import NAMED_TEMPLATES, PLAIN_TEMPLATE, RESERVED_NAMES, ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
-from denoised.engine.decoders import Decoders
+from denoised.engine.decoders import TextTools
 from denoised.errors import InvalidRequest, StartupError
 from denoised.grammar.compiler import Compiler
 from denoised.grammar.validator import Validator
 from denoised.models.description import Description, describe
 from denoised.runtime.gguf_file import Source
-from denoised.serving.request import Prompt
+from denoised.serving.request import PromptSource
 from denoised.settings import Settings
 from denoised.settings.text_files import read_text
 from denoised.steps.arrays import Ints
@@ -44,19 +44,19 @@ class Model:
         self.renderer = Renderer(self.template, self.syntax, markers, _variables(settings))
         if not self.renderer.has_tools:
             self.syntax = replace(self.syntax, calls=None)
-        limits = settings.max_schema_kb << 10, settings.schema_timeout
-        self.compiler = Compiler(self.syntax, markers.tokens, *limits)
+        most_bytes = settings.max_schema_kb << 10
+        self.compiler = Compiler(self.syntax, markers.tokens, most_bytes, settings.schema_timeout)
         self.validator = Validator(settings.schema_timeout)
-        empty_thoughts = [each.empty for each in self.syntax.thoughts[:1]]
+        empty_thoughts = [channel.empty for channel in self.syntax.thoughts[:1]]
         blanks = [*empty_thoughts, " ", "\n", "\n\n"]
         self.blank_tokens = frozenset(
             token for text in blanks for token in self.tokenizer.encode(text, add_bos=False)
         )
 
-    def decoders(self) -> Decoders:
+    def text_tools(self) -> TextTools:
         """Returns what the engine needs for grammars and thinking budgets."""
         load = partial(_tokenizer, self.description.file.parts, self.template.source)
-        return Decoders(load, self.syntax, self.traits)
+        return TextTools(load, self.syntax, self.traits)
 
     def with_defaults(self, chat: Chat) -> Chat:
         return chat if chat.continues is not None else replace(chat, continues=self._continues)
@@ -64,13 +64,14 @@ class Model:
     def render(self, chat: Chat) -> list[str]:
         return self.renderer.render(self.with_defaults(chat))
 
-    def encode(self, prompt: Prompt, at_most: int, *, add_bos: bool = True) -> Ints:
+    def encode(self, prompt: PromptSource, at_most: int, *, add_bos: bool = True) -> Ints:
         if isinstance(prompt, list):
             tokens = self.known(prompt, "prompt")
         else:
             texts = self.render(prompt) if isinstance(prompt, Chat) else [prompt]
             tokens = self.tokenizer.encode(*texts, add_bos=add_bos, at_most=at_most)
-        if not tokens and (bos := self.tokenizer.vocabulary.bos) is not None:
+        bos = self.tokenizer.vocabulary.bos
+        if not tokens and bos is not None:
             tokens = [bos]
         if not tokens:
             raise InvalidRequest("prompt: this model cannot start from nothing", param="prompt")
@@ -91,12 +92,14 @@ def _template_source(description: Description, settings: Settings) -> str:
     if not settings.chat_template:
         return PLAIN_TEMPLATE
     if path := settings.chat_template_file:
-        if not (source := read_text(path, "--chat-template-file")).strip():
+        source = read_text(path, "--chat-template-file")
+        if not source.strip():
             raise StartupError(
                 f"--chat-template-file {path} is empty; write a Jinja template in it"
             )
         return source
-    if (given := settings.chat_template_text) is None:
+    given = settings.chat_template_text
+    if given is None:
         return description.chat_template or PLAIN_TEMPLATE
     if given not in NAMED_TEMPLATES and "{" not in given:
         raise StartupError(
@@ -113,7 +116,6 @@ def _variables(settings: Settings) -> dict[str, Any]:
             f"--chat-template-kwargs: {min(reserved)} is the server's own variable "
             "and cannot be overridden; remove it"
         )
-    thinking = (
-        {} if settings.reasoning == "auto" else {"enable_thinking": settings.reasoning == "on"}
-    )
-    return thinking | given
+    if settings.reasoning == "auto":
+        return given
+    return {"enable_thinking": settings.reasoning == "on"} | given

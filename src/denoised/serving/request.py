@@ -1,52 +1,48 @@
-"""A request after validation. Every dialect of the API becomes one of these."""
+"""A request as its client gave it. Every dialect of the API turns a body into one of three types.
+
+None always means that the client left the choice to the server. `serving/resolver.py` makes it.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, fields
 
-from denoised.admission.sizing import Allocation
 from denoised.chat.decisions import Decision
 from denoised.chat.parser import ParseOptions
 from denoised.chat.prompts import Chat
 from denoised.grammar.constraints import Constraints
+from denoised.predecessor.sizes import Sizes
+from denoised.settings.decoding import DecodingOptions
 
-Prompt = Chat | str | list[int]
+PromptSource = Chat | str | list[int]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    """A size of 0 is unset, until `Preparer.with_defaults` has put the server's in its place."""
-
-    prompts: list[Prompt]
-    options: Mapping[str, Any]  # the decoding options that it sets
-    allocation: Allocation
-    max_tokens: int
-    choices: int  # for each prompt
-    logit_bias: dict[int, float]
-    top_logprobs: int | None
-    echo: bool
-    parsing: ParseOptions
-    stream: bool
-    chunk_chars: int
-    constraints: Constraints | None = None
-    suffix: str = ""
-    is_text: bool = False  # markers in the prompts and the suffix are plain text
-    thinking_budget: int = -1  # in tokens; -1 is no limit
-    thinking_budget_message: str | None = None
-    reasoning_format: str | None = None
-    hides_thoughts: bool = False
-    raw: bool = False  # the reply's markers are text
+class Prompts:
+    sources: list[PromptSource]
+    choices: int = 1  # for each source
+    is_text: bool = False  # markers in the sources and in a suffix are plain text
     adds_bos: bool = True  # to a text, if the model takes one
-    allowed_tokens: Sequence[int] = ()  # if there are any, the reply has no other
-    bad_words: Sequence[str] = ()
-    cache_salt: str = ""
-    diffusing: bool = False
-    timeout: float = 0  # seconds from its arrival; 0 is no limit
-    large: bool = False  # its body is, and so is worked on alone
-    preset: str | None = None  # the one that runs, once the request has its defaults
-    prompt_only: bool = False  # it wants its prompt read, and no reply
-    prompt_logprobs: int | None = None  # the alternatives for each of the prompt's tokens
-    decision: Decision | None = None  # its one prompt is then the state
+
+    @property
+    def chat(self) -> Chat | None:
+        """A chat is always a request's only source."""
+        first = self.sources[0]
+        return first if isinstance(first, Chat) else None
+
+    @property
+    def all_choices(self) -> int:
+        return len(self.sources) * self.choices
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyFormat:
+    """What the client is sent, besides the reply's text."""
+
+    stream: bool = False
+    diffusing: bool = False  # each chunk is the live canvas
+    echo: bool = False
+    top_logprobs: int | None = None  # None sends no log-probabilities of the reply
+    prompt_logprobs: int | None = None  # None sends no list of the prompt's
 
     @property
     def echoes_logprobs(self) -> bool:
@@ -55,3 +51,55 @@ class Request:
     @property
     def scores_prompt(self) -> bool:
         return self.echoes_logprobs or self.prompt_logprobs is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thinking:
+    budget: int | None = None  # in tokens
+    budget_message: str | None = None
+    format: str | None = None  # a value of `--reasoning-format`
+    is_hidden: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Request:
+    options: DecodingOptions = field(default_factory=DecodingOptions)
+    cache_salt: str = ""
+    timeout: float | None = None  # seconds from its arrival
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PromptRequest(_Request):
+    prompts: Prompts
+    format: ReplyFormat = field(default_factory=ReplyFormat)
+    chunk_chars: int | None = None
+    sizes: Sizes = field(default_factory=Sizes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(_PromptRequest):
+    """Reads prompts and writes no reply. It scores them if its format asks, and caches them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(_PromptRequest):
+    max_tokens: int | None = None
+    parsing: ParseOptions = field(default_factory=ParseOptions)
+    thinking: Thinking = field(default_factory=Thinking)
+    constraints: Constraints | None = None
+    suffix: str = ""  # makes it an infill
+    raw: bool = False  # the reply's markers are text
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_tokens: Sequence[int] = ()  # if there are any, the reply has no other
+    bad_words: Sequence[str] = ()
+
+    def without_reply(self) -> Score:
+        return Score(**{shared.name: getattr(self, shared.name) for shared in fields(Score)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decide(_Request):
+    decision: Decision
+
+
+Request = Generate | Score | Decide

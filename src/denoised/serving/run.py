@@ -1,6 +1,6 @@
 """One request from its tokens to its last event.
 
-It is a task of its own, so a client that reads slowly holds neither a context nor the engine.
+A run is an asyncio task of its own, so a client that reads slowly holds no context.
 """
 
 import asyncio
@@ -14,13 +14,14 @@ import structlog
 from denoised.admission.gate import Ticket
 from denoised.admission.queue import Queue
 from denoised.decoding.reply import MOST_RETRIES
+from denoised.decoding.task import reply_task
 from denoised.engine.client.engine import Engine
 from denoised.engine.messages import Start
 from denoised.errors import ClientLeft, DeadlineExceeded, RequestError, as_request_error
 from denoised.serving.choice import Choice
 from denoised.serving.events import Admitted, Event, Finish, Part, Usage
 from denoised.serving.prepare import Prepared, Preparer
-from denoised.serving.request import Request
+from denoised.serving.resolved import Resolved
 from denoised.telemetry.recorder import Recorder
 from denoised.telemetry.trace import ChoiceTrace, Trace
 
@@ -33,7 +34,7 @@ _WRITING_SECONDS = 1
 class Run:
     def __init__(
         self,
-        request: Request,
+        request: Resolved,
         cache_owner: str,
         trace: Trace,
         preparer: Preparer,
@@ -42,12 +43,17 @@ class Run:
         recorder: Recorder,
     ) -> None:
         self.admitted = False
-        self._request, self._trace, self._recorder = request, trace, recorder
-        self._preparer, self._queue, self._engine = preparer, queue, engine
+        self._request = request
+        self._trace = trace
+        self._preparer = preparer
+        self._queue = queue
+        self._engine = engine
+        self._recorder = recorder
         self._events: asyncio.Queue[Event | RequestError] = asyncio.Queue()
         self.on_part: Callable[[Part], None] = lambda _: None
         self._cancelled_for: RequestError | None = None
-        self._has_ended = self._is_written = False
+        self._has_ended = False
+        self._is_written = False
         self.task = asyncio.create_task(self._run(cache_owner))
         self.task.add_done_callback(self._close)
         if request.timeout:
@@ -60,9 +66,11 @@ class Run:
         return event
 
     async def events(self) -> AsyncIterator[Event]:
-        while not isinstance(event := await self.next_event(), Usage):
+        while True:
+            event = await self.next_event()
             yield event
-        yield event
+            if isinstance(event, Usage):
+                return
 
     def cancel(self, reason: RequestError | None = None) -> None:
         """Ends the request. The first reason counts, and the default is that the client left."""
@@ -86,7 +94,8 @@ class Run:
         self.task.add_done_callback(lambda _: timer.cancel())
 
     async def _run(self, cache_owner: str) -> None:
-        trace, queue = self._trace, self._queue
+        trace = self._trace
+        queue = self._queue
         choices = await self._preparer.prepare(self._request, cache_owner, trace)
         sizes = [choice.size for choice in choices]
         tickets = [
@@ -115,15 +124,17 @@ class Run:
 
     async def _generate(self, index: int, prepared: Prepared, ticket: Ticket) -> None:
         await self._queue.turn(ticket, patient=True)
-        task, size, trace = prepared.task, prepared.size, self._trace.choices[index]
-        trace.max_tokens, model = task.max_tokens, self._preparer.model
+        model = self._preparer.model
+        generation = reply_task(prepared.task)
+        trace = self._trace.choices[index]
+        trace.max_tokens = generation.max_tokens if generation else 0
         choice = Choice(index, prepared, self._request, model, trace, self._publish)
         start = Start(
             job=ticket.number,
-            task=task,
+            task=prepared.task,
             warm=ticket.pooled,
-            context_tokens=size.n_ctx,
-            needed_tokens=size.needed,
+            context_tokens=prepared.size.context_tokens,
+            needed_tokens=prepared.size.needed,
             cache_room=self._queue.gate.cache_room(),
             thinking=prepared.thinking,
         )
@@ -134,8 +145,7 @@ class Run:
         finally:
             self._queue.leave(ticket)
         self._recorder.wrote(self._trace, trace, model.tokenizer.decode(choice.tokens))
-        is_blank = set(choice.tokens).issubset(task.blank_tokens or ())
-        if is_blank and trace.stats.retries == MOST_RETRIES:
+        if trace.stats.retries == MOST_RETRIES and set(choice.tokens) <= model.blank_tokens:
             log.warning(
                 f"request {ticket.request_id} has an empty reply after {MOST_RETRIES} retries; "
                 "try --reasoning on"
@@ -164,8 +174,9 @@ class Run:
             denoising_seconds=trace.stats.denoising_seconds,
         )
         self._events.put_nowait(error or usage)
-        trace.closed_at, self._has_ended = time.monotonic(), True
+        trace.closed_at = time.monotonic()
+        self._has_ended = True
         if error or self._is_written:
             self._recorder.closed(trace, error)
-        elif self._request.stream:
+        elif self._request.format.stream:
             asyncio.get_running_loop().call_later(_WRITING_SECONDS, self._recorder.closed, trace)

@@ -20,19 +20,21 @@ from denoised.errors import (
 )
 from denoised.fetch.catalogue import suggestion
 from denoised.host.footprint import HOST
+from denoised.predecessor import full, summary
+from denoised.predecessor.memory import memory_keys
 from denoised.serving.backlog import Backlog
 from denoised.serving.kv_events import CacheEvents
-from denoised.serving.request import Request
+from denoised.serving.resolved import Resolved
 from denoised.serving.run import Run
 from denoised.serving.state import ServerState, load_state
 from denoised.serving.workers import Workers
 from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL
 from denoised.settings.flags import flag
+from denoised.telemetry.memory import memory_report
 from denoised.telemetry.metrics import gauges
 from denoised.telemetry.recorder import Recorder
-from denoised.telemetry.reports.memory import memory_report
-from denoised.telemetry.trace import Asked, Caller, Trace
+from denoised.telemetry.trace import Caller, Trace
 
 log = structlog.get_logger()
 
@@ -45,7 +47,7 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._monitor = Monitor()
-        self.recorder = Recorder(settings, self._monitor)
+        self.recorder = Recorder(settings, self._monitor, full if settings.audit_full else summary)
         self.workers = Workers(settings)
         self.backlog = Backlog(settings.max_unsent_mb)
         endpoint = settings.kv_events
@@ -117,20 +119,10 @@ class Service:
         if self._runs:
             await asyncio.wait([run.task for run in self._runs])
 
-    def start(self, request: Request, caller: Caller, trace: Trace) -> Run:
-        """Takes a request that has its defaults. While the engine restarts, requests queue."""
-        state, usual = self.state, self.state.accounting.server
-        limit = 0 if request.prompt_only else request.max_tokens or usual.usual_limit
-        temperature = request.options.get("temperature", usual.decoding.temperature)
-        asked = Asked(
-            max_tokens=limit,
-            temperature=temperature,
-            stream=request.stream,
-            allocation=request.allocation,
-            choices=request.choices,
-            preset=request.preset,
-        )
-        self.recorder.began(trace, asked)
+    def start(self, request: Resolved, caller: Caller, trace: Trace) -> Run:
+        """Starts a request's run. While the engine restarts, requests queue."""
+        state = self.state
+        self.recorder.began(trace, request.asked)
         if self._draining:
             raise self._refusal()
         owner = _cache_owner(caller, request.cache_salt)
@@ -140,13 +132,18 @@ class Service:
         return run
 
     def memory(self) -> dict[str, Any]:
-        return memory_report(self.state.accounting, self.recorder.audit.lost_records)
+        accounting = self.state.accounting
+        return memory_report(accounting, self.recorder.audit.lost_records) | memory_keys(accounting)
 
     def metrics(self) -> bytes:
         self.recorder.count_running()
-        state, lost = self._state, self.recorder.audit.lost_records
-        accounting, restarts = (state.accounting, state.supervisor.restarts) if state else (None, 0)
-        current = gauges(accounting, lost, restarts, healthy=not self.unhealthy())
+        state = self._state
+        current = gauges(
+            state.accounting if state else None,
+            lost_records=self.recorder.audit.lost_records,
+            restarts=state.supervisor.restarts if state else 0,
+            healthy=not self.unhealthy(),
+        )
         return self.recorder.metrics.render(current)
 
 
@@ -170,7 +167,8 @@ def _overwritten() -> ModelChanged:
 
 
 def _greet(settings: Settings, state: ServerState, url: str) -> None:
-    planned, budget = state.planned, state.accounting.budget
+    planned = state.planned
+    budget = state.accounting.budget
     if not settings.on_loopback and not settings.requires_key:
         log.warning(f"anyone who can reach {url} can use it; set --api-key")
     if settings.chat_template and state.model.template.source == PLAIN_TEMPLATE:
@@ -178,7 +176,7 @@ def _greet(settings: Settings, state: ServerState, url: str) -> None:
             "the model has no chat template, so chats are formatted as 'role: content' lines; "
             "--chat-template-file supplies a template"
         )
-    for name in state.preparer.unused_flags():
+    for name in state.resolver.unused_flags():
         log.warning(f"{flag(name)} has no effect on this model")
     asked = min(settings.max_concurrent, LARGEST_POOL)
     if settings.context_pool_size is None and budget.pool_size < asked:
@@ -198,7 +196,7 @@ def _greet(settings: Settings, state: ServerState, url: str) -> None:
         f"{', '.join(planned.gpu_layers) or 'the CPU'}{kernels}; "
         f"{budget.pool_size} warm contexts of {budget.pool_tokens} tokens)"
     )
-    if settings.kv_events and not state.preparer.method.prefix_unit:
+    if settings.kv_events and not state.facts.parameters.shape.has_prefill:
         log.warning("this model has no prompt cache, so --kv-events has nothing to publish")
     if settings.playground and url.startswith("http"):  # a replica has only a name
         log.info(f"open {url}/ in a browser to watch the model write")

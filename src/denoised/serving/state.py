@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from denoised.admission.budget import Budget, fits_gpus, plan_budget
 from denoised.admission.gate import Gate
@@ -16,19 +16,22 @@ from denoised.admission.sizing import Sizer
 from denoised.decoding.method import Method
 from denoised.engine.client.engine import Engine
 from denoised.engine.client.supervisor import Supervisor
+from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Load, Planned
 from denoised.errors import InvalidRequest, StartupError
 from denoised.fetch.locate import locate
 from denoised.host import system
 from denoised.host.footprint import HOST, MIB
 from denoised.models.description import Description, describe
+from denoised.models.facts import ServerFacts
 from denoised.models.loading import gpus_in_use, plan_backend
 from denoised.serving.model import Model
 from denoised.serving.prepare import Preparer
+from denoised.serving.resolver import Resolver
 from denoised.serving.workers import Workers
 from denoised.settings import Settings
+from denoised.telemetry.accounting import MemoryAccounting
 from denoised.telemetry.logs import configure_logs
-from denoised.telemetry.reports.memory import MemoryAccounting, ServerFacts
 
 Result = TypeVar("Result")
 
@@ -40,6 +43,8 @@ class ServerState:
     supervisor: Supervisor
     planned: Planned
     queue: Queue
+    facts: ServerFacts
+    resolver: Resolver
     preparer: Preparer
     accounting: MemoryAccounting
 
@@ -49,9 +54,14 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Workers) -> 
         await _in_background(partial(_check_devices, settings))
     description = await _in_background(lambda: describe(locate(settings)))
     fits = partial(fits_gpus, settings, description.usual_context)
-    file, longest = description.file, description.longest(settings)
-    timeouts = settings.load_timeout, settings.step_timeout
-    engine = Engine(longest, *timeouts, monitor.update, file.require_unchanged)
+    file = description.file
+    engine = Engine(
+        longest=description.longest(settings),
+        load_timeout=settings.load_timeout,
+        step_timeout=settings.step_timeout,
+        measured=monitor.update,
+        check_file=file.require_unchanged,
+    )
     engine.spawn(partial(plan_backend, file.parts, settings, fits))
     try:
         model = await _in_background(lambda: Model(description, settings))
@@ -60,14 +70,15 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Workers) -> 
         await monitor.settle()
         at_start = {HOST: monitor.host(), **monitor.readings()}
         budget = plan_budget(settings, planned.footprint, at_start, description.usual_context)
-        load = _load(settings, budget, model)
+        load = _load(settings, budget, Decoders(method, model.text_tools()))
         ready = await engine.load(load)
         budget = replace(budget, unreported=ready.unreported)
     except BaseException:
         await engine.stop()
         raise
     monitor.mapped = min(planned.footprint.mapped, budget.model[HOST])
-    cache_limit = settings.cache_ram * MIB if method.prefix_unit else 0
+    has_prefill = method.parameters.shape.has_prefill
+    cache_limit = settings.cache_ram * MIB if has_prefill else 0
     rules = replace(budget.rules(), cache_limit=cache_limit)
     gate = Gate(rules, monitor.readings if settings.gpu_memory_guard else dict)
     queue = Queue(gate, settings.queue_timeout_ms / 1000 or None)
@@ -76,9 +87,8 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Workers) -> 
     sizer = Sizer(
         budget=budget,
         model_tokens=description.context_length,
+        model_limit=method.facts.default_limit,
         one_batch=not on_graph,
-        pool_only=settings.context_pool_strict,
-        given_tokens=settings.n_ctx or settings.processing_tokens,
     )
     facts = ServerFacts(
         name=model.name,
@@ -88,8 +98,8 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Workers) -> 
         threads=planned.threads,
         offloaded_layers=planned.offloaded_layers,
         longest=sizer.longest,
-        usual_limit=method.default_limit or 0,
-        decoding=method.audit_facts(),
+        default_limit=settings.output_limit or method.facts.default_limit,
+        parameters=method.parameters,
     )
     same_plan = partial(plan_backend, file.parts, _pinned(settings, planned))
     return ServerState(
@@ -98,6 +108,15 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Workers) -> 
         supervisor=Supervisor(engine, same_plan, planned, load),
         planned=planned,
         queue=queue,
+        facts=facts,
+        resolver=Resolver(
+            settings=settings,
+            model=model,
+            parameters=method.parameters,
+            traits=traits,
+            default_limit=facts.default_limit,
+            uses_batch_sizes=has_prefill or not on_graph,
+        ),
         preparer=Preparer(
             settings=settings,
             model=model,
@@ -107,7 +126,7 @@ async def load_state(settings: Settings, monitor: Monitor, workers: Workers) -> 
             room=queue.room_alone,
             workers=workers,
         ),
-        accounting=MemoryAccounting(settings, facts, budget, queue, monitor, at_start),
+        accounting=MemoryAccounting(facts, budget, queue, monitor, at_start),
     )
 
 
@@ -124,10 +143,10 @@ def _find_gpus(settings: Settings) -> None:
     gpus_in_use(settings)
 
 
-def _default_method(description: Description, settings: Settings, planned: Planned) -> Method:
+def _default_method(description: Description, settings: Settings, planned: Planned) -> Method[Any]:
     method = description.method(settings, on_gpu=planned.offloaded_layers > 0)
     try:
-        method.validate(description.step_rows(settings))
+        settings.check(method.parameters, description.step_rows(settings))
     except InvalidRequest as error:
         raise StartupError(f"--{error.message.replace('_', '-')}") from None
     return method
@@ -146,7 +165,7 @@ def _pinned(settings: Settings, planned: Planned) -> Settings:
     return settings.model_copy(update=placement)
 
 
-def _load(settings: Settings, budget: Budget, model: Model) -> Load:
+def _load(settings: Settings, budget: Budget, decoders: Decoders) -> Load:
     checks = settings.gpu_memory_guard and settings.post_context_memory_check
     least_free = budget.margin // 2 if checks else 0
     return Load(
@@ -155,7 +174,7 @@ def _load(settings: Settings, budget: Budget, model: Model) -> Load:
         clear=settings.context_pool_clear,
         least_free=least_free,
         batching=settings.cont_batching,
-        decoders=model.decoders(),
+        decoders=decoders,
         cache_events=bool(settings.kv_events),
     )
 

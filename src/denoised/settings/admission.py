@@ -4,11 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from denoised.settings.decoding import MOST_TOKENS
+from denoised.decoding.parameters import MOST_TOKENS
 from denoised.settings.option import Also, Options
 
 LONGEST_CONTEXT = 1 << 24
-USUAL_POOL_SIZE, LARGEST_POOL = 4, 256
+USUAL_POOL_SIZE = 4
+LARGEST_POOL = 256
+_USUAL_CHUNK = 512
+_LARGEST_CHUNK = 4096
 
 Length = Annotated[int, Field(ge=0, le=LONGEST_CONTEXT)]
 Amount = Annotated[int, Field(ge=0, le=1 << 40)]
@@ -31,6 +34,15 @@ class ContextOptions(Options):
     """The physical batch size. Canvas and block models prefill this many tokens at a time, up to
     4096, and 0 means 512. The `llama` back end refuses a request that needs more tokens than
     this."""
+
+    @property
+    def context_length(self) -> int | None:
+        """The context size that the flags name, if any does."""
+        return self.n_ctx or self.processing_tokens or None
+
+    @property
+    def prefill_chunk(self) -> int:
+        return min(self.n_ubatch or _USUAL_CHUNK, self.n_batch or _LARGEST_CHUNK, _LARGEST_CHUNK)
 
 
 class PoolOptions(Options):
@@ -57,6 +69,11 @@ class PoolOptions(Options):
     """Zero a context's KV cache between requests. A context that holds a cached prompt is zeroed
     only before an unrelated request gets it. Even when this is off, no request can see another's
     tokens."""
+
+    @property
+    def pool_charged_tokens(self) -> int:
+        """The fewest tokens that a manual cost per token counts for each warm context."""
+        return max(self.context_pool_n_batch, self.context_pool_n_ubatch)
 
 
 class MemoryOptions(Options):

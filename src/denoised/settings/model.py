@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, Json
 
-from denoised.settings.decoding import MOST_TOKENS
+from denoised.decoding.parameters import MOST_TOKENS
 from denoised.settings.option import Also, Options
 
 
@@ -69,3 +69,8 @@ class ModelOptions(Options):
     """End the model's reasoning after this many tokens. -1 means no limit."""
     reasoning_budget_message: str = ""
     """Text to append to the reasoning when `--reasoning-budget` cuts it short."""
+
+    @property
+    def output_limit(self) -> int | None:
+        """The limit that `--max-tokens` sets. Zero or less sets none."""
+        return self.max_tokens if self.max_tokens and self.max_tokens > 0 else None

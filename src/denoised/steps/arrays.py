@@ -15,8 +15,16 @@ def every_row(count: int) -> Ints:
     return np.arange(count, dtype=np.int32)
 
 
+def divided_up(count: int, unit: int) -> int:
+    return (count + unit - 1) // unit
+
+
 def rounded_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
+    return divided_up(count, unit) * unit
+
+
+def rounded_down(count: int, unit: int) -> int:
+    return count // unit * unit
 
 
 def padded(rows: int) -> int:

@@ -29,8 +29,9 @@ class Adjustment:
         """Returns the bias, with a row for each row of logits if they differ."""
         if self.early_rows <= 0:
             return self.bias
-        banned = (np.arange(rows) < self.early_rows)[:, None] & np.isin(self.tokens, [*self.ends])
-        return np.where(banned, np.float32(NEVER), self.bias)
+        is_early = np.arange(rows) < self.early_rows
+        is_end = np.isin(self.tokens, list(self.ends))
+        return np.where(is_early[:, None] & is_end, np.float32(NEVER), self.bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,16 +48,20 @@ class SampleSpec:
     given: Ints | None = None  # a token for each row, which counts as drawn, and so is scored
 
     def __getitem__(self, rows: slice) -> "SampleSpec":
-        spec = self if self.uniforms is None else replace(self, uniforms=self.uniforms[rows])
-        if (change := self.adjustment) and change.early_rows > 0:
-            change = replace(change, early_rows=change.early_rows - rows.start)
-            spec = replace(spec, adjustment=change)
-        return spec if self.given is None else replace(spec, given=self.given[rows])
+        spec = self
+        if self.uniforms is not None:
+            spec = replace(spec, uniforms=self.uniforms[rows])
+        if self.given is not None:
+            spec = replace(spec, given=self.given[rows])
+        if self.adjustment and self.adjustment.early_rows > 0:
+            early_rows = self.adjustment.early_rows - rows.start
+            spec = replace(spec, adjustment=replace(self.adjustment, early_rows=early_rows))
+        return spec
 
 
 @dataclass(frozen=True, kw_only=True)
 class SampleResult:
-    """A few numbers a row. Only those that the spec asked for have a meaning."""
+    """A few numbers for each row. Only those that the spec asked for have a meaning."""
 
     best: Ints
     drawn: Ints
@@ -70,8 +75,8 @@ class SampleResult:
 
 
 def sample(logits: Floats, spec: SampleSpec) -> SampleResult:
-    """Samples in NumPy, a few rows at a time. It is the plain path of the sampler graph."""
-    chunks = (slice(at, at + HOST_CHUNK) for at in range(0, len(logits), HOST_CHUNK))
+    """Samples in NumPy, a few rows at a time. The sampler graph is tested against this."""
+    chunks = (slice(start, start + HOST_CHUNK) for start in range(0, len(logits), HOST_CHUNK))
     return joined([_sample(logits[rows].copy(), spec[rows]) for rows in chunks])
 
 
@@ -113,7 +118,7 @@ def _sample(logits: Floats, spec: SampleSpec) -> SampleResult:
 
 
 def draw(weights: Floats, uniforms: Floats) -> Ints:
-    """One column a row, in proportion to its weight."""
+    """Draws one column for each row, in proportion to its weight."""
     running = weights.cumsum(axis=1, dtype=np.float64)
     below: Ints = (running < uniforms[:, None] * running[:, -1:]).sum(axis=1, dtype=np.int32)
     return below

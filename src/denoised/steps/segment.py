@@ -1,6 +1,6 @@
 """A segment is one sequence's part of a step, and an output is what the step gives back for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -83,6 +83,10 @@ class Output:
 
     samples: SampleResult  # it has no rows where the segment has no `sampling`
     logits: Callable[[Ints], Floats]  # whole rows, by index into `outputs`, until the next step
+
+
+# The work of a decoder: it yields a segment for each step, and is sent that segment's output.
+Steps = Generator[Segment, Output, None]
 
 
 def host_output(logits: Floats, spec: SampleSpec | None) -> Output:

@@ -7,7 +7,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from denoised.telemetry.reports.memory import MemoryAccounting
+from denoised.telemetry.accounting import MemoryAccounting
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -76,7 +76,8 @@ def gauges(
     yield CounterMetricFamily("denoised_audit_records_lost", "Records not written.", lost_records)
     if not accounting:
         return
-    gate, queue = accounting.gate, accounting.queue
+    gate = accounting.gate
+    queue = accounting.queue
     yield GaugeMetricFamily("denoised_requests_running", "Admitted.", len(gate.running))
     yield GaugeMetricFamily("denoised_requests_waiting", "In the queue.", len(gate.waiting))
     yield CounterMetricFamily("denoised_pool_hits", "Given a warm context.", queue.pool_hits)

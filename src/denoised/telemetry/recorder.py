@@ -6,35 +6,57 @@ import time
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from typing import Protocol
 
 from denoised._version import find_version
 from denoised.admission.monitor import Monitor
 from denoised.errors import ClientLeft, Draining, RequestError
 from denoised.settings import Settings
+from denoised.telemetry.accounting import MemoryAccounting
 from denoised.telemetry.audit import AuditLog
 from denoised.telemetry.logs import stderr
+from denoised.telemetry.memory import Json
 from denoised.telemetry.metrics import Metrics
-from denoised.telemetry.reports import full, summary
-from denoised.telemetry.reports.memory import MemoryAccounting
-from denoised.telemetry.reports.readings import Json, Readings
+from denoised.telemetry.readings import Readings
 from denoised.telemetry.trace import Asked, Caller, ChoiceTrace, Moment, Trace
+
+
+class RecordForm(Protocol):
+    """Gives the keys that each kind of record has, besides those that the recorder adds."""
+
+    def server_start(self, accounting: MemoryAccounting, port: int) -> Json: ...
+
+    def request_begin(self, accounting: MemoryAccounting, asked: Asked) -> Json: ...
+
+    def request_memory_admitted(
+        self, accounting: MemoryAccounting, trace: Trace, then: Moment
+    ) -> Json: ...
+
+    def generation_complete(
+        self, accounting: MemoryAccounting, trace: Trace, asked: Asked, then: Moment
+    ) -> Json: ...
+
+    def request_error(self, readings: Readings) -> Json: ...
+
+    def every_record(self, readings: Callable[[], Readings], settings: Settings) -> Json: ...
 
 
 class Recorder:
     accounting: MemoryAccounting  # once the model is loaded
 
-    def __init__(self, settings: Settings, monitor: Monitor) -> None:
+    def __init__(self, settings: Settings, monitor: Monitor, form: RecordForm) -> None:
         self.audit = AuditLog(settings.audit_log if settings.audit else None)
         self.metrics = Metrics()
         self._open: dict[int, Trace] = {}
         self._settings = settings
-        self._form = full if settings.audit_full else summary
+        self._form = form
         self._readings = partial(Readings.of, monitor, {}, [], settings.gpu_memory_policy)
         self._ids = count(1)
         self._model: Json = {"model": "", "model_arch": ""}
 
     def server_started(self, accounting: MemoryAccounting, port: int) -> None:
-        self.accounting, server = accounting, accounting.server
+        self.accounting = accounting
+        server = accounting.server
         self._readings = partial(accounting.now)
         self._model = {"model": server.name, "model_arch": server.architecture}
         ours = {"version": find_version(), "backend": server.backend}
@@ -70,8 +92,8 @@ class Recorder:
         _count(self.metrics, trace, error)
         if error:
             self._write("request_error", trace, partial(self._failure, trace, error))
-        elif moment := trace.admission:
-            self._write("generation_complete", trace, partial(self._success, trace, moment))
+        else:
+            self._write("generation_complete", trace, partial(self._success, trace))
 
     def count_running(self) -> None:
         """Adds the tokens of unfinished replies to the metrics, or a busy server looks idle."""
@@ -86,17 +108,20 @@ class Recorder:
 
     def _failure(self, trace: Trace, error: RequestError) -> Json:
         outcome = {"error": error.message, "cause": error.code, "param": error.param}
-        readings: Json = self._form.request_error(self._readings())
+        readings = self._form.request_error(self._readings())
         return outcome | error.numbers | _account(trace) | readings
 
-    def _success(self, trace: Trace, admission: Moment) -> Json:
+    def _success(self, trace: Trace) -> Json:
+        assert trace.asked and trace.admission, "only an admitted request can succeed"
         outcome = {
             "success": True,
             "finish_reason": trace.choices[0].finish_reason,
             "choices": len(trace.choices),
             "seed": trace.seed,
         }
-        fields: Json = self._form.generation_complete(self.accounting, trace, admission)
+        fields = self._form.generation_complete(
+            self.accounting, trace, trace.asked, trace.admission
+        )
         return outcome | _account(trace) | fields
 
     def _write(self, event: str, trace: Trace | None, fields: Callable[[], Json]) -> None:
@@ -104,9 +129,7 @@ class Recorder:
         if not self._settings.audit:
             return
         record = self._model | (_who(trace) if trace else {}) | fields()
-        if self._settings.audit_full and self._settings.audit_memory_pressure:
-            record["memory_pressure"] = self._readings().pressure()
-        self.audit.write(event, record)
+        self.audit.write(event, record | self._form.every_record(self._readings, self._settings))
 
 
 def _who(trace: Trace) -> Json:
@@ -127,12 +150,14 @@ def _count_tokens(metrics: Metrics, trace: Trace) -> None:
 
 
 def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
-    left, steps = isinstance(error, ClientLeft), trace.stats.steps
-    if error and not trace.admission and not left:
+    if isinstance(error, ClientLeft):
+        metrics.requests.labels("cancelled").inc()
+    elif error and not trace.admission:
         metrics.rejections.labels(error.code).inc()
         return
-    reason = "cancelled" if left else "error" if error else trace.choices[0].finish_reason
-    metrics.requests.labels(reason).inc()
+    else:
+        metrics.requests.labels("error" if error else trace.choices[0].finish_reason).inc()
+    steps = trace.stats.steps
     if trace.admission:
         metrics.prompt_tokens.inc(trace.prompt_tokens)
         metrics.cached_tokens.inc(trace.cached_tokens)

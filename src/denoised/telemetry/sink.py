@@ -20,7 +20,7 @@ _FLUSH_SECONDS = 2.0
 
 class LineSink:
     def __init__(self, path: Path | None = None) -> None:
-        """Without a path it writes to stderr."""
+        """Without a path, the sink writes to stderr."""
         self._path = path
         self._torn = False  # the last line lacks its end
         try:
@@ -41,7 +41,8 @@ class LineSink:
         data = line.encode(errors="replace") + b"\n"
         with self._lock:
             if self._backlog + len(data) > _BACKLOG_BYTES:
-                self.lost_records += is_record
+                if is_record:
+                    self.lost_records += 1
                 return
             self._backlog += len(data)
         self._lines.put((data, is_record))
@@ -65,15 +66,18 @@ class LineSink:
             written = self._append(data)
             with self._lock:
                 self._backlog -= len(data)
-                self.lost_records += is_record and not written
+                if is_record and not written:
+                    self.lost_records += 1
 
     def _append(self, data: bytes) -> bool:
         try:
             self._follow_rotation()
-            data = b"\n" * self._torn + data
+            if self._torn:
+                data = b"\n" + data
             while data:
                 count = os.write(self._descriptor, data)
-                self._torn, data = data[count - 1 : count] != b"\n", data[count:]
+                self._torn = not data[:count].endswith(b"\n")
+                data = data[count:]
         except OSError as error:
             if self._path and not self._is_failing:
                 reason = system.reason(error)
@@ -95,7 +99,8 @@ class LineSink:
                 self._path.stat(), os.fstat(self._descriptor)
             )
             if self._reopen_wanted or not same:
-                old, self._descriptor = self._descriptor, self._open()
+                old = self._descriptor
+                self._descriptor = self._open()
                 self._reopen_wanted = False
                 os.close(old)
 

@@ -1,11 +1,12 @@
-"""What is recorded of one request. It steers nothing, and holds none of the user's text."""
+"""What is recorded of one request. A trace steers nothing, and holds none of the user's text."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from denoised.admission.gate import Ticket
-from denoised.admission.sizing import Allocation, Size
-from denoised.decoding.method import AuditFacts
+from denoised.admission.sizing import Size
+from denoised.decoding.parameters import Parameters
 from denoised.steps.stats import StepStats
 
 
@@ -25,10 +26,13 @@ class Caller:
 
 @dataclass(frozen=True, kw_only=True)
 class Asked:
-    max_tokens: int
-    temperature: float
+    """What a request asked for, once it has the server's defaults."""
+
+    max_tokens: int | None
+    parameters: Parameters
+    temperature: float | None  # the request's own, even if its model has no use for one
     stream: bool
-    allocation: Allocation
+    size_fields: Mapping[str, int]  # which its records repeat
     choices: int  # for each prompt
     preset: str | None
 
@@ -51,7 +55,7 @@ class ChoiceTrace:
     size: Size
     ticket: Ticket
     stats: StepStats = field(default_factory=StepStats)
-    max_tokens: int = 0  # none for a request that only reads its prompt
+    max_tokens: int = 0  # 0 for a request that only reads its prompt
     slot: int | None = None  # of its warm context, as the engine reports it
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -69,7 +73,6 @@ class Trace:
     caller: Caller
     arrived_at: float = field(default_factory=time.monotonic)
     asked: Asked | None = None
-    facts: AuditFacts = field(default_factory=AuditFacts)
     seed: int = 0
     prompt_tokens: int = 0  # each prompt counts once, however many choices it has
     tokenising_seconds: float = 0.0
@@ -87,8 +90,11 @@ class Trace:
 
     @property
     def queue_seconds(self) -> float:
-        end = self.admission.at if self.admission else self.closed_at or time.monotonic()
-        return end - (self.queued_at or end)
+        if self.queued_at is None:
+            return 0.0
+        if self.admission:
+            return self.admission.at - self.queued_at
+        return (self.closed_at or time.monotonic()) - self.queued_at
 
     @property
     def generation_seconds(self) -> float:
@@ -100,6 +106,7 @@ class Trace:
 
     @property
     def cached_tokens(self) -> int:
+        """Counts each prompt once, by its first choice."""
         firsts = self.choices[:: self.asked.choices] if self.asked else []
         return sum(choice.cached_tokens for choice in firsts)
 
@@ -110,12 +117,6 @@ class Trace:
     @property
     def reasoning_tokens(self) -> int:
         return sum(choice.reasoning_tokens for choice in self.choices)
-
-    @property
-    def blocks_requested(self) -> int:
-        """Canvases. For any other model the whole reply is one."""
-        limit = self.choices[0].max_tokens
-        return -(-limit // (self.facts.canvas_length or limit or 1))
 
     @property
     def stats(self) -> StepStats:

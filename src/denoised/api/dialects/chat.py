@@ -29,6 +29,7 @@ from denoised.chat.prompts import Chat
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Event, Part
 from denoised.serving.request import Request
+from denoised.serving.resolved import ResolvedPrompts
 
 
 class ChatPromptBody(Conversation):
@@ -79,20 +80,20 @@ class ChatWriter(ChoicesWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: Any, request: Request, model: str) -> None:
+    def __init__(self, body: Any, request: ResolvedPrompts, model: str) -> None:
         super().__init__(body, request, model)
         self._calls_sent: Counter[int] = Counter()  # by choice
 
     def whole(self, events: list[Event]) -> Json:
         reply = super().whole(events)
-        count = self.request.prompt_logprobs
+        count = self.request.format.prompt_logprobs
         if count is not None:
             parts = [event for event in events if isinstance(event, Part) and event.choice == 0]
             reply["prompt_logprobs"] = prompt_logprobs(parts, count)
         return reply
 
     def opening(self) -> Iterator[Frame]:
-        for index in range(self.request.choices):
+        for index in range(self.request.prompts.choices):
             delta = {"role": "assistant", "content": ""}
             yield self.chunk([{"index": index, "delta": delta, "finish_reason": None}])
 
@@ -127,7 +128,7 @@ class ChatWriter(ChoicesWriter):
         return {"delta": delta} | self._logprobs(parts)
 
     def _logprobs(self, parts: list[Part]) -> Json:
-        if self.request.top_logprobs is None:
+        if self.request.format.top_logprobs is None:
             return {}
         return {"logprobs": {"content": logprob_entries(reply_logprobs(parts)), "refusal": None}}
 

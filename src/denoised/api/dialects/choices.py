@@ -13,7 +13,7 @@ from denoised.api.framing import Frame
 from denoised.api.schemas import Json
 from denoised.errors import RequestError
 from denoised.serving.events import Event, Finish, Part, Usage
-from denoised.serving.request import Request
+from denoised.serving.resolved import ResolvedPrompts
 
 
 class ChoicesWriter(Writer):
@@ -21,7 +21,7 @@ class ChoicesWriter(Writer):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: ChoicesBody, request: Request, model: str) -> None:
+    def __init__(self, body: ChoicesBody, request: ResolvedPrompts, model: str) -> None:
         self.request = request
         options = body.stream_options
         self._has_stream_options = options is not None
@@ -32,7 +32,7 @@ class ChoicesWriter(Writer):
             "model": model,
             "preset": request.preset,
         }
-        self._unfinished = set(range(len(request.prompts) * request.choices))
+        self._unfinished = set(range(request.prompts.all_choices))
         self.last_chunk: Json = {}
 
     @abstractmethod

@@ -17,7 +17,8 @@ from denoised.api.schemas import Json
 from denoised.chat.pieces import Text
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Logprob, Part
-from denoised.serving.request import Prompt, Request
+from denoised.serving.request import PromptSource, Request
+from denoised.serving.resolved import ResolvedPrompts
 
 
 def _as_prompts(value: Any) -> list[Any]:
@@ -54,22 +55,22 @@ class CompletionBody(ChoicesBody):
     def to_request(self) -> Request:
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of: this server cannot rank choices", param="best_of")
-        prompts: list[Prompt] = self.prompt
+        prompts: list[PromptSource] = self.prompt
         request = self.request_for(prompts, top_logprobs=self.logprobs, echo=self.echo)
         if self.suffix and (request.constraints or request.bad_words):
             raise InvalidRequest("suffix: the middle cannot be constrained too", param="suffix")
         if self.suffix:
             self.refuse_lengths("the middle ends where the suffix fits")
         for name in ("suffix", "diffusing"):
-            if request.scores_prompt and getattr(self, name):
+            if request.format.scores_prompt and getattr(self, name):
                 raise InvalidRequest(f"{name}: not with logprobs of the prompt", param=name)
-        return replace(
+        request = replace(
             request,
+            prompts=replace(request.prompts, adds_bos=self.add_special_tokens),
             suffix=self.suffix,
-            prompt_only=self.echo and self.output_limit == 0,
-            adds_bos=self.add_special_tokens,
             raw=not self.skip_special_tokens,
         )
+        return request.without_reply() if self.echo and self.output_limit == 0 else request
 
 
 class CompletionWriter(ChoicesWriter):
@@ -77,15 +78,15 @@ class CompletionWriter(ChoicesWriter):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, body: Any, request: Request, model: str) -> None:
+    def __init__(self, body: Any, request: ResolvedPrompts, model: str) -> None:
         super().__init__(body, request, model)
         self._offsets: Counter[int] = Counter()  # the characters so far, by choice
 
     def message(self, parts: list[Part]) -> Json:
         choice: Json = {"text": text_in(parts, Text)}
-        if self.request.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = prompt_logprobs(parts, self.request.prompt_logprobs)
-        if self.request.top_logprobs is not None:
+        if self.request.format.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(parts, self.request.format.prompt_logprobs)
+        if self.request.format.top_logprobs is not None:
             choice["logprobs"] = self._logprobs(parts)
         return choice
 
@@ -99,7 +100,7 @@ class CompletionWriter(ChoicesWriter):
         logprobs: list[Logprob] = []
         offsets = array("q")
         for part in parts:
-            shown = part.logprobs if self.request.echo else reply_logprobs([part])
+            shown = part.logprobs if self.request.format.echo else reply_logprobs([part])
             for scored in shown:
                 logprobs.append(scored)
                 offsets.append(self._offsets[part.choice])
@@ -115,8 +116,8 @@ class CompletionWriter(ChoicesWriter):
     def _top(self, scored: Logprob) -> dict[str, float] | None:
         if not scored.is_scored:
             return None
-        top = scored.top[: self.request.top_logprobs]
-        if self.request.echo:
+        top = scored.top[: self.request.format.top_logprobs]
+        if self.request.format.echo:
             top.append((scored.token, scored.logprob))  # as vLLM has it
         # Two tokens can have one spelling. Reversed, the likelier one keeps it.
         return {spelled(token): logprob for token, logprob in reversed(top)}

@@ -5,6 +5,7 @@ from denoised.api.dialects.fields import GenerationBody
 from denoised.api.http.bodies import within
 from denoised.api.schemas import object_schema
 from denoised.serving.model import Model
+from denoised.serving.request import Decide
 from denoised.settings import Settings
 
 COUNT = object_schema(input_tokens="integer")
@@ -15,6 +16,8 @@ class CountingBody(GenerationBody, TokenisingBody):
 
     def answer(self, model: Model, settings: Settings) -> Answer:
         too_many = settings.max_json_values + 1
-        count = len(model.encode(self.to_request().prompts[0], too_many))
+        request = self.to_request()
+        assert not isinstance(request, Decide)
+        count = len(model.encode(request.prompts.sources[0], too_many))
         within(settings, "max_json_values", count, self.param)
         return Answer({"input_tokens": count})

@@ -14,11 +14,10 @@ from denoised.api.framing import SSE, Framing
 from denoised.api.http.bodies import RequestModel
 from denoised.api.schemas import Json
 from denoised.serving.model import Model
-from denoised.serving.request import Request
 from denoised.settings import Settings
 
-# Makes a writer from the body, the request and the model's name.
-WriterFactory = Callable[[Any, Request, str], WholeWriter]
+# Makes a writer from the body, the resolved request and the model's name.
+WriterFactory = Callable[[Any, Any, str], WholeWriter]
 
 
 @dataclass(frozen=True)

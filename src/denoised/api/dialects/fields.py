@@ -15,15 +15,16 @@ from pydantic import (
     model_validator,
 )
 
-from denoised.admission.sizing import Allocation
 from denoised.api.dialects.constraints import Constrained, Format
 from denoised.api.http.bodies import Items, RequestModel, named
 from denoised.api.known_fields import check_fields
 from denoised.chat.parser import ParseOptions
+from denoised.decoding.parameters import MOST_TOKENS
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint, Constraints
-from denoised.serving.request import Prompt, Request
-from denoised.settings.decoding import MOST_TOKENS, DecodingOptions, RepetitionPenalty
+from denoised.predecessor.sizes import SizeFields
+from denoised.serving.request import Generate, Prompts, PromptSource, ReplyFormat, Request, Thinking
+from denoised.settings.decoding import DecodingOptions, RepetitionPenalty
 from denoised.steps.sampling import NEVER
 
 TokenCount = Annotated[int | None, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]
@@ -80,7 +81,7 @@ class RequestBody(RequestModel):
     def to_request(self) -> Request: ...
 
 
-class GenerationBody(RequestBody, Constrained, DecodingOptions):
+class GenerationBody(RequestBody, Constrained, DecodingOptions, SizeFields):
     """The fields of every generating route."""
 
     max_completion_tokens: TokenCount = None
@@ -117,15 +118,6 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
     stream: bool = False
     stream_chunk_chars: TokenCount = named("stream_chunk_chars", "stream_chunk_size")
     """The most characters in one chunk."""
-    n_ctx: TokenCount = named("n_ctx", "ctx_size", "context_size")
-    """The context to allocate. One that cannot hold the prompt and the output limit is a 400."""
-    processing_tokens: TokenCount = named("processing_tokens", "allocated_tokens", "alloc_tokens")
-    """The same, unless `n_ctx` is given."""
-    n_batch: TokenCount = named("n_batch", "batch_size")
-    n_ubatch: TokenCount = named("n_ubatch", "ubatch_size", "micro_batch_size")
-    ctx_headroom_tokens: TokenCount = named(
-        "ctx_headroom_tokens", "context_headroom", "processing_headroom"
-    )
 
     @property
     def choices(self) -> int:
@@ -153,56 +145,46 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions):
 
     def request_for(
         self,
-        prompts: list[Prompt],
+        prompts: list[PromptSource],
         *,
         tools: Constraints = _NO_TOOLS,
         top_logprobs: int | None = None,
         echo: bool = False,
-    ) -> Request:
+    ) -> Generate:
         constraints = replace(tools, answer=self.answer_constraint())
         if constraints.binds:
             self.refuse_lengths("a constrained reply ends where its constraint does")
             self._refuse(("allowed_token_ids", "bad_words"), "a constraint could override it")
         if self.allowed_token_ids:
             self._refuse(("bad_words",), "leave their tokens out of allowed_token_ids instead")
-        budget = self.thinking_budget_tokens
-        n_ctx = _positive(self.n_ctx)
-        processing = _positive(self.processing_tokens)
-        headroom = -1 if self.ctx_headroom_tokens is None else max(self.ctx_headroom_tokens, 0)
-        return Request(
-            prompts=prompts,
+        parsing = ParseOptions(
+            stops=[stop for stop in self.stop if stop],
+            calls=_calls_allowed(tools),
+            verbatim=constraints.answer is not None,
+            stop_tokens=frozenset(self.stop_token_ids),
+            includes_stop=self.include_stop_str_in_output,
+        )
+        thinking = Thinking(
+            budget=budget_of(self.thinking_budget_tokens),
+            budget_message=self.reasoning_budget_message,
+            format=self.reasoning_format,
+            is_hidden=not self.include_reasoning,
+        )
+        return Generate(
+            prompts=Prompts(sources=prompts, choices=self.choices),
             options=self.decoding_options(),
-            allocation=Allocation(
-                context=n_ctx or processing,
-                n_ctx=n_ctx,
-                processing_tokens=processing,
-                n_batch=_positive(self.n_batch),
-                n_ubatch=_positive(self.n_ubatch),
-                headroom=headroom,
-            ),
-            max_tokens=_positive(self.output_limit),
-            choices=self.choices,
+            sizes=self.sizes(),
+            max_tokens=_if_positive(self.output_limit),
+            format=ReplyFormat(stream=self.stream, echo=echo, top_logprobs=top_logprobs),
+            chunk_chars=_if_positive(self.stream_chunk_chars),
+            parsing=parsing,
+            thinking=thinking,
+            constraints=constraints if constraints.binds else None,
             logit_bias=self.logit_bias,
-            thinking_budget=-1 if budget is None else budget,
-            top_logprobs=top_logprobs,
-            echo=echo,
-            parsing=ParseOptions(
-                stops=[stop for stop in self.stop if stop],
-                calls=_calls_allowed(tools),
-                verbatim=constraints.answer is not None,
-                stop_tokens=frozenset(self.stop_token_ids),
-                includes_stop=self.include_stop_str_in_output,
-            ),
-            thinking_budget_message=self.reasoning_budget_message,
-            reasoning_format=self.reasoning_format,
-            hides_thoughts=not self.include_reasoning,
             allowed_tokens=self.allowed_token_ids or (),
             bad_words=self.bad_words,
             cache_salt=self.cache_salt,
-            stream=self.stream,
-            timeout=self.request_timeout,
-            chunk_chars=_positive(self.stream_chunk_chars),
-            constraints=constraints if constraints.binds else None,
+            timeout=self.request_timeout or None,
         )
 
 
@@ -225,14 +207,17 @@ class ChoicesBody(GenerationBody):
         given = self.response_format
         return given.as_constraints("response_format") if given else []
 
-    def request_for(self, prompts: list[Prompt], **rest: Any) -> Request:
+    def request_for(self, prompts: list[PromptSource], **rest: Any) -> Generate:
         if self.diffusing and not self.stream:
             raise InvalidRequest("diffusing: it needs `stream` to be true", param="diffusing")
         if self.prompt_logprobs is not None and self.stream:
             message = "prompt_logprobs: a stream has no place for them; use `echo` with `logprobs`"
             raise InvalidRequest(message, param="prompt_logprobs")
         request = super().request_for(prompts, **rest)
-        return replace(request, diffusing=self.diffusing, prompt_logprobs=self.prompt_logprobs)
+        wanted = replace(
+            request.format, diffusing=self.diffusing, prompt_logprobs=self.prompt_logprobs
+        )
+        return replace(request, format=wanted)
 
 
 def _calls_allowed(tools: Constraints) -> Literal["none", "one", "many"]:
@@ -241,5 +226,10 @@ def _calls_allowed(tools: Constraints) -> Literal["none", "one", "many"]:
     return "many" if tools.many_calls else "one"
 
 
-def _positive(value: int | None) -> int:
-    return max(value or 0, 0)
+def budget_of(tokens: int | None) -> int | None:
+    """Clients send a negative thinking budget for none."""
+    return tokens if tokens is not None and tokens >= 0 else None
+
+
+def _if_positive(value: int | None) -> int | None:
+    return value if value and value > 0 else None

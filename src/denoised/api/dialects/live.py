@@ -14,15 +14,15 @@ from denoised.chat.calls import ToolCall
 from denoised.chat.pieces import Text, Thought
 from denoised.errors import RequestError
 from denoised.serving.events import Event, Finish, Part, PreviewUpdate, Snapshot, Span, Usage
-from denoised.serving.request import Request
+from denoised.serving.resolved import ResolvedPrompts
 
 
-def with_previews(plain: Callable[[Any, Request, str], ChoicesWriter]) -> WriterFactory:
+def with_previews(plain: Callable[[Any, ResolvedPrompts, str], ChoicesWriter]) -> WriterFactory:
     """Lets a route stream previews to a request that asks for `diffusing`."""
 
-    def new_writer(body: Any, request: Request, model: str) -> Writer:
+    def new_writer(body: Any, request: ResolvedPrompts, model: str) -> Writer:
         writer = plain(body, request, model)
-        return LiveWriter(writer) if request.diffusing else writer
+        return LiveWriter(writer) if request.format.diffusing else writer
 
     return new_writer
 

@@ -31,7 +31,7 @@ def _model(service: Service, name: str) -> Json:
 
 
 def _model_entry(state: ServerState) -> Json:
-    server = state.accounting.server
+    server = state.facts
     return {
         "id": server.name,
         "object": "model",

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from denoised.admission.sizing import Allocation
 from denoised.api.dialects.dialect import Dialect, GeneratingRoute
 from denoised.api.dialects.fields import RequestBody
 from denoised.api.dialects.messages import Variables
@@ -15,11 +14,12 @@ from denoised.api.dialects.writer import WholeWriter
 from denoised.api.http.bodies import RequestModel, validated
 from denoised.api.schemas import Json, object_schema
 from denoised.chat.decisions import MOST_OPTIONS, Decision, Question
-from denoised.chat.parser import ParseOptions
 from denoised.decoding.reply import OptionScores
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Answered, Event, Usage
-from denoised.serving.request import Request
+from denoised.serving.request import Decide
+from denoised.serving.resolved import ResolvedDecision
+from denoised.settings.decoding import DecodingOptions
 
 _LEVELS = range(2, 11)
 _SIDES = {"yes": "true", "no": "false"}
@@ -67,26 +67,13 @@ class DecisionBody(RequestBody):
     cache_prompt: bool | None = None
     chat_template_kwargs: Variables = Field(default_factory=dict)
 
-    def to_request(self) -> Request:
+    def to_request(self) -> Decide:
         questions = [
             _question(index, name, fields)
             for index, (name, fields) in enumerate(self.questions.items())
         ]
         state = _as_text(self.state)
-        return Request(
-            prompts=[state],
-            options=self.model_dump(include={"seed", "cache_prompt"}, exclude_none=True),
-            allocation=Allocation(),
-            max_tokens=1,
-            choices=1,
-            logit_bias={},
-            top_logprobs=None,
-            echo=False,
-            parsing=ParseOptions(),
-            stream=False,
-            chunk_chars=0,
-            timeout=self.request_timeout,
-            cache_salt=self.cache_salt,
+        return Decide(
             decision=Decision(
                 state=state,
                 questions=questions,
@@ -94,6 +81,9 @@ class DecisionBody(RequestBody):
                 joint=self.joint,
                 variables=self.chat_template_kwargs,
             ),
+            options=DecodingOptions(seed=self.seed, cache_prompt=self.cache_prompt),
+            cache_salt=self.cache_salt,
+            timeout=self.request_timeout or None,
         )
 
 
@@ -116,8 +106,7 @@ def _as_text(value: Any) -> str:
 
 
 class DecisionWriter(WholeWriter):
-    def __init__(self, body: DecisionBody, request: Request, model: str) -> None:
-        assert request.decision
+    def __init__(self, body: DecisionBody, request: ResolvedDecision, model: str) -> None:
         self._given = body.questions
         self._questions = request.decision.questions
         self._model = model

@@ -12,6 +12,7 @@ from denoised._version import find_version
 from denoised.admission.budget import fits_gpus
 from denoised.chat.tokenizer import Tokenizer
 from denoised.cli.check.trial import ROWS, Trial, run_trial
+from denoised.decoding.check_steps import check_steps
 from denoised.errors import RequestError, StartupError
 from denoised.fetch.locate import locate
 from denoised.host import system
@@ -64,7 +65,7 @@ def check_model(settings: Settings) -> bool:
     traits = model.traits(vocabulary, settings.mask_token, settings.shift_logits)
     text = np.array(Tokenizer(vocabulary).encode(_TEXT * 3)[: 2 * ROWS], np.int32)
     # Use real text: with random tokens, rounding often changes the choice of experts.
-    steps = model.family.method.check_steps(text, ROWS, traits.mask_token)
+    steps = check_steps(model.family.method.parameters.shape, text, ROWS, traits.mask_token)
     has_experts = f"{model.file.architecture}.expert_count" in model.file.metadata
     tolerance = _EXPERTS_TOLERANCE if has_experts else _DENSE_TOLERANCE
 

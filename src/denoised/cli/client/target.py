@@ -60,7 +60,9 @@ def target(
         return
     if has_model:
         raise StartupError("--url and a model both say what to measure; give one of them")
-    fields |= settings.decoding_options() | ({"model": settings.alias} if settings.alias else {})
+    fields |= settings.given_decoding_options() | (
+        {"model": settings.alias} if settings.alias else {}
+    )
     yield Target(url=url, key=key, fields=fields | extra, own=None)
 
 

@@ -37,7 +37,7 @@ def evaluate(path: Path, options: EvalOptions, settings: Settings, arguments: Se
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with target(options, settings, arguments, _USUAL_LIMIT) as server:
-        given = settings.decoding_options()
+        given = settings.given_decoding_options()
         server.fields.update(_FIELDS | {k: given[k] for k in _FIELDS if k in given} | server.fields)
         try:
             asyncio.run(run.measure(server, examples, settings))

@@ -1,56 +1,69 @@
 """The open block, and the rules by which a step fills, edits, deletes and inserts its tokens."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from denoised.decoding.reply import TokenLogprobs
 from denoised.steps.arrays import Flags, Floats, Ints
 
+_NEW = -1  # the source of a position that an edit has made
 
-@dataclass(kw_only=True)
-class Slots:
-    """The part of a block that the reply may write."""
 
-    mask: int
-    tokens: Ints
-    original: Flags  # it was there at the start, and no edit made it
-    logprobs: list[TokenLogprobs | None]  # at the step that wrote it
+class OpenBlock:
+    """The part of a block that the reply may write. It starts as masks."""
 
-    @classmethod
-    def masked(cls, count: int, mask: int) -> "Slots":
-        return cls(
-            mask=mask,
-            tokens=np.full(count, mask, np.int32),
-            original=np.ones(count, np.bool_),
-            logprobs=[None] * count,
-        )
+    def __init__(self, length: int, mask: int) -> None:
+        self.mask = mask
+        self.tokens: Ints = np.full(length, mask, np.int32)
+        self.original: Flags = np.ones(length, np.bool_)  # no edit made this position
+        self.logprobs: list[TokenLogprobs | None] = [None] * length  # from the step that wrote it
+        self.guesses = self.tokens.copy()  # of the last step, with their confidence
+        self.confidence = np.zeros(length, np.float32)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
 
     @property
     def masks(self) -> Flags:
         masks: Flags = self.tokens == self.mask
         return masks
 
+    @property
+    def filled_length(self) -> int:
+        """How many positions come before the first mask."""
+        return int(np.append(self.masks, True).argmax())
+
+    def logprobs_of(self, start: int, end: int) -> dict[int, TokenLogprobs]:
+        """Returns the logprobs of these positions, by their distance from `start`."""
+        return {index: found for index, found in enumerate(self.logprobs[start:end]) if found}
+
     def reshape(self, before: Ints, delete: int, split: int) -> None:
-        """DELETE drops its slot. SPLIT becomes a new mask, then what its slot held `before`."""
-        copies = 1 + (self.tokens == split) - (self.tokens == delete).astype(int)
-        sources = np.repeat(np.arange(len(copies)), copies)
-        is_new = np.append(sources[:-1] == sources[1:], False)[: len(sources)]
+        """`delete` drops its position. `split` becomes a new mask, then its token from `before`."""
+        sources = []
+        for position, token in enumerate(self.tokens.tolist()):
+            if token == split:
+                sources.append(_NEW)
+            if token != delete:
+                sources.append(position)
         # The block keeps its length: it is cut, or padded with new masks.
-        sources = np.append(np.where(is_new, -1, sources), [-1] * len(copies))[: len(copies)]
+        sources = (sources + [_NEW] * len(self))[: len(self)]
+        is_new = np.array(sources) == _NEW
         kept = np.where(self.tokens == split, before, self.tokens)
-        self.tokens = np.where(sources < 0, self.mask, kept[sources]).astype(np.int32)
-        self.original = self.original[sources] & (sources >= 0)
-        self.logprobs = [self.logprobs[each] for each in sources]
+        self.tokens = np.where(is_new, self.mask, kept[sources]).astype(np.int32)
+        self.original = self.original[sources] & ~is_new
+        self.logprobs = [self.logprobs[source] for source in sources]
 
 
-def share_of_step(slots: int, steps: int, step: int) -> int:
-    """How many masks a step must fill, for all to be filled in time."""
-    return slots // steps + (step < slots % steps) if step < steps else slots
+def share_of_step(masks: int, steps: int, step: int) -> int:
+    """Returns how many masks a step must fill, for all to be filled in time."""
+    if step >= steps:
+        return masks
+    share, remainder = divmod(masks, steps)
+    return share + 1 if step < remainder else share
 
 
 def to_fill(masks: Flags, confidence: Floats, threshold: float, least: int) -> Flags:
-    """Every mask that is surer than the threshold, or else the `least` surest."""
+    """Chooses every mask that is surer than the threshold, and at least the `least` surest."""
     chosen: Flags = masks & (confidence > threshold)
-    chosen[np.argsort(np.where(masks, -confidence, 1), kind="stable")[:least]] = True
+    surest_first = np.argsort(np.where(masks, -confidence, 1), kind="stable")
+    chosen[surest_first[:least]] = True
     return chosen & masks

@@ -5,61 +5,68 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from denoised.decoding.masked.parameters import MaskedParams
-from denoised.steps.arrays import Ints, rounded_up
+from denoised.decoding.masked.parameters import MaskedParameters
+from denoised.steps.arrays import Ints, divided_up, rounded_down, rounded_up
 
 _DREAM_LAST_TIME = 1e-3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Block:
     start: int
     end: int
     steps: int
 
 
-def blocks(params: MaskedParams, slots: int) -> Iterator[Block]:
-    fast = params.dual_cache or params.short_tail
-    usual = params.fast_block_length if fast else params.reference_block_length
-    steps = params.diffusion_steps or slots
-    # Every block takes a step, so very few steps mean wider blocks.
-    length = max(params.block_length or usual or slots, -(-slots // steps))
-    spent = 0
-    for start in range(0, slots, length):
-        end = min(start + length, slots)
-        share = max(steps * end // slots - spent, 1)
-        spent += share
-        yield Block(start, end, share)
+def blocks(parameters: MaskedParameters, max_tokens: int) -> Iterator[Block]:
+    """Cuts a reply into blocks, and shares out the steps by their lengths."""
+    length = parameters.block_length_for(max_tokens)
+    all_steps = parameters.diffusion_steps or max_tokens
+    steps_given = 0
+    for start in range(0, max_tokens, length):
+        end = min(start + length, max_tokens)
+        steps = max(all_steps * end // max_tokens - steps_given, 1)
+        steps_given += steps
+        yield Block(start=start, end=end, steps=steps)
 
 
-def quota(params: MaskedParams, masks: int, step: int, steps: int, rng: np.random.Generator) -> int:
-    """How many of a block's remaining masks this step commits at least."""
-    if step == steps - 1:
+def quota(
+    parameters: MaskedParameters, block: Block, step: int, masks: int, rng: np.random.Generator
+) -> int:
+    """Returns how many of a block's remaining masks this step commits at least."""
+    if step >= block.steps - 1:
         return masks
-    if params.schedule == "even":
-        return -(-masks // (steps - step))
-    now, then = (1 - (1 - _DREAM_LAST_TIME) * i / steps for i in (step, step + 1))
-    share = 1 - then / now
-    if params.ranking == "origin":
+    if parameters.schedule == "even":
+        return divided_up(masks, block.steps - step)
+    share = 1 - _dream_time(step + 1, block.steps) / _dream_time(step, block.steps)
+    if parameters.ranking == "origin":
         return int(rng.binomial(masks, share))
     return int(masks * share)
 
 
-def recomputed(params: MaskedParams, block: range, readers: Ints, stale: Ints, least: int) -> range:
-    """Returns the positions that a cached step recomputes: the window of `--window-length`.
+def _dream_time(step: int, steps: int) -> float:
+    return 1 - (1 - _DREAM_LAST_TIME) * step / steps
 
-    `readers` predict the block's masks, and `stale` were just committed. The window covers those,
-    and grows with their number. It is a multiple of the window length, so that few graphs serve.
+
+def recomputed(
+    parameters: MaskedParameters, block: range, predicting: Ints, stale: Ints, least: int
+) -> range:
+    """Returns the positions that a step on the KV cache recomputes. See `--window-length`.
+
+    The rows at `predicting` predict the block's masks, and those at `stale` were just committed.
+    The range covers the stale rows and the first `least` masks, and it grows with the number of
+    stale rows. Its length is a multiple of one unit, so that a few graphs serve all steps.
     """
-    if not params.window_length and params.cheap_rows >= len(block):
+    if not parameters.window_length and parameters.cheap_rows >= len(block):
         return block
-    unit = params.window_length or params.cheap_rows
-    start = min([int(readers[0]), *stale[:1].tolist()])
+    unit = parameters.window_length or parameters.cheap_rows
+    start = int(stale.min(initial=predicting[0]))
 
-    def width(masks: int) -> int:
-        last = max([int(readers[:masks][-1]), *stale[-1:].tolist()])
+    def rows_to_cover(masks: int) -> int:
+        last = int(stale.max(initial=predicting[:masks][-1]))
         return rounded_up(last + 1 - start, unit)
 
-    rows = max(width(least), min(width(len(stale) + 1), params.cheap_rows // unit * unit))
+    hoped_for = min(rows_to_cover(len(stale) + 1), rounded_down(parameters.cheap_rows, unit))
+    rows = max(rows_to_cover(least), hoped_for)
     stop = min(start + rows, block.stop)
     return range(max(stop - rows, block.start), stop)

@@ -15,13 +15,18 @@ class CacheChanges:
         self._dropped: dict[bytes, None] = {}  # from one place, though another may still have them
 
     def kept(self, names: list[bytes], prompt: Ints) -> None:
-        for is_known, run in groupby(range(len(names)), lambda i: names[i] in self._announced):
-            if not is_known:
-                first, *others = run
-                end = first + 1 + len(others)
-                tokens = prompt[first * BLOCK_TOKENS : end * BLOCK_TOKENS]
-                parent = names[first - 1] if first else None
-                self._stored.append(StoredBlocks(names[first:end], parent, tokens))
+        for is_announced, run in groupby(range(len(names)), lambda i: names[i] in self._announced):
+            if is_announced:
+                continue
+            indices = list(run)
+            first = indices[0]
+            end = indices[-1] + 1
+            blocks = StoredBlocks(
+                names=names[first:end],
+                parent=names[first - 1] if first else None,
+                tokens=prompt[first * BLOCK_TOKENS : end * BLOCK_TOKENS],
+            )
+            self._stored.append(blocks)
         self._announced.update(names)
 
     def dropped(self, names: Iterable[bytes]) -> None:
@@ -30,7 +35,9 @@ class CacheChanges:
     def take(self, missing: Callable[[Iterable[bytes]], list[bytes]]) -> CacheChanged | None:
         """`missing` returns those of the names that the cache has nowhere."""
         gone = missing(self._dropped) if self._dropped else []
-        stored, removed = self._stored, [name for name in gone if name in self._announced]
+        stored = self._stored
+        removed = [name for name in gone if name in self._announced]
         self._announced.difference_update(removed)
-        self._stored, self._dropped = [], {}
+        self._stored = []
+        self._dropped = {}
         return CacheChanged(stored, removed) if stored or removed else None

@@ -8,7 +8,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from denoised.runtime.kv_cache import BLOCK_TOKENS, CacheLayout, Halves, KVCache
-from denoised.steps.arrays import rounded_up
+from denoised.steps.arrays import divided_up, rounded_up
 
 _OVERHEAD = 1024  # bytes for a block's name and the Python objects that hold it
 
@@ -19,6 +19,16 @@ Key = tuple[bytes, int]
 
 def _cost(size: int) -> int:
     return rounded_up(size, mmap.PAGESIZE) + _OVERHEAD
+
+
+def _block_bytes(layout: CacheLayout, window: int) -> int:
+    return 2 * BLOCK_TOKENS * layout.row_width(window)
+
+
+def _new_block(size: int) -> Halves:
+    # Each block has its own mapping, so that eviction returns it to the system at once.
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, np.float16).reshape(BLOCK_TOKENS, -1)
 
 
 class HostBlocks:
@@ -39,9 +49,8 @@ class HostBlocks:
         self._shrink(size)
 
     def capacity(self, layout: CacheLayout) -> int:
-        """How many blocks fit, with all their layers."""
-        sizes = (2 * BLOCK_TOKENS * layout.row_width(window) for window in layout.windows)
-        return self._limit // sum(map(_cost, sizes))
+        """Returns how many blocks fit, with all their layers."""
+        return self._limit // sum(_cost(_block_bytes(layout, window)) for window in layout.windows)
 
     def touch(self, names: Sequence[bytes], layout: CacheLayout) -> None:
         """Marks them as used from last to first, so that a prompt is evicted from its end."""
@@ -54,23 +63,25 @@ class HostBlocks:
             kept = [self._blocks[names[index], window] for index in blocks]
             context.restore(window, blocks.start * BLOCK_TOKENS, kept)
 
-    def download(
+    def copy_from(
         self, context: KVCache, names: Sequence[bytes], window: int, blocks: range
     ) -> None:
-        """Keeps those of the blocks that the context still holds, from the first that is new."""
-        held = range(max(blocks.start, -(-context.oldest[window] // BLOCK_TOKENS)), blocks.stop)
-        first = next((index for index in held if (names[index], window) not in self), held.stop)
-        new, shape = names[first : held.stop], (BLOCK_TOKENS, context.layout.row_width(window))
-        size = 2 * shape[0] * shape[1]
-        if not 0 < len(new) * _cost(size) <= self._limit:
+        """Copies those of the blocks that the context still holds, from the first that is new."""
+        oldest = divided_up(context.oldest[window], BLOCK_TOKENS)
+        first = max(blocks.start, oldest)
+        while first < blocks.stop and (names[first], window) in self:
+            first += 1
+        new_names = names[first : blocks.stop]
+        size = _block_bytes(context.layout, window)
+        needed = len(new_names) * _cost(size)
+        if not 0 < needed <= self._limit:
             return
-        self._shrink(self._limit - len(new) * _cost(size))
-        # Each block has its own mapping, so that eviction returns it to the system at once.
-        pages = (mmap.mmap(-1, size, access=mmap.ACCESS_COPY) for _ in new)
-        arrays = [np.frombuffer(each, np.float16).reshape(shape) for each in pages]
+        self._shrink(self._limit - needed)
+        arrays = [_new_block(size) for _ in new_names]
         is_finite = context.export(window, first * BLOCK_TOKENS, arrays)
         if is_finite:  # a NaN would spoil later requests
-            self._blocks.update(((n, window), each) for n, each in zip(new, arrays, strict=True))
+            for name, array in zip(new_names, arrays, strict=True):
+                self._blocks[name, window] = array
 
     def _shrink(self, size: int) -> None:
         while self.size > size:

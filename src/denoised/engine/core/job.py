@@ -1,10 +1,11 @@
-"""One reply in the engine: its context, its decoder, and the segment that it wants run next."""
+"""One task in the engine: its context, its decoder, and the segment that it wants run next."""
 
 import time
 from dataclasses import replace
-from functools import partial
 
-from denoised.decoding.method import Setup, advance
+from denoised.decoding.decoder import Setup, advance
+from denoised.decoding.task import reply_task
+from denoised.engine.core.cache_key import CacheKey
 from denoised.engine.core.prompt_cache import PromptCache
 from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Progress, Start
@@ -17,29 +18,32 @@ class Job:
     segment: Segment
 
     def __init__(
-        self, start: Start, context: Context, cache: PromptCache, stats: StepStats
+        self, start: Start, context: Context, cache: PromptCache, key: CacheKey, stats: StepStats
     ) -> None:
-        self.start, self.context = start, context
-        self._cache, self._stats = cache, stats
+        self.start = start
+        self.number = start.job
+        self.context = context
         self.layers_done = 0  # of a pass that is cut
         self.is_sound = False  # its last step had finite logits, so its context holds no NaN
+        self._prompt = start.task.prompt
+        self._generation = reply_task(start.task)
+        self._cache = cache
+        self._key = key
+        self._stats = stats
 
-    def begin(self, names: list[bytes], decoders: Decoders | None, setup: Setup) -> Progress:
+    def begin(self, decoders: Decoders, setup: Setup) -> Progress:
         """Makes the decoder. If a grammar forces the whole reply, this already finishes it."""
-        task, began, self._names = self.start.task, time.monotonic(), names
-        cached_tokens = self._cache.restore(names, self.context)
-        cached_tokens -= cached_tokens % (task.method.prefix_unit or 1)
-        self._stats.prefill_seconds = time.monotonic() - began if names else 0.0
+        began = time.monotonic()
+        cached_tokens = self._cache.restore(self._key, self.context)
+        if self._key.names:
+            self._stats.prefill_seconds = time.monotonic() - began
         setup = replace(setup, prefilled=cached_tokens)
-        self._decoder = (
-            decoders.new(task, setup, self.start.thinking)
-            if decoders
-            else task.method.decoder(task, setup)
-        )
+        self._decoder = decoders.new(self.start.task, setup, self.start.thinking)
         self._steps = self._decoder.steps()
-        return replace(self._progress(next(self._steps, None)), cached_tokens=cached_tokens)
+        progress = self._progress(next(self._steps, None))
+        return replace(progress, cached_tokens=cached_tokens)
 
-    def spent(self, seconds: float) -> None:
+    def add_time(self, seconds: float) -> None:
         """Counts time for the current segment."""
         if self.segment.is_prefill:
             self._stats.prefill_seconds += seconds
@@ -47,38 +51,40 @@ class Job:
             self._stats.denoising_seconds += seconds
 
     def record(self, output: Output, began: float, batch_size: int) -> Progress:
-        task, done, stats = self.start.task, self.segment, self._stats
+        """Gives the decoder the output of its segment, and takes its next one."""
+        done = self.segment
         self.layers_done = 0
-        if done.is_prefill and done.start < len(task.prompt):
-            self._cache.keep(self._names, self.context, task.prompt[: done.kv_length])
+        if done.is_prefill and done.start < len(self._prompt):
+            self._cache.keep(self._key, self.context, self._prompt.tokens[: done.kv_length])
         following = advance(self._steps, output)
         self.is_sound = not done.is_prefill
-        self.spent(time.monotonic() - began)
-        if not done.is_prefill:
-            stats.steps += 1
-            stats.batch_sizes += batch_size
-            stats.positions = max(stats.positions, self._reach(done))
-        return self._progress(following, with_draft=task.drafts and not done.is_prefill)
+        self.add_time(time.monotonic() - began)
+        if done.is_prefill:
+            return self._progress(following)
+        self._stats.steps += 1
+        self._stats.batch_sizes += batch_size
+        self._stats.positions = max(self._stats.positions, self._reach(done))
+        progress = self._progress(following)
+        if following and self._generation and self._generation.previews:
+            progress = replace(progress, preview=self._decoder.preview())
+        return progress
 
     def _reach(self, step: Segment) -> int:
-        """How many positions of the reply are written, or were predicted by this step."""
-        task = self.start.task
-        if not task.max_tokens:
+        """Returns how many positions of the reply are written, or were predicted by this step."""
+        if not self._generation:
             return 0
-        last = step.start + int(step.outputs.max()) + int(task.traits.shifted)
-        return max(last + 1 - len(task.prompt), len(self._decoder.reply.tokens))
+        last = step.start + int(step.outputs.max()) + self._generation.traits.shift
+        return max(last + 1 - len(self._prompt), len(self._decoder.reply.tokens))
 
-    def _progress(self, following: Segment | None, *, with_draft: bool = False) -> Progress:
+    def _progress(self, following: Segment | None) -> Progress:
         reply = self._decoder.reply
-        stats = replace(self._stats, blocks=reply.blocks, retries=reply.retries)
-        news = partial(
-            Progress,
-            job=self.start.job,
-            stats=stats,
+        if following:
+            self.segment = self._prompt.with_media(following)
+        return Progress(
+            job=self.number,
+            stats=replace(self._stats, blocks=reply.blocks, retries=reply.retries),
             tokens=reply.take_new(),
             scores=reply.take_scores(),
+            finish=None if following else reply.finish,
+            end=None if following else reply.end,
         )
-        if not following:
-            return news(finish=reply.finish, end=reply.end)
-        self.segment = following
-        return news(draft=self._decoder.draft() if with_draft else None)

@@ -4,97 +4,96 @@ import time
 from collections.abc import Callable, Set
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from denoised.decoding.method import Setup
+from denoised.decoding.decoder import Setup
 from denoised.decoding.task import Task
+from denoised.engine.core.cache_key import CacheKey
 from denoised.engine.core.job import Job
 from denoised.engine.core.pool import ContextPool
-from denoised.engine.core.prompt_cache import PromptCache, block_names
-from denoised.engine.core.scheduler import Schedule
+from denoised.engine.core.prompt_cache import PromptCache
+from denoised.engine.core.scheduler import Demand, Scheduler
 from denoised.engine.core.step_times import StepTimes
-from denoised.engine.decoders import Decoders
-from denoised.engine.messages import Cancel, Failed, FromEngine, Progress, Start
+from denoised.engine.messages import Cancel, Failed, FromEngine, Load, Progress, Start
 from denoised.errors import RequestError, as_request_error
 from denoised.runtime.backend import Backend
 from denoised.steps.segment import Output, Segment
 from denoised.steps.stats import StepCost, StepStats
+
+Report = Progress | Failed
 
 
 class Loop:
     def __init__(
         self,
         backend: Backend,
-        pool: ContextPool,
+        load: Load,
         send: Callable[[FromEngine], None],
-        decoders: Decoders | None = None,
         cancelled: Callable[[], Set[int]] = frozenset,
-        *,
-        batching: bool,
-        cache_events: bool = False,
     ) -> None:
         """`cancelled` is called during a step, for the jobs whose `Cancel` waits to be handled."""
         self._backend = backend
-        self._pool = pool
+        self._load = load
         self._send = send
-        self._batching = batching
-        self._decoders = decoders
-        self._jobs: dict[int, Job] = {}
-        self._schedule = Schedule(
-            backend.layers, backend.has_room if batching else lambda *_: False
-        )
+        self._cancelled = cancelled
+        self._pool = ContextPool(backend, load)
+        self._scheduler = Scheduler(backend.layers, self._has_room)
         self._times = StepTimes()
+        self._jobs: dict[int, Job] = {}
         self._running: list[int] = []
-        backend.abort = lambda: bool(self._running) and cancelled() >= set(self._running)
-        self.cache = PromptCache(reports_changes=cache_events)
+        self.cache = PromptCache(reports_changes=load.cache_events)
+        backend.abort = self._is_step_unwanted
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
 
     def handle(self, message: Start | Cancel) -> None:
-        if isinstance(message, Cancel):
+        if isinstance(message, Start):
+            self._start(message)
+        else:
             self._end(message.job, None)
-            return
-        began = time.monotonic()
-        self.cache.limit_to(message.cache_room)
-        task, names = message.task, list[bytes]()
-        if task.cache_owner is not None:
-            names = block_names(task.cache_owner, task.cacheable, task.method.prefix_unit)
-        try:
-            context = self._pool.lease(message, partial(self.cache.choose, names))
-        except Exception as error:
-            self._send(Failed(message.job, as_request_error(error)))
-            return
-        stats = StepStats(context_seconds=time.monotonic() - began)
-        job = self._jobs[message.job] = Job(message, context, self.cache, stats)
-        news = _guarded(job, partial(job.begin, names, self._decoders, self._setup(task)))
-        if isinstance(news, Progress):
-            news = replace(news, slot=self._pool.slot_of(context))
-        self._report(news)
 
     def step(self) -> None:
-        wanted = {n: (len(job.segment.tokens), job.layers_done) for n, job in self._jobs.items()}
-        self._running, layers = self._schedule.choose(wanted)
-        jobs = [self._jobs[number] for number in self._running]
+        demands = {
+            number: Demand(rows=len(job.segment.tokens), layers_done=job.layers_done)
+            for number, job in self._jobs.items()
+        }
+        step = self._scheduler.choose(demands)
+        self._running = step.jobs
+        jobs = [self._jobs[number] for number in step.jobs]
         segments = [job.segment for job in jobs]
         began = time.monotonic()
         # Ending a job may resize the compute buffer, so all outputs are read first.
-        results = self._run(jobs, layers)
-        for news in results:
-            self._report(news)
+        reports = self._run(jobs, step.layers)
+        if not any(isinstance(report, Failed) for report in reports):
+            self._scheduler.record(step, time.monotonic() - began)
+        for report in reports:
+            self._report(report)
         seconds = time.monotonic() - began
-        if not layers and _is_usual_step(segments, results):
+        if not step.layers and _is_usual_step(segments, reports):
             self._times.record(segments, seconds)
-        self.cache.earn(seconds)
+        self.cache.count_step(seconds)
         if not any(job.segment.is_prefill for job in self._jobs.values()):
-            self.cache.spend()
+            self.cache.copy_if_due()
 
-    def _report(self, news: Progress | Failed) -> None:
-        self._send(news)
-        if isinstance(news, Failed) or news.finish:
-            self._end(news.job, news)
+    def _start(self, start: Start) -> None:
+        began = time.monotonic()
+        self.cache.limit_to(start.cache_room)
+        key = CacheKey.of(start.task)
+        try:
+            context = self._pool.lease(start, partial(self.cache.choose, key))
+        except Exception as error:
+            self._send(Failed(start.job, as_request_error(error)))
+            return
+        stats = StepStats(context_seconds=time.monotonic() - began)
+        job = self._jobs[start.job] = Job(start, context, self.cache, key, stats)
+        report = _guarded(job, partial(job.begin, self._load.decoders, self._setup(start.task)))
+        if isinstance(report, Progress):
+            report = replace(report, slot=self._pool.slot_of(context))
+        self._report(report)
 
-    def _setup(self, task: Task) -> Setup:
+    def _setup(self, task: Task[Any]) -> Setup:
         # The cost decides only a draft's length. That can change how rows round, and so a seeded
         # reply, unless the back end is batch-invariant.
         if task.repeatable and not self._backend.is_batch_invariant:
@@ -102,52 +101,67 @@ class Loop:
         return Setup(step_cost=self._step_cost)
 
     def _step_cost(self, keys: int) -> StepCost:
-        return self._times.cost(keys, len(self._jobs) if self._batching else 1)
+        batch_size = len(self._jobs) if self._load.batching else 1
+        return self._times.cost(keys, batch_size)
 
-    def _run(self, jobs: list[Job], layers: range | None) -> list[Progress | Failed]:
+    def _has_room(self, segments: int, rows: int) -> bool:
+        return self._load.batching and self._backend.has_room(segments, rows)
+
+    def _is_step_unwanted(self) -> bool:
+        return bool(self._running) and self._cancelled() >= set(self._running)
+
+    def _run(self, jobs: list[Job], layers: range | None) -> list[Report]:
         began = time.monotonic()
         try:
             outputs = self._compute(jobs, layers)
         except Exception as error:
             if isinstance(error, RequestError) or len(jobs) == 1:
-                return [Failed(job.start.job, as_request_error(error)) for job in jobs]
+                return [Failed(job.number, as_request_error(error)) for job in jobs]
             # One request may be the cause, so each tries alone. Steps only overwrite K/V.
-            return [news for job in jobs for news in self._run([job], None)]
-        seconds = time.monotonic() - began
-        self._schedule.took(seconds, sum(len(job.segment.tokens) for job in jobs), layers)
-        if layers and not outputs:
+            return [report for job in jobs for report in self._run([job], None)]
+        if layers and not outputs:  # the pass has more layers to go
             jobs[0].layers_done = layers.stop
-            jobs[0].spent(seconds)
+            jobs[0].add_time(time.monotonic() - began)
             return []
-        pairs = zip(jobs, outputs, strict=True)
-        return [_guarded(job, partial(job.record, each, began, len(jobs))) for job, each in pairs]
+        return [
+            _guarded(job, partial(job.record, output, began, batch_size=len(jobs)))
+            for job, output in zip(jobs, outputs, strict=True)
+        ]
 
     def _compute(self, jobs: list[Job], layers: range | None) -> list[Output]:
-        work = [(job.context, job.segment) for job in jobs]
         if not layers:
-            return self._backend.run(work)
-        return [output] if (output := self._backend.run_layers(*work[0], layers)) else []
+            return self._backend.run([(job.context, job.segment) for job in jobs])
+        (job,) = jobs
+        output = self._backend.run_layers(job.context, job.segment, layers)
+        return [output] if output else []
 
-    def _end(self, number: int, news: Progress | Failed | None) -> None:
-        """Takes the job's last news, or None if it was cancelled."""
-        if not (job := self._jobs.pop(number, None)):
+    def _report(self, report: Report) -> None:
+        self._send(report)
+        if isinstance(report, Failed) or report.finish:
+            self._end(report.job, report)
+
+    def _end(self, number: int, last_report: Report | None) -> None:
+        """Frees a job's context. A job that was cancelled has no last report."""
+        job = self._jobs.pop(number, None)
+        if not job:
             return
-        finished = isinstance(news, Progress)
-        is_sound = finished or (not news and job.is_sound)
-        while is_sound and not job.start.warm and not self.busy and self.cache.has_backlog:
-            self.cache.download_some()  # before the context is freed
-        cached = self.cache.leave(job.context, stays=is_sound and job.start.warm)
-        self._pool.release(job.start, job.context, finished=finished, cached=cached)
+        has_finished = isinstance(last_report, Progress)
+        is_sound = has_finished or (last_report is None and job.is_sound)
+        if is_sound and not job.start.warm and not self.busy:
+            while self.cache.has_backlog:  # the context is about to be freed
+                self.cache.copy_some()
+        is_cached = self.cache.leave(job.context, stays=is_sound and job.start.warm)
+        self._pool.release(job.start, job.context, finished=has_finished, cached=is_cached)
 
 
-def _is_usual_step(segments: list[Segment], results: list[Progress | Failed]) -> bool:
+def _is_usual_step(segments: list[Segment], reports: list[Report]) -> bool:
     """A prefill needs no logits, and a job that ends gives back memory. Both take another time."""
-    all_go_on = all(isinstance(news, Progress) and not news.finish for news in results)
+    all_go_on = all(isinstance(report, Progress) and not report.finish for report in reports)
     return all_go_on and not any(segment.is_prefill for segment in segments)
 
 
-def _guarded(job: Job, work: Callable[[], Progress]) -> Progress | Failed:
+def _guarded(job: Job, work: Callable[[], Progress]) -> Report:
     try:
         return work()
     except Exception as error:
-        return Failed(job.start.job, as_request_error(error))
+        return Failed(job.number, as_request_error(error))

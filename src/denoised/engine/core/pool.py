@@ -21,21 +21,23 @@ class ContextPool:
         self._resize_compute_buffer()
         self._warm = list(backend.new_contexts(load.pool_size, load.pool_tokens))
         self._free = list(self._warm)
-        for context in self._warm or backend.new_contexts(1, _SMALLEST):
+        for context in self._warm:
             backend.warm_up(context, self._standing_tokens)
-            if not self._warm:
-                context.free()
+        if not self._warm:
+            (context,) = backend.new_contexts(1, _SMALLEST)
+            backend.warm_up(context, _SMALLEST)
+            context.free()
 
     def lease(self, start: Start, choose: Callable[[list[Context]], Context]) -> Context:
         """`choose` picks one of the free warm contexts."""
         with ExitStack() as undo:
             undo.callback(self._forget, start.job)
-            if start.task.method.needs_transposed_table:
+            if start.task.parameters.shape.needs_transposed_table:
                 self._transposing.add(start.job)
                 self._backend.keep_transposed(True)
             if start.warm:
                 # Low slots come first, so that a step's requests are in few of them.
-                context = choose([each for each in self._warm if each in self._free])
+                context = choose([context for context in self._warm if context in self._free])
                 self._free.remove(context)
             else:
                 self._fresh[start.job] = start.needed_tokens

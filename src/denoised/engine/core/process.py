@@ -14,7 +14,6 @@ from typing import Any, Protocol
 import structlog
 
 from denoised.engine.core.loop import Loop
-from denoised.engine.core.pool import ContextPool
 from denoised.engine.messages import (
     Cancel,
     FromEngine,
@@ -49,7 +48,8 @@ class _Inbox:
     """The messages for the loop. During a step it can look ahead for cancellations."""
 
     def __init__(self, pipe: Pipe) -> None:
-        self._pipe, self._peeked_at = pipe, 0.0
+        self._pipe = pipe
+        self._peeked_at = 0.0
         self._early: deque[Start | Cancel] = deque()
 
     def take(self, timeout: float) -> Start | Cancel | None:
@@ -75,17 +75,9 @@ def main(pipe: Pipe, stderr: socket.socket, plan: Callable[[], Backend], longest
     send = _serialised(pipe.send)
     _send_logs_to(send)
     try:
-        backend, inbox = plan(), _Inbox(pipe)
-        load, pool = _start(pipe, send, backend, longest)
-        loop = Loop(
-            backend,
-            pool,
-            send,
-            load.decoders,
-            inbox.cancelled,
-            batching=load.batching,
-            cache_events=load.cache_events,
-        )
+        backend = plan()
+        inbox = _Inbox(pipe)
+        loop = _start(pipe, inbox, send, backend, longest)
         _serve(inbox, loop, backend, send)
     except DenoisedError as error:
         send(Refused(error))
@@ -94,50 +86,60 @@ def main(pipe: Pipe, stderr: socket.socket, plan: Callable[[], Backend], longest
 
 
 def _start(
-    pipe: Pipe, send: Callable[[FromEngine], None], backend: Backend, longest: int
-) -> tuple[Load, ContextPool]:
-    footprint, before = backend.footprint(longest), backend.placement.readings()
-    layers = backend.placement.gpu_layers
+    pipe: Pipe, inbox: _Inbox, send: Callable[[FromEngine], None], backend: Backend, longest: int
+) -> Loop:
+    footprint = backend.footprint(longest)
+    before = backend.placement.readings()
     send(
         Planned(
             backend=backend.name,
             footprint=footprint,
             gpus=before,
-            gpu_layers=layers,
+            gpu_layers=backend.placement.gpu_layers,
             threads=backend.threads,
             kernels=backend.kernels,
         )
     )
     load: Load = pipe.recv()
     with ThreadPoolExecutor(1) as beside:  # loading the weights mostly waits for the disk
-        indexed = beside.submit(load.decoders.load) if load.decoders else None
+        indexed = beside.submit(load.decoders.load)
         backend.load()
-    if indexed:
-        indexed.result()
-    pool = ContextPool(backend, load)
+    indexed.result()
+    loop = Loop(backend, load, send, inbox.cancelled)
     for operation in backend.declined_operations():
         log.warning(
             f"no GPU in use supports the operation {operation}, so it falls back to the CPU"
         )
     send(Ready(_unreported(footprint, load, before, backend.placement.readings())))
-    return load, pool
+    return loop
 
 
 def _serve(inbox: _Inbox, loop: Loop, backend: Backend, send: Callable[[FromEngine], None]) -> None:
-    measured_at, cache_size, most_threads, idle = 0.0, 0, backend.threads, IdleCores()
+    measured_at = 0.0
+    cache_size = 0
+    most_threads = backend.threads
+    idle_cores = IdleCores()
     while True:
         if time.monotonic() - measured_at >= _MEASURE_SECONDS or cache_size != loop.cache.size:
-            send(Measured(backend.placement.readings(), not loop.busy, loop.cache.size))
-            measured_at, cache_size = time.monotonic(), loop.cache.size
+            send(
+                Measured(
+                    gpus=backend.placement.readings(),
+                    idle=not loop.busy,
+                    cache_bytes=loop.cache.size,
+                )
+            )
+            measured_at = time.monotonic()
+            cache_size = loop.cache.size
         if change := loop.cache.take_changes():
             send(change)
-        backend.threads = min(most_threads, idle.count())
-        if message := inbox.take(0 if loop.busy or loop.cache.has_backlog else _MEASURE_SECONDS):
+        backend.threads = min(most_threads, idle_cores.count())
+        has_work = loop.busy or loop.cache.has_backlog
+        if message := inbox.take(timeout=0 if has_work else _MEASURE_SECONDS):
             loop.handle(message)
         elif loop.busy:
             loop.step()
         else:
-            loop.cache.download_some()
+            loop.cache.copy_some()
 
 
 def _unreported(

@@ -15,8 +15,8 @@ from denoised.steps.stats import StepCost
 _KEYS_A_UNIT = 4096  # which gives the counts similar sizes
 _MEMORY = 0.99  # the share of its weight that a step keeps after the next one
 # How hard each weight is pulled to zero, in steps and in the order of `_counts`. These decide where
-# all recent steps had one shape. Rows then seem cheap after steps of few rows, and dear after steps
-# of many. So another length of draft is tried, and that measures them.
+# all recent steps had one shape. Rows then seem cheap after steps of few rows, and costly after
+# steps of many. So another length of draft is tried, which gives the fit the data that it lacks.
 _PULLS = np.array([1e-4, 1e-2, 1e-4, 1e-2, 1e-1])
 
 

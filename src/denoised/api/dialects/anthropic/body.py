@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from denoised.api.dialects.constraints import Format
 from denoised.api.dialects.content import Content, newest_user_message, part_text, refuse_unreadable
-from denoised.api.dialects.fields import GenerationBody, Stops
+from denoised.api.dialects.fields import GenerationBody, Stops, budget_of
 from denoised.api.dialects.messages import (
     Call,
     Called,
@@ -22,10 +22,10 @@ from denoised.api.dialects.messages import (
     leave_out_tools,
 )
 from denoised.api.http.bodies import Items, RequestModel, validated
+from denoised.decoding.parameters import MOST_TOKENS
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
 from denoised.serving.request import Request
-from denoised.settings.decoding import MOST_TOKENS
 
 
 def _as_blocks(value: Any) -> Any:
@@ -134,12 +134,12 @@ class MessagesBody(GenerationBody):
         chat = replace(conversation.chat(messages, functions, effort), continues=True)
         request = self.request_for([chat], tools=conversation.calls(functions))
         stops = [*request.parsing.stops, *filter(None, self.stop_sequences)]
-        return replace(
-            request,
-            parsing=replace(request.parsing, stops=stops),
-            prompt_only=self.output_limit == 0,  # to fill the prompt cache
-            thinking_budget=thinking.budget_tokens if thinking else request.thinking_budget,
-        )
+        request = replace(request, parsing=replace(request.parsing, stops=stops))
+        if thinking:
+            budget = budget_of(thinking.budget_tokens)
+            request = replace(request, thinking=replace(request.thinking, budget=budget))
+        # Clients ask for no tokens to fill the prompt cache.
+        return request.without_reply() if self.output_limit == 0 else request
 
     def format_constraints(self) -> list[Constraint]:
         given = self.output_config.format or self.output_format

@@ -13,7 +13,7 @@ from denoised.chat.calls import ToolCall
 from denoised.chat.pieces import Piece, Text, Thought
 from denoised.errors import ContextLengthExceeded, RequestError
 from denoised.serving.events import Event, Finish, Part, PromptRead, Usage
-from denoised.serving.request import Request
+from denoised.serving.resolved import ResolvedPrompts
 
 _ERROR_TYPES = {
     404: "not_found_error",
@@ -37,7 +37,7 @@ def messages_error(error: RequestError) -> Json:
 
 
 class MessagesWriter(Writer):
-    def __init__(self, body: MessagesBody, request: Request, model: str) -> None:
+    def __init__(self, body: MessagesBody, request: ResolvedPrompts, model: str) -> None:
         self._heading: Json = {
             "id": _new_id("msg"),
             "type": "message",

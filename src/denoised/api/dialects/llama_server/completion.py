@@ -14,6 +14,7 @@ from denoised.api.schemas import Json
 from denoised.errors import InvalidRequest
 from denoised.serving.events import Event, Finish, Part, Usage
 from denoised.serving.request import Request
+from denoised.serving.resolved import ResolvedPrompts
 
 
 class _Fields(RequestModel):
@@ -48,18 +49,19 @@ class InfillBody(_Fields, ChoicesBody):
             raise InvalidRequest(
                 "input_suffix: the middle cannot be constrained", param="input_suffix"
             )
-        if request.scores_prompt:
+        if request.format.scores_prompt:
             raise InvalidRequest("prompt_logprobs: use /v1/completions", param="prompt_logprobs")
         self.refuse_lengths("the middle ends where the suffix fits")
+        request = replace(request, prompts=replace(request.prompts, is_text=True))
         if self.max_tokens == 0:  # llama.vim sends this only to fill the prompt cache
-            return replace(request, is_text=True, max_tokens=1)
-        return replace(request, is_text=True, suffix=self.input_suffix)
+            return replace(request, max_tokens=1)
+        return replace(request, suffix=self.input_suffix)
 
 
 class LlamaServerWriter(CompletionWriter):
     """Adds llama-server's keys, which describe only the first choice."""
 
-    def __init__(self, body: Any, request: Request, model: str) -> None:
+    def __init__(self, body: Any, request: ResolvedPrompts, model: str) -> None:
         super().__init__(body, request, model)
         self._wanted: list[str] = body.response_fields
         self._finish = Finish("stop")

@@ -15,6 +15,7 @@ from denoised.api.dialects.llama_server.tokens import (
     TokenizeBody,
 )
 from denoised.api.schemas import Json, object_schema
+from denoised.predecessor.sampler import SamplerFacts
 from denoised.serving.service import Service
 
 _ANY_OBJECT = object_schema()  # `response_fields` can leave out any key
@@ -23,13 +24,12 @@ _NO_LIMIT = -1
 
 def _properties(service: Service) -> Json:
     state = service.state
-    server = state.accounting.server
+    server = state.facts
     model = state.model
     vocabulary = model.tokenizer.vocabulary
-    limit = state.preparer.settings.max_tokens
-    if limit is None or limit <= 0:
-        limit = server.usual_limit or _NO_LIMIT
-    sampling = {name: getattr(server.decoding, name) for name in ("temperature", "top_k", "top_p")}
+    limit = server.default_limit or _NO_LIMIT
+    sampler = SamplerFacts.of(server.parameters)
+    sampling = {"temperature": sampler.temperature, "top_k": sampler.top_k, "top_p": sampler.top_p}
     return {
         "default_generation_settings": {
             "n_ctx": server.longest,

@@ -16,7 +16,7 @@ from denoised.chat.calls import ToolCall
 from denoised.chat.pieces import Text, Thought
 from denoised.errors import QueueFull, RequestError
 from denoised.serving.events import Event, Finish, Logprob, Part, Usage
-from denoised.serving.request import Request
+from denoised.serving.resolved import ResolvedPrompts
 
 # The fields of a body that its response repeats.
 _ECHOED = {
@@ -33,7 +33,7 @@ _ECHOED = {
 class ResponsesWriter(Writer):
     keeps_parts = True
 
-    def __init__(self, body: ResponsesBody, request: Request, model: str) -> None:
+    def __init__(self, body: ResponsesBody, request: ResolvedPrompts, model: str) -> None:
         self._functions = body.functions
         self._numbers = count()
         self._items: list[Json] = []
@@ -53,7 +53,7 @@ class ResponsesWriter(Writer):
             "output": self._items,
             "usage": None,
             "store": False,
-            "max_output_tokens": request.max_tokens or None,
+            "max_output_tokens": request.generation and request.generation.max_tokens,
             "tools": [{"type": "function", **function.model_dump()} for function in functions],
             **body.model_dump(include=_ECHOED),
         }

@@ -1,23 +1,32 @@
 """Audit records in the form of `--audit-full`."""
 
-from denoised.decoding.method import AuditFacts
-from denoised.telemetry.reports.memory import MemoryAccounting
-from denoised.telemetry.reports.readings import Json, Readings, sized
-from denoised.telemetry.reports.summary import (
+from collections.abc import Callable
+
+from denoised.predecessor.memory import costs, memory_keys, policies, pool_shape
+from denoised.predecessor.readings import adapter, gpu_use, os_memory, pressure
+from denoised.predecessor.sampler import SamplerFacts
+from denoised.predecessor.shared_keys import (
+    allocated_sizes,
+    blocks_requested,
     cost_of,
     pool_number,
     rate,
     request_facts,
     server_facts,
 )
+from denoised.settings import Settings
+from denoised.telemetry.accounting import MemoryAccounting
+from denoised.telemetry.memory import Json, sized
+from denoised.telemetry.readings import Readings
 from denoised.telemetry.trace import Asked, Moment, Trace
 
 
 def server_start(accounting: MemoryAccounting, port: int) -> Json:
-    settings, at_start = accounting.settings, accounting.at_start
+    settings = accounting.settings
+    at_start = accounting.at_start
     return {
         **server_facts(accounting, port),
-        **_engine(accounting, accounting.server.decoding),
+        **_engine(accounting, SamplerFacts.of(accounting.server.parameters)),
         "stream_chunk_chars": settings.stream_chunk_chars,
         "default_processing_tokens": settings.processing_tokens,
         "ctx_headroom_tokens": settings.ctx_headroom_tokens,
@@ -27,61 +36,65 @@ def server_start(accounting: MemoryAccounting, port: int) -> Json:
         "queue_timeout_ms": settings.queue_timeout_ms,
         "audit_summary": False,
         "audit_memory_pressure": settings.audit_memory_pressure,
-        **accounting.pool_shape(),
-        **accounting.costs(),
-        **accounting.policies(),
-        **at_start.os_memory(),
-        **at_start.adapter(),
-        **at_start.gpu_use("_at_start"),
+        **pool_shape(accounting),
+        **costs(accounting),
+        **policies(accounting),
+        **os_memory(at_start),
+        **adapter(at_start),
+        **gpu_use(at_start, "_at_start"),
         **sized("gpu_budget", at_start.gpu.total),
     }
 
 
 def request_begin(accounting: MemoryAccounting, asked: Asked) -> Json:
-    return request_facts(asked) | {"scheduler": accounting.flat()}
+    return request_facts(asked) | {"scheduler": memory_keys(accounting)}
 
 
 def request_memory_admitted(accounting: MemoryAccounting, trace: Trace, then: Moment) -> Json:
     waited = {"queue_wait_ms": int(1000 * trace.queue_seconds)}
-    return _admission(accounting, trace, then) | waited | {"memory": accounting.flat()}
+    return _admission(accounting, trace, then) | waited | {"memory": memory_keys(accounting)}
 
 
-def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment) -> Json:
-    size, facts, now = trace.choices[0].size, trace.facts, accounting.now()
-    total, generation = trace.seconds, trace.generation_seconds
+def generation_complete(
+    accounting: MemoryAccounting, trace: Trace, asked: Asked, then: Moment
+) -> Json:
+    size = trace.choices[0].size
+    sampler = SamplerFacts.of(asked.parameters)
+    now = accounting.now()
+    total = trace.seconds
+    generation = trace.generation_seconds
     raw_chars = sum(choice.raw_chars for choice in trace.choices)
     clean_chars = sum(choice.clean_chars for choice in trace.choices)
-    asked = request_facts(trace.asked) if trace.asked else {}
-    pressure = {"memory_pressure_after_release": now.pressure()}
+    after_release = {}
+    if accounting.settings.audit_memory_pressure:
+        after_release["memory_pressure_after_release"] = pressure(now)
     return {
         "config": {
-            "temperature": facts.temperature,
-            "top_p": facts.top_p,
-            "top_k": facts.top_k,
+            "temperature": sampler.temperature,
+            "top_p": sampler.top_p,
+            "top_k": sampler.top_k,
             "seed": trace.seed,
-            "eb_max_denoising_steps": facts.canvas_steps,
-            "stream_requested": asked["stream"],
+            "eb_max_denoising_steps": sampler.canvas_steps,
+            "stream_requested": asked.stream,
             "context_pool_size": accounting.budget.pool_size,
-            **_engine(accounting, facts),
-            **accounting.policies(),
+            **_engine(accounting, sampler),
+            **policies(accounting),
         },
         "tokens": {
             "prompt_tokens": trace.prompt_tokens,
             "requested_max_tokens": trace.choices[0].max_tokens,
-            "processing_tokens_requested": asked["processing_tokens"],
+            "processing_tokens_requested": asked.size_fields["processing_tokens"],
             "output_tokens": trace.output_tokens,
             "canvas_tokens_processed": trace.stats.positions,
         },
         "diffusion": {
-            "canvas_mode": facts.canvas_length > 0,
-            "canvas_length": facts.canvas_length,
-            "blocks_requested": trace.blocks_requested,
-            "blocks_completed": trace.stats.blocks if facts.canvas_length else 1,
+            "canvas_mode": sampler.canvas_length > 0,
+            "canvas_length": sampler.canvas_length,
+            "blocks_requested": blocks_requested(trace, sampler),
+            "blocks_completed": trace.stats.blocks if sampler.canvas_length else 1,
             "min_required_tokens": size.needed,
-            "ctx_headroom_tokens": asked["ctx_headroom_tokens"],
-            "n_ctx": size.n_ctx,
-            "n_batch": size.n_batch,
-            "n_ubatch": size.n_ubatch,
+            "ctx_headroom_tokens": asked.size_fields["ctx_headroom_tokens"],
+            **allocated_sizes(trace, asked),
             "gpu_devices_seen": now.gpu_count,
         },
         "sizes": {"raw_chars": raw_chars, "clean_chars": clean_chars},
@@ -106,17 +119,17 @@ def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment
             "clean_chars_per_sec_total": rate(clean_chars, total),
         },
         "memory": {
-            **accounting.costs(),
-            **accounting.pool_shape(),
+            **costs(accounting),
+            **pool_shape(accounting),
             **_admission(accounting, trace, then),
             **sized("active_request_memory", accounting.reserved, "_after_release"),
             "context_reused": size.pooled,
             "context_pool_slot_id": pool_number(trace),
             **sized("os_total_physical", now.host.total),
-            **now.adapter(),
+            **adapter(now),
             **sized("gpu_budget", accounting.at_start.gpu.total, "_at_start"),
-            **(pressure if accounting.settings.audit_memory_pressure else {}),
-            "memory_status_after_release": accounting.flat(),
+            **after_release,
+            "memory_status_after_release": memory_keys(accounting),
         },
     }
 
@@ -125,12 +138,16 @@ def request_error(readings: Readings) -> Json:
     return {}
 
 
-def _engine(accounting: MemoryAccounting, facts: AuditFacts) -> Json:
+def every_record(readings: Callable[[], Readings], settings: Settings) -> Json:
+    return {"memory_pressure": pressure(readings())} if settings.audit_memory_pressure else {}
+
+
+def _engine(accounting: MemoryAccounting, sampler: SamplerFacts) -> Json:
     server = accounting.server
     return {
         "n_gpu_layers": server.offloaded_layers,
         "n_threads": server.threads,
-        "diffusion_steps": facts.diffusion_steps,
+        "diffusion_steps": sampler.diffusion_steps,
         "streaming_enabled": accounting.settings.streaming,
     }
 

@@ -1,52 +1,24 @@
 """Audit records in the default, summary form."""
 
+from collections.abc import Callable
+
 from denoised.host.footprint import MIB
-from denoised.telemetry.reports.memory import MemoryAccounting
-from denoised.telemetry.reports.readings import Json, Readings
+from denoised.predecessor.readings import brief, brief_gpu
+from denoised.predecessor.sampler import SamplerFacts
+from denoised.predecessor.shared_keys import (
+    allocated_sizes,
+    blocks_requested,
+    cost_of,
+    pool_number,
+    rate,
+    request_facts,
+    server_facts,
+)
+from denoised.settings import Settings
+from denoised.telemetry.accounting import MemoryAccounting
+from denoised.telemetry.memory import Json
+from denoised.telemetry.readings import Readings
 from denoised.telemetry.trace import Asked, Moment, Trace
-
-
-def server_facts(accounting: MemoryAccounting, port: int) -> Json:
-    server, settings = accounting.server, accounting.settings
-    return {
-        "host": settings.host,
-        "port": port,
-        "model_name": server.name,
-        "model_arch": server.architecture,
-        "model_path": server.path,
-        "canvas_length": server.decoding.canvas_length,
-        "default_max_tokens": max(settings.max_tokens or 0, 0) or server.usual_limit,
-        "max_concurrent_requests": accounting.gate.rules.max_running,
-        "http_worker_threads": settings.http_worker_threads,
-    }
-
-
-def request_facts(asked: Asked) -> Json:
-    allocation = asked.allocation
-    return {
-        "max_tokens": asked.max_tokens,
-        "temperature": asked.temperature,
-        "stream": asked.stream,
-        "processing_tokens": allocation.processing_tokens,
-        "n_ctx": allocation.n_ctx,
-        "n_batch": allocation.n_batch,
-        "n_ubatch": allocation.n_ubatch,
-        "ctx_headroom_tokens": allocation.headroom,
-    }
-
-
-def cost_of(accounting: MemoryAccounting, trace: Trace) -> int:
-    return sum(accounting.budget.of_primary(choice.size.cost) for choice in trace.choices)
-
-
-def pool_number(trace: Trace) -> int:
-    """Counted from 1; -1 for a fresh context."""
-    index = trace.choices[0].slot
-    return -1 if index is None else index + 1
-
-
-def rate(count: int, seconds: float) -> float:
-    return count / seconds if seconds else 0.0
 
 
 def server_start(accounting: MemoryAccounting, port: int) -> Json:
@@ -55,7 +27,7 @@ def server_start(accounting: MemoryAccounting, port: int) -> Json:
         "memory": {
             "model_mib": accounting.model / MIB,
             **_limits(accounting),
-            **accounting.at_start.brief_gpu(),
+            **brief_gpu(accounting.at_start),
             "gpu_available_mib_at_start": accounting.at_start.gpu.free / MIB,
         },
     }
@@ -83,8 +55,12 @@ def request_memory_admitted(accounting: MemoryAccounting, trace: Trace, then: Mo
     }
 
 
-def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment) -> Json:
-    size, generation = trace.choices[0].size, trace.generation_seconds
+def generation_complete(
+    accounting: MemoryAccounting, trace: Trace, asked: Asked, then: Moment
+) -> Json:
+    size = trace.choices[0].size
+    sampler = SamplerFacts.of(asked.parameters)
+    generation = trace.generation_seconds
     return {
         "tokens": {
             "prompt": trace.prompt_tokens,
@@ -98,11 +74,9 @@ def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment
             "canvas_tps_generation": rate(trace.stats.positions, generation),
         },
         "allocation": {
-            "n_ctx": size.n_ctx,
-            "n_batch": size.n_batch,
-            "n_ubatch": size.n_ubatch,
-            "blocks": trace.blocks_requested,
-            "canvas_length": trace.facts.canvas_length,
+            **allocated_sizes(trace, asked),
+            "blocks": blocks_requested(trace, sampler),
+            "canvas_length": sampler.canvas_length,
             "request_est_mib": cost_of(accounting, trace) / MIB,
             "model_mib": accounting.model / MIB,
             "context_reused": size.pooled,
@@ -116,12 +90,16 @@ def generation_complete(accounting: MemoryAccounting, trace: Trace, then: Moment
             "active_mib_after_admit": then.reserved / MIB,
             "active_mib_after_release": accounting.reserved / MIB,
         },
-        "memory": accounting.now().brief() | _limits(accounting),
+        "memory": brief(accounting.now()) | _limits(accounting),
     }
 
 
 def request_error(readings: Readings) -> Json:
-    return {"memory": readings.brief()}
+    return {"memory": brief(readings)}
+
+
+def every_record(readings: Callable[[], Readings], settings: Settings) -> Json:
+    return {}
 
 
 def _limits(accounting: MemoryAccounting) -> Json:

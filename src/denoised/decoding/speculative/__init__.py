@@ -1,0 +1,1 @@
+"""Speculative decoding: a drafter proposes tokens, and a causal pass verifies them."""
