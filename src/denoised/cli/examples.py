@@ -30,8 +30,9 @@ class Example:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        prompt = self.prompt
-        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if isinstance(self.prompt, str):
+            return [{"role": "user", "content": self.prompt}]
+        return self.prompt
 
 
 def read_examples(
@@ -49,9 +50,16 @@ def read_examples(
             raise ValueError("it has no prompts")
         if expected_column and not any(answers[0] in row for _, row in rows):
             raise ValueError(f"it has no column {expected_column!r} (--expected-column)")
-        return [_example(*row, prompts, answers) for row in rows]
+        return [
+            Example(line, _prompt(line, row, prompts), _expected(line, row, answers))
+            for line, row in rows
+        ]
     except ValueError as error:
         raise StartupError(f"cannot read {path}: {error}") from None
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _plain(name: str) -> str:
@@ -60,21 +68,24 @@ def _plain(name: str) -> str:
 
 def _json_rows(text: str) -> Iterator[Row]:
     """Takes objects one after another, whatever their line breaks, or one array of them."""
+    text = _FENCE.sub("", text)  # safe, as no string of JSON holds a whole line
     # Numbers keep their spelling, as answers are compared as text.
-    text = _FENCE.sub("", text)  # no string of JSON holds a whole line
-    decoder, at, line = json.JSONDecoder(parse_float=str), 0, 1
+    decoder = json.JSONDecoder(parse_float=str)
+    at = 0
+    line = 1
     while found := _VISIBLE.search(text, at):
-        line += text.count("\n", at, start := found.start())
+        start = found.start()
+        line += text.count("\n", at, start)
         try:
             value, at = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise ValueError(f"line {error.lineno} is not JSON: {error.msg}") from None
         except RecursionError:
             raise ValueError(f"line {line} is nested too deeply") from None
-        for each in value if isinstance(value, list) else [value]:
-            if not isinstance(each, dict):
+        for row in _as_list(value):
+            if not isinstance(row, dict):
                 raise ValueError(f'line {line} must hold objects like {{"prompt": "..."}}')
-            yield line, {_plain(key): item for key, item in each.items()}
+            yield line, {_plain(key): item for key, item in row.items()}
         line += text.count("\n", start, at)
 
 
@@ -82,7 +93,8 @@ def _csv_rows(text: str, prompts: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     delimiter, header_line, header = _header(text, prompts)
     lines = io.StringIO(text)
-    is_fenced = any(map(_FENCE.match, list(islice(lines, header_line))))
+    up_to_header = list(islice(lines, header_line))
+    is_fenced = any(map(_FENCE.match, up_to_header))
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     line = header_line + 1
     try:
@@ -118,24 +130,30 @@ def _header(text: str, prompts: Sequence[str]) -> tuple[str, int, list[str]]:
     )
 
 
-def _example(
-    line: int, row: dict[str, Any], prompts: Sequence[str], answers: Sequence[str]
-) -> Example:
-    if len(filled := _filled(row, prompts)) != 1:
-        names = " and ".join(filled) if filled else "no " + " or ".join(prompts)
+def _prompt(line: int, row: dict[str, Any], columns: Sequence[str]) -> str | list[dict[str, Any]]:
+    filled = _filled(row, columns)
+    if len(filled) != 1:
+        names = " and ".join(filled) if filled else "no " + " or ".join(columns)
         raise ValueError(f"line {line} has {names}; --prompt-column names the one to send")
     prompt = row[filled[0]]
-    is_chat = isinstance(prompt, list) and all(isinstance(each, dict) for each in prompt)
-    if not is_chat and not isinstance(prompt, str):
-        raise ValueError(f"line {line}: {filled[0]} must be a text or a list of messages")
-    if len(filled := _filled(row, answers)) > 1:
+    if isinstance(prompt, str):
+        return prompt.strip()
+    if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
+        return prompt
+    raise ValueError(f"line {line}: {filled[0]} must be a text or a list of messages")
+
+
+def _expected(line: int, row: dict[str, Any], columns: Sequence[str]) -> tuple[str, ...]:
+    filled = _filled(row, columns)
+    if not filled:
+        return ()
+    if len(filled) > 1:
         raise ValueError(f"line {line} has {' and '.join(filled)}; use --expected-column")
-    given = row[filled[0]] if filled else []
-    expected = given if isinstance(given, list) else [given]
-    if not all(isinstance(each, str | int) for each in expected):
+    answers = _as_list(row[filled[0]])
+    if not all(isinstance(answer, str | int) for answer in answers):
         raise ValueError(f"line {line}: {filled[0]} must be a text, a number or a list of them")
-    texts = (str(each).strip() for each in expected)
-    return Example(line, prompt if is_chat else prompt.strip(), tuple(filter(None, texts)))
+    texts = [str(answer).strip() for answer in answers]
+    return tuple(text for text in texts if text)
 
 
 def _filled(row: dict[str, Any], names: Iterable[str]) -> list[str]:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, Json
 from denoised.decoding.parameters import Preset
 from denoised.settings.option import LISTED, Also, Options
 
-_SHIFTS = {"m": 20, "g": 30, "t": 40}
+_BYTES = {"m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
@@ -75,9 +75,11 @@ class EvalOptions(ClientOptions):
 
 
 def _size(text: Any) -> int:
-    if found := re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?([mgt])(?:i?b)?", text.strip().lower()):
-        return int(float(found[1]) * (1 << _SHIFTS[found[2]]))
-    raise ValueError("Give a size like 24G or 8192M")
+    found = re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?([mgt])(?:i?b)?", text.strip().lower())
+    if not found:
+        raise ValueError("Give a size like 24G or 8192M")
+    number, unit = found.groups()
+    return int(float(number) * _BYTES[unit])
 
 
 MemorySize = Annotated[int, BeforeValidator(_size), Field(gt=0)]

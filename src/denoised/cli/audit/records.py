@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from datetime import datetime
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,9 +22,9 @@ from denoised.errors import StartupError
 from denoised.host import system
 
 STANDARD_INPUT = "-"
-_TORN = '{"event"'  # stands in for the lost end of a damaged gzip file, to count as damaged
+_RECORD_START = '{"event"'
 _LONGEST_LINE = 1 << 20
-_SNIFFED = 4
+_SNIFFED = 4  # bytes that tell gzip and the encodings apart
 
 Quantity = Annotated[float, Meta(ge=0, le=1e15)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -104,7 +105,7 @@ class Record(Struct, gc=False):
         return self.memory.gpu_consumed_mib or pressure.currently_consumed_mib_now
 
 
-Entry = tuple[Record, str]  # with its JSON
+Entry = tuple[Record, str]  # a record, and its JSON
 
 
 class Reader:
@@ -115,10 +116,14 @@ class Reader:
     def read(self, names: Sequence[str]) -> Iterator[Entry]:
         """Reads the oldest file first, as a request may span two rotated files."""
         files = [self._entries(_lines_of(name)) for name in dict.fromkeys(names)]
-        started = [(first, rest) for rest in files if (first := next(rest, None))]
-        started.sort(key=lambda each: each[0][0].timestamp)
-        entries = chain.from_iterable(chain([first], rest) for first, rest in started)
-        return _without_repeats(entries) if len(started) > 1 else entries
+        dated = []
+        for file in files:
+            if first := next(file, None):
+                record, _ = first
+                dated.append((record.timestamp, chain([first], file)))
+        dated.sort(key=itemgetter(0))
+        entries = chain.from_iterable(file for _, file in dated)
+        return _without_repeats(entries) if len(dated) > 1 else entries
 
     def _entries(self, lines: Iterable[str]) -> Iterator[Entry]:
         for line in lines:
@@ -129,16 +134,19 @@ class Reader:
 
     def _within(self, line: str) -> Iterator[Entry]:
         """Finds a record after a log prefix, or after a record that a crash cut short."""
-        first, last = line.find("{"), line.rfind('{"event"')
+        first = line.find("{")
+        last = line.rfind(_RECORD_START)
         for start in dict.fromkeys((first, last)):
             try:
                 record = self._decode(line[max(start, 0) :])
             except (msgspec.DecodeError, RecursionError):
                 continue
-            self.skipped["damaged"] += '{"ev' in line[:start]
+            if '{"ev' in line[:start]:  # a record that was cut short
+                self.skipped["damaged"] += 1
             yield record, line[start:]
             return
-        is_record = last >= 0 or "[audit]" in line or '{"event"'.startswith(line.strip() or " ")
+        is_cut_early = bool(line.strip()) and _RECORD_START.startswith(line.strip())
+        is_record = last >= 0 or "[audit]" in line or is_cut_early
         self.skipped["damaged" if is_record else "other"] += 1
 
 
@@ -146,7 +154,8 @@ def _without_repeats(entries: Iterable[Entry]) -> Iterator[Entry]:
     """A server writes each record both to its file and to its stderr."""
     seen: set[int] = set()
     for record, line in entries:
-        if (fingerprint := hash(line.strip())) not in seen:
+        fingerprint = hash(line.strip())
+        if fingerprint not in seen:
             seen.add(fingerprint)
             yield record, line
 
@@ -166,6 +175,6 @@ def _lines_of(name: str) -> Iterator[str]:
             stack.callback(text.detach)
             yield from iter(partial(text.readline, _LONGEST_LINE), "")
     except (EOFError, zlib.error, gzip.BadGzipFile):
-        yield _TORN
+        yield _RECORD_START  # so that the lost end of the file counts as a damaged record
     except OSError as error:
         raise StartupError(f"cannot read {name}: {system.reason(error)}") from None

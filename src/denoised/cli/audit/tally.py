@@ -13,10 +13,13 @@ from typing import Any
 from denoised.cli.audit.records import Record
 
 Json = dict[str, Any]
+_RequestKey = tuple[int | None, str | int]
 
 CLOSING_EVENTS = ("generation_complete", "request_error")
 LISTED = 10  # how many of the slowest requests are shown, and of those with no closing record
-_MOST_OPEN, _MOST_KINDS = 100_000, 100
+_MOST_OPEN = 100_000
+_MOST_KINDS = 100
+_PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 
 
@@ -34,13 +37,15 @@ class _Histogram:
         self._counts[f"{value:.3g}"] += 1
 
     def percentiles(self) -> dict[str, float] | None:
-        if not (values := sorted(self._counts, key=float)):
+        values = sorted(self._counts, key=float)
+        if not values:
             return None
-        below = list(accumulate(self._counts[each] for each in values))
-        return {
-            name: float(values[bisect_left(below, math.ceil(share * below[-1] / 100))])
-            for name, share in {"p50": 50, "p90": 90, "p99": 99, "max": 100}.items()
-        }
+        ranks = list(accumulate(self._counts[value] for value in values))
+        found = {}
+        for name, percent in _PERCENTILES.items():
+            rank = math.ceil(percent * ranks[-1] / 100)
+            found[name] = float(values[bisect_left(ranks, rank)])
+        return found
 
 
 @dataclass(kw_only=True)
@@ -64,46 +69,55 @@ class _ListedRequest:
 
 class Tally:
     def __init__(self) -> None:
-        self._records = self._starts = self._tokens = self._given_up = 0
-        self._first = self._last = datetime.min
+        self._records = 0
+        self._first = datetime.min
+        self._last = datetime.min
+        self._starts = 0
         self._last_start: datetime | None = None
+        self._output_tokens = 0
         self._outcomes: Counter[str] = Counter()
         self._causes: dict[str, Counter[str]] = {"refused": Counter(), "failed": Counter()}
         self._histograms = {
             name: _Histogram() for name in ("queue_s", "first_text_s", "latency_s", "tokens_per_s")
         }
-        self._reserved = self._host = self._gpu = 0.0
-        self._slowest: list[tuple[float, int, Record]] = []
-        self._open: dict[tuple[int | None, str | int], Record] = {}  # the latest record of each
+        self._peak_mib = {"requests": 0.0, "host": 0.0, "gpu": 0.0}
+        self._slowest: list[tuple[float, int, Record]] = []  # a heap, by seconds and then order
+        self._open: dict[_RequestKey, Record] = {}  # the latest record of each open request
+        self._forgotten = 0  # open requests that were dropped, and count as never closed
 
     def add(self, record: Record) -> None:
-        moment, event = record.timestamp, record.event
+        moment = record.timestamp
         if not self._records or moment < self._first:
             self._first = moment
         if not self._records or moment > self._last:
             self._last = moment
         self._records += 1
         # Request ids restart with the server, and only our own records have an x-request-id.
-        key = record.request_id, record.x_request_id or self._starts
-        if event == "request_begin":
-            self._given_up += key in self._open
+        key = (record.request_id, record.x_request_id or self._starts)
+        if record.event == "request_begin":
+            if key in self._open:
+                self._forgotten += 1
             self._remember(key, record)
-        elif event == "request_memory_admitted":
-            self._reserved = max(self._reserved, record.reserved_mib)
+        elif record.event == "request_memory_admitted":
+            self._note_memory("requests", record.reserved_mib)
             self._remember(key, record)
-        elif event in CLOSING_EVENTS:
+        elif record.event in CLOSING_EVENTS:
             self._close(record, self._open.pop(key, None))
-        elif event == "server_start":
+        elif record.event == "server_start":
             self._starts += 1
             self._last_start = max(moment, self._last_start or moment)
 
     def result(self) -> Json:
         # A request may still be waiting or running, unless the server has started again since.
-        start, unclosed = self._last_start, self._open.values()
-        never = [record for record in unclosed if start and record.timestamp < start]
-        still_open = [record for record in unclosed if not (start and record.timestamp < start)]
-        more = Counter(never_closed=len(never) + self._given_up, open=len(still_open))
-        outcomes = self._outcomes + more
+        never_closed = []
+        still_open = []
+        for record in self._open.values():
+            if self._last_start and record.timestamp < self._last_start:
+                never_closed.append(record)
+            else:
+                still_open.append(record)
+        unclosed = Counter(never_closed=len(never_closed) + self._forgotten, open=len(still_open))
+        outcomes = self._outcomes + unclosed
         return {
             "records": self._records,
             "from": written(self._first) if self._records else None,
@@ -114,56 +128,76 @@ class Tally:
             "refusals": dict(self._causes["refused"].most_common()),
             "failures": dict(self._causes["failed"].most_common()),
             **{name: histogram.percentiles() for name, histogram in self._histograms.items()},
-            "output_tokens": self._tokens,
-            "peak_mib": {"requests": self._reserved, "host": self._host, "gpu": self._gpu},
+            "output_tokens": self._output_tokens,
+            "peak_mib": dict(self._peak_mib),
             "slowest": [
                 asdict(_ListedRequest.of(record))
                 | {"latency_s": seconds, "output_tokens": record.output}
                 for seconds, _, record in sorted(self._slowest, reverse=True)
             ],
-            "never_closed": _latest(never),
+            "never_closed": _latest(never_closed),
             "open": _latest(still_open),
         }
 
-    def _remember(self, key: tuple[int | None, str | int], record: Record) -> None:
+    def _note_memory(self, kind: str, mib: float) -> None:
+        self._peak_mib[kind] = max(self._peak_mib[kind], mib)
+
+    def _remember(self, key: _RequestKey, record: Record) -> None:
         self._open[key] = record
         if len(self._open) > _MOST_OPEN:
-            kept = dict(list(self._open.items())[_MOST_OPEN // 2 :])
-            self._given_up, self._open = self._given_up + len(self._open) - len(kept), kept
+            dropped = _MOST_OPEN // 2
+            self._open = dict(list(self._open.items())[dropped:])
+            self._forgotten += dropped
 
-    def _close(self, record: Record, before: Record | None) -> None:
-        self._host, self._gpu = max(self._host, record.host_mib), max(self._gpu, record.gpu_mib)
-        timing, histograms = record.timing, self._histograms
-        admitted = timing.generation > 0 if timing else before and before.event != "request_begin"
-        if timing and admitted:
-            histograms["queue_s"].add(timing.queue)
+    def _close(self, record: Record, previous: Record | None) -> None:
+        self._note_memory("host", record.host_mib)
+        self._note_memory("gpu", record.gpu_mib)
+        if timing := record.timing:
+            was_admitted = timing.generation > 0
+            if was_admitted:
+                self._histograms["queue_s"].add(timing.queue)
+        else:
+            was_admitted = previous is not None and previous.event != "request_begin"
         if record.event == "request_error":
-            outcome = "failed" if admitted else "refused"
-            if record.cause == "cancelled":
-                outcome = "cancelled"
-            self._outcomes[outcome] += 1
-            if outcome in self._causes:
-                _count(self._causes[outcome], record.cause or _gist(record.error))
+            self._add_error(record, was_admitted=was_admitted)
+        else:
+            self._add_reply(record)
+
+    def _add_error(self, record: Record, *, was_admitted: bool) -> None:
+        if record.cause == "cancelled":
+            self._outcomes["cancelled"] += 1
             return
+        outcome = "failed" if was_admitted else "refused"
+        self._outcomes[outcome] += 1
+        _count(self._causes[outcome], record.cause or _gist(record.error))
+
+    def _add_reply(self, record: Record) -> None:
         _count(self._outcomes, record.finish_reason or "completed")
-        self._tokens += record.output
-        if timing:
-            histograms["latency_s"].add(timing.total)
-            if timing.first_text is not None:
-                histograms["first_text_s"].add(timing.first_text)
-            if timing.generation:
-                histograms["tokens_per_s"].add(record.output / timing.generation)
-            keep = heapq.heappush if len(self._slowest) < LISTED else heapq.heappushpop
-            keep(self._slowest, (timing.total, self._records, record))
+        self._output_tokens += record.output
+        timing = record.timing
+        if not timing:
+            return
+        self._histograms["latency_s"].add(timing.total)
+        if timing.first_text is not None:
+            self._histograms["first_text_s"].add(timing.first_text)
+        if timing.generation:
+            self._histograms["tokens_per_s"].add(record.output / timing.generation)
+        entry = (timing.total, self._records, record)
+        if len(self._slowest) < LISTED:
+            heapq.heappush(self._slowest, entry)
+        else:
+            heapq.heappushpop(self._slowest, entry)
 
 
 def _latest(records: list[Record]) -> list[Json]:
-    latest = heapq.nlargest(LISTED, records, key=lambda each: each.timestamp)
+    latest = heapq.nlargest(LISTED, records, key=lambda record: record.timestamp)
     return [asdict(_ListedRequest.of(record)) for record in latest]
 
 
 def _count(counts: Counter[str], kind: str) -> None:
-    counts[kind if kind in counts or len(counts) < _MOST_KINDS else "other"] += 1
+    if kind not in counts and len(counts) >= _MOST_KINDS:
+        kind = "other"
+    counts[kind] += 1
 
 
 def _gist(error: str) -> str:

@@ -35,50 +35,60 @@ def bench(options: BenchOptions, settings: Settings, server_arguments: Sequence[
     check_outputs(options, options.prompts)
     if options.prompts and options.prompt_tokens:
         raise StartupError("--prompts and --prompt-tokens both say what to ask; give one of them")
-    own = read_examples(options.prompts, options.prompt_column) if options.prompts else []
-    pool = [] if settings.max_concurrent else ["-np", str(max(options.concurrency))]
-    with target(options, settings, [*server_arguments, *pool], _USUAL_LIMIT) as server:
-        if own and settings.cache_prompt is None:  # every round asks the same, unlike real users
+    examples = read_examples(options.prompts, options.prompt_column) if options.prompts else []
+    if not settings.max_concurrent:
+        server_arguments = [*server_arguments, "-np", str(max(options.concurrency))]
+    with target(options, settings, server_arguments, _USUAL_LIMIT) as server:
+        # Every round asks the same prompts, which real users would not find in the cache.
+        if examples and settings.cache_prompt is None:
             server.fields.setdefault("cache_prompt", False)
-        rounds = asyncio.run(_measure(options, server, own))
-    print(_table(rounds))
-    found = {"request": server.fields, "memory": "resident" if server.own else "booked"}
+        rounds = asyncio.run(_measure(options, server, examples))
+    print(table([title for title, _ in _COLUMNS.values()], map(_cells, rounds), markdown=True))
+    results = {
+        "request": server.fields,
+        "memory": "resident" if server.own else "booked",
+        "rounds": list(map(asdict, rounds)),
+    }
     panels = [_panel(rounds, name) for name in ("tokens_per_s", "reply_s", "first_text_s")]
-    save(options, found | {"rounds": list(map(asdict, rounds))}, panels)
+    save(options, results, panels)
     return 0
 
 
-async def _measure(options: BenchOptions, server: Target, own: list[Example]) -> list[Round]:
+async def _measure(options: BenchOptions, server: Target, examples: list[Example]) -> list[Round]:
+    counts = [max(options.requests, clients) for clients in options.concurrency]
+    rounds = []
     async with server.client() as client:
-        memory, rounds = server.own.resident_memory if server.own else client.reserved_memory, []
-        counts = [max(options.requests, clients) for clients in options.concurrency]
+        memory = server.own.resident_memory if server.own else client.reserved_memory
         await client.find_model()
-        await client.ask(next(_chats([], 0)))  # a first request may pay for loading
+        await client.ask(next(_made_up_chats(0)))  # a first request may pay for loading
         with tqdm(total=sum(counts), unit="request", leave=False, disable=None) as bar:
             for clients, requests in zip(options.concurrency, counts, strict=True):
                 bar.set_description(f"{clients} at once")
-                chats = list(islice(_chats(own, options.prompt_tokens), requests))
+                if examples:
+                    source: Iterator[Messages] = cycle(example.messages for example in examples)
+                else:
+                    source = _made_up_chats(options.prompt_tokens)
+                chats = list(islice(source, requests))
                 rounds.append(await run_round(client, clients, chats, memory, bar.update))
     return rounds
 
 
-def _chats(own: list[Example], tokens: int) -> Iterator[Messages]:
+def _made_up_chats(prompt_tokens: int) -> Iterator[Messages]:
     label = f"{secrets.randbelow(1000):03}"
-    made = (Example(0, prompt(number, tokens, label), ()) for number in count())
-    return (each.messages for each in (cycle(own) if own else made))
+    for number in count():
+        yield [{"role": "user", "content": prompt(number, prompt_tokens, label)}]
 
 
-def _table(rounds: Sequence[Round]) -> str:
-    def cells(each: Round) -> list[str | None]:
-        values = ((getattr(each, name), form) for name, (_, form) in _COLUMNS.items())
-        return [None if value is None else format(value, form) for value, form in values]
-
-    titles = [title for title, _ in _COLUMNS.values()]
-    return table(titles, map(cells, rounds), markdown=True)
+def _cells(result: Round) -> list[str | None]:
+    cells = []
+    for name, (_, form) in _COLUMNS.items():
+        value = getattr(result, name)
+        cells.append(None if value is None else format(value, form))
+    return cells
 
 
 def _panel(rounds: Sequence[Round], name: str) -> Panel:
-    values = {str(each.clients): getattr(each, name) for each in rounds}
+    values = {str(result.clients): getattr(result, name) for result in rounds}
     known = {clients: value for clients, value in values.items() if value is not None}
     title, form = _COLUMNS[name]
     return Panel(title=title, form=form, bars=known, axis="Clients")

@@ -36,7 +36,9 @@ async def run_round(
     memory: Gauge,
     done: Callable[[], object],
 ) -> Round:
-    replies, readings, waiting = list[TimedReply](), [await memory()], iter(prompts)
+    waiting = iter(prompts)
+    replies: list[TimedReply] = []
+    readings = [await memory()]
 
     async def work() -> None:
         for prompt in waiting:
@@ -44,11 +46,14 @@ async def run_round(
             done()
 
     async def watch() -> None:
-        while readings[0] is not None:
+        if readings[0] is None:  # the server does not report its memory
+            return
+        while True:
             await asyncio.sleep(_SAMPLE_SECONDS)
             readings.append(await memory())
 
-    watching, began = asyncio.create_task(watch()), time.perf_counter()
+    watching = asyncio.create_task(watch())
+    began = time.perf_counter()
     workers = [asyncio.create_task(work()) for _ in range(clients)]
     try:
         await asyncio.gather(*workers)
@@ -57,20 +62,22 @@ async def run_round(
             task.cancel()
     seconds = time.perf_counter() - began
     tokens = _over(mean, [await client.count_tokens(reply) for reply in replies])
-    usages, peak = [reply.usage or {} for reply in replies], _over(max, readings)
+    usages = [reply.usage or {} for reply in replies]
+    peak = _over(max, readings)
     return Round(
         clients=clients,
         requests=len(replies),
         first_text_s=_over(median, (reply.first_text_seconds for reply in replies)),
         reply_s=median(reply.seconds for reply in replies),
-        tokens_per_s=tokens and tokens * len(replies) / seconds,
+        tokens_per_s=None if tokens is None else tokens * len(replies) / seconds,
         prompt_tokens=_over(mean, (usage.get("prompt_tokens") for usage in usages)),
         reply_tokens=tokens,
         steps=_over(mean, (usage.get("steps") for usage in usages)),
-        peak_memory_mib=peak and peak / MIB,
+        peak_memory_mib=None if peak is None else peak / MIB,
     )
 
 
 def _over(join: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
+    """Applies `join`, such as `mean`, to the values that are known."""
     known = [value for value in values if value is not None]
     return join(known) if known else None

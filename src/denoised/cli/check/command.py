@@ -32,7 +32,8 @@ _TEXT = (
 )
 # The median row's error, relative to the logits' standard deviation; unrelated logits give 1.4.
 # Rounding can route a token to another expert, which adds far more error than the rounding.
-_DENSE_TOLERANCE, _EXPERTS_TOLERANCE = 0.15, 0.35
+_DENSE_TOLERANCE = 0.15
+_EXPERTS_TOLERANCE = 0.35
 _SAMPLING_TOLERANCE = 0.02
 _ATTENTION_TOLERANCE = 0.002
 
@@ -94,14 +95,17 @@ def check_model(settings: Settings) -> bool:
 
 
 def _describe(trial: Trial, settings: Settings) -> list[bool]:
+    """Prints how a trial ran, and returns the verdicts on its memory and its sampler."""
     layers = ", ".join(f"{count} on {name}" for name, count in trial.layers.items())
     _say(f"Back end: {trial.backend}. Layers, counting the output layer: {layers}")
-    _say(f"CPU kernels: {'ggml' if trial.kernels == 'ggml' else f'denoised, for {trial.kernels}'}")
+    kernels_name = "ggml" if trial.kernels == "ggml" else f"denoised, for {trial.kernels}"
+    _say(f"CPU kernels: {kernels_name}")
     _say(f"Time for one step with logits for {ROWS} tokens: {1000 * trial.step_seconds:.1f} ms")
     _say(f"Operations that fall back to the CPU: {', '.join(trial.declined) or 'none'}")
     verdicts = []
     for name, predicted in trial.predicted.items():
-        taken, margin = trial.taken[name], settings.memory_safety_margin_mb * MIB
+        taken = trial.taken[name]
+        margin = settings.memory_safety_margin_mb * MIB
         line = f"Memory on {name}: predicted {predicted / MIB:.0f} MiB, used {taken / MIB:.0f} MiB"
         # The server measures a GPU's own libraries at warm-up, and reserves that too.
         allowed = predicted + margin * (1 if name == HOST else 2)

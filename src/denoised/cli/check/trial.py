@@ -14,7 +14,7 @@ from denoised.runtime.backend import Backend, Context
 from denoised.runtime.kv_cache import KVCache, LayerCache
 from denoised.settings import Settings
 from denoised.steps.arrays import Floats
-from denoised.steps.sampling import Adjustment, SampleSpec, sample
+from denoised.steps.sampling import Adjustment, SampleResult, SampleSpec, sample
 from denoised.steps.segment import Segment
 
 ROWS = 32
@@ -38,7 +38,8 @@ class Trial:
 
 def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Segment]) -> Trial:
     backend = plan_backend(path, settings, fits)
-    footprint, before = backend.footprint(_CONTEXT), _in_use(backend)
+    footprint = backend.footprint(_CONTEXT)
+    before = _in_use(backend)
     *preparation, last = steps
     with ExitStack() as cleanup:
         cleanup.callback(backend.free)
@@ -48,23 +49,18 @@ def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Segment]) 
         cleanup.callback(context.free)
         for segment in preparation:
             backend.run([(context, replace(segment, sampling=segment.sampling or SampleSpec()))])
-        spec, began = _spec(), time.perf_counter()
+        spec = _spec()
+        began = time.perf_counter()
         (output,) = backend.run([(context, replace(last, sampling=spec))])
-        seconds, taken = time.perf_counter() - began, _in_use(backend) - before
+        seconds = time.perf_counter() - began
+        taken = _in_use(backend) - before
         logits = output.logits(np.arange(ROWS, dtype=np.int32))
-        found, plain = output.samples, sample(logits, spec)
-        differences = (
-            found.candidate_probability - plain.candidate_probability,
-            found.entropy - plain.entropy,
-            # On a flat distribution rounding may move a draw to a neighbour, so most must agree.
-            np.median(found.confidence - plain.confidence),
-        )
         return Trial(
             backend=backend.name,
             kernels=backend.kernels,
             layers=backend.placement.device_layers,
             logits=logits,
-            sampling_error=float(np.max([np.abs(each).max() for each in differences])),
+            sampling_error=_sampling_error(output.samples, sample(logits, spec)),
             packed_layers=_packed_layers(context),
             threads=backend.threads,
             declined=backend.declined_operations(),
@@ -72,6 +68,16 @@ def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Segment]) 
             taken=taken,
             step_seconds=seconds,
         )
+
+
+def _sampling_error(found: SampleResult, reference: SampleResult) -> float:
+    differences = (
+        found.candidate_probability - reference.candidate_probability,
+        found.entropy - reference.entropy,
+        # On a flat distribution, rounding may move a draw to a neighbour, so only most must agree.
+        np.median(found.confidence - reference.confidence),
+    )
+    return float(np.max([np.abs(difference).max() for difference in differences]))
 
 
 def _packed_layers(context: Context) -> set[LayerCache]:

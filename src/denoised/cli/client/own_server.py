@@ -24,8 +24,8 @@ class OwnServer:
     async def resident_memory(self) -> int:
         total = 0
         with suppress(psutil.Error):
-            for each in (self.process, *self.process.children()):
-                total += each.memory_info().rss
+            for process in (self.process, *self.process.children()):
+                total += process.memory_info().rss
         return total
 
 
@@ -39,7 +39,8 @@ def own_server(arguments: Sequence[str], key: str, port: int) -> Iterator[OwnSer
         errors="replace",
     ) as process:
         try:
-            url = _await_ready(lines := process.stderr or ())
+            lines = process.stderr or ()
+            url = _await_ready(lines)
             threading.Thread(target=_pass_on, args=(lines,), daemon=True).start()
             yield OwnServer(url, psutil.Process(process.pid))
         finally:

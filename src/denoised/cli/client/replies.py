@@ -75,14 +75,17 @@ class Client:
         return None
 
     async def _stream(self, url: str, body: dict[str, Any]) -> TimedReply:
-        reply, began, chunks = TimedReply(), time.perf_counter(), 0
+        reply = TimedReply()
+        chunks = 0
+        began = time.perf_counter()
         async with self._http.stream("POST", url, json=body) as response:
             if not response.is_success:
                 await response.aread()
                 kind = BadRequest if response.status_code in (400, 413) else StartupError
                 raise kind(f"{url} failed: {response.status_code} {printable(response.text[:400])}")
             async for line in response.aiter_lines():
-                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+                data = line.removeprefix("data:").strip()
+                if line.startswith("data:") and data != "[DONE]":
                     _take(reply, json.loads(data), time.perf_counter() - began)
                     chunks += 1
         if not chunks:
@@ -91,10 +94,12 @@ class Client:
         return reply
 
     async def _optional(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Asks a route that not every server has. Returns {} for any failure."""
         with suppress(httpx.HTTPError, httpx.InvalidURL, ValueError):
             method = "POST" if body else "GET"
             response = await self._http.request(method, self._root + path, json=body, timeout=10)
-            if isinstance(found := response.raise_for_status().json(), dict):
+            found = response.raise_for_status().json()
+            if isinstance(found, dict):
                 return found
         return {}
 
@@ -108,6 +113,7 @@ def _take(reply: TimedReply, chunk: dict[str, Any], seconds: float) -> None:
         delta = choice.get("delta") or {}
         reply.answer += delta.get("content") or ""
         reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
-        if text := "".join(delta.get(name) or "" for name in _TEXT_FIELDS):
+        text = "".join(delta.get(name) or "" for name in _TEXT_FIELDS)
+        if text:
             reply.text += text
             reply.first_text_seconds = reply.first_text_seconds or seconds

@@ -43,27 +43,33 @@ class Target:
 def target(
     options: ClientOptions, settings: Settings, arguments: Sequence[str], usual_limit: int
 ) -> Iterator[Target]:
-    """`arguments` are for a server of our own. Another gets the decoding options as fields."""
+    """A server of our own gets `arguments`. Any other gets the decoding options in each request."""
     fields: dict[str, Any] = {"max_tokens": settings.max_tokens or usual_limit}
-    key, extra = next(iter(settings.api_key), ""), options.extra_body or {}
-    url, has_model = options.url, settings.model or settings.hf_repo
+    extra = options.extra_body or {}
+    key = settings.api_key[0] if settings.api_key else ""
+    has_model = settings.model or settings.hf_repo
     # Only the flag counts. A port in a file or a variable is that of a server which may be running.
-    port = settings.port if any(each.partition("=")[0] == "--port" for each in arguments) else 0
+    has_port = any(argument.startswith("--port=") for argument in arguments)
+    port = settings.port if has_port else 0
+
+    url = options.url
     if url and port:
         raise StartupError("--url and --port both say where the server is; give one of them")
+    if url and has_model:
+        raise StartupError("--url and a model both say what to measure; give one of them")
     if port and not has_model and _is_listening(settings.host, port):
         url = str(httpx.URL(scheme="http", host=settings.host, port=port))
         print(f"denoised: using the server that is running at {url}", file=sys.stderr)
-    if not url:
-        with own_server(arguments, key := key or secrets.token_hex(), port) as server:
+
+    if url:
+        fields |= settings.given_decoding_options()
+        if settings.alias:
+            fields["model"] = settings.alias
+        yield Target(url=url, key=key, fields=fields | extra, own=None)
+    else:
+        key = key or secrets.token_hex()
+        with own_server(arguments, key, port) as server:
             yield Target(url=server.url, key=key, fields=fields | extra, own=server)
-        return
-    if has_model:
-        raise StartupError("--url and a model both say what to measure; give one of them")
-    fields |= settings.given_decoding_options() | (
-        {"model": settings.alias} if settings.alias else {}
-    )
-    yield Target(url=url, key=key, fields=fields | extra, own=None)
 
 
 def _is_listening(host: str, port: int) -> bool:

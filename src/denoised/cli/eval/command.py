@@ -38,37 +38,41 @@ def evaluate(path: Path, options: EvalOptions, settings: Settings, arguments: Se
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with target(options, settings, arguments, _USUAL_LIMIT) as server:
         given = settings.given_decoding_options()
-        server.fields.update(_FIELDS | {k: given[k] for k in _FIELDS if k in given} | server.fields)
+        for name, default in _FIELDS.items():
+            server.fields.setdefault(name, given.get(name, default))
         try:
             asyncio.run(run.measure(server, examples, settings))
         except KeyboardInterrupt:
             done = f"{len(run.outcomes)} of {len(examples)} prompts"
             _say(f"stopped after {done}; run the same command to go on")
     if run.outcomes:
-        summaries = [summarise(each, run.outcomes, options.match) for each in run.presets]
+        summaries = [summarise(preset, run.outcomes, options.match) for preset in run.presets]
         print(summary_table(summaries))
-        found: dict[str, object] = {
+        results = {
             "request": server.fields,
             "match": options.match,
             "complete": run.is_complete,
+            "refused_lines": list(run.refused),
+            "presets": list(map(asdict, summaries)),
         }
-        found |= {"refused_lines": list(run.refused), "presets": list(map(asdict, summaries))}
-        save(options, found, panels(summaries))
+        save(options, results, panels(summaries))
     run.explain()
-    return 130 if not run.is_complete else 0 if run.outcomes else 1
+    if not run.is_complete:
+        return 130
+    return 0 if run.outcomes else 1
 
 
 def _examples(path: Path, options: EvalOptions) -> list[Example]:
     examples = read_examples(path, options.prompt_column, options.expected_column)[: options.limit]
     try:
-        for each in examples:
-            check_expected(each, options.match)
+        for example in examples:
+            check_expected(example, options.match)
     except ValueError as error:
         raise StartupError(f"cannot read {path}: {error}") from None
-    if ungraded := sum(not each.expected for each in examples):
-        _say(
-            f"no expected answer for {ungraded} of {len(examples)} prompts (see --expected-column)"
-        )
+    ungraded = [example for example in examples if not example.expected]
+    if ungraded:
+        share = f"{len(ungraded)} of {len(examples)} prompts"
+        _say(f"no expected answer for {share} (see --expected-column)")
     return examples
 
 
@@ -85,26 +89,29 @@ class _Evaluation:
         async with server.client() as client:
             model = await client.find_model()
             # A first request may pay for loading. A mistake in the options shows here too.
-            if not (await client.ask(_HELLO, max_tokens=1, min_tokens=0)).preset:
+            greeting = await client.ask(_HELLO, max_tokens=1, min_tokens=0)
+            if not greeting.preset:
                 raise StartupError(f"{server.url} names no preset in its replies; upgrade it")
             flags = settings.model_dump(exclude_defaults=True) if server.own else server.url
             setup = key_of(find_version(), model, flags, client.fields)
-            for index, example in enumerate(
-                tqdm(examples, unit="prompt", leave=False, disable=None)
-            ):
-                # The presets take turns, so that other load on the machine slows them alike.
-                key = key_of(setup, index, example.messages)
-                try:
-                    by = {
-                        each: await self._reply(client, example, each, key) for each in self.presets
-                    }
-                    self.outcomes.append((example, by))
-                except BadRequest as error:
-                    self.refused[example.line] = str(error)
+            progress = tqdm(examples, unit="prompt", leave=False, disable=None)
+            for index, example in enumerate(progress):
+                await self._ask_presets(client, example, key_of(setup, index, example.messages))
         self.is_complete = True
 
+    async def _ask_presets(self, client: Client, example: Example, key: str) -> None:
+        """The presets take turns, so that other load on the machine slows them alike."""
+        replies = {}
+        try:
+            for preset in self.presets:
+                replies[preset] = await self._reply(client, example, preset, key_of(key, preset))
+        except BadRequest as error:
+            self.refused[example.line] = str(error)
+        else:
+            self.outcomes.append(Outcome(example, replies))
+
     async def _reply(self, client: Client, example: Example, preset: str, key: str) -> SavedReply:
-        if (key := key_of(key, preset)) in self.journal.replies:
+        if key in self.journal.replies:
             self.reused += 1
             return self.journal.replies[key]
         reply = await client.ask(example.messages, preset=preset)
@@ -126,10 +133,12 @@ class _Evaluation:
 
     def explain(self) -> None:
         """Says what a reader of the table must know."""
-        for line, reason in list(self.refused.items())[:1]:
+        if self.refused:
+            line, reason = next(iter(self.refused.items()))
             _say(f"refused and left out: {len(self.refused)} of the prompts. Line {line}: {reason}")
-        by = self.outcomes[0][1] if self.outcomes else {}
-        if changed := [name for name, each in by.items() if each.ran != name]:
+        replies = self.outcomes[0].replies if self.outcomes else {}
+        changed = [preset for preset, reply in replies.items() if reply.ran != preset]
+        if changed:
             _say(f"other options have changed what these presets set: {', '.join(changed)}")
         if self.reused:
             _say(f"replies reused: {self.reused}; delete {self.journal.path} to start anew")

@@ -14,6 +14,9 @@ _NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)")
 _GROUPING = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\[,;: ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 # Scripts that put no spaces between their words, from Thai on, have no edge of a word to check.
 _WORD = r"[0-9a-z\u00c0-\u0dff]"
+# A number that goes on, as 7 does in 7.5, is another number.
+_WORD_START = rf"(?<!{_WORD})(?<!\d[.,](?=\d))"
+_WORD_END = rf"(?!{_WORD})(?!(?<=\d)[.,]\d)"
 _AROUND = " .!*`'\""
 
 
@@ -32,25 +35,25 @@ def is_right(reply: str, expected: Iterable[str], match: Match) -> bool:
         return any(re.search(pattern, reply, re.IGNORECASE) for pattern in expected)
     reply = _folded(reply)
     if match == "number":
-        last = [Decimal(each.replace(",", "")) for each in _NUMBER.findall(reply)[-1:]]
-        return any(Decimal(each) in last for each in expected)
+        numbers = _NUMBER.findall(reply)
+        return bool(numbers) and Decimal(numbers[-1].replace(",", "")) in map(Decimal, expected)
+    answers = map(_folded, expected)
     if match == "equals":
-        return any(_folded(each).strip(_AROUND) == reply.strip(_AROUND) for each in expected)
-    # A number that goes on, as 7 does in 7.5, is another one.
-    before, after = rf"(?<!{_WORD})(?<!\d[.,](?=\d))", rf"(?!{_WORD})(?!(?<=\d)[.,]\d)"
-    return any(re.search(before + re.escape(_folded(each)) + after, reply) for each in expected)
+        return any(answer.strip(_AROUND) == reply.strip(_AROUND) for answer in answers)
+    return any(re.search(_WORD_START + re.escape(answer) + _WORD_END, reply) for answer in answers)
 
 
 def check_expected(example: Example, match: Match) -> None:
     """Raises `ValueError` for an answer that cannot be matched in this way."""
-    for each in example.expected:
-        place = f"line {example.line}: {each[:40]!r}"
-        if match == "number" and not re.fullmatch(r"-?\d*\.?\d+", each):
-            raise ValueError(f"{place} is no plain number; write it like 1234.5")
-        try:
-            re.compile(each if match == "regex" else "")
-        except re.error as error:
-            raise ValueError(f"{place} is no regular expression: {error}") from None
+    for answer in example.expected:
+        where = f"line {example.line}: {answer[:40]!r}"
+        if match == "number" and not re.fullmatch(r"-?\d*\.?\d+", answer):
+            raise ValueError(f"{where} is no plain number; write it like 1234.5")
+        if match == "regex":
+            try:
+                re.compile(answer)
+            except re.error as error:
+                raise ValueError(f"{where} is no regular expression: {error}") from None
 
 
 def _folded(text: str) -> str:

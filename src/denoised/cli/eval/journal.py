@@ -31,10 +31,11 @@ def key_of(*parts: object) -> str:
 
 
 class Journal:
-    """It is only ever appended to, so the replies of other models and options stay in it."""
+    """A file that is only appended to, so the replies of other models and options stay in it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.replies = path, dict[str, SavedReply]()
+        self.path = path
+        self.replies: dict[str, SavedReply] = {}
         try:
             with path.open("a+b") as file:
                 file.seek(0)
@@ -47,15 +48,18 @@ class Journal:
                 self.replies[saved.key] = saved
         if data.strip() and not self.replies and not data.startswith(b'{"format_version"'):
             raise StartupError(f"{path} holds something other than replies; use --replies")
-        self._line_break = "\n" * (data[-1:] not in b"\n")
+        self._ends_mid_line = bool(data) and not data.endswith(b"\n")
 
     def add(self, saved: SavedReply) -> None:
         try:
             with self.path.open("a", encoding="utf-8") as file:
-                file.write(f"{self._line_break}{saved.model_dump_json()}\n")
+                if self._ends_mid_line:
+                    file.write("\n")
+                file.write(f"{saved.model_dump_json()}\n")
         except OSError as error:
             raise self._failure(error) from None
-        self.replies[saved.key], self._line_break = saved, ""
+        self._ends_mid_line = False
+        self.replies[saved.key] = saved
 
     def _failure(self, error: OSError) -> StartupError:
         reason = system.reason(error)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import sqrt
+from typing import Any
 
 from denoised.cli.client.results import Panel
 from denoised.cli.eval.grading import is_right
@@ -11,10 +12,13 @@ from denoised.cli.examples import Example
 from denoised.cli.options import Match
 from denoised.cli.tables import table
 
-# An example, and its reply under each preset.
-Outcome = tuple[Example, Mapping[str, SavedReply]]
-
 _Z = 1.959964  # for 95%
+
+
+@dataclass(frozen=True)
+class Outcome:
+    example: Example
+    replies: Mapping[str, SavedReply]  # by preset
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,67 +39,87 @@ class Summary:
 
 
 def summarise(preset: str, outcomes: Sequence[Outcome], match: Match) -> Summary:
-    def marks(name: str) -> list[bool]:
-        return [is_right(by[name].reply, e.expected, match) for e, by in outcomes if e.expected]
-
-    own, right = [by[preset] for _, by in outcomes], marks(preset)
-    has_exact, tokens = "exact" in outcomes[0][1], sum(each.tokens for each in own)
-    pairs = list(zip(marks("exact"), right, strict=True)) if has_exact else []
-    same = [by["exact"].reply == by[preset].reply for _, by in outcomes if has_exact]
+    replies = [outcome.replies[preset] for outcome in outcomes]
+    tokens = sum(reply.tokens for reply in replies)
+    steps = sum(reply.steps for reply in replies)
+    marks = _marks(preset, outcomes, match)
+    against_exact = []  # for each graded prompt, the mark of `exact` and that of this preset
+    same = []
+    if "exact" in outcomes[0].replies:
+        against_exact = list(zip(_marks("exact", outcomes, match), marks, strict=True))
+        for outcome in outcomes:
+            same.append(outcome.replies["exact"].reply == outcome.replies[preset].reply)
     return Summary(
         preset=preset,
-        prompts=len(own),
-        graded=len(right),
-        accuracy=sum(right) / len(right) if right else None,
-        accuracy_interval=wilson_interval(sum(right), len(right)) if right else None,
-        lost=pairs.count((True, False)) if pairs else None,
-        gained=pairs.count((False, True)) if pairs else None,
-        agreement=sum(same) / len(same) if same else None,
-        tokens_per_step=tokens / max(sum(each.steps for each in own), 1),
-        tokens_per_s=tokens / sum(each.seconds for each in own),
-        cut_off=sum(each.finish_reason == "length" for each in own),
+        prompts=len(replies),
+        graded=len(marks),
+        accuracy=_share(marks),
+        accuracy_interval=wilson_interval(marks.count(True), len(marks)) if marks else None,
+        lost=against_exact.count((True, False)) if against_exact else None,
+        gained=against_exact.count((False, True)) if against_exact else None,
+        agreement=_share(same),
+        tokens_per_step=tokens / max(steps, 1),
+        tokens_per_s=tokens / sum(reply.seconds for reply in replies),
+        cut_off=[reply.finish_reason for reply in replies].count("length"),
     )
 
 
+def _marks(preset: str, outcomes: Sequence[Outcome], match: Match) -> list[bool]:
+    """Says of each prompt that has an expected answer whether the preset's reply is right."""
+    return [
+        is_right(outcome.replies[preset].reply, outcome.example.expected, match)
+        for outcome in outcomes
+        if outcome.example.expected
+    ]
+
+
+def _share(flags: list[bool]) -> float | None:
+    return flags.count(True) / len(flags) if flags else None
+
+
 def wilson_interval(right: int, total: int) -> tuple[float, float]:
-    """Unlike the usual one, it stays honest with few answers, or with all of them right."""
+    """Unlike the normal approximation, Wilson's holds for few answers, or for all of them right."""
     middle = (right + _Z**2 / 2) / (total + _Z**2)
     half = _Z * sqrt(right * (total - right) / total + _Z**2 / 4) / (total + _Z**2)
-    return (middle - half if right else 0.0), (middle + half if right < total else 1.0)
+    low = middle - half if right else 0.0
+    high = middle + half if right < total else 1.0
+    return low, high
 
 
 def summary_table(summaries: Sequence[Summary]) -> str:
-    def cells(each: Summary) -> dict[str, str]:
-        row = {"Preset": each.preset}
-        if interval := each.accuracy_interval:
-            row |= {
-                "Right": f"{each.accuracy:.0%}",
-                "95% interval": "{:.0%} to {:.0%}".format(*interval),
-            }
-        if each.lost is not None:
-            row["Lost / gained"] = f"{each.lost} / {each.gained}"
-        if each.agreement is not None:
-            row["Same as exact"] = f"{each.agreement:.0%}"
-        return row | {
-            "Tokens a step": f"{each.tokens_per_step:.2f}",
-            "Tokens a second": f"{each.tokens_per_s:.1f}",
-            "Cut off": str(each.cut_off),
-        }
+    rows = list(map(_cells, summaries))
+    return table(rows[0].keys(), [row.values() for row in rows], markdown=True)
 
-    rows = list(map(cells, summaries))
-    return table(rows[0], (row.values() for row in rows), markdown=True)
+
+def _cells(summary: Summary) -> dict[str, str]:
+    row = {"Preset": summary.preset}
+    if summary.accuracy_interval:
+        low, high = summary.accuracy_interval
+        row["Right"] = f"{summary.accuracy:.0%}"
+        row["95% interval"] = f"{low:.0%} to {high:.0%}"
+    if summary.lost is not None:
+        row["Lost / gained"] = f"{summary.lost} / {summary.gained}"
+    if summary.agreement is not None:
+        row["Same as exact"] = f"{summary.agreement:.0%}"
+    row["Tokens a step"] = f"{summary.tokens_per_step:.2f}"
+    row["Tokens a second"] = f"{summary.tokens_per_s:.1f}"
+    row["Cut off"] = str(summary.cut_off)
+    return row
 
 
 def panels(summaries: Sequence[Summary]) -> list[Panel]:
-    def bars(name: str) -> dict[str, float]:
-        return {s.preset: value for s in summaries if (value := getattr(s, name)) is not None}
+    def by_preset(figure: str) -> dict[str, Any]:
+        values = {summary.preset: getattr(summary, figure) for summary in summaries}
+        return {preset: value for preset, value in values.items() if value is not None}
 
-    intervals = {s.preset: s.accuracy_interval for s in summaries if s.accuracy_interval}
     return [
         Panel(
-            title="Right, with 95% interval", form=".0%", bars=bars("accuracy"), intervals=intervals
+            title="Right, with 95% interval",
+            form=".0%",
+            bars=by_preset("accuracy"),
+            intervals=by_preset("accuracy_interval"),
         ),
-        Panel(title="Same as exact", form=".0%", bars=bars("agreement")),
-        Panel(title="Tokens a step", form=".2f", bars=bars("tokens_per_step")),
-        Panel(title="Tokens a second", form=".1f", bars=bars("tokens_per_s")),
+        Panel(title="Same as exact", form=".0%", bars=by_preset("agreement")),
+        Panel(title="Tokens a step", form=".2f", bars=by_preset("tokens_per_step")),
+        Panel(title="Tokens a second", form=".1f", bars=by_preset("tokens_per_s")),
     ]

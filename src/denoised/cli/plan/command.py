@@ -94,10 +94,10 @@ def _device(plan: Plan, name: str) -> Json:
 
 
 def _text(found: Json) -> str:
-    rows = (
-        [each["name"], each["layers"], *(round(each[f"{key}_bytes"] / MIB) for key in _COLUMNS)]
-        for each in found["devices"]
-    )
+    rows = []
+    for device in found["devices"]:
+        sizes = [round(device[f"{key}_bytes"] / MIB) for key in _COLUMNS]
+        rows.append([device["name"], device["layers"], *sizes])
     heading = printable(f"Memory for {found['model']} ({found['architecture']}), in MiB:")
     devices = table(["Device", "Layers", *_COLUMNS.values()], rows)
     return f"{heading}\n\n{devices}\n\n{_verdict(found)}"
@@ -111,10 +111,11 @@ def _verdict(found: Json) -> str:
                 "The model does not fit. "
                 "It needs more memory, or a smaller quantisation (-hf NAME:QUANT)."
             )
-        ways = [f"  {each['flags']}  ({_gives(each)})" for each in remedies]
+        ways = [f"  {remedy['flags']}  ({_gives(remedy)})" for remedy in remedies]
         heading = "The model does not fit. It would fit with the flags on any one of these lines:"
         return "\n".join([heading, *ways, *_about_uploads(remedies)])
-    count, reason = found["concurrency"], _LIMITS[found["binding_limit"]]
+    count = found["concurrency"]
+    reason = _LIMITS[found["binding_limit"]]
     if count < (found["concurrency_asked"] or 0):
         reason = f"you asked for {found['concurrency_asked']}; lower -c to fit more contexts"
     lines = [
@@ -133,12 +134,13 @@ def _gives(remedy: Json) -> str:
 
 
 def _upload(plan: Json) -> str:
-    gigabytes, seconds = plan["uploaded_bytes_per_step"] / 1e9, plan["upload_s_per_step"]
+    gigabytes = plan["uploaded_bytes_per_step"] / 1e9
+    seconds = plan["upload_s_per_step"]
     return f"each step uploads {gigabytes:.1f} GB, which adds {1000 * seconds:.0f} ms or more"
 
 
 def _about_uploads(plans: list[Json]) -> list[str]:
-    if not any(each["uploaded_bytes_per_step"] for each in plans):
+    if not any(plan["uploaded_bytes_per_step"] for plan in plans):
         return []
     return [
         "Upload times assume the best speed of PCIe 4.0 x16. "

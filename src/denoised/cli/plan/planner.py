@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from denoised.admission.budget import Budget, choose_pool, fits_gpus, hopeless, how_many_fit
-from denoised.admission.gate import Gate, Reading
+from denoised.admission.gate import Gate, Obstacle, Reading
 from denoised.admission.monitor import read_host
 from denoised.cli.options import PlanOptions
 from denoised.host.footprint import HOST
@@ -41,44 +41,40 @@ class Planner:
         self._host = Reading(total=host, free=host) if host else read_host()
 
     def plan(self, settings: Settings) -> Plan:
-        model, fits = self.model, partial(fits_gpus, settings, self.model.usual_context)
+        model = self.model
+        fits = partial(fits_gpus, settings, model.usual_context)
         backend = plan_backend(model.file.path, settings, fits, self._gpus)
-        footprint, gpus = backend.footprint(model.longest(settings)), backend.placement.readings()
+        footprint = backend.footprint(model.longest(settings))
+        gpus = backend.placement.readings()
         backend.free()
-        readings = {HOST: self._host} | {
-            gpu.name: Reading(total=gpu.total, free=gpu.free) for gpu in gpus
-        }
+        readings = {HOST: self._host}
+        for gpu in gpus:
+            readings[gpu.name] = Reading(total=gpu.total, free=gpu.free)
         budget = choose_pool(settings, footprint, readings, model.usual_context)
-        taken = budget.loaded
-        loaded = {name: replace(r, free=r.free - taken[name]) for name, r in readings.items()}
-        gate = Gate(budget.rules(), lambda: loaded if settings.gpu_memory_guard else {})
-        counts = how_many_fit(budget, gate)
-        if hopeless(budget):
-            counts = {"memory_limit": 0}
-        elif any(each.free < 0 for each in loaded.values()):
-            counts = {"free_memory": 0}
-        binding, layers = min(counts, key=counts.__getitem__), backend.placement.device_layers
-        suffice, uploaded = fits(footprint, gpus), backend.placement.uploads(model.file).total()
+        counts = _requests_by_limit(budget, readings, settings)
+        binding_limit = min(counts, key=lambda limit: counts[limit])
         return Plan(
             budget=budget,
             readings=readings,
-            layers=layers,
-            at_once=counts[binding],
-            binding_limit=binding,
-            gpus_suffice=suffice,
-            uploaded=uploaded,
+            layers=backend.placement.device_layers,
+            at_once=counts[binding_limit],
+            binding_limit=binding_limit,
+            gpus_suffice=fits(footprint, gpus),
+            uploaded=backend.placement.uploads(model.file).total(),
         )
 
     def remedies(self, settings: Settings) -> list[tuple[Change, Plan]]:
         """Returns changes of options that make the model fit, each with its plan."""
         found = []
-        for alternatives in (self._smaller_pools(settings), *self._less_on_gpus(settings)):
-            plans = ((c, self.plan(settings.model_copy(update=c))) for c in alternatives)
-            if first := next(((change, plan) for change, plan in plans if plan.at_once), None):
-                found.append(first)
+        for alternatives in (self._smaller_pools(), *self._less_on_gpus(settings)):
+            for change in alternatives:
+                plan = self.plan(settings.model_copy(update=change))
+                if plan.at_once:
+                    found.append((change, plan))
+                    break
         return found
 
-    def _smaller_pools(self, settings: Settings) -> Iterator[Change]:
+    def _smaller_pools(self) -> Iterator[Change]:
         yield {"context_pool_size": 1}
         for tokens in (self.model.usual_context, *_SHORT_CONTEXTS):
             yield {"context_pool_size": 1, "context_pool_n_ctx": tokens}
@@ -91,6 +87,24 @@ class Planner:
         def suffices(count: int) -> bool:
             return self.plan(settings.model_copy(update={"n_cpu_moe": count})).gpus_suffice
 
-        if self.model.has_experts and (count := bisect_left(layers, True, key=suffices)) in layers:
-            yield [{"n_cpu_moe": count}]
+        if self.model.has_experts:
+            fewest = bisect_left(layers, True, key=suffices)
+            if fewest in layers:
+                yield [{"n_cpu_moe": fewest}]
         yield [{"n_gpu_layers": "auto"}]
+
+
+def _requests_by_limit(
+    budget: Budget, readings: dict[str, Reading], settings: Settings
+) -> dict[Obstacle, int]:
+    """Returns how many requests each limit would allow at once, with the model loaded."""
+    if hopeless(budget):
+        return {"memory_limit": 0}
+    loaded = {
+        name: replace(reading, free=reading.free - budget.loaded[name])
+        for name, reading in readings.items()
+    }
+    if any(reading.free < 0 for reading in loaded.values()):
+        return {"free_memory": 0}
+    gate = Gate(budget.rules(), lambda: loaded if settings.gpu_memory_guard else {})
+    return how_many_fit(budget, gate)
