@@ -34,12 +34,7 @@ def download_gguf(repository: str, quant: str | None, headers_into: Path | None 
     names = [file.rfilename for file in files]
     chosen = _choose(names, quant)
     if not chosen:
-        offered = sorted({re.split(r"[.-]", _label(_stem(name)))[-1] for name in _weights(names)})
-        advice = f"choose one of its quantisations with -hf REPO:QUANT: {', '.join(offered)}"
-        raise StartupError(
-            f"{repository} has no {quant or _DEFAULT_QUANTS[0]} GGUF file; "
-            + (advice if offered else "use a repository of GGUF conversions")
-        )
+        raise _no_such_file(repository, quant, names)
     if headers_into:
         return min(_header(repository, name, headers_into) for name in chosen)
     return min(download(repository, name) for name in chosen)
@@ -54,7 +49,8 @@ def download(repository: str, name: str) -> Path:
 
 def _header(repository: str, name: str, folder: Path) -> Path:
     """Downloads only a GGUF's header, into a sparse file of the full size."""
-    path, url = folder / Path(name).name, hub.hf_hub_url(repository, name)
+    path = folder / Path(name).name
+    url = hub.hf_hub_url(repository, name)
     options: dict[str, Any] = {
         "headers": build_hf_headers() | {"Accept-Encoding": "identity"},
         "follow_redirects": True,
@@ -63,7 +59,8 @@ def _header(repository: str, name: str, folder: Path) -> Path:
     try:
         with hub.get_session().stream("GET", url, **options) as reply, path.open("wb") as file:
             for chunk in reply.raise_for_status().iter_bytes():
-                if file.write(chunk) and file.tell() >= _HEADER_BYTES:
+                file.write(chunk)
+                if file.tell() >= _HEADER_BYTES:
                     file.truncate(int(reply.headers["content-length"]))
                     break
     except Exception as error:
@@ -78,6 +75,7 @@ def _weights(names: list[str]) -> list[str]:
 
 
 def _stem(name: str) -> str:
+    """Returns a file's name without `.gguf`, and without its number as one of several parts."""
     return _PART.sub("", name[: -len(".gguf")])
 
 
@@ -87,16 +85,21 @@ def _label(stem: str) -> str:
 
 
 def _choose(names: list[str], quant: str | None) -> list[str]:
+    """Returns the parts of the model that `quant` names, which may be a file's name."""
     models: dict[str, list[str]] = {}
     for name in _weights(names):
         models.setdefault(_stem(name), []).append(name)
     if quant and quant.lower().endswith(".gguf"):
         return models.get(_stem(quant), [])
-    for wanted in (quant,) if quant else _DEFAULT_QUANTS:
+    wanted_quants = (quant,) if quant else _DEFAULT_QUANTS
+    for wanted in wanted_quants:
         pattern = re.compile(rf"(^|[./_-]){re.escape(wanted)}$", re.IGNORECASE)
-        if matching := [s for s in models if pattern.search(s) or pattern.search(_label(s))]:
+        matching = [stem for stem in models if pattern.search(stem) or pattern.search(_label(stem))]
+        if matching:
             return models[min(matching, key=len)]  # "Q4_K_M", not "UD-Q4_K_M"
-    return next(iter(models.values())) if len(models) == 1 and not quant else []
+    if len(models) == 1 and not quant:
+        return next(iter(models.values()))
+    return []
 
 
 def _cached_gguf(repository: str, quant: str | None) -> Path | None:
@@ -104,8 +107,12 @@ def _cached_gguf(repository: str, quant: str | None) -> Path | None:
         repositories = hub.scan_cache_dir().repos
     except errors.CacheNotFound:
         return None
-    revisions = [r for each in repositories if each.repo_id == repository for r in each.revisions]
-    for revision in sorted(revisions, key=lambda each: each.last_modified, reverse=True):
+    revisions: list[hub.CachedRevisionInfo] = []
+    for cached in repositories:
+        if cached.repo_id == repository:
+            revisions += cached.revisions
+    revisions.sort(key=lambda revision: revision.last_modified, reverse=True)
+    for revision in revisions:
         folder = revision.snapshot_path
         names = [file.file_path.relative_to(folder).as_posix() for file in revision.files]
         if chosen := _choose(names, quant):
@@ -114,7 +121,17 @@ def _cached_gguf(repository: str, quant: str | None) -> Path | None:
 
 
 def _reason(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def _no_such_file(repository: str, quant: str | None, names: list[str]) -> StartupError:
+    offered = sorted({re.split(r"[.-]", _label(_stem(name)))[-1] for name in _weights(names)})
+    if offered:
+        advice = f"choose one of its quantisations with -hf REPO:QUANT: {', '.join(offered)}"
+    else:
+        advice = "use a repository of GGUF conversions"
+    return StartupError(f"{repository} has no {quant or _DEFAULT_QUANTS[0]} GGUF file; {advice}")
 
 
 def _failure(repository: str, error: Exception) -> StartupError:

@@ -13,10 +13,20 @@ from denoised.steps.arrays import Floats
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_FILES = ("model.safetensors", "vocab.json", "merges.txt", "tokenizer_config.json")
 
-LAYERS, HEADS, KV_HEADS, HEAD_SIZE, _INNER = 30, 9, 3, 64, 1536
-_START, END, MASK, _CONTROL_TOKENS = 1, 2, 16, 17
-ROPE_BASE, NORM_EPSILON = 100_000, 1e-5
-_MASKED_SCALE = 2
+LAYERS = 30
+HEADS = 9
+KV_HEADS = 3
+HEAD_SIZE = 64
+ROPE_BASE = 100_000
+NORM_EPSILON = 1e-5
+_INNER = 1536
+
+_START = 1
+END = 2
+MASK = 16
+_CONTROL_TOKENS = 17
+
+_MASKED_SCALE = 2  # of the masked model's LoRA
 # The adapters were trained on chats that have no system message.
 TRAINING_TEMPLATE = (
     "{% for message in messages %}"
@@ -32,7 +42,12 @@ _FUSED = {
     "d": ("mlp.down_proj",),
 }
 _ADAPTER_TYPE = gguf.GGMLQuantizationType.Q8_0
-_OUTPUTS = {"q_proj": HEADS * HEAD_SIZE, "k_proj": KV_HEADS * HEAD_SIZE}
+# The rows of each matrix that has another stacked after it.
+_ROWS = {
+    "self_attn.q_proj": HEADS * HEAD_SIZE,
+    "self_attn.k_proj": KV_HEADS * HEAD_SIZE,
+    "mlp.gate_proj": _INNER,
+}
 _OUTER = {"embed_tokens": "token_embd", "norm": "output_norm"}
 _NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
 
@@ -52,8 +67,9 @@ def write_speculating(
     writer.add_uint32("diffusion.usual_context", 2048)
     # Shown a list of options, it takes the first, whatever the question.
     writer.add_bool("diffusion.reads_option_lists", False)
-    for tensor in gguf.GGUFReader(adapter).tensors if adapter else ():
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    if adapter:
+        for tensor in gguf.GGUFReader(adapter).tensors:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     _write(writer, base_folder, _renamed(_base(base_folder)), quant)
 
 
@@ -61,9 +77,11 @@ def write_adapter(path: Path, halves: dict[str, Floats]) -> None:
     """Takes the halves of a LoRA, named like `layers.0.mlp.up_proj.a`."""
     writer = gguf.GGUFWriter(path, "adapter")
     for name, values in halves.items():
-        _, layer, part = name[:-2].split(".", 2)
-        values = paired_up(values, HEAD_SIZE) if name.endswith(("q_proj.b", "k_proj.b")) else values
-        stored = f"blk.{layer}.{GGUF_NAMES[part]}.weight.lora_{name[-1]}"
+        matrix, _, half = name.rpartition(".")
+        _, layer, part = matrix.split(".", 2)
+        if name.endswith(("q_proj.b", "k_proj.b")):
+            values = paired_up(values, HEAD_SIZE)
+        stored = f"blk.{layer}.{GGUF_NAMES[part]}.weight.lora_{half}"
         writer.add_tensor(stored, gguf.quantize(values, _ADAPTER_TYPE), raw_dtype=_ADAPTER_TYPE)
     finish_gguf(writer)
 
@@ -103,29 +121,27 @@ def _merged(
             values[MASK] = changes["mask"]
         elif name.endswith("_proj"):
             _, layer, matrix = name.split(".", 2)
-            values = values + _MASKED_SCALE * _own_rows(changes, layer, matrix, "b") @ _own_rows(
-                changes, layer, matrix, "a"
-            )
+            a, b = _halves(changes, layer, matrix)
+            values = values + _MASKED_SCALE * b @ a
         yield name, values
 
 
-def _own_rows(adapter: dict[str, Floats], layer: str, matrix: str, half: str) -> Floats:
-    """One matrix's part of an adapter. Fused matrices share their first half."""
-    ((fused, parts),) = (each for each in _FUSED.items() if matrix in each[1])
-    values = adapter[f"{layer}.{fused}.{half}"]
-    if half == "a":
-        return values
-    ends = np.cumsum([_OUTPUTS.get(part[-6:], _INNER) for part in parts[:-1]], dtype=int)
-    return np.split(values, ends)[parts.index(matrix)]
+def _halves(adapter: dict[str, Floats], layer: str, matrix: str) -> tuple[Floats, Floats]:
+    """Returns one matrix's LoRA. Fused matrices share `a`, and each has its own rows of `b`."""
+    (fused,) = (name for name, parts in _FUSED.items() if matrix in parts)
+    parts = _FUSED[fused]
+    ends = np.cumsum([_ROWS[part] for part in parts[:-1]], dtype=int)
+    own_rows = np.split(adapter[f"{layer}.{fused}.b"], ends)[parts.index(matrix)]
+    return adapter[f"{layer}.{fused}.a"], own_rows
 
 
 def _renamed(tensors: Iterable[tuple[str, Floats]]) -> Iterator[tuple[str, Floats]]:
     for name, values in tensors:
         if name.startswith("layers."):
             _, layer, part = name.split(".", 2)
-            has_rope = part.endswith(("q_proj", "k_proj"))
             name = f"blk.{layer}.{(GGUF_NAMES | _NORMS)[part]}"
-            values = paired_up(values, HEAD_SIZE) if has_rope else values
+            if part.endswith(("q_proj", "k_proj")):  # ggml's RoPE rotates neighbouring rows
+                values = paired_up(values, HEAD_SIZE)
         yield f"{_OUTER.get(name, name)}.weight", values
 
 

@@ -62,7 +62,8 @@ def _build(path: Path, write: Callable[[Path], None]) -> None:
         write(unfinished)
         unfinished.replace(path)
     except OSError as error:
-        if not error.errno:  # NumPy hides why a write fell short, so we meet the cause ourselves
+        # NumPy does not say why a write fell short. Another write raises the real error.
+        if not error.errno:
             with unfinished.open("ab") as file:
                 file.write(bytes(1 << 20))
         raise
