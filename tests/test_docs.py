@@ -1,10 +1,12 @@
 """The manual: its examples run, its commands parse, and its links lead somewhere."""
 
+import io
 import os
 import re
 import shlex
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -57,22 +59,51 @@ def test_the_readme_lists_every_page():
     assert {"README.md", *listed} == PAGES.keys()
 
 
+def run_python(code):
+    """Runs an example in this process, where the clients' libraries are imported only once."""
+    names = {"__name__": "example"}
+    with redirect_stdout(io.StringIO()) as output:
+        exec(code, names)
+    names["client"].close()
+    return output.getvalue()
+
+
+def run_shell(code, folder):
+    (folder / ".curlrc").write_text("fail-with-body\nsilent\n")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    result = subprocess.run(
+        ["bash", "-e", "-o", "pipefail", "-c", code],
+        cwd=folder,
+        env=environment({"PATH": path, "CURL_HOME": str(folder)}),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert result.returncode == 0, (code, result.stdout, result.stderr)
+    return result.stdout
+
+
 @pytest.mark.parametrize("name", [n for n, page in PAGES.items() if examples(page, runnable=True)])
 def test_the_examples_run_against_the_starter(starter, tmp_path, name):
     starter.complete(max_tokens=1)
     (tmp_path / "audit.jsonl").symlink_to(starter.audit_path)
-    (tmp_path / ".curlrc").write_text("fail-with-body\nsilent\n")
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    env = environment({"PATH": path, "CURL_HOME": str(tmp_path)})
     for language, code in examples(PAGES[name], runnable=True):
         code = code.replace("localhost:8081", starter.url.removeprefix("http://"))
         assert "8081" not in code.replace(starter.url.rpartition(":")[2], "")
-        program = [sys.executable] if language == "python" else ["bash", "-e", "-o", "pipefail"]
-        result = subprocess.run(
-            [*program, "-c", code], cwd=tmp_path, env=env, capture_output=True, timeout=PATIENCE
-        )
-        assert result.returncode == 0 and result.stdout, (code, result.stdout, result.stderr)
-        assert b'data: {"error"' not in result.stdout
+        output = run_python(code) if language == "python" else run_shell(code, tmp_path)
+        assert output, code
+        assert 'data: {"error"' not in output
+
+
+def test_the_paths_that_the_pages_name_exist():
+    pattern = r"(?<![\w/.-])(?:benchmarks|configs|harness|recipes|scripts|src|tests)/[\w./-]*\w"
+    missing = []
+    for page in PAGES.values():
+        text = page.read_text()
+        modules = re.findall(r"python -m ((?:benchmarks|recipes|scripts|tests)\.[\w.]+)", text)
+        paths = re.findall(pattern, text) + [f"{name.replace('.', '/')}.py" for name in modules]
+        missing += [f"{page.name}: {path}" for path in paths if not (ROOT / path).exists()]
+    assert not missing
 
 
 def test_the_commands_that_cannot_run_here_have_real_flags():

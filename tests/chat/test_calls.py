@@ -14,6 +14,7 @@ from denoised.chat.tagged import Signature, signature_of
 from denoised.chat.tokenizer import Tokenizer
 from denoised.runtime.vocabulary import Vocabulary
 from harness.ggufs.tiny import write_masked
+from tests.support.fuzzing import with_examples
 
 Q = '<|"|>'
 QWEN = syntax_of("<think> <tool_call>")
@@ -72,16 +73,21 @@ def parse(words, syntax, *batches, cut_off=False, **parsing):
 
 
 @pytest.mark.parametrize("syntax", [GEMMA, QWEN], ids=["gemma", "qwen"])
-@settings(max_examples=12)
-@given(arguments=calls)
-def test_a_reply_parses_the_same_wherever_it_is_split(words, long_words, syntax, arguments):
+@with_examples(quick=4, slow=30)
+def test_a_reply_parses_the_same_wherever_it_is_split(words, long_words, syntax, examples):
     """Each half is tokenised alone, so the tokens' own edges move too."""
-    words = words if syntax is GEMMA else long_words
-    parts = list(words.markers.split(written(syntax, arguments)))
-    units = [u for p in parts for u in (p if isinstance(p, str) else [words.decode([p])])]
-    for cut in range(len(units) + 1):
-        halves = (words.encode("".join(h), add_bos=False) for h in (units[:cut], units[cut:]))
-        assert parse(words, syntax, *halves) == ("Hm", "So", arguments)
+
+    @settings(max_examples=examples)
+    @given(calls)
+    def check(arguments):
+        own = words if syntax is GEMMA else long_words
+        parts = list(own.markers.split(written(syntax, arguments)))
+        units = [u for p in parts for u in (p if isinstance(p, str) else [own.decode([p])])]
+        for cut in range(len(units) + 1):
+            halves = (own.encode("".join(h), add_bos=False) for h in (units[:cut], units[cut:]))
+            assert parse(own, syntax, *halves) == ("Hm", "So", arguments)
+
+    check()
 
 
 @pytest.mark.parametrize("syntax", [GEMMA, QWEN], ids=["gemma", "qwen"])

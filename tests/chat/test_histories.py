@@ -16,6 +16,7 @@ from denoised.chat.prompts import Renderer
 from denoised.chat.syntax import GEMMA, syntax_of
 from denoised.chat.template import NAMED_TEMPLATES, ChatTemplate
 from denoised.errors import InvalidRequest
+from tests.support.fuzzing import with_examples
 from tests.support.llama_source import llama_source
 
 TOY = Path(__file__).parents[2] / "harness" / "ggufs" / "toy_template.jinja"
@@ -99,19 +100,21 @@ def histories(draw):
     return messages
 
 
-@settings(max_examples=150)
-@given(messages=histories(), thinking=st.booleans())
-def test_all_of_a_history_reaches_the_prompt_and_the_models_turn_is_open(
-    render, messages, thinking
-):
-    prompt = render(messages, chat_template_kwargs={"enable_thinking": thinking})
-    assert re.findall(r"T\d+\.", prompt) == [m["content"] for m in messages if m["content"]]
-    assert sorted(re.findall(r"C\d+\.", prompt)) == sorted(re.findall(r"C\d+\.", str(messages)))
-    opening, closing, model = render.turns
-    markers = re.findall(f"{re.escape(opening)}|{re.escape(closing)}", prompt)
-    assert markers[0] == markers[-1] == opening and all(a != b for a, b in pairwise(markers))
-    assert not re.search(rf"{re.escape(closing)}\s*+(?!{re.escape(opening)})", prompt)
-    assert prompt.rpartition(opening)[2].startswith(model)
+@with_examples(quick=30, slow=150)
+def test_all_of_a_history_reaches_the_prompt_and_the_models_turn_is_open(render, examples):
+    @settings(max_examples=examples)
+    @given(histories(), st.booleans())
+    def check(messages, thinking):
+        prompt = render(messages, chat_template_kwargs={"enable_thinking": thinking})
+        assert re.findall(r"T\d+\.", prompt) == [m["content"] for m in messages if m["content"]]
+        assert sorted(re.findall(r"C\d+\.", prompt)) == sorted(re.findall(r"C\d+\.", str(messages)))
+        opening, closing, model = render.turns
+        markers = re.findall(f"{re.escape(opening)}|{re.escape(closing)}", prompt)
+        assert markers[0] == markers[-1] == opening and all(a != b for a, b in pairwise(markers))
+        assert not re.search(rf"{re.escape(closing)}\s*+(?!{re.escape(opening)})", prompt)
+        assert prompt.rpartition(opening)[2].startswith(model)
+
+    check()
 
 
 def test_a_word_before_a_call_stays_before_it(gemma):

@@ -10,6 +10,7 @@ from tests.support.hub import hub_environment, stand_in_hub
 from tests.support.rpc import rpc_server
 
 ROOMY_HOST = "--host-memory", "64G"
+SLOW = pytest.mark.slow  # a search for what fits sizes the published model's graphs many times
 
 
 def plan(*arguments, env=None):
@@ -51,7 +52,9 @@ def test_an_imagined_gpu_is_planned_as_a_real_device_is(gemma):
     assert 1 <= imagined[1]["needed_bytes"] / real[1]["needed_bytes"] < 1.03
 
 
-@pytest.mark.parametrize("card", ["8G", "12G", "16G"])
+@pytest.mark.parametrize(
+    "card", ["12G", pytest.param("8G", marks=SLOW), pytest.param("16G", marks=SLOW)]
+)
 def test_auto_leaves_a_warm_context_of_the_usual_length(gemma, card):
     found = plan("-m", gemma, "--gpu-memory", card, "-ngl", "auto", *ROOMY_HOST)
     assert found["context_pool_size"] >= 1 and found["context_pool_n_ctx"] == 8192
@@ -64,13 +67,25 @@ def test_it_says_what_offloading_costs(gemma):
     assert "uploads" not in run_command("plan", *machine, "24G").stdout
     told = run_command("plan", *machine, "24G", "--cpu-moe").stdout
     assert "each step uploads 15.1 GB, which adds 605 ms or more" in told
-    assert run_command("plan", *machine, "12G").stdout.count("each step uploads") == 2
 
 
-def test_each_remedy_fits(gemma):
-    machine = "-m", gemma, "--gpu-memory", "12G", *ROOMY_HOST
+@SLOW
+def test_it_says_what_each_remedy_costs(gemma):
+    told = run_command("plan", "-m", gemma, *ROOMY_HOST, "--gpu-memory", "12G").stdout
+    assert told.count("each step uploads") == 2
+
+
+@pytest.mark.parametrize(
+    ("model", "card", "architecture"),
+    [
+        ("LLaDA-MoE", "4G", "llada-moe"),
+        pytest.param("DiffusionGemma", "12G", "diffusion-gemma", marks=SLOW),
+    ],
+)
+def test_each_remedy_fits(published_file, model, card, architecture):
+    machine = "-m", published_file(model), "--gpu-memory", card, *ROOMY_HOST
     found = plan(*machine)
-    assert (found["fits"], found["architecture"]) == (False, "diffusion-gemma")
+    assert (found["fits"], found["architecture"]) == (False, architecture)
     flags = [each["flags"].split() for each in found["remedies"]]
     assert [each[0] for each in flags] == ["--n-cpu-moe", "--n-gpu-layers"]
     assert all(plan(*machine, *each)["fits"] for each in flags)

@@ -1,7 +1,14 @@
-import pytest
+from contextlib import contextmanager
 
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from denoised.errors import StartupError
 from denoised.fetch.catalogue import resolve, suggestion
+from denoised.fetch.locate import locate
 from denoised.models.description import describe
+from denoised.settings import Settings
 from harness.ggufs.tiny import write_masked
 from harness.server import refusal, run_command
 from tests.support.hub import hub_environment, stand_in_hub
@@ -16,6 +23,27 @@ def repositories(tmp_path, tiny_file):
     return {"org/tiny": files, "mradermacher/LLaDA-8B-Instruct-GGUF": files}
 
 
+@pytest.fixture
+def hub_here(tmp_path, monkeypatch):
+    """Gives a stand-in hub for this process. The library has read its variables already."""
+
+    @contextmanager
+    def start(repositories):
+        with stand_in_hub(repositories) as (url, fetched):
+            template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+            monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+            monkeypatch.setattr(constants, "ENDPOINT", url)
+            monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+            monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+            # If the library stops reading these, no test may go on to the real hub.
+            assert huggingface_hub.HfApi().endpoint == url
+            assert huggingface_hub.hf_hub_url("org/x", "x.gguf").startswith(url)
+            yield fetched
+
+    return start
+
+
 def test_a_split_quant_is_downloaded_and_later_served_without_the_hub(
     serve, tmp_path, repositories
 ):
@@ -28,10 +56,11 @@ def test_a_split_quant_is_downloaded_and_later_served_without_the_hub(
     assert offline.complete(max_tokens=2).status_code == 200
 
 
-def test_a_short_name_takes_only_its_usual_quant(serve, tmp_path, repositories):
-    with stand_in_hub(repositories) as (url, fetched):
-        serve("-hf", "llada", model=None, env=hub_environment(url, tmp_path / "cache"))
+def test_a_short_name_takes_only_its_usual_quant(hub_here, repositories, tiny_file):
+    with hub_here(repositories) as fetched:
+        path = locate(Settings(hf_repo="llada"))
     assert fetched == ["Tiny.q4_k_m.gguf"]
+    assert path.read_bytes() == tiny_file.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -48,11 +77,11 @@ def test_a_short_name_takes_only_its_usual_quant(serve, tmp_path, repositories):
         ),
     ],
 )
-def test_weights_are_told_from_an_importance_matrix(tmp_path, tiny_file, wanted, others):
-    files = {wanted: tiny_file.read_bytes(), **dict.fromkeys(others, b"not this")}
-    with stand_in_hub({"org/x": files}) as (url, fetched):
-        done = run_command("plan", "-hf", "org/x", env=hub_environment(url, tmp_path))
-    assert (done.returncode, fetched) == (0, [wanted])
+def test_weights_are_told_from_an_importance_matrix(hub_here, tmp_path, wanted, others):
+    files = {wanted: b"the weights", **dict.fromkeys(others, b"not this")}
+    with hub_here({"org/x": files}) as fetched:
+        path = locate(Settings(hf_repo="org/x"), headers_into=tmp_path)
+    assert (fetched, path.read_bytes()) == ([wanted], b"the weights")
 
 
 @pytest.mark.parametrize("command", [["serve", "--port", 0], ["check"]])
@@ -72,13 +101,21 @@ def test_the_name_of_a_converters_folder_gives_way_to_the_files(tmp_path, stored
     assert describe(write_masked(tmp_path / "m.gguf", keys={"general.name": stored})).name == shown
 
 
-def test_what_cannot_be_had_is_explained(tmp_path, repositories):
-    with stand_in_hub(repositories) as (url, _):
-        env = hub_environment(url, tmp_path / "cache")
-        assert "Q8_0, q4_k_m" in refusal("-hf", "org/tiny:Q2_K", env=env)
-        assert "no repository org/none" in refusal("-hf", "org/none", env=env)
-        assert "the short names are diffusiongemma" in refusal("-hf", "lada", env=env)
-    assert "cannot download org/tiny" in refusal("-hf", "org/tiny", env=env)
+def test_what_cannot_be_had_is_explained(hub_here, repositories):
+    def reason(name):
+        with pytest.raises(StartupError) as refused:
+            locate(Settings(hf_repo=name))
+        return str(refused.value)
+
+    with hub_here(repositories):
+        assert "Q8_0, q4_k_m" in reason("org/tiny:Q2_K")
+        assert "no repository org/none" in reason("org/none")
+        assert "the short names are diffusiongemma" in reason("lada")
+    assert "cannot download org/tiny" in reason("org/tiny")
+
+
+def test_a_server_that_cannot_get_its_model_says_so_in_one_line():
+    assert "the short names are diffusiongemma" in refusal("-hf", "lada")
 
 
 def test_a_short_name_takes_another_quant():
@@ -90,8 +127,9 @@ def test_the_suggestion_follows_the_machine():
     assert "-hf llada-moe" in suggestion(0, 16 << 30)
 
 
-def test_a_file_can_be_named(serve, tmp_path, repositories):
-    with stand_in_hub(repositories) as (url, fetched):
-        name, env = "Q8_0/Tiny-Q8_0-00001-of-00002.gguf", hub_environment(url, tmp_path / "cache")
-        serve("-hf", "org/tiny", "--hf-file", name, model=None, env=env)
+def test_a_file_can_be_named(hub_here, repositories):
+    name = "Q8_0/Tiny-Q8_0-00001-of-00002.gguf"
+    with hub_here(repositories) as fetched:
+        path = locate(Settings(hf_repo="org/tiny", hf_file=name))
     assert fetched == [name, name.replace("00001", "00002")]
+    assert describe(path).file.architecture == "llada"

@@ -6,6 +6,26 @@ from denoised.errors import StartupError
 from denoised.fetch import starter
 
 
+def test_an_unfinished_build_is_replaced_and_a_finished_one_is_kept(tmp_path, monkeypatch):
+    builds = []
+
+    def write(path, *_):
+        builds.append(path)
+        path.write_text("whole")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(starter, "base_folder", lambda: tmp_path)
+    monkeypatch.setattr(starter.smol, "write_speculating", write)
+    partial = tmp_path / "denoised" / "starter.partial"
+    partial.parent.mkdir()
+    partial.write_text("left by a killed build")
+
+    assert starter.starter_path().read_text() == starter.starter_path().read_text() == "whole"
+    assert builds == [partial]
+    assert not partial.exists()
+
+
+@pytest.mark.slow  # it converts and quantises the real weights
 def test_a_killed_build_leaves_nothing_broken_and_a_finished_one_is_kept(
     serve, tmp_path, starter_file
 ):

@@ -23,9 +23,10 @@ from denoised.settings.decoding import DecodingOptions
 from harness.backends import loaded
 from harness.ggufs.tiny import CHATML, write_masked
 from harness.tasks import decode, decoder_for, generate_task
+from tests.support.fuzzing import with_examples
 from tests.support.schemas import PARAMETERS, SCHEMAS, validate
 
-LIMIT, EXAMPLES = 200, 30
+LIMIT = 200
 OPTIONS = st.builds(
     DecodingOptions,
     preset=st.sampled_from(["exact", "balanced", "fast"]),
@@ -89,10 +90,11 @@ def write(request, tmp_path_factory, toy_file):
         yield function
 
 
-def test_an_answer_that_stops_is_valid(write):
+@with_examples(quick=8, slow=30)
+def test_an_answer_that_stops_is_valid(write, examples):
     stopped = []
 
-    @settings(max_examples=EXAMPLES)
+    @settings(max_examples=examples)
     @given(SCHEMAS, OPTIONS, st.integers(0, 99))
     def check(schema, options, seed):
         if pieces := write(
@@ -111,10 +113,11 @@ def test_an_answer_that_stops_is_valid(write):
     assert np.mean(stopped) > 0.5
 
 
-def test_a_forced_call_that_stops_has_valid_arguments(write):
+@with_examples(quick=8, slow=30)
+def test_a_forced_call_that_stops_has_valid_arguments(write, examples):
     stopped = []
 
-    @settings(max_examples=EXAMPLES)
+    @settings(max_examples=examples)
     @given(PARAMETERS, OPTIONS, st.integers(0, 99))
     def check(schema, options, seed):
         tools = {

@@ -17,6 +17,7 @@ from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
 from harness.ggufs.tiny import write_masked
+from tests.support.fuzzing import with_examples
 from tests.support.llama_source import llama_source
 
 TEMPLATES = {
@@ -117,18 +118,24 @@ def family_called(tmp_path_factory, toy_file):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-@settings(max_examples=80)
-@given(data=st.data(), tool=st.sampled_from(["f", "mcp__a.b-c"]))
-def test_a_call_comes_back_as_it_was_and_its_grammar_allows_it(family_called, name, data, tool):
-    family = family_called(name)
-    schema, arguments = data.draw(calls(KINDS))
-    tokens = family.written(tool, arguments)
-    (call,) = family.parsed(tokens, tool, schema)
-    assert isinstance(call, ToolCall) and call.name == tool
-    typed = [json.dumps(each, sort_keys=True) for each in (json.loads(call.arguments), arguments)]
-    assert typed[0] == typed[1]
-    assert first_breach(schema, call.arguments) is None
-    assert family.forces(tokens, tool, schema)
+@with_examples(quick=20, slow=80)
+def test_a_call_comes_back_as_it_was_and_its_grammar_allows_it(family_called, name, examples):
+    @settings(max_examples=examples)
+    @given(st.data(), st.sampled_from(["f", "mcp__a.b-c"]))
+    def check(data, tool):
+        family = family_called(name)
+        schema, arguments = data.draw(calls(KINDS))
+        tokens = family.written(tool, arguments)
+        (call,) = family.parsed(tokens, tool, schema)
+        assert isinstance(call, ToolCall) and call.name == tool
+        typed = [
+            json.dumps(each, sort_keys=True) for each in (json.loads(call.arguments), arguments)
+        ]
+        assert typed[0] == typed[1]
+        assert first_breach(schema, call.arguments) is None
+        assert family.forces(tokens, tool, schema)
+
+    check()
 
 
 SCHEMA = {
