@@ -6,12 +6,13 @@ import numpy as np
 
 from denoised.models.loading import plan_backend
 from denoised.settings import Settings
+from denoised.steps.arrays import every_row
 from denoised.steps.segment import Attention, Segment
 
 
 @contextmanager
 def loaded(path, tokens=256, step_rows=32, **options):
-    """A back end and one context of it."""
+    """Yields a back end and one context of it."""
     options.setdefault("n_gpu_layers", 0)  # devices that another test added stay registered
     backend = plan_backend(path, Settings(n_ubatch=step_rows, **options))
     backend.load()
@@ -29,19 +30,18 @@ def some_tokens(count, vocabulary=320, seed=1):
 
 
 def bidirectional(tokens, start=0, kv_length=None):
-    every = np.arange(len(tokens), dtype=np.int32)
     return Segment(
         tokens=tokens,
         start=start,
         kv_length=kv_length or len(tokens),
         attention=Attention.BIDIRECTIONAL,
-        outputs=every,
+        outputs=every_row(len(tokens)),
     )
 
 
 def logits_of(backend, context, segment):
     (output,) = backend.run([(context, segment)])
-    return output.logits(np.arange(len(segment.outputs), dtype=np.int32))
+    return output.logits(every_row(len(segment.outputs)))
 
 
 def full_pass(path, tokens, **options):

@@ -10,7 +10,8 @@ from harness.cases import DATA
 from harness.ggufs.tiny import MASK
 
 RECORDED = DATA / "block-diffusion.expected.npz"
-TOKENS, BLOCK = some_tokens(96), 32
+TOKENS = some_tokens(96)
+BLOCK = 32
 # The length of the prompt, the steps for a block, and the thresholds to fill and to edit.
 SAMPLERS = {
     "2.0": (40, 32, 0.95, 1.0),
@@ -24,7 +25,7 @@ _VOCABULARY = 40
 
 
 def toy_logits(sequence: Ints) -> Floats:
-    """Logits for the last block that depend on every token, and mostly favour those in place."""
+    """Returns the last block's logits, which depend on every token and favour those in place."""
     rng = np.random.default_rng(zlib.crc32(np.asarray(sequence, np.int32).tobytes()))
     logits = rng.standard_normal((BLOCK, _VOCABULARY)) * rng.uniform(1, 7, (BLOCK, 1))
     logits[np.arange(BLOCK), sequence[-BLOCK:] % _VOCABULARY] += 16

@@ -8,7 +8,7 @@ import gguf
 from numpy.typing import NDArray
 
 from denoised.runtime.devices import cpu
-from denoised.runtime.ggml import F32, I32
+from denoised.runtime.ggml import F32, I32, Tensor
 from denoised.runtime.graph import Graph, Matrix
 from denoised.runtime.kernels import Kernels, PackedMatrix
 from denoised.runtime.placement import Placement
@@ -24,17 +24,22 @@ def computing(
 ) -> Iterator[Callable[..., Callable[..., Any]]]:
     """Yields a function that builds a graph over arrays, and returns a function that runs it."""
     backends = GgmlBackends(Placement(()), threads, kernels)
-    runner = GraphRunner(backends, [cpu()], 64)
+    runner = GraphRunner(backends, [cpu()], capacity=64)
 
     def prepare(build: Callable[..., Any], *arrays: Array) -> Callable[..., Any]:
-        g: Graph = runner.new_graph()
-        tensors = [
-            g.input(F32 if each.dtype.kind == "f" else I32, *each.shape[::-1]) for each in arrays
-        ]
+        g = runner.new_graph()
+        tensors = [_input_for(g, array) for array in arrays]
         result = g.output(build(g, *tensors))
         runner.allocate()
-        inputs = [(tensor, each.view) for tensor, each in zip(tensors, arrays, strict=True)]
-        return lambda read=True: (runner.compute(inputs, [result] * read) or [None])[0]
+        inputs = [(tensor, array.view) for tensor, array in zip(tensors, arrays, strict=True)]
+
+        def run(read: bool = True) -> Array | None:
+            if read:
+                return runner.compute(inputs, [result])[0]
+            runner.compute(inputs)
+            return None
+
+        return run
 
     try:
         yield prepare
@@ -48,16 +53,24 @@ def multiplying(
     kind: str, weights: Array, sizes: tuple[int, ...], kernels: Kernels | None, threads: int
 ) -> Iterator[Callable[..., Callable[..., Any]]]:
     """Yields a function that takes rows, and their experts if any, and prepares their product."""
-    store, number = TensorStore(), int(gguf.GGMLQuantizationType[kind])
-    packs = kernels is not None and kernels.has(number)
-    tensor = store.new(cpu(), number, kernels.packed_shape(sizes) if packs else sizes)
+    store = TensorStore()
+    ggml_type = int(gguf.GGMLQuantizationType[kind])
+    packs = kernels is not None and kernels.has(ggml_type)
+    tensor = store.new(cpu(), ggml_type, kernels.packed_shape(sizes) if packs else sizes)
     store.allocate(weights=True)
     if packs:
-        kernels.pack(matrix := PackedMatrix(tensor, sizes[1], kernels), weights.ctypes.data)
+        matrix = PackedMatrix(tensor, outputs=sizes[1], kernels=kernels)
+        kernels.pack(matrix, weights.ctypes.data)
     else:
-        write((matrix := Matrix(tensor)).tensor, weights)
+        matrix = Matrix(tensor)
+        write(tensor, weights)
     try:
         with computing(threads, kernels) as prepare:
             yield lambda *arrays: prepare(matrix, *arrays)
     finally:
         store.free()
+
+
+def _input_for(g: Graph, array: Array) -> Tensor:
+    kind = F32 if array.dtype.kind == "f" else I32
+    return g.input(kind, *array.shape[::-1])

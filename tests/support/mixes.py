@@ -10,7 +10,9 @@ from harness.backends import bidirectional, loaded
 from harness.ggufs.tiny import rewrite, write_masked
 from tests.support.recorded import RANDOM_CANVAS
 
-TOKENS, SLICES, SICK = 1024, 6, 2  # the last is the slice that holds NaN
+TOKENS = 1024
+SLICES = 6
+SICK = 2  # the slice that holds NaN
 
 
 def write_with_nan_padding(path, canvas):
@@ -45,7 +47,8 @@ def canvas_segments(rng):
             attention=Attention.CAUSAL,
             outputs=tokens[:0],
         )
-        known, rows = known + len(tokens), int(rng.choice([5, 32, 64]))
+        known += len(tokens)
+        rows = int(rng.choice([5, 32, 64]))
         for step in range(rng.integers(0, 3)):
             tokens = rng.integers(4, 288, rows, np.int32)
             yield Segment(
@@ -73,7 +76,8 @@ def poison(context):
 
 def logits_in_mixed_steps(path, canvas, seed, *, together, steps=10, **options):
     """Returns the logits of each healthy segment that has any."""
-    rng, found = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    found = []
     with loaded(path, TOKENS, 100, max_concurrent=64, **options) as (backend, fresh):
         contexts = [*backend.new_contexts(SLICES, TOKENS), fresh]
         sources = [(canvas_segments if canvas else masked_segments)(rng) for _ in contexts]
@@ -81,7 +85,7 @@ def logits_in_mixed_steps(path, canvas, seed, *, together, steps=10, **options):
             chosen = rng.permutation(len(contexts))[: rng.integers(1, len(contexts) + 1)]
             work = [(contexts[index], next(sources[index])) for index in chosen]
             poison(contexts[SICK])
-            for step in [work] if together else [[each] for each in work]:
+            for step in [work] if together else [[pair] for pair in work]:
                 for (context, segment), output in zip(step, backend.run(step), strict=True):
                     if len(segment.outputs) and context is not contexts[SICK]:
                         found.append(output.logits(segment.outputs))

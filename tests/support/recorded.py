@@ -15,9 +15,12 @@ with np.load(DATA / "random-canvas.expected.npz") as arrays:
 
 
 def replay(step_rows=32, path=RANDOM_CANVAS, soft="all", **options):
-    """The logits of each step, given the canvases that `transformers` had."""
-    steps, length = int(EXPECTED.steps), EXPECTED.canvases.shape[1]
-    every, found, known = np.arange(length, dtype=np.int32), [], 0
+    """Returns the logits of each step, given the canvases that `transformers` had."""
+    steps = int(EXPECTED.steps)
+    length = EXPECTED.canvases.shape[1]
+    every = np.arange(length, dtype=np.int32)
+    found = []
+    known = 0
     with loaded(path, 512, step_rows, **options) as (backend, context):
         for index, new in enumerate((EXPECTED.prompt, EXPECTED.reply[:length])):
             for chunk in np.split(new, range(step_rows, len(new), step_rows)):
