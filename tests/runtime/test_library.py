@@ -1,5 +1,6 @@
 """Loading ggml is a call, and no import makes it."""
 
+import os
 import subprocess
 import sys
 
@@ -31,6 +32,15 @@ print(is_loaded())
 def test_no_module_loads_the_library_when_it_is_imported():
     printed = subprocess.check_output([sys.executable, "-c", IMPORT_ALL_THEN_LOAD], text=True)
     assert printed.splitlines() == ["True False", "True"]
+
+
+def test_a_library_that_cannot_be_loaded_is_a_startup_error(tmp_path):
+    code = "from denoised.runtime.ggml import load_library; load_library()"
+    environment = os.environ | {"LLAMA_CPP_LIB_PATH": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+    assert f"StartupError: cannot load llama.cpp from {tmp_path}" in done.stderr
 
 
 def test_a_function_that_the_library_lacks_is_named(monkeypatch):

@@ -57,7 +57,13 @@ def library_folder() -> Path:
 @cache
 def load_library() -> None:
     """Loads the library, checks that it has every function that we use, and takes over its log."""
-    import llama_cpp  # this import loads libllama
+    try:
+        import llama_cpp  # this import loads libllama
+    except (OSError, RuntimeError) as error:
+        raise StartupError(
+            f"cannot load llama.cpp from {library_folder()} ({error}); "
+            "install llama-cpp-python again, or check LLAMA_CPP_LIB_PATH"
+        ) from None
     from llama_cpp._ctypes_extensions import load_shared_library
 
     # A wheel holds copies of each library under several names, and loading one by name would give
