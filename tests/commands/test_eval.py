@@ -56,9 +56,10 @@ def test_a_templates_name_is_not_taken_for_the_file(tmp_path):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_run_is_resumed_but_other_options_start_anew(tmp_path, tiny, how):
-    (tmp_path / "q.csv").write_text("prompt\n" + "".join(f"Say {i}\n" for i in range(20)))
+    # So many prompts that the run cannot end before it is stopped.
+    (tmp_path / "q.csv").write_text("prompt\n" + "".join(f"Say {i}\n" for i in range(5000)))
     saved = tmp_path / "q.replies.jsonl"
-    arguments = ["q.csv", "--url", tiny.url, "-n", "48", "--presets", "exact"]
+    arguments = ["q.csv", "--url", tiny.url, "-n", "4", "--presets", "exact"]
     with subprocess.Popen(
         [*COMMAND, "eval", *arguments], stdout=-1, stderr=-1, text=True, env=environment()
     ) as run:
@@ -68,9 +69,10 @@ def test_a_stopped_run_is_resumed_but_other_options_start_anew(tmp_path, tiny, h
     assert run.returncode == 130 and "run the same command" in notes and "exact" in table
     done = saved.read_text()
     saved.write_text(done + '{"format_version":1,"key')
-    result, found = results(tmp_path, *arguments)
-    assert f"replies reused: {done.count(chr(10))};" in result.stderr
-    assert found["presets"][0]["prompts"] == len(saved.read_text().splitlines()) - 1 == 20
+    count = len(done.splitlines())
+    result, found = results(tmp_path, *arguments, "--limit", count + 2)
+    assert f"replies reused: {count};" in result.stderr
+    assert found["presets"][0]["prompts"] == len(saved.read_text().splitlines()) - 1 == count + 2
     assert "reused" not in results(tmp_path, *arguments, "--seed", 5, "--limit", 1)[0].stderr
 
 

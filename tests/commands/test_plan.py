@@ -52,9 +52,8 @@ def test_an_imagined_gpu_is_planned_as_a_real_device_is(gemma):
     assert 1 <= imagined[1]["needed_bytes"] / real[1]["needed_bytes"] < 1.03
 
 
-@pytest.mark.parametrize(
-    "card", ["12G", pytest.param("8G", marks=SLOW), pytest.param("16G", marks=SLOW)]
-)
+@SLOW
+@pytest.mark.parametrize("card", ["8G", "12G", "16G"])
 def test_auto_leaves_a_warm_context_of_the_usual_length(gemma, card):
     found = plan("-m", gemma, "--gpu-memory", card, "-ngl", "auto", *ROOMY_HOST)
     assert found["context_pool_size"] >= 1 and found["context_pool_n_ctx"] == 8192

@@ -4,6 +4,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from denoised.cli.check.command import check_model
 from denoised.errors import StartupError
 from denoised.fetch.catalogue import resolve, suggestion
 from denoised.fetch.locate import locate
@@ -44,16 +45,17 @@ def hub_here(tmp_path, monkeypatch):
     return start
 
 
-def test_a_split_quant_is_downloaded_and_later_served_without_the_hub(
-    serve, tmp_path, repositories
+def test_a_split_quant_is_downloaded_and_served_and_later_found_without_the_hub(
+    serve, hub_here, tmp_path, repositories
 ):
-    with stand_in_hub(repositories) as (url, fetched):
-        env = hub_environment(url, tmp_path / "cache") | {"TQDM_POSITION": "-1"}
-        online = serve("-hf", "org/tiny:q8_0", model=None, env=env)
+    with hub_here(repositories) as fetched:
+        env = hub_environment(constants.ENDPOINT, tmp_path) | {"TQDM_POSITION": "-1"}
+        server = serve("-hf", "org/tiny:q8_0", model=None, env=env)
     assert fetched == [f"Q8_0/Tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
-    assert "100%" in online.log
-    offline = serve("-hf", "org/tiny:Q8_0", model=None, env=env)
-    assert offline.complete(max_tokens=2).status_code == 200
+    assert "100%" in server.log
+    assert server.complete(max_tokens=2).status_code == 200
+    cached = locate(Settings(hf_repo="org/tiny:Q8_0"))
+    assert str(cached) == server.http.get("/props").json()["model_path"]
 
 
 def test_a_short_name_takes_only_its_usual_quant(hub_here, repositories, tiny_file):
@@ -84,13 +86,20 @@ def test_weights_are_told_from_an_importance_matrix(hub_here, tmp_path, wanted, 
     assert (fetched, path.read_bytes()) == ([wanted], b"the weights")
 
 
-@pytest.mark.parametrize("command", [["serve", "--port", 0], ["check"]])
-def test_a_missing_gpu_is_noticed_before_any_download(tmp_path, repositories, command):
+def test_a_server_notices_a_missing_gpu_before_any_download(tmp_path, repositories):
     with stand_in_hub(repositories) as (url, fetched):
         env = hub_environment(url, tmp_path / "cache")
-        done = run_command(*command, "-hf", "org/tiny", "--require-gpu", env=env)
+        done = run_command("serve", "--port", 0, "-hf", "org/tiny", "--require-gpu", env=env)
     assert (done.returncode, fetched) == (1, [])
     assert "there is no GPU to use" in done.stderr
+
+
+def test_a_check_notices_a_missing_gpu_before_any_download(hub_here, repositories):
+    # Another test may have given this process a device, so none is chosen.
+    settings = Settings(hf_repo="org/tiny", require_gpu=True, device=["none"])
+    with hub_here(repositories) as fetched, pytest.raises(StartupError, match="no GPU to use"):
+        check_model(settings)
+    assert fetched == []
 
 
 @pytest.mark.parametrize(
