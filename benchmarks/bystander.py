@@ -23,9 +23,11 @@ _LONG_PROMPT = Extreme(CHAT, lambda: {"messages": [{"role": "user", "content": "
 def _row(name: str, server: Server, extreme: Extreme) -> list[object]:
     outcome = extremes.beside_a_bystander(server, extreme)
     server.assert_all_released()
-    waits = (round(1000 * each) for each in (outcome.health_seconds, outcome.bystander_seconds))
     statuses = ", ".join(map(str, sorted(outcome.statuses)))
-    return [name, statuses, *waits, *map(round, extremes.taken_and_allowed_mib(server))]
+    health_ms = round(1000 * outcome.health_seconds)
+    bystander_ms = round(1000 * outcome.bystander_seconds)
+    taken, allowed = extremes.taken_and_allowed_mib(server)
+    return [name, statuses, health_ms, bystander_ms, round(taken), round(allowed)]
 
 
 def beside_requests(folder: Path) -> Iterator[list[object]]:
@@ -39,7 +41,7 @@ def beside_requests(folder: Path) -> Iterator[list[object]]:
 def _reply_seconds(server: Server) -> float:
     time.sleep(0.5)
     replies = (server.chat("What do bees make?", max_tokens=48, seed=1) for _ in range(7))
-    return statistics.median(each.raise_for_status().elapsed.total_seconds() for each in replies)
+    return statistics.median(reply.raise_for_status().elapsed.total_seconds() for reply in replies)
 
 
 def beside_a_busy_core(folder: Path) -> Iterator[list[object]]:
@@ -53,11 +55,10 @@ def beside_a_busy_core(folder: Path) -> Iterator[list[object]]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        waits = "Status", "/health, ms", "Bystander, ms", "Peak MiB", "Allowed MiB"
-        print(table(["Beside", *waits], beside_requests(Path(name))), end="\n\n", flush=True)
-        print(
-            table(["Threads", "Idle, s", "Beside a busy core, s"], beside_a_busy_core(Path(name)))
-        )
+        titles = ["Beside", "Status", "/health, ms", "Bystander, ms", "Peak MiB", "Allowed MiB"]
+        print(table(titles, beside_requests(Path(name))), end="\n\n", flush=True)
+        titles = ["Threads", "Idle, s", "Beside a busy core, s"]
+        print(table(titles, beside_a_busy_core(Path(name))))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ from harness.backends import loaded, some_tokens
 from harness.ggufs import shares
 from harness.ggufs.published import GEMMA
 
-NEMOTRON, LLADA2 = "Nemotron-3B", "LLaDA2.2-mini"
+NEMOTRON = "Nemotron-3B"
+LLADA2 = "LLaDA2.2-mini"
 KEYS = 256, 4096, 16384  # before the step's own
 CHUNK = 512  # a step of this many rows is a prefill
 CONTEXT = KEYS[-1] + CHUNK
@@ -39,7 +40,8 @@ ROWS = {NEMOTRON: (1, 8, 32, CHUNK), LLADA2: (32, CHUNK), GEMMA: (256,)}
 
 
 def segment_of(name: str, keys: int, rows: int) -> Segment:
-    tokens, every = some_tokens(rows, 10_000), every_row(rows)
+    tokens = some_tokens(rows, 10_000)
+    every = every_row(rows)
     step = partial(Segment, tokens=tokens, start=keys, kv_length=keys + rows)
     if name == GEMMA:
         uniforms = np.full(rows, 0.5, np.float32)
@@ -61,7 +63,7 @@ def segment_of(name: str, keys: int, rows: int) -> Segment:
 
 @contextmanager
 def filled(path: Path, kernels: str) -> Iterator[tuple[GraphBackend, KVCache]]:
-    """A back end, and a context in which the keys and values of one chunk are repeated."""
+    """Yields a back end, and a context in which the keys and values of one chunk are repeated."""
     with loaded(path, CONTEXT, CHUNK, cpu_kernels=kernels) as (backend, context):
         for segment in prefill(Prompt(some_tokens(CHUNK, 10_000)), 0, CHUNK):
             backend.run([(context, segment)])
@@ -86,7 +88,8 @@ def llama_cpp_steps(path: Path) -> Iterator[Callable[[int, int], None]]:
         verbose=False,
     )
     model.eval(some_tokens(KEYS[-1], 10_000).tolist())
-    memory, batch = llama_cpp.llama_get_memory(model.ctx), llama_cpp.llama_batch_init(CHUNK, 0, 1)
+    memory = llama_cpp.llama_get_memory(model.ctx)
+    batch = llama_cpp.llama_batch_init(CHUNK, 0, 1)
 
     def step(keys: int, rows: int) -> None:
         llama_cpp.llama_memory_seq_rm(memory, 0, keys, -1)

@@ -18,7 +18,8 @@ from denoised.cli.tables import table
 from harness.ggufs import published, shares
 from harness.server import Server
 
-STATE_TOKENS, OPTIONS = 400, ["x", "y", "z"]
+STATE_TOKENS = 400
+OPTIONS = ["x", "y", "z"]
 QUESTIONS = [f"Q{number}?" for number in range(8)]
 
 
@@ -31,11 +32,12 @@ def decision(server: Server, state: str, *, joint: bool) -> int:
 
 
 def chats(server: Server, state: str, **fields: object) -> int:
-    """They have the decision's wording, and the prompt cache.
+    """Asks each question in a chat call, with the decision's wording and the prompt cache.
 
     Random weights never settle, so each gets one step: the fewest that real weights could take.
     """
-    steps, labels = 0, ["A", "B", "C"]
+    labels = ["A", "B", "C"]
+    steps = 0
     for text in QUESTIONS:
         asked = Question("choice", text, dict.fromkeys(OPTIONS, "")).text(labels, always_lists=True)
         reply = server.chat(
@@ -52,14 +54,19 @@ def main(folder: str, name: str = published.GEMMA) -> None:
         "A decision": partial(decision, joint=False),
         "A joint decision": partial(decision, joint=True),
     }
-    path, rows = shares.model_file(name, Path(folder)), []
+    path = shares.model_file(name, Path(folder))
+    results = []
     with tempfile.TemporaryDirectory() as logs, Server(Path(logs), "-m", path, "-np", 1) as server:
         server.chat(choice=["a", "b"], canvas_steps=1).raise_for_status()
         for number, (way, ask) in enumerate(ways.items()):
-            began = time.perf_counter()  # each has a new state, which is in no cache
-            steps = ask(server, f"{number} {prompt(0, STATE_TOKENS)}"[:STATE_TOKENS])
-            rows.append((way, steps, time.perf_counter() - began))
-    print(table(["", "Steps", "Seconds", "Times sooner"], [(*r, rows[0][2] / r[2]) for r in rows]))
+            # The number makes a new state, which is in no cache.
+            state = f"{number} {prompt(0, STATE_TOKENS)}"[:STATE_TOKENS]
+            began = time.perf_counter()
+            steps = ask(server, state)
+            results.append((way, steps, time.perf_counter() - began))
+    _, _, baseline = results[0]
+    rows = [(way, steps, seconds, baseline / seconds) for way, steps, seconds in results]
+    print(table(["", "Steps", "Seconds", "Times sooner"], rows))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ Usage: .venv/bin/python -m benchmarks.memory [flags for the servers]
 
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 from denoised.fetch.starter import masked_starter_path
@@ -21,17 +22,18 @@ CONTEXTS = {"masked": (512, 2048, 8192), "canvas": (1024, 4096, 8192)}
 WORDS = {"masked": " a", "canvas": "a"}  # one token each
 
 
-def measure(folder, path, kind, context, full, flags):
+def measure(folder, path, flags, *, kind, context, full):
     """With no pool, all that a request needs is allocated for it, and reserved for it."""
     with Server(folder, "-m", path, "--context-pool-size", 0, *flags) as server:
         limit = 256 if kind == "canvas" else 16
         engine = server.engine
         Path(f"/proc/{engine.pid}/clear_refs").write_text("5")  # resets the peak
         before = peak_resident_mib(engine)
+        prompt_tokens = context - limit - 1 if full else 8
         reply = server.http.post(
             "/v1/completions",
             json={
-                "prompt": WORDS[kind] * (context - limit - 1 if full else 8),
+                "prompt": WORDS[kind] * prompt_tokens,
                 "max_tokens": limit,
                 "n_ctx": context,
                 "block_length": 16,
@@ -51,21 +53,18 @@ def main(flags):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         gemma.write(folder / "canvas.gguf", CANVAS)
-        for kind, path in (("masked", masked_starter_path()), ("canvas", folder / "canvas.gguf")):
-            for context in CONTEXTS[kind]:
-                for prompt in ("short", "full"):
-                    reserved, taken = measure(folder, path, kind, context, prompt == "full", flags)
-                    good = taken <= reserved <= max(1.15 * taken, taken + 32)
-                    failed |= not good
-                    cells = (
-                        kind,
-                        context,
-                        prompt,
-                        f"{reserved:.0f}",
-                        f"{taken:.0f}",
-                        "ok" if good else "off",
-                    )
-                    print("|", " | ".join(map(str, cells)), "|", flush=True)
+        paths = {"masked": masked_starter_path(), "canvas": folder / "canvas.gguf"}
+        for kind, path in paths.items():
+            for context, prompt in product(CONTEXTS[kind], ("short", "full")):
+                reserved, taken = measure(
+                    folder, path, flags, kind=kind, context=context, full=prompt == "full"
+                )
+                verdict = "ok"
+                if not taken <= reserved <= max(1.15 * taken, taken + 32):
+                    verdict = "off"
+                    failed = True
+                sizes = f"{reserved:.0f} | {taken:.0f}"
+                print(f"| {kind} | {context} | {prompt} | {sizes} | {verdict} |", flush=True)
     return failed
 
 

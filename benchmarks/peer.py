@@ -21,24 +21,24 @@ PEER = Path(sys.prefix) / "peer" / "llama-diffusion-cli"
 CASES = {"short": (0, 96, ("exact", "balanced", "fast")), "long": (280, 256, ("balanced", "fast"))}
 
 
-def peer_seconds(path, text, prompt_tokens, limit, steps):
-    """By its own clock, which starts after loading. Its sequence is its batch."""
-    length = prompt_tokens + limit
-    flags = {
-        "-m": path, "-p": text, "-t": cpus.usable_cores(), "-ngl": 99,
-        "-c": length, "-b": length, "-ub": length,
-        "--diffusion-block-length": length, "--diffusion-steps": steps,
-    }  # fmt: skip
-    command = [PEER, *(str(each) for pair in flags.items() for each in pair)]
+def peer_seconds(path, text, *, prompt_tokens, limit, steps):
+    """Returns the peer's time by its own clock, which starts after loading."""
+    length = prompt_tokens + limit  # the peer takes the length of its sequence from its batch size
+    flags = [
+        "-m", path, "-p", text, "-t", cpus.usable_cores(), "-ngl", 99,
+        "-c", length, "-b", length, "-ub", length,
+        "--diffusion-block-length", length, "--diffusion-steps", steps,
+    ]  # fmt: skip
+    command = [PEER, *map(str, flags)]
     log = subprocess.run(command, capture_output=True, errors="replace", check=True).stderr
     return float(re.search(r"total time: ([\d.]+)ms", log)[1]) / 1000
 
 
 def ask(server, text, limit, preset):
+    """Returns the reply's usage, with its seconds."""
     began = time.perf_counter()
     usage = server.chat(text, max_tokens=limit, preset=preset).raise_for_status().json()["usage"]
-    seconds = time.perf_counter() - began
-    return seconds, usage["completion_tokens"], usage["steps"], usage["prompt_tokens"]
+    return usage | {"seconds": time.perf_counter() - began}
 
 
 def main(names):
@@ -46,17 +46,23 @@ def main(names):
     for name in names:
         before, limit, presets = CASES[name]
         texts = [prompt(number, before) for number in range(len(QUESTIONS))]
+        usages = {}
         with (
             tempfile.TemporaryDirectory() as folder,
             Server(Path(folder), "-m", "smol-masked") as server,
         ):
-            found = {each: [ask(server, text, limit, each) for text in texts] for each in presets}
+            for preset in presets:
+                usages[preset] = [ask(server, text, limit, preset) for text in texts]
         # The peer's time depends on the length alone, so it gets the shortest prompt, once.
-        length, shortest = min(zip((each[3] for each in found["balanced"]), texts, strict=True))
-        peer = peer_seconds(masked_starter_path(), shortest, length, limit, limit)
+        lengths = [usage["prompt_tokens"] for usage in usages["balanced"]]
+        length, shortest = min(zip(lengths, texts, strict=True))
+        model = masked_starter_path()
+        peer = peer_seconds(model, shortest, prompt_tokens=length, limit=limit, steps=limit)
         print(f"| {name}, {length} + {limit} | peer | {peer:.2f} | | {limit} | |")
-        for preset, replies in found.items():
-            seconds, tokens, steps, _ = map(mean, zip(*replies, strict=True))
+        for preset, replies in usages.items():
+            seconds = mean(usage["seconds"] for usage in replies)
+            tokens = mean(usage["completion_tokens"] for usage in replies)
+            steps = mean(usage["steps"] for usage in replies)
             cells = f"{seconds:.2f} | {tokens:.1f} | {steps:.1f} | {peer / seconds:.1f}"
             print(f"| | {preset} | {cells} |", flush=True)
 

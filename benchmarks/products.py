@@ -19,7 +19,10 @@ from harness.ggufs.gemma import SCALES, random_values
 from harness.products import multiplying
 from scripts.build_hook import compile_kernels
 
-INPUTS, OUTPUTS, ROWS = 4096, 10 * 2816, (4, 8, 16, 32, 64, 256)  # too large for the caches
+# The weights are too large for the processor's caches.
+INPUTS = 4096
+OUTPUTS = 10 * 2816
+ROWS = (4, 8, 16, 32, 64, 256)
 
 
 def least_seconds(run: Callable[[], object], repeats: int = 5) -> float:
@@ -32,38 +35,44 @@ def least_seconds(run: Callable[[], object], repeats: int = 5) -> float:
 
 
 def peak(name: str) -> float:
-    """One core's 8-bit operations a second, with nothing else to do."""
+    """Returns one core's 8-bit operations a second, with nothing else to do."""
     with tempfile.TemporaryDirectory() as folder:
-        compile_kernels(
-            name, Path(__file__).with_name("peak.cpp"), path := Path(folder) / "peak.so"
-        )
+        path = Path(folder) / "peak.so"
+        compile_kernels(name, Path(__file__).with_name("peak.cpp"), path)
         spin = ctypes.CDLL(str(path)).spin
     spin.restype = ctypes.c_double
     return spin() / least_seconds(spin)
 
 
-def rows(name: str, kinds: list[str], most: float) -> Iterator[list[object]]:
+def speeds(kind: str, kernel_set: kernels.Kernels | None) -> list[float]:
+    """Returns the operations a second for each number of rows. None means ggml's kernels."""
     rng = np.random.default_rng(0)
+    weights = random_values(rng, "", kind, INPUTS, OUTPUTS)
+    found = []
+    with multiplying(kind, weights, (INPUTS, OUTPUTS), kernel_set, threads=1) as multiply:
+        for count in ROWS:
+            product = multiply(rng.standard_normal((count, INPUTS), np.float32))
+            seconds = least_seconds(partial(product, read=False))
+            found.append(2 * INPUTS * OUTPUTS * count / seconds)
+    return found
+
+
+def rows(name: str, kinds: list[str], most: float) -> Iterator[list[object]]:
     for kind in kinds:
-        weights, speeds = random_values(rng, "", kind, INPUTS, OUTPUTS), {}
-        for own in (None, kernels.available()[name]):
-            with multiplying(kind, weights, (INPUTS, OUTPUTS), own, threads=1) as multiply:
-                inputs = (rng.standard_normal((count, INPUTS), np.float32) for count in ROWS)
-                seconds = [least_seconds(partial(multiply(x), read=False)) for x in inputs]
-            speeds[bool(own)] = 2 * INPUTS * OUTPUTS * np.array(ROWS) / seconds
-        cells = (
-            f"{a / 1e9:.0f} / {b / 1e9:.0f}"
-            for a, b in zip(speeds[True], speeds[False], strict=True)
-        )
-        yield [kind, *cells, f"{speeds[True][-2:].min() / most:.0%}"]
+        theirs = speeds(kind, None)
+        ours = speeds(kind, kernels.available()[name])
+        cells = [
+            f"{our / 1e9:.0f} / {their / 1e9:.0f}" for our, their in zip(ours, theirs, strict=True)
+        ]
+        yield [kind, *cells, f"{min(ours[-2:]) / most:.0%}"]
 
 
 def main(name: str = "", *kinds: str) -> None:
     name = name or next(iter(kernels.available()))
-    print(f"The peak of {name} is {(most := peak(name)) / 1e9:.0f} GOP/s. GOP/s, ours / ggml's:")
-    print(
-        table(["Rows", *map(str, ROWS), "Share from 64"], rows(name, list(kinds or SCALES), most))
-    )
+    most = peak(name)
+    print(f"The peak of {name} is {most / 1e9:.0f} GOP/s. GOP/s, ours / ggml's:")
+    titles = ["Rows", *map(str, ROWS), "Share from 64"]
+    print(table(titles, rows(name, list(kinds or SCALES), most)))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,8 @@ def _name_of(node: Tensor) -> str:
 
 def profile(backend: GraphBackend, step: Callable[[], object]) -> Profile:
     """Runs the step once, an operation at a time."""
-    found, began = Profile(), 0.0
+    found = Profile()
+    began = 0.0
 
     @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_bool, ctypes.c_void_p)
     def around_each(node: Tensor, is_before: bool, _: None) -> bool:

@@ -33,7 +33,8 @@ def rehearse(model: str, folder: Path, flags: tuple[str, ...]) -> None:
     with Server(folder, "-m", path, *flags) as server:
         print(f"load: {time.perf_counter() - began:.0f} s", flush=True)
         sizes = server.memory()
-        prompt = list(range(1000, 1002 if model == published.GEMMA else 1512))
+        prompt_tokens = 2 if model == published.GEMMA else 512
+        prompt = list(range(1000, 1000 + prompt_tokens))
         for name, fields in STEPS[model].items():
             body = {"prompt": prompt, "cache_prompt": False} | fields
             reply = server.http.post("/v1/completions", json=body, timeout=None)
@@ -41,7 +42,8 @@ def rehearse(model: str, folder: Path, flags: tuple[str, ...]) -> None:
             seconds = record["timing_s"]
             print(f"a prefill of {len(prompt)} tokens: {seconds['encoding']:.2f} s")
             print(f"a step, with {name}: {seconds['denoising'] / record['steps']:.3f} s")
-        weights, pool = sizes["model_memory_bytes"] >> 20, sizes["context_pool_memory_bytes"] >> 20
+        weights = sizes["model_memory_bytes"] >> 20
+        pool = sizes["context_pool_memory_bytes"] >> 20
         print(f"reported beforehand: {weights} MiB of weights, {pool} MiB of pool and buffers")
         print(f"the engine's peak: {peak_resident_mib(server.engine):.0f} MiB")
         print(f"the HTTP process's peak: {peak_resident_mib(server.process):.0f} MiB")

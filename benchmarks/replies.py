@@ -43,7 +43,9 @@ def rows(models: Path, flags: tuple[str, ...]) -> Iterator[list[object]]:
         seconds, steps = measure(path, fields, flags)
         peer = "none"
         if PEER.exists() and name != GEMMA:
-            peer = f"{peer_seconds(path, 'a' * 150, PROMPT, fields['max_tokens'], steps):.1f}"
+            limit = fields["max_tokens"]
+            theirs = peer_seconds(path, "a" * 150, prompt_tokens=PROMPT, limit=limit, steps=steps)
+            peer = f"{theirs:.1f}"
         yield [name, steps, f"{seconds:.2f}", peer]
 
 

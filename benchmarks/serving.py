@@ -34,7 +34,7 @@ def probes(server):
     times = {"/health": [], "/memory": []}
     with ThreadPoolExecutor(32) as clients:
         load = [clients.submit(server.chat, prompt(i), max_tokens=96) for i in range(32)]
-        while not all(each.done() for each in load):
+        while not all(request.done() for request in load):
             for path, own in times.items():
                 began = time.perf_counter()
                 server.http.get(path).raise_for_status()
@@ -51,8 +51,8 @@ def tenfold(server):
             return server.complete(" a" * words, max_tokens=limit, logit_bias=never_end)
 
         processes = psutil.Process(server.process.pid), server.engine
-        for each in processes:
-            Path(f"/proc/{each.pid}/clear_refs").write_text("5")  # resets the peak
+        for process in processes:
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
         began = time.perf_counter()
         with ThreadPoolExecutor(queue) as clients:
             for response in clients.map(ask, range(queue)):
@@ -61,7 +61,8 @@ def tenfold(server):
         return f"{seconds:.2f} s, {sum(map(peak_resident_mib, processes)):.0f} MiB"
 
     for name, small in (("words", 150), ("limit", 24), ("queue", 8)):
-        print(*(f"{name} {size}: {cost(**{name: size})}" for size in (small, 10 * small)), sep="; ")
+        for size in (small, 10 * small):
+            print(f"{name} {size}: {cost(**{name: size})}")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,11 @@ import re
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from difflib import SequenceMatcher
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -36,7 +36,8 @@ _KINDS = {"Copying, counting and JSON": PREDICTABLE, "Open questions": OPEN}
 @contextmanager
 def _both(quant: str) -> Iterator[tuple[Server, llama_cpp.Llama]]:
     with tempfile.TemporaryDirectory() as name:
-        starter, base = Path(name) / "starter.gguf", Path(name) / "base.gguf"
+        starter = Path(name) / "starter.gguf"
+        base = Path(name) / "base.gguf"
         smol.write_speculating(starter, base_folder(), ADAPTER, quant)
         smol.write_speculating(base, base_folder(), None, quant)
         threads = dict.fromkeys(("n_threads", "n_threads_batch"), cpus.usable_cores())
@@ -58,9 +59,11 @@ def _greedy(model: llama_cpp.Llama, question: str, limit: int) -> Iterator[tuple
         logits = np.ctypeslib.as_array(
             llama_cpp.llama_get_logits_ith(model.ctx, -1), [model.n_vocab()]
         )
-        yield (tokens := [int(logits.argmax())])[0], logits
-        if tokens == [smol.END]:
+        token = int(logits.argmax())
+        yield token, logits
+        if token == smol.END:
             return
+        tokens = [token]
 
 
 def _ask(server: Server, question: str, limit: int, **fields: object) -> tuple[str, dict[str, int]]:
@@ -69,62 +72,82 @@ def _ask(server: Server, question: str, limit: int, **fields: object) -> tuple[s
 
 
 def equal() -> None:
-    replies, gaps = {}, []
+    questions = list(dict.fromkeys([*FACTS, *PREDICTABLE, *OPEN]))
+    gaps = []
     with _both("F32") as (server, model):
-        for question in [*FACTS, *PREDICTABLE, *OPEN]:
-            replies[question], written = _ask(server, question, FACT_LIMIT)[0], b""
+        for question in questions:
+            reply, _ = _ask(server, question, FACT_LIMIT)
+            written = b""
             for token, logits in _greedy(model, question, FACT_LIMIT):
                 written += model.detokenize([token])
-                if not replies[question].encode().startswith(written):
-                    gaps.append(float(np.diff(np.sort(logits)[-2:])[0]))
+                if not reply.encode().startswith(written):
+                    second, best = np.sort(logits)[-2:]
+                    gaps.append(float(best - second))
                     break
-    print(f"{len(replies) - len(gaps)} of {len(replies)} replies equal libllama's in F32")
+    print(f"{len(questions) - len(gaps)} of {len(questions)} replies equal libllama's in F32")
     print("Where the others part, its two best logits differ by", np.round(gaps, 4).tolist())
 
 
 def drafts() -> None:
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
         for kind, questions in _KINDS.items():
-            usages = [_ask(server, each, LIMIT, draft_length=7)[1] for each in questions]
-            tokens, steps = (
-                sum(each[key] for each in usages) for key in ("completion_tokens", "steps")
-            )
+            usages = [_ask(server, question, LIMIT, draft_length=7)[1] for question in questions]
+            tokens = sum(usage["completion_tokens"] for usage in usages)
+            steps = sum(usage["steps"] for usage in usages)
             print(f"{kind}: {2 * tokens / steps:.2f} tokens for each draft of 7 and its verifying")
 
 
 def speed() -> None:
-    """The two take turns at each question. Both times include the prefill."""
+    """The server and llama.cpp take turns at each question. Both times include the prefill."""
     with _both("Q8_0") as (server, model):
         for kind, questions in _KINDS.items():
-            totals = np.zeros(5)
+            totals = Counter()
             for question in questions:
                 time.sleep(0.5)  # or the server would still leave a core to libllama
                 began = time.perf_counter()
-                usage, between = _ask(server, question, LIMIT)[1], time.perf_counter()
-                tokens = sum(token != smol.END for token, _ in _greedy(model, question, LIMIT))
-                ours = usage["completion_tokens"], between - began, usage["steps"]
-                totals += *ours, tokens, time.perf_counter() - between
-            ours, theirs = totals[0] / totals[1], totals[3] / totals[4]
+                _, usage = _ask(server, question, LIMIT)
+                between = time.perf_counter()
+                written = _greedy(model, question, LIMIT)
+                tokens = [token for token, _ in written if token != smol.END]
+                totals.update(
+                    our_tokens=usage["completion_tokens"],
+                    our_steps=usage["steps"],
+                    our_seconds=between - began,
+                    their_tokens=len(tokens),
+                    their_seconds=time.perf_counter() - between,
+                )
+            ours = totals["our_tokens"] / totals["our_seconds"]
+            theirs = totals["their_tokens"] / totals["their_seconds"]
             rates = f"{ours:.0f} tokens a second against {theirs:.0f}, {ours / theirs:.2f} times"
-            print(f"{kind}: {rates}; {totals[0] / totals[2]:.2f} tokens a step")
+            per_step = totals["our_tokens"] / totals["our_steps"]
+            print(f"{kind}: {rates}; {per_step:.2f} tokens a step")
+
+
+def _holes() -> Iterator[tuple[str, str, str]]:
+    """Yields holes of two words, with the text around them, from the licence and Python's code."""
+    rng = random.Random(0)
+    for path in (Path(__file__).parents[1] / "LICENSE", Path(colorsys.__file__)):
+        unwrapped = re.sub(r" *\n {3,}(?=[a-z]+ [a-z]+ )", " ", path.read_text())
+        words = re.findall(r"\s*\S+", unwrapped)
+        for at in rng.sample(range(40, len(words) - 10), 12):
+            before = "".join(words[at - 40 : at])
+            middle = "".join(words[at : at + 2])
+            after = "".join(words[at + 2 : at + 10])
+            yield before, middle, after
 
 
 def infill() -> None:
-    """Holes of two words, in text that no model here wrote: the licence, and Python's own code."""
-    rng, holes = random.Random(0), []
-    for path in (Path(__file__).parents[1] / "LICENSE", Path(colorsys.__file__)):
-        words = re.findall(r"\s*\S+", re.sub(r" *\n {3,}(?=[a-z]+ [a-z]+ )", " ", path.read_text()))
-        for at in rng.sample(range(40, len(words) - 10), 12):
-            holes.append(["".join(words[a:b]) for a, b in pairwise((at - 40, at, at + 2, at + 10))])
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
         for is_causal in (True, False):
-            fields, pairs = {"max_tokens": 12, "self_speculation": is_causal}, []
-            for before, middle, after in holes:
+            fields = {"max_tokens": 12, "self_speculation": is_causal}
+            pairs = []
+            for before, middle, after in _holes():
                 (choice,) = server.complete(before, suffix=after, **fields).json()["choices"]
                 pairs.append((choice["text"], middle))
             alike = mean(SequenceMatcher(None, *pair).ratio() for pair in pairs)
-            exact = f"{sum(a == b for a, b in pairs)} of {len(pairs)} holes are filled exactly"
-            print(f"self_speculation {is_causal}: {exact}, with a mean similarity of {alike:.2f}")
+            exact = [filled for filled, middle in pairs if filled == middle]
+            share = f"{len(exact)} of {len(pairs)} holes are filled exactly"
+            print(f"self_speculation {is_causal}: {share}, with a mean similarity of {alike:.2f}")
 
 
 if __name__ == "__main__":

@@ -50,12 +50,14 @@ def rows_of(name: str, path: Path, own: str, most: float) -> Iterator[list[objec
         loaded(path, 1024, 512, cpu_kernels="ggml") as theirs,
     ):
         for rows in ROWS[name]:
-            steps = [partial(b.run, [(c, segment_of(name, rows))]) for b, c in (ours, theirs)]
+            segment = segment_of(name, rows)
+            steps = [partial(backend.run, [(cache, segment)]) for backend, cache in (ours, theirs)]
             times = [least_seconds(step, 3 if rows > 16 else 9) for step in steps]
             found = profile(ours[0], steps[0])
-            seconds = found.seconds
-            parts = (f"{op} {s / seconds.total():.0%}" for op, s in seconds.most_common(5))
-            cells = (f"{1000 * each:.0f}" for each in times)
+            total = found.seconds.total()
+            costliest = found.seconds.most_common(5)
+            parts = [f"{operation} {seconds / total:.0%}" for operation, seconds in costliest]
+            cells = [f"{1000 * seconds:.0f}" for seconds in times]
             share_of_peak = found.arithmetic / times[0] / most
             yield [name, rows, *cells, f"{share_of_peak:.0%}", ", ".join(parts)]
 
@@ -71,7 +73,8 @@ def single_token_seconds(folder: Path) -> float:
 
 def main(folder: str, own: str = "") -> None:
     configure_logs("warning")
-    own, models = own or next(iter(kernels.available())), Path(folder)
+    own = own or next(iter(kernels.available()))
+    models = Path(folder)
     paths = {name: shares.model_file(name, models) for name in ROWS}
     most = peak(own) * cpus.usable_cores()
     found = [row for name, path in paths.items() for row in rows_of(name, path, own, most)]

@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -102,14 +103,17 @@ def on_cards(cards: str, function: Callable[..., Result], *arguments: object) ->
 def count_steps(path: Path, case: Case) -> list[object]:
     """Keeps that many requests running, each with its own lengths, and counts the later steps."""
     settings = Settings(max_concurrent=case.requests, canvas_steps=48, **case.options)
-    model, backend = describe(path), plan_backend(path, settings)
-    footprint, before = backend.footprint(_CONTEXT), backend.placement.readings()
+    model = describe(path)
+    backend = plan_backend(path, settings)
+    footprint = backend.footprint(_CONTEXT)
+    before = backend.placement.readings()
     backend.load()
     news: list[FromEngine] = []
     loop = new_loop(
         backend, model.family.method, news.append, contexts=case.requests, tokens=_CONTEXT
     )
-    tasks, running = enumerate(_tasks(model, settings)), 0
+    tasks = enumerate(_tasks(model, settings))
+    running = 0
 
     def step() -> tuple[Counter[str], float]:
         nonlocal running
@@ -124,20 +128,28 @@ def count_steps(path: Path, case: Case) -> list[object]:
         news.clear()
         began = time.perf_counter()
         loop.step()
-        seconds, counts = time.perf_counter() - began, take_counts()
-        if any(isinstance(each, Failed) for each in news) or counts["illegal"]:
+        seconds = time.perf_counter() - began
+        counts = take_counts()
+        if any(isinstance(message, Failed) for message in news) or counts["illegal"]:
             raise RuntimeError(f"a step of {case} failed")
-        running -= sum(isinstance(each, Progress) and bool(each.finish) for each in news)
+        for message in news:
+            if isinstance(message, Progress) and message.finish:
+                running -= 1
         return counts, seconds
 
     # A canvas takes 48 steps here, so no request of a canvas model ends meanwhile.
     is_masked = model.family.method.facts.uses_mask_token and backend.placement.all_on_gpus
-    warming, steps = (100, 400) if is_masked else (case.requests + 2, 24)
-    each, seconds = zip(*[step() for _ in range(warming + steps)][warming:], strict=True)
-    counts = sum(each, Counter[str]())
+    warming = 100 if is_masked else case.requests + 2
+    steps = 400 if is_masked else 24
+    for _ in range(warming):
+        step()
+    by_step, seconds = zip(*[step() for _ in range(steps)], strict=True)
+    counts = sum(by_step, Counter[str]())
+    replayed = [counted for counted in by_step if counted["graphs_replayed"] == counted["graphs"]]
     reserved = footprint.weights + footprint.pool(case.requests, _CONTEXT)
     for old, new in zip(before, backend.placement.readings(), strict=True):
-        if (excess := old.free - new.free - reserved[old.name]) > 0:
+        excess = old.free - new.free - reserved[old.name]
+        if excess > 0:
             raise RuntimeError(f"{case} took {excess // MIB} MiB more than it reserved")
     return [
         counts["launches"] // steps,
@@ -145,7 +157,7 @@ def count_steps(path: Path, case: Case) -> list[object]:
         f"{counts['bytes_moved'] / steps / 1e9:.1f}",
         f"{counts['bytes_up'] / steps / 1e6:.1f}",
         f"{counts['bytes_down'] / steps / 1e6:.3f}",
-        f"{sum(one['graphs_replayed'] == one['graphs'] for one in each) / steps:.0%}",
+        f"{len(replayed) / steps:.0%}",
         f"{1000 * sum(seconds) / steps:.1f}",
     ]
 
@@ -155,14 +167,13 @@ def _tasks(model: Description, settings: Settings) -> Iterator[Task[Any]]:
     parameters = model.method(settings, on_gpu=True).parameters
     rng = np.random.default_rng(0)
     while True:
-        prompt, limit = np.full(rng.integers(40, 300), 300, np.int32), 256
-        if (
-            model.family.method.facts.uses_mask_token
-        ):  # a trained model settles some three tokens a step
+        prompt = np.full(rng.integers(40, 300), 300, np.int32)
+        limit = 256
+        if model.family.method.facts.uses_mask_token:
             limit = int(rng.integers(64, 257))
-            parameters = DecodingOptions(diffusion_steps=limit // 3, block_steps=11).applied_to(
-                parameters
-            )
+            # A trained model settles some three tokens a step.
+            options = DecodingOptions(diffusion_steps=limit // 3, block_steps=11)
+            parameters = options.applied_to(parameters)
         yield generate_task(
             prompt=prompt,
             max_tokens=limit,
@@ -205,7 +216,9 @@ def cards_opened(path: Path, options: dict[str, Any]) -> list[str]:
 
 def refusals_beside_a_neighbour(path: Path) -> int:
     """Another program takes ever less of the card. Each try must be refused, or run to its end."""
-    backend, tokens, refusals = plan_backend(path, Settings()), 16384, 0
+    tokens = 16384
+    refusals = 0
+    backend = plan_backend(path, Settings())
     backend.load()
     context = backend.new_contexts(1, tokens)[0]
     (gpu,) = backend.placement.gpus
@@ -224,23 +237,21 @@ def refusals_beside_a_neighbour(path: Path) -> int:
 
 def refusals_to_grow(path: Path) -> int:
     """A step outgrows its compute buffer on a full card, twice. It must run once there is room."""
-    backend, refusals = plan_backend(path, Settings()), 0
+    refusals = 0
+    backend = plan_backend(path, Settings())
     backend.load()
     backend.reserve(2048)
-    context, (gpu,) = backend.new_contexts(1, 4096)[0], backend.placement.gpus
+    (context,) = backend.new_contexts(1, 4096)
+    (gpu,) = backend.placement.gpus
     tokens = np.zeros(4096, np.int32)
-    work = [
-        (
-            context,
-            Segment(
-                tokens=tokens,
-                start=0,
-                kv_length=len(tokens),
-                attention=Attention.BIDIRECTIONAL,
-                outputs=tokens[:1],
-            ),
-        )
-    ]
+    segment = Segment(
+        tokens=tokens,
+        start=0,
+        kv_length=len(tokens),
+        attention=Attention.BIDIRECTIONAL,
+        outputs=tokens[:1],
+    )
+    work = [(context, segment)]
     with neighbour(gpu, 0):
         for _ in range(2):
             try:
@@ -259,12 +270,14 @@ def faults(file: Callable[[str], Path], _: Path) -> Iterator[str]:
         ({"tensor_split": [0, 1]}, ["CUDA1"]),
         ({"n_gpu_layers": 0}, []),
     ):
-        if (opened := on_cards("4090,4090", cards_opened, path, options)) != expected:
+        opened = on_cards("4090,4090", cards_opened, path, options)
+        if opened != expected:
             raise RuntimeError(f"{options} opened {opened}")
     yield "No card is opened that the options leave out."
     refusals = on_cards("4090", refusals_beside_a_neighbour, path)
     yield f"Beside another program, a long step was refused {refusals} times, and then ran."
-    if (refusals := on_cards("4090", refusals_to_grow, path)) != 2:
+    refusals = on_cards("4090", refusals_to_grow, path)
+    if refusals != 2:
         raise RuntimeError(f"a compute buffer on a full card was refused {refusals} times, not 2")
     yield "A compute buffer that cannot grow fails its step, and the engine goes on."
 
@@ -275,8 +288,9 @@ def main(names: list[str]) -> None:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        file = partial(published.model_file, folder=folder, sparse=True)
         for part in names or parts:
-            for line in parts[part](lambda m: published.model_file(m, folder, sparse=True), folder):
+            for line in parts[part](file, folder):
                 print(line, flush=True)
 
 

@@ -36,8 +36,9 @@ class Served:
 
 
 def send_longest_prompt(server: Server) -> Served:
-    """The longest that /memory offers. Raises unless the engine that was running serves it."""
-    engine, tokens = server.engine.pid, server.memory()["largest_context_now"]
+    """Sends the longest prompt that /memory offers. Raises if it fails, or ends the engine."""
+    engine = server.engine.pid
+    tokens = server.memory()["largest_context_now"]
     prompt = np.random.default_rng(0).integers(300, 100_000, tokens - _REPLY).tolist()
     body = {"prompt": prompt, "max_tokens": _REPLY, "n_ctx": tokens, "cache_prompt": False}
     body |= {"short_tail": False, "diffusion_steps": 1, "canvas_steps": 2}
@@ -46,4 +47,4 @@ def send_longest_prompt(server: Server) -> Served:
         raise RuntimeError(f"a prompt of {tokens} tokens failed: {response.text}")
     record = server.closing_record(response)
     reserved = round(record["allocation"]["request_est_mib"])
-    return Served(tokens, reserved, record["timing_s"]["generation"])
+    return Served(tokens=tokens, reserved_mib=reserved, seconds=record["timing_s"]["generation"])

@@ -36,15 +36,21 @@ def run_tests(folder: Path) -> Iterator[Row]:
         by_test[case.attrib["name"].partition("[")[0]].append(case)
     yield "Test", "Passed", "Median row", "Worst step"
     for name, cases in by_test.items():
-        passed = sum(case.find("failure") is None and case.find("error") is None for case in cases)
-        recorded = [each.attrib for case in cases for each in case.iter("property")]
-        errors = (
-            max((each["value"] for each in recorded if each["name"] == kind), default="")
-            for kind in ("median row", "worst step")
-        )
-        yield name.removeprefix("test_").replace("_", " "), f"{passed} of {len(cases)}", *errors
+        title = name.removeprefix("test_").replace("_", " ")
+        share = f"{len(list(filter(_passed, cases)))} of {len(cases)}"
+        yield title, share, _largest(cases, "median row"), _largest(cases, "worst step")
     if status:
         raise RuntimeError("a test failed")
+
+
+def _passed(case: ElementTree.Element) -> bool:
+    return case.find("failure") is None and case.find("error") is None
+
+
+def _largest(cases: list[ElementTree.Element], name: str) -> str:
+    """Returns the largest value that the cases recorded under this name."""
+    recorded = [element.attrib for case in cases for element in case.iter("property")]
+    return max((entry["value"] for entry in recorded if entry["name"] == name), default="")
 
 
 def markdown(rows: Iterable[Row]) -> Iterator[str]:
@@ -62,8 +68,11 @@ def write_report(path: Path, parts: Sequence[str], models: Path, folder: Path) -
         with path.open("a") as file:
             print(line, file=file)
 
-    gpus = choose_gpus([], []) or sys.exit("This build has no GPU to use.")
-    card, all_passed = gpus[0].reading(), True
+    gpus = choose_gpus([], [])
+    if not gpus:
+        sys.exit("This build has no GPU to use.")
+    card = gpus[0].reading()
+    all_passed = True
     path.write_text("")
     say(f"# denoised {__version__} on {card.description} ({card.total // MIB} MiB)\n")
     say(f"{time.strftime('%Y-%m-%d')}; {gpus[0].library}; {cpus.usable_cores()} cores;")
@@ -74,10 +83,13 @@ def write_report(path: Path, parts: Sequence[str], models: Path, folder: Path) -
         files = writers.map(partial(published.model_file, folder=models), wanted)
         for name in parts:
             if name == "tests":
-                rows, purpose = run_tests(folder), run_tests.__doc__
+                rows = run_tests(folder)
+                purpose = run_tests.__doc__
             else:
-                list(files)
-                rows, purpose = getattr(benchmarks, name)(), getattr(benchmarks, name).__doc__
+                list(files)  # waits until the models are written
+                benchmark = getattr(benchmarks, name)
+                rows = benchmark()
+                purpose = benchmark.__doc__
             say(f"\n## {name.replace('_', ' ').capitalize()}\n\n{' '.join(str(purpose).split())}\n")
             try:
                 for line in markdown(rows):

@@ -42,7 +42,8 @@ def time_replies(server: Server, clients: int, **fields: Any) -> tuple[float, fl
     def one(client: int) -> dict[str, Any]:
         return complete(server, 256 + client, client, **fields)
 
-    step_times, speeds = [], []
+    step_times = []
+    speeds = []
     with ThreadPoolExecutor(clients) as pool:
         for _ in range(4):
             records = list(pool.map(one, range(clients)))
@@ -54,7 +55,9 @@ def time_replies(server: Server, clients: int, **fields: Any) -> tuple[float, fl
 
 class Benchmarks:
     def __init__(self, gpu: Device, models: Path, folder: Path) -> None:
-        self._gpu, self._models, self._folder = gpu, models, folder
+        self._gpu = gpu
+        self._models = models
+        self._folder = folder
 
     def speed(self) -> Iterator[Row]:
         """With `-np 16 -c 2048`. A reply has 256 tokens after a prompt of 256, and takes 16 steps
@@ -72,11 +75,13 @@ class Benchmarks:
         )
         for model in MODELS:
             flags = "-np", max(_CLIENTS), "-c", 2048
-            free, began = self._free(), time.monotonic()
+            free = self._free()
+            began = time.monotonic()
             with self._serve(model, *flags) as server:
                 start = round(time.monotonic() - began)
                 cells = ["{:.1f} ms, {:.0f}".format(*time_replies(server, n)) for n in _CLIENTS]
-                reserved, used = self._reserved(server), (free - self._free()) // MIB
+                reserved = self._reserved(server)
+                used = (free - self._free()) // MIB
             yield model, start, *cells, self._planned(model, *flags), reserved, used
 
     def prefill(self) -> Iterator[Row]:
@@ -88,14 +93,17 @@ class Benchmarks:
                 fields = {"max_tokens": 1, "canvas_steps": 1, "cache_prompt": cached}
                 return complete(server, 7680, seed, **fields)["timing_s"]["encoding"]
 
-            rounds = [[seconds(seed, each) for each in (False, True, True)] for seed in range(3)]
+            rounds = []
+            for seed in range(3):
+                rounds.append([seconds(seed, cached) for cached in (False, True, True)])
         yield tuple(f"{median(column):.2f}" for column in zip(*rounds, strict=True))
 
     def offloading(self) -> Iterator[Row]:
         """Milliseconds a step for one client: medians of three replies. Offloaded replies take
         four steps, for one canvas or one block of 32."""
         yield "Model", "Flags", "ms a step"
-        canvas, block = {"canvas_steps": 4}, {"max_tokens": 32, "diffusion_steps": 4}
+        canvas = {"canvas_steps": 4}
+        block = {"max_tokens": 32, "diffusion_steps": 4}
         for model, flags, fields in (
             (GEMMA, "--n-cpu-moe 15", canvas),
             ("LLaDA-8B", "-ngl 17", block),
@@ -121,8 +129,10 @@ class Benchmarks:
                         least = min(least, self._free())
                 served = sent.result()
                 complete(server, 16, 0, max_tokens=1, canvas_steps=1)  # its context is freed by now
-                sizes = served.reserved_mib, (idle - least) // MIB, (idle - self._free()) // MIB
-                yield model, left, served.tokens, f"{served.seconds:.1f}", *sizes
+                peak = (idle - least) // MIB
+                kept = (idle - self._free()) // MIB
+                seconds = f"{served.seconds:.1f}"
+                yield model, left, served.tokens, seconds, served.reserved_mib, peak, kept
 
     def _serve(self, model: str, *flags: object) -> Server:
         path = published.model_file(model, self._models)
@@ -132,13 +142,14 @@ class Benchmarks:
         return self._gpu.reading().free
 
     def _reserved(self, server: Server) -> int:
-        (own,) = (each for each in server.memory()["devices"] if each["name"] == self._gpu.name)
+        devices = server.memory()["devices"]
+        (own,) = (device for device in devices if device["name"] == self._gpu.name)
         return (own["model_bytes"] + own["pool_bytes"]) // MIB
 
     def _planned(self, model: str, *flags: object) -> int:
-        path, total = published.model_file(model, self._models), self._gpu.reading().total // MIB
+        path = published.model_file(model, self._models)
+        total = self._gpu.reading().total // MIB
         told = run_command("plan", "--json", "-m", path, "--gpu-memory", f"{total}M", *flags)
         card = json.loads(told.stdout)["devices"][1]
-        return (
-            total + (card["needed_bytes"] - card["margin_bytes"] - card["available_bytes"]) // MIB
-        )
+        driver = total * MIB - card["available_bytes"]
+        return (card["needed_bytes"] - card["margin_bytes"] + driver) // MIB
