@@ -15,7 +15,7 @@ Q = '<|"|>'
 @pytest.fixture(scope="module")
 def allows(toy_file):
     model = Model(describe(toy_file), Settings())
-    matchers, words = model.decoders().matchers, model.tokenizer
+    matchers, words = model.text_tools().matchers, model.tokenizer
 
     def check(schema, arguments, strict=False):
         forced = Constraints(

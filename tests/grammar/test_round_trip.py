@@ -78,7 +78,7 @@ def calls(draw, kinds):
 class Family:
     def __init__(self, path, template):
         self.model = Model(describe(path), Settings(chat_template_file=template))
-        self.matchers = self.model.decoders().matchers
+        self.matchers = self.model.text_tools().matchers
 
     def written(self, name, arguments):
         """The tokens of the call as the template writes it into a history."""

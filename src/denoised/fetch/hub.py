@@ -6,7 +6,7 @@ from typing import Any
 
 import huggingface_hub as hub
 import structlog
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from denoised.errors import StartupError
@@ -104,7 +104,7 @@ def _choose(names: list[str], quant: str | None) -> list[str]:
 
 def _cached_gguf(repository: str, quant: str | None) -> Path | None:
     try:
-        repositories = hub.scan_cache_dir().repos
+        repositories = hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
     except errors.CacheNotFound:
         return None
     revisions: list[hub.CachedRevisionInfo] = []
