@@ -66,7 +66,7 @@ def messages_of(run, framing, last="usage"):
     )
 
     async def read():
-        return b"".join([piece async for piece in stream.body_iterator]).decode()
+        return b"".join([piece async for piece in stream.response().body_iterator]).decode()
 
     *messages, rest = asyncio.run(read()).split(framing.end)
     assert rest == ""

@@ -59,7 +59,7 @@ async def exchange(
     state.until_sent.callback(run.written)
     if request.format.stream and isinstance(writer, Writer):
         await while_connected(http, _admission(run))
-        return Stream(
+        stream = Stream(
             run=run,
             request=request,
             writer=writer,
@@ -67,6 +67,7 @@ async def exchange(
             unsent=unsent,
             ping_seconds=service.settings.sse_ping_interval,
         )
+        return stream.response()
     events = await while_connected(http, _collect(run))
     return await _whole_reply(run, writer, events)
 

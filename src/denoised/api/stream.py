@@ -3,29 +3,23 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
 from itertools import chain
 
-from starlette.requests import Request as HttpRequest
-from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response
 
 from denoised.api.dialects.writer import Writer
 from denoised.api.framing import Frame, Framing
-from denoised.api.http.departure import while_connected
 from denoised.api.http.replies import paced
-from denoised.errors import ClientLeft, RequestError, as_request_error
+from denoised.errors import RequestError, as_request_error
 from denoised.serving.backlog import Unsent
 from denoised.serving.events import Admitted, Event, Part, PromptRead, Usage
 from denoised.serving.resolved import Resolved
 from denoised.serving.run import Run
 
 _PINGS_PER_KEEP_ALIVE = 3
-# These ask proxies to pass each frame on at once.
-_HEADERS = {"Cache-Control": "no-store", "Connection": "keep-alive", "X-Accel-Buffering": "no"}
 
 
-class Stream(StreamingResponse):
+class Stream:
     def __init__(
         self,
         *,
@@ -42,12 +36,9 @@ class Stream(StreamingResponse):
         self._framing = framing
         self._unsent = unsent
         self._ping_seconds = ping_seconds
-        super().__init__(self._pieces(), headers=_HEADERS, media_type=framing.media_type)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Under some servers, Starlette would notice a departure only at the next write.
-        with suppress(ClientLeft):
-            await while_connected(HttpRequest(scope, receive), self.stream_response(send))
+    def response(self) -> Response:
+        return self._framing.respond(self._pieces())
 
     async def _pieces(self) -> AsyncIterator[bytes]:
         end = self._framing.end.encode()
