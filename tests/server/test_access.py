@@ -12,6 +12,7 @@ import trustme
 from denoised.api.app import create_app
 from denoised.api.http.capacity import Capacity
 from denoised.api.http.keys import Keys
+from denoised.errors import StartupError
 from denoised.serving.service import Service
 from denoised.settings import Settings
 from harness.server import Server, refusal
@@ -219,6 +220,12 @@ def test_what_would_leave_the_server_open_by_mistake_is_refused(tmp_path, tiny_f
     assert "holds no key" in refusal("-m", tiny_file, "--api-key-file", tmp_path / "keys")
     assert "--api-key is empty" in refusal("-m", tiny_file, "--api-key", "")
     assert "123456" not in refusal("--config", tmp_path / "c.toml")
+
+
+def test_a_key_file_that_is_not_text_is_refused(tmp_path):
+    (tmp_path / "keys").write_bytes(b"a-key-that-was-padded\0\n")
+    with pytest.raises(StartupError, match="save it as UTF-8"):
+        Keys(Settings(api_key_file=tmp_path / "keys"))
 
 
 def test_tls(serve, tmp_path, tiny_file):

@@ -142,3 +142,15 @@ def test_no_record_is_built_unless_it_is_wanted(audit, readings):
     stderr().flush()
     assert host.call_count == readings
     assert b'rejections_total{cause="model_loading"} 1' in recorder.metrics.render([])
+
+
+def test_a_log_that_can_be_written_again_says_how_much_was_lost(serve, tmp_path):
+    path = tmp_path / "audit.jsonl"
+    path.symlink_to("/dev/full")
+    server = serve("--audit-log", path)
+    server.wait_for_memory(audit_records_lost=1)
+    path.unlink()
+    server.audit_path = path
+    assert server.complete(max_tokens=1).is_success
+    server.wait_for_log("is written again; 1 records were lost")
+    wait_until(lambda: server.records("generation_complete"))

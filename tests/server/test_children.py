@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.server import refusal
+from harness.server import PATIENCE, refusal
 from tests.support.children import ENGINE, WORKER, Children
 
 SLOW = "kept = [(b'x' * (2 << 20), time.sleep(0.1)) for _ in range(35)]"
@@ -63,3 +63,41 @@ def test_an_engine_that_refuses_to_go_on_gives_its_reason(serve):
     server = serve(prelude="\n".join(code))
     assert "the card is full" in server.complete().json()["error"]["message"]
     server.wait_for_log("the card is full; starting the engine again")
+
+
+@pytest.mark.parametrize(
+    ("last_words", "advice"),
+    [
+        ("CUDA error: out of memory", "try -ngl 0"),
+        ("CUDA error: no kernel image is available", "CMAKE_CUDA_ARCHITECTURES"),
+    ],
+)
+def test_an_abort_while_loading_gives_its_reason_and_advice(serve, last_words, advice):
+    code = [
+        "import os",
+        "from denoised.host.system import no_core_dumps",
+        "from denoised.runtime.graph_backend import GraphBackend",
+        f"def abort(_): no_core_dumps(); os.write(2, b'{last_words}\\n'); os.abort()",
+        "GraphBackend.load = abort",
+    ]
+    server = serve(prelude="\n".join(code), wait=False)
+    assert server.process.wait(PATIENCE) == 1
+    line = server.log.splitlines()[-1]
+    assert f"SIGABRT ({last_words}) while loading" in line
+    assert advice in line
+
+
+def test_a_context_that_cannot_be_had_fails_its_request_and_not_the_engine(serve):
+    code = [
+        "from denoised.engine.core.pool import ContextPool",
+        "from denoised.errors import OutOfMemory",
+        "def refuse(_): raise OutOfMemory('the card is full')",
+        "ContextPool._check_margin = refuse",
+    ]
+    server = serve(prelude="\n".join(code))
+    engine = server.engine
+    fresh = server.complete(max_tokens=1, n_ctx=4000)
+    assert (fresh.status_code, "the card is full" in fresh.text) == (503, True)
+    assert server.complete(max_tokens=1).is_success
+    assert server.engine == engine
+    server.assert_all_released()

@@ -5,12 +5,15 @@ import json
 import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 
 from denoised.api.http.limiter import BodyLimiter
+from denoised.errors import IntakeFull
+from denoised.serving.backlog import Backlog
 from denoised.settings import Settings
 from harness.server import PATIENCE, peak_resident_mib, wait_until
 
@@ -107,3 +110,16 @@ def test_no_full_collection_stalls_the_loop_while_a_large_body_is_held():
     assert body and gc.get_stats()[2]["collections"] == full_collections
     limiter.release(64 << 20)
     assert gc.get_threshold() == usual
+
+
+def test_when_unsent_replies_together_pass_the_limit_only_the_largest_is_ended():
+    backlog = Backlog(1)
+    small_errors = []
+    large_errors = []
+    small = backlog.open(small_errors.append)
+    large = backlog.open(large_errors.append)
+    large.add(SimpleNamespace(memory=800_000))
+    small.add(SimpleNamespace(memory=400_000))
+    (error,) = large_errors
+    assert isinstance(error, IntakeFull) and error.retry_after
+    assert (small_errors, backlog.total) == ([], 400_000)

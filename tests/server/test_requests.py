@@ -8,6 +8,8 @@ import pytest
 from harness.ggufs.tiny import write_masked
 from harness.server import SLOWEST, events_of, wait_until
 
+CHAT = "/v1/chat/completions"
+
 
 def test_models_and_health(tiny, tiny_file):
     (model,) = tiny.sdk.models.list()
@@ -113,3 +115,37 @@ def test_a_template_file_replaces_the_models_own(serve, tmp_path):
 def test_the_llama_back_end_serves_every_masked_family(serve, tmp_path, architecture):
     server = serve("--backend", "llama", model=write_masked(tmp_path / "m.gguf", architecture))
     assert server.chat(max_tokens=11).json()["usage"]["completion_tokens"] == 11
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "words"),
+    [
+        (CHAT, {"allowed_token_ids": [70], "logit_bias": {"70": False}}, "none of them can be"),
+        (CHAT, {"logit_bias": {"70": 101}}, "from -100 to 100"),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": "no"}}, "must be true or false"),
+        (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "tool_calls"),
+        (CHAT, {"messages": ["Hi"]}, "messages[0]"),
+        ("/v1/responses", {"input": [{"type": "computer_call"}]}, "input[0]"),
+        ("/infill", {"input_prefix": "a", "input_suffix": "b", "regex": "c"}, "be constrained"),
+    ],
+)
+def test_a_400_says_what_is_wrong(tiny, path, fields, words):
+    chat = {"messages": [{"role": "user", "content": "Hi"}]} if path == CHAT else {}
+    response = tiny.http.post(path, json=chat | fields)
+    assert response.status_code == 400
+    assert words in response.json()["error"]["message"]
+
+
+def test_a_bug_in_a_route_is_a_500_that_keeps_its_message_from_the_client(serve):
+    code = [
+        "from denoised.serving.service import Service",
+        "def fail(_): raise ValueError('a secret')",
+        "Service.metrics = fail",
+    ]
+    server = serve(prelude="\n".join(code))
+    response = server.http.get("/metrics", headers={"connection": "close"})
+    assert response.status_code == 500
+    assert "its log has the cause" in response.json()["error"]["message"]
+    assert "secret" not in response.text
+    server.wait_for_log("ValueError")
+    assert server.complete(max_tokens=1).is_success

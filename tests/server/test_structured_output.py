@@ -4,7 +4,6 @@ import datetime
 import json
 import re
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import pytest
@@ -229,10 +228,15 @@ def test_compiling_has_a_time_limit(serve):
     assert refusal.status_code == 400 and "--schema-timeout" in refusal.text
 
 
-def test_constrained_and_ordinary_requests_share_steps(serve):
+def test_constrained_and_ordinary_requests_share_steps(serve, threads):
     server = serve("-np", 4)
-    with server.endless_request(), ThreadPoolExecutor(2) as clients:
-        replies = list(clients.map(lambda p: server.chat(regex=p), ["[a-z]{30}", "[0-9]{30}"]))
+    with server.endless_request():
+        with server.engine_paused():  # so that all three are there before a step
+            asked = [
+                threads.submit(server.chat, regex=regex) for regex in ("[a-z]{30}", "[0-9]{30}")
+            ]
+            server.wait_for_memory(active_requests=3)
+        replies = [reply.result() for reply in asked]
     texts = [reply.json()["choices"][0]["message"]["content"] for reply in replies]
     assert texts[0].isalpha() and texts[1].isdigit()
     assert all(server.closing_record(reply)["batch_size"] > 1 for reply in replies)
