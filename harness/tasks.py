@@ -17,10 +17,10 @@ from denoised.decoding.parameters import Parameters
 from denoised.decoding.prompt import Prompt
 from denoised.decoding.speculative.method import speculative_method
 from denoised.decoding.speculative.parameters import SpeculativeParameters
-from denoised.decoding.task import GenerateTask
+from denoised.decoding.task import GenerateTask, Task
 from denoised.engine.core.loop import Loop
 from denoised.engine.decoders import Decoders
-from denoised.engine.messages import FromEngine, Load
+from denoised.engine.messages import FromEngine, Grant, Load, Start
 from denoised.runtime.backend import Backend
 from denoised.steps.arrays import Ints
 from denoised.steps.segment import Segment, host_output
@@ -59,6 +59,14 @@ def decode(decoder: Decoder, run: Callable[[Segment], Any]) -> list[Segment]:
             segment = steps.send(output)
     except StopIteration:
         return segments
+
+
+def starting(
+    job: int, task: Task[Any], tokens: int, *, warm: bool = True, cache_room: int = 0
+) -> Start:
+    """Returns the message that starts a job in a context which is large enough for it."""
+    grant = Grant(warm=warm, context_tokens=tokens, needed_tokens=tokens, cache_room=cache_room)
+    return Start(job=job, task=task, grant=grant)
 
 
 def new_loop(

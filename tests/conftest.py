@@ -1,18 +1,21 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 from denoised.fetch.starter import starter_path
+from denoised.runtime.devices import choose_gpus
 from denoised.telemetry.logs import configure_logs
 from harness import forks
 from harness.cases import DATA
 from harness.ggufs import published
 from harness.ggufs.tiny import write_masked
 from harness.server import Server
-from tests.support.rpc import RPC_FOLDER
+from tests.support.rpc import RPC_FOLDER, CountingRelay, rpc_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -68,6 +71,14 @@ def toy_file():
 def published_file(tmp_path_factory):
     """Gives a file of a published model's shapes, with a hole where its weights would be."""
     return partial(published.model_file, folder=tmp_path_factory.mktemp("published"), sparse=True)
+
+
+@pytest.fixture(scope="session")
+def two_gpus():
+    """Two RPC devices. ggml cannot forget a device, so they live as long as the tests."""
+    with rpc_server() as first, rpc_server() as second, closing(CountingRelay(second)) as relay:
+        names = [gpu.name for gpu in choose_gpus([], [first, relay.endpoint])]
+        yield SimpleNamespace(names=names, relay=relay)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ import numpy as np
 from benchmarks.gpu.memory import neighbour, send_longest_prompt
 from denoised.cli.tables import table
 from denoised.decoding.task import Task
-from denoised.engine.messages import Failed, FromEngine, Progress, Start
+from denoised.engine.messages import Failed, FromEngine, Progress
 from denoised.errors import OutOfMemory
 from denoised.host.footprint import MIB
 from denoised.models.description import Description, describe
@@ -36,7 +36,7 @@ from denoised.telemetry.logs import configure_logs
 from harness.ggufs import published
 from harness.ggufs.published import GEMMA
 from harness.server import Server
-from harness.tasks import generate_task, new_loop
+from harness.tasks import generate_task, new_loop, starting
 
 Result = TypeVar("Result")
 
@@ -119,11 +119,7 @@ def count_steps(path: Path, case: Case) -> list[object]:
         nonlocal running
         if running < case.requests:
             job, task = next(tasks)
-            loop.handle(
-                Start(
-                    job=job, task=task, warm=True, context_tokens=_CONTEXT, needed_tokens=_CONTEXT
-                )
-            )
+            loop.handle(starting(job, task, _CONTEXT))
             running += 1
         news.clear()
         began = time.perf_counter()

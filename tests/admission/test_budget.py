@@ -2,8 +2,8 @@
 
 import pytest
 
+from denoised.admission.books import Reading
 from denoised.admission.budget import plan_budget
-from denoised.admission.gate import Reading
 from denoised.admission.sizing import Sizer
 from denoised.decoding.canvas.parameters import CanvasParameters
 from denoised.decoding.masked.parameters import MaskedParameters
@@ -79,9 +79,15 @@ def test_given_costs_follow_the_predecessors_formula():
     assert [each[HOST] // MIB for each in costs] == [50, 1024, 512, 1212]
 
 
-def size(prompt, limit, canvas=0, host=9000, one_batch=False, options=None, **asked):
+def size(
+    prompt, limit, canvas=0, host=9000, one_batch=False, options=None, short_tail=True, **asked
+):
     budget = budget_on({HOST: host}, **(options or {}))
-    method = method_for(CanvasParameters(canvas_length=canvas) if canvas else MaskedParameters())
+    method = method_for(
+        CanvasParameters(canvas_length=canvas)
+        if canvas
+        else MaskedParameters(short_tail=short_tail)
+    )
     sizer = Sizer(
         budget=budget,
         model_tokens=8192,
@@ -95,20 +101,40 @@ def size(prompt, limit, canvas=0, host=9000, one_batch=False, options=None, **as
 @pytest.mark.parametrize(
     ("found", "expected"),
     [
-        (lambda: size(10, None), (256, 266, 266, True)),
-        (lambda: size(10, 8192), (8182, 8192, 8192, False)),
-        (lambda: size(10, 8192, options={"context_pool_strict": True}), (2038, 2048, 2048, True)),
-        (lambda: size(10, 8192, host=700), (4086, 4096, 4096, False)),
+        (lambda: size(10, None), (8182, 266, 266, True)),
+        (lambda: size(10, 8192), (8182, 266, 266, True)),
+        (lambda: size(10, 1000, short_tail=False), (1000, 1010, 1010, True)),
+        (lambda: size(10, None, short_tail=False), (8182, 266, 266, True)),
+        (lambda: size(10, 8192, options={"context_pool_strict": True}), (2038, 266, 266, True)),
+        (lambda: size(10, 8192, host=700), (4086, 266, 266, True)),
         (lambda: size(10, 20, n_ctx=3000), (20, 30, 3000, False)),
+        (lambda: size(10, None, options={"n_ctx": 3000}), (2990, 266, 3000, True)),
+        (lambda: size(10, None, n_ubatch=500, one_batch=True), (490, 266, 266, True)),
         (lambda: size(24, 32, 32, ctx_headroom_tokens=64), (32, 56, 96, True)),
         (lambda: size(24, 33, 32, ctx_headroom_tokens=4000), (33, 88, 4064, True)),
-        (lambda: size(24, None, 32), (2016, 2040, 2040, True)),
-        (lambda: size(2000, None, 32, ctx_headroom_tokens=1000), (1024, 3024, 3024, False)),
+        (lambda: size(24, None, 32), (8160, 280, 280, True)),
+        (lambda: size(1500, None, 32, ctx_headroom_tokens=1000), (6688, 2048, 2500, True)),
+        (lambda: size(2000, 99999, 32, ctx_headroom_tokens=1000), (6176, 3000, 3000, False)),
     ],
 )
-def test_limit_need_context_and_pool(found, expected):
+def test_limit_first_length_context_and_pool(found, expected):
     result = found()
-    assert (result.max_tokens, result.needed, result.context_tokens, result.pooled) == expected
+    is_warm = result.need(result.first).warm is not None
+    assert (
+        result.max_tokens,
+        result.first,
+        result.context_tokens(result.first),
+        is_warm,
+    ) == expected
+
+
+def test_a_context_grows_by_a_quarter_and_uses_up_a_warm_one_first():
+    found = size(10, None, 32)
+    lengths = [found.first]
+    while lengths[-1] < found.last:
+        lengths.append(found.grown(lengths[-1], lengths[-1] + 1))
+    assert lengths == [266, 1290, 2048, 3072, 4096, 5120, 6400, 8000, 8170]
+    assert found.grown(266, 5000) == 5000
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
-from denoised.admission.gate import Gate, Reading, Rules, Ticket
+from denoised.admission.books import Reading, Rules
+from denoised.admission.gate import Gate
 from denoised.admission.queue import Queue
+from denoised.admission.tickets import Need, Ticket
 from denoised.errors import OutOfMemory, QueueFull, QueueTimeout
 from denoised.host.footprint import HOST, Bytes
 
@@ -29,7 +31,7 @@ def new_queue(clock, *, timeout=None, free=100, **rules):
 
 
 def join(queue, clock, size=10):
-    ticket = Ticket(cost=Bytes({HOST: size}), pooled=False, arrived_at=clock())
+    ticket = Ticket(need=Need(fresh=Bytes({HOST: size})), arrived_at=clock())
     queue.join([ticket])
     return ticket
 
@@ -84,3 +86,52 @@ def test_retry_after_follows_how_long_requests_take(clock, seconds, retry_after)
     with pytest.raises(QueueFull) as raised:
         join(queue, clock)
     assert raised.value.retry_after == retry_after
+
+
+def test_a_waiter_wakes_when_another_program_frees_memory(clock):
+    async def scenario():
+        readings = {HOST: Reading(total=100, free=3)}
+        queue = Queue(Gate(Rules(budget=Bytes({HOST: 100})), lambda: readings))
+        waking = asyncio.create_task(queue.keep_waking())
+        waiter = join(queue, clock)
+        assert waiter.waits_for == "free_memory"
+        readings[HOST] = Reading(total=100, free=12)
+        await asyncio.wait_for(queue.turn(waiter), 60)
+        waking.cancel()
+        return queue.gate.running == [waiter]
+
+    assert asyncio.run(scenario())
+
+
+class Holder(list):
+    """Notes what it is told."""
+
+    def granted(self):
+        self.append("granted")
+
+    def starved(self, error):
+        self.append(error.code)
+
+
+def test_a_reply_that_other_programs_keep_from_growing_is_ended_in_the_end(clock):
+    queue = new_queue(clock, free=50, starved_seconds=30)
+    ticket = join(queue, clock)
+    queue.follow(ticket, told := Holder())
+    queue.grow(ticket, Need(fresh=Bytes({HOST: 80})), moves=False)
+    clock.now += 29
+    queue.wake()
+    assert not told
+    clock.now += 2
+    queue.wake()
+    assert told == ["out_of_memory"]
+
+
+def test_a_grant_that_a_device_refused_is_tried_again_after_a_moment(clock):
+    queue = new_queue(clock)
+    ticket = join(queue, clock)
+    queue.follow(ticket, told := Holder())
+    queue.back_off(ticket)
+    assert not told and not queue.gate.books.reserved
+    clock.now += 1
+    queue.wake()
+    assert told == ["granted"]

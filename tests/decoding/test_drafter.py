@@ -9,11 +9,10 @@ import pytest
 from denoised.decoding.reply import NO_PREVIEW
 from denoised.decoding.speculative.method import speculative_method
 from denoised.decoding.speculative.verifier import Draft
-from denoised.engine.messages import Start
 from denoised.models.description import describe
 from harness.backends import loaded, some_tokens
 from harness.ggufs import blocks
-from harness.tasks import generate_task, new_loop
+from harness.tasks import generate_task, new_loop, starting
 
 LIMIT = 40
 
@@ -51,7 +50,7 @@ def write(tmp_path_factory):
         )
         reports = []
         loop = new_loop(backend, method, reports.append, contexts=1, tokens=256)
-        loop.handle(Start(job=0, task=task, warm=True, context_tokens=256, needed_tokens=256))
+        loop.handle(starting(0, task, 256))
         while loop.busy:
             loop.step()
         return [token for report in reports for token, _ in report.tokens], reports[-1].stats.steps

@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 from denoised.decoding.prefill import prefill
 from denoised.decoding.prompt import MediaSpan, Prompt
 from denoised.decoding.task import GenerateTask
-from denoised.engine.messages import Start
 from denoised.models.description import describe
 from denoised.settings import Settings
 from harness.backends import loaded, some_tokens
 from harness.ggufs import blocks
-from harness.tasks import new_loop
+from harness.tasks import new_loop, starting
 from tests.support.recorded import RANDOM_CANVAS
 
 PLACEHOLDER = 7
@@ -86,16 +85,7 @@ class Engine:
             cache_owner=owner,
         )
         self._reports.clear()
-        self._loop.handle(
-            Start(
-                job=0,
-                task=task,
-                warm=True,
-                context_tokens=512,
-                needed_tokens=512,
-                cache_room=1 << 30,
-            )
-        )
+        self._loop.handle(starting(0, task, 512, cache_room=1 << 30))
         while self._loop.busy:
             self._loop.step()
         ((_, logprobs),) = self._reports[-1].tokens

@@ -9,14 +9,14 @@ import pytest
 from denoised.decoding.canvas.parameters import CanvasParameters
 from denoised.decoding.task import Traits
 from denoised.engine.core import scheduler
-from denoised.engine.messages import Failed, Start
+from denoised.engine.messages import Failed
 from denoised.models.description import describe
 from denoised.runtime.compute_buffers import ComputeBuffers
 from denoised.runtime.head import Head
 from denoised.settings import Settings
 from denoised.steps.sampling import SampleSpec
 from harness.backends import bidirectional, loaded, some_tokens
-from harness.tasks import decoder_for, generate_task, method_for, new_loop
+from harness.tasks import decoder_for, generate_task, method_for, new_loop, starting
 from tests.support.recorded import RANDOM_CANVAS
 
 PROMPT, BLOCK = 10, 16
@@ -41,9 +41,7 @@ def last_requests_steps(path, requests, **options):
         run = backend.run
         backend.run = lambda work: fed.append(len(work[-1][1].tokens)) or run(work)
         for number in range(requests):
-            loop.handle(
-                Start(job=number, task=task, warm=True, context_tokens=1024, needed_tokens=1024)
-            )
+            loop.handle(starting(number, task, 1024))
         for _ in range(8):
             loop.step()
     return fed
@@ -82,9 +80,7 @@ def test_a_failure_in_a_batchs_head_changes_no_reply(monkeypatch, failing_chunk)
                     traits=traits,
                     top_logprobs=0,
                 )
-                loop.handle(
-                    Start(job=number, task=task, warm=True, context_tokens=256, needed_tokens=256)
-                )
+                loop.handle(starting(number, task, 256))
             for _ in range(2):  # the prefill, and the first step
                 loop.step()
             patch.setattr(Head, "_compute", failing)
@@ -125,7 +121,7 @@ def run_all(backend, tasks, method=None, **options):
     method = method or method_for(tasks[0].parameters)
     loop = new_loop(backend, method, news.append, contexts=len(tasks), tokens=512, **options)
     for number, task in enumerate(tasks):
-        loop.handle(Start(job=number, task=task, warm=True, context_tokens=512, needed_tokens=512))
+        loop.handle(starting(number, task, 512))
     while loop.busy:
         loop.step()
     return news
@@ -205,18 +201,16 @@ def test_the_transposed_table_lives_as_long_as_a_request_or_the_server_needs_it(
                 canvas_length=8, canvas_steps=steps, canvas_stability=99
             ).with_preset(own)
             loop.handle(
-                Start(
-                    job=number,
-                    task=generate_task(
+                starting(
+                    number,
+                    generate_task(
                         prompt=some_tokens(3, 288),
                         max_tokens=8,
                         seed=0,
                         parameters=method,
                         traits=traits,
                     ),
-                    warm=True,
-                    context_tokens=256,
-                    needed_tokens=256,
+                    256,
                 )
             )
         while loop.busy:

@@ -8,12 +8,12 @@ from denoised.decoding.prompt import Prompt
 from denoised.decoding.task import Traits
 from denoised.engine.core.cache_key import CacheKey
 from denoised.engine.core.prompt_cache import PromptCache
-from denoised.engine.messages import Cancel, Start
+from denoised.engine.messages import Cancel
 from denoised.runtime.kv_cache import KVCache
 from denoised.runtime.placement import Placement
 from denoised.steps.segment import Attention, Segment
 from harness.backends import loaded, logits_of, some_tokens
-from harness.tasks import generate_task, method_for, new_loop
+from harness.tasks import generate_task, method_for, new_loop, starting
 from tests.support.recorded import RANDOM_CANVAS
 
 
@@ -124,16 +124,7 @@ class Engine:
         )
         self.news.clear()
         self.copies.clear()
-        self.loop.handle(
-            Start(
-                job=0,
-                task=task,
-                warm=warm,
-                context_tokens=1024,
-                needed_tokens=1024,
-                cache_room=room,
-            )
-        )
+        self.loop.handle(starting(0, task, 1024, warm=warm, cache_room=room))
         return self.news[0].cached_tokens
 
     def reply(self, prompt, **options):

@@ -7,7 +7,6 @@ import pytest
 
 from denoised.decoding.speculative.lengths import DraftLengths
 from denoised.engine.core.step_times import StepTimes
-from denoised.engine.messages import Start
 from denoised.models.description import describe
 from denoised.settings import Settings
 from denoised.steps.arrays import every_row
@@ -15,7 +14,7 @@ from denoised.steps.segment import Attention, Segment
 from denoised.steps.stats import StepCost
 from harness.backends import loaded, some_tokens
 from harness.ggufs import blocks
-from harness.tasks import generate_task, method_for, new_loop
+from harness.tasks import generate_task, method_for, new_loop, starting
 
 
 def step(rows, keys):
@@ -108,7 +107,7 @@ def test_timing_decides_a_draft_only_where_it_cannot_change_a_seeded_reply(
         backend.is_batch_invariant, run = is_batch_invariant, backend.run
         backend.run = lambda work: rows.append(len(work[0][1].tokens)) or run(work)
         loop = new_loop(backend, method_for(task.parameters), contexts=1, tokens=256)
-        loop.handle(Start(job=0, task=task, warm=True, context_tokens=256, needed_tokens=256))
+        loop.handle(starting(0, task, 256))
         for _ in range(6):
             loop.step()
     assert (set(rows[-4:]) == {1}) == is_measured

@@ -8,8 +8,8 @@ import pynvml
 import pytest
 from structlog.testing import capture_logs
 
+from denoised.admission.books import Reading
 from denoised.admission.budget import choose_pool, hopeless
-from denoised.admission.gate import Reading
 from denoised.errors import StartupError
 from denoised.host import cards
 from denoised.host.footprint import HOST, MIB, GpuReading

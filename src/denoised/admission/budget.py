@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from denoised.admission.gate import Gate, Obstacle, Reading, Rules, fits_in
+from denoised.admission.books import Reading, Rules
+from denoised.admission.room import CONCURRENCY, MEMORY_LIMITS, WARM_CONTEXTS, Room
+from denoised.admission.tickets import Obstacle
 from denoised.errors import StartupError
-from denoised.host.footprint import HOST, MIB, Bytes, Footprint, GpuReading, times
+from denoised.host.footprint import HOST, MIB, Bytes, Footprint, GpuReading, fits_in, times
 from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL, USUAL_POOL_SIZE
 from denoised.steps.arrays import ROW_MULTIPLE
@@ -228,18 +230,32 @@ def _pools(settings: Settings, usual_tokens: int) -> list[tuple[int, int]]:
     return pools if settings.context_pool_strict else [*pools, (0, lengths[0])]
 
 
-def how_many_fit(budget: Budget, gate: Gate) -> dict[Obstacle, int]:
-    """Returns a count for each limit that applies."""
-    counts: dict[Obstacle, int] = {} if gate.open else {"engine": 0}
-    if gate.is_held_back:
-        return counts | {gate.waiting[0].waits_for or "queue_order": 0}
-    if gate.rules.max_running:
-        counts["concurrency"] = gate.rules.max_running - len(gate.running)
-    if budget.pool_size:
-        counts["context_pool"] = gate.free_contexts
-    tokens = budget.settings.context_length or _DEFAULT_REQUEST_TOKENS
-    cost = budget.base if budget.pool_size else budget.fresh_cost(tokens, _DEFAULT_REQUEST_TOKENS)
-    for obstacle, room in gate.rooms().items():
-        if by_device := [room[name] // size for name, size in cost.items() if size]:
-            counts[obstacle] = min(by_device)
+def how_many_fit(budget: Budget, room: Room) -> dict[Obstacle, int]:
+    """Returns how many short requests could start at once, by each limit that applies."""
+    settings = budget.settings
+    counts: dict[Obstacle, int] = {}
+    if (seats := room.get(CONCURRENCY)) is not None:
+        counts["concurrency"] = seats
+    free_contexts = room.get(WARM_CONTEXTS) or 0
+    if settings.context_pool_strict:
+        counts["context_pool"] = free_contexts
+    context = settings.context_length or _DEFAULT_REQUEST_TOKENS
+    fresh = budget.fresh_cost(context, _DEFAULT_REQUEST_TOKENS)
+    for limit in MEMORY_LIMITS:
+        memory = room.memory(limit)
+        in_warm = _times_in(budget.base, memory)
+        if in_warm is not None and in_warm < free_contexts:
+            counts[limit] = in_warm
+        elif not settings.context_pool_strict:
+            memory.subtract(times(budget.base, free_contexts))
+            if (in_fresh := _times_in(fresh, memory)) is not None:
+                counts[limit] = free_contexts + in_fresh
     return counts
+
+
+def _times_in(cost: Bytes, memory: Bytes) -> int | None:
+    """Returns how often the cost fits, or None if it takes nothing of these devices."""
+    counts = [
+        max(memory[name], 0) // size for name, size in cost.items() if size and name in memory
+    ]
+    return min(counts, default=None)

@@ -1,241 +1,279 @@
-"""Decides which requests may run now, with no clock, no event loop and no model.
+"""Decides which requests may run or grow now, with no clock, no event loop and no model.
 
-The gate counts memory and free warm contexts. Which context a request gets is the engine's choice.
+Tickets are served in the order in which they joined. What a waiting ticket needs is set aside for
+it, so a later one can take only what would not delay it. A running ticket that must grow may also
+evict later ones. The first ticket can therefore always go on, and nothing deadlocks.
+
+The gate counts warm contexts. Which of them a request gets is the engine's choice.
 """
 
-from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
 
+from denoised.admission.books import Books, Reading, Rules
+from denoised.admission.room import CONCURRENCY, MEMORY_LIMITS, Amounts, Room, claim
+from denoised.admission.tickets import Need, Obstacle, State, Ticket
 from denoised.errors import NeverFits, QueueFull
-from denoised.host.footprint import HOST, MIB, Bytes, times
+from denoised.host.footprint import HOST, MIB, Bytes, fits_in
 
-# Without FIFO, a request that has been overtaken this many times blocks all behind it.
+# Without FIFO, a ticket that has been overtaken this many times has its needs set aside too.
 MOST_PASSES = 8
 
-Obstacle = Literal[
-    "engine", "concurrency", "context_pool", "memory_limit", "free_memory", "queue_order"
-]
-_MEMORY = ("memory_limit", "free_memory")
+
+@dataclass(frozen=True)
+class Granted:
+    ticket: Ticket
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    budget: Bytes  # what requests may take of each device, all together
-    margin: int = 0
-    pool_size: int = 0
-    max_running: int = 0  # 0 is no limit, here and in the next three
-    max_waiting: int = 0
-    max_waiting_bytes: int = 0
-    starved_seconds: float = 0  # how long a request may wait for other programs' memory
-    fifo: bool = True
-    cache_limit: int = 0  # of the prompt cache, in bytes; below 0 is no limit
+@dataclass(frozen=True)
+class Evicted:
+    ticket: Ticket
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    total: int
-    free: int
-    taken_at: float = 0.0
-    source: str = ""
-    reclaimable: int = 0  # the prompt cache, which is evicted for any request that needs the room
+@dataclass(kw_only=True)
+class _Round:
+    """One walk over the tickets."""
 
-
-@dataclass(eq=False, kw_only=True)
-class Ticket:
-    cost: Bytes
-    pooled: bool
-    request_id: int = 0
-    arrived_at: float = 0.0
-    number: int = 0
-    place: int = 0  # the length of the queue when it arrived
-    waits_for: Obstacle | None = None
-    waited_for: set[Obstacle] = field(default_factory=set)
-    passes: int = 0
-    allocated_at: float | None = None  # readings taken later include its cost
-    starved: bool = False  # other programs leave too little memory for it, even if it ran alone
-    may_be_passed: bool = False  # it has been starved for a while
-    # The choices of a request that have not joined the queue yet. They all share this one list.
-    unqueued: list["Ticket"] = field(default_factory=list, repr=False)
-
-
-def fits_in(cost: Bytes, room: Bytes) -> bool:
-    return all(size <= room[name] for name, size in cost.items() if size > 0)
+    room: Room
+    alone: Room  # for a ticket that ran alone
+    spare: Room  # the room, less what is set aside for the tickets that were seen waiting
+    passable: list[Ticket] = field(default_factory=list)  # those for which nothing is set aside
+    decisions: list[Granted | Evicted] = field(default_factory=list)
 
 
 class Gate:
     def __init__(self, rules: Rules, readings: Callable[[], Mapping[str, Reading]] = dict) -> None:
         self.rules = rules
-        self._readings = readings
+        self.books = Books(rules, readings)
         self.next_number = 1
         self.open = True
-        self.waiting: list[Ticket] = []
-        self.running: list[Ticket] = []
-        self.free_contexts = rules.pool_size
-        self.reserved = Bytes()
+        self.tickets: list[Ticket] = []  # in the order in which they joined
+
+    @property
+    def waiting(self) -> list[Ticket]:
+        return [ticket for ticket in self.tickets if ticket.state is State.QUEUED]
+
+    @property
+    def running(self) -> list[Ticket]:
+        """The admitted tickets, paused or not."""
+        return [ticket for ticket in self.tickets if ticket.state is not State.QUEUED]
+
+    @property
+    def waiting_costs(self) -> Bytes:
+        return sum((ticket.need.least for ticket in self.waiting), Bytes())
 
     def arrive(self, tickets: list[Ticket]) -> None:
-        """Queues a request. Call `admit` before, and after.
+        """Queues a request. Call `decide` before, and after.
 
         Its choices take one place in the queue: each joins the end once the one before is admitted.
         """
         for ticket in tickets:
-            self._refuse_if_impossible(ticket.cost)
+            ticket.need = self._possible(ticket.need)
         first, *later = tickets
-        if self._obstacle(first) or self.is_held_back or (later and self.waiting):
+        waiting = len(self.waiting)
+        if not self.open or not self._fitting(first, self.spare()) or (later and waiting):
             self._refuse_if_full(first)
         for ticket in tickets:
             ticket.number = self.next_number
-            ticket.place = len(self.waiting)
+            ticket.place = waiting
             ticket.unqueued = later
             self.next_number += 1
-        self.waiting.append(first)
+        self.tickets.append(first)
 
-    def admit(self) -> list[Ticket]:
-        """Admits every ticket that may run now, and records what the others wait for."""
-        admitted: list[Ticket] = []
-        passed: list[Ticket] = []
-        unseen = deque(self.waiting)
-        blocked = False
-        while unseen:
-            ticket = unseen.popleft()
-            ticket.waits_for = "queue_order" if blocked else self._obstacle(ticket)
-            ticket.starved = ticket.waits_for in _MEMORY and self._is_starved(ticket)
-            if ticket.waits_for:
-                ticket.waited_for.add(ticket.waits_for)
-                passed.append(ticket)
-                blocked = blocked or self._holds_back(ticket)
-                continue
-            self._reserve(ticket)
-            admitted.append(ticket)
-            if ticket.unqueued:
-                unseen.append(ticket.unqueued.pop(0))
-            for earlier in passed:
-                earlier.passes += 1
-            blocked = any(map(self._holds_back, passed))
-        self.waiting = passed
-        return admitted
+    def grow(self, ticket: Ticket, need: Need, *, moves: bool) -> None:
+        """Stalls an admitted ticket until it has what it now needs. Call `decide` afterwards.
 
-    def grow(self, ticket: Ticket, more: Bytes) -> bool:
-        """Adds to a running ticket's reservation, if there is room. Says whether there was."""
-        if self._lacking(more):
-            return False
-        ticket.cost = ticket.cost + more
-        ticket.allocated_at = None  # no reading includes the new part yet
-        self.reserved += more
-        return True
-
-    def give_back(self, ticket: Ticket, less: Bytes) -> None:
-        """Takes a part off a running ticket's reservation. Call `admit` afterwards."""
-        less = less & ticket.cost
-        ticket.cost = ticket.cost - less
-        self.reserved -= less
+        If it `moves`, it needs its old context and its new one until `Books.end_move`.
+        """
+        ticket.need = self._possible(need)
+        if ticket.holds_context:
+            ticket.state = State.STALLED
+            ticket.is_moving = moves
 
     def leave(self, ticket: Ticket) -> None:
-        if ticket in self.waiting:
-            self.waiting.remove(ticket)
+        if ticket in self.tickets:
+            self.tickets.remove(ticket)
+            self.books.release(ticket)
         elif ticket in ticket.unqueued:
             ticket.unqueued.remove(ticket)
-        elif ticket in self.running:
-            self.running.remove(ticket)
-            self.reserved -= ticket.cost
-            if ticket.pooled:
-                self.free_contexts += 1
 
-    def rooms(self) -> dict[Obstacle, Bytes]:
-        """Returns each device's room for a new request, by our accounting and by measurement."""
-        budget = self.rules.budget
-        by_accounting = Bytes({name: size - self.reserved[name] for name, size in budget.items()})
-        by_readings = Bytes(by_accounting)
-        for name, reading in self._readings().items():
-            by_readings[name] = max(self._free(name, reading), 0)
-        return {"memory_limit": by_accounting, "free_memory": by_readings}
+    def decide(self) -> list[Granted | Evicted]:
+        """Grants all that can be granted now. The engine must carry these out in this order."""
+        if all(ticket.state is State.RUNNING for ticket in self.tickets):
+            return []
+        room = self.books.room()
+        walk = _Round(room=room, alone=self.books.without_holders(room), spare=room.copy())
+        for ticket in self.tickets:  # a request's next choice joins during the walk
+            if ticket.state is State.RUNNING:
+                continue
+            may_run = self.open and not ticket.is_backing_off
+            if may_run and (self._grant_if_it_fits(ticket, walk) or self._make_room(ticket, walk)):
+                continue
+            self._note_waiting(ticket, walk)
+            if self._may_be_passed(ticket):
+                walk.passable.append(ticket)
+            else:
+                walk.spare.take(self._set_aside_for(ticket))
+        return walk.decisions
 
-    def room(self) -> Bytes:
-        rooms = self.rooms()
-        return rooms["memory_limit"] & rooms["free_memory"]
+    def spare(self) -> Room:
+        """Returns the room that a new request could take."""
+        room = self.books.room()
+        for ticket in self.tickets:
+            if ticket.state is not State.RUNNING and not self._may_be_passed(ticket):
+                room.take(self._set_aside_for(ticket))
+        return room
+
+    def free_memory(self) -> Bytes:
+        """Returns the memory that the running requests leave, under both limits."""
+        return self.books.room().least_memory()
 
     def cache_room(self) -> int:
         """The prompt cache may have only what the running requests leave."""
-        room = self.room()[HOST]
+        room = self.free_memory()[HOST]
         limit = self.rules.cache_limit
         return room if limit < 0 else min(room, limit)
 
-    def _free(self, device: str, reading: Reading) -> int:
-        unseen = sum(
-            ticket.cost[device]
-            for ticket in self.running
-            if ticket.allocated_at is None or ticket.allocated_at >= reading.taken_at
-        )
-        return reading.free + reading.reclaimable - unseen - self.rules.margin
+    def _grant_if_it_fits(self, ticket: Ticket, walk: _Round) -> bool:
+        option = self._fitting(ticket, walk.spare)
+        if not option:
+            return False
+        pooled, cost = option
+        is_new = ticket.state is State.QUEUED
+        before = self.books.held_by(ticket)
+        self.books.reserve(ticket, cost, pooled=pooled)
+        for room in walk.room, walk.spare:
+            room.give(before)
+            room.take(self.books.held_by(ticket))
+        ticket.waits_for = None
+        ticket.starved = False
+        walk.decisions.append(Granted(ticket))
+        if is_new:
+            self._count_pass(walk)
+            if ticket.unqueued:
+                self.tickets.append(ticket.unqueued.pop(0))
+        return True
 
-    def _is_starved(self, ticket: Ticket) -> bool:
-        return any(
-            ticket.cost[name] > max(self._free(name, reading) + self.reserved[name], 0)
-            for name, reading in self._readings().items()
-        )
+    def _make_room(self, ticket: Ticket, walk: _Round) -> bool:
+        """Evicts later tickets, the newest first, if that lets this one run."""
+        later = self.tickets[self.tickets.index(ticket) + 1 :]
+        evictable = [other for other in reversed(later) if _may_evict(ticket, other)]
+        victims = self._fewest_victims(ticket, evictable, walk.spare)
+        if victims is None and ticket.is_moving and ticket.may_be_evicted:
+            # There is no room for both copies, but it can give up its context and prefill again.
+            victims = self._fewest_victims(replace(ticket, is_moving=False), evictable, walk.spare)
+            if victims is not None:
+                victims.append(ticket)
+        if victims is None:
+            return False
+        for victim in victims:
+            for room in walk.room, walk.spare:
+                room.give(self.books.held_by(victim))
+            self.books.release(victim)
+            walk.decisions.append(Evicted(victim))
+        return self._grant_if_it_fits(ticket, walk)
 
-    def _refuse_if_impossible(self, cost: Bytes) -> None:
-        for name, size in cost.items():
-            budget = self.rules.budget[name]
-            if size > budget:
-                raise NeverFits(
-                    f"this request needs {size / MIB:.1f} MiB of {name} memory, and requests can "
-                    f"have at most {budget / MIB:.1f} MiB; shorten it or ask for a smaller context",
-                    numbers={"needed_bytes": size, "budget_bytes": budget},
-                )
+    def _fewest_victims(
+        self, ticket: Ticket, evictable: list[Ticket], spare: Room
+    ) -> list[Ticket] | None:
+        """Returns None if evicting them all would not be enough. The oldest are spared first."""
+        room = spare.copy()
+        for other in evictable:
+            room.give(self.books.held_by(other))
+        if not self._fitting(ticket, room):
+            return None
+        victims = []
+        for other in reversed(evictable):
+            room.take(self.books.held_by(other))
+            if not self._fitting(ticket, room):
+                room.give(self.books.held_by(other))
+                victims.append(other)
+        return victims
 
-    @property
-    def is_held_back(self) -> bool:
-        """Whether a new request must wait behind one that is already queued."""
-        return any(map(self._holds_back, self.waiting))
-
-    @property
-    def waiting_costs(self) -> Bytes:
-        return sum((ticket.cost for ticket in self.waiting), Bytes())
-
-    def _obstacle(self, ticket: Ticket) -> Obstacle | None:
-        if not self.open:
-            return "engine"
-        # A request's further choices leave room for one more like them, which is for others.
-        count = 2 if self._has_running_choice(ticket) else 1
-        if 0 < self.rules.max_running < len(self.running) + count:
-            return "concurrency"
-        if ticket.pooled and self.free_contexts < count:
-            return "context_pool"
-        return self._lacking(times(ticket.cost, count))
-
-    def _lacking(self, cost: Bytes) -> Obstacle | None:
-        """Returns the first limit on memory that this cost would break."""
-        for obstacle, room in self.rooms().items():
-            if not fits_in(cost, room):
-                return obstacle
+    def _fitting(self, ticket: Ticket, room: Room) -> tuple[bool, Bytes] | None:
+        """Returns the best of a ticket's options that the room allows."""
+        for pooled, cost in ticket.need.options():
+            if not room.lacking(self._added(ticket, cost, pooled=pooled)):
+                return pooled, cost
         return None
 
-    def _has_running_choice(self, ticket: Ticket) -> bool:
-        return any(other.unqueued is ticket.unqueued for other in self.running)
+    def _added(self, ticket: Ticket, cost: Bytes, *, pooled: bool) -> Amounts:
+        """Returns the room that an option needs, beyond what the ticket holds."""
+        amounts = claim(cost, pooled=pooled)
+        if ticket.is_moving:
+            del amounts[CONCURRENCY]
+            return amounts
+        if self._is_further_choice(ticket):  # it must leave room for one more like it, for others
+            return amounts + amounts
+        return amounts - self.books.held_by(ticket)
 
-    def _holds_back(self, ticket: Ticket) -> bool:
-        """Whether those behind it must wait. They need not if their waiting would not help it."""
-        if ticket.may_be_passed or self._has_running_choice(ticket):
+    def _set_aside_for(self, ticket: Ticket) -> Amounts:
+        """Returns enough for any of a ticket's options."""
+        amounts = Amounts()
+        for pooled, cost in ticket.need.options():
+            amounts |= self._added(ticket, cost, pooled=pooled)
+        return amounts
+
+    def _is_further_choice(self, ticket: Ticket) -> bool:
+        if ticket.state is not State.QUEUED:
             return False
-        return self.rules.fifo or ticket.passes >= MOST_PASSES
+        return any(other.unqueued is ticket.unqueued for other in self.books.holders)
 
-    def _reserve(self, ticket: Ticket) -> None:
-        self.running.append(ticket)
-        self.reserved += ticket.cost
-        if ticket.pooled:
-            self.free_contexts -= 1
+    def _may_be_passed(self, ticket: Ticket) -> bool:
+        """Whether later tickets may take what it waits for."""
+        if ticket.may_be_passed or self._is_further_choice(ticket):
+            return True
+        return not self.rules.fifo and not ticket.is_paused and ticket.passes < MOST_PASSES
+
+    def _count_pass(self, walk: _Round) -> None:
+        for earlier in list(walk.passable):
+            earlier.passes += 1
+            if not self._may_be_passed(earlier):
+                walk.passable.remove(earlier)
+                walk.spare.take(self._set_aside_for(earlier))
+
+    def _note_waiting(self, ticket: Ticket, walk: _Round) -> None:
+        ticket.waits_for = self._obstacle(ticket, walk.room)
+        ticket.waited_for.add(ticket.waits_for)
+        lacks_memory = ticket.waits_for in MEMORY_LIMITS
+        ticket.starved = lacks_memory and not self._fitting(Ticket(need=ticket.need), walk.alone)
+
+    def _obstacle(self, ticket: Ticket, room: Room) -> Obstacle:
+        if not self.open:
+            return "engine"
+        if ticket.is_backing_off:
+            return "free_memory"
+        if self._fitting(ticket, room):
+            return "queue_order"
+        pooled, cost = ticket.need.options()[-1]
+        obstacle = room.lacking(self._added(ticket, cost, pooled=pooled))
+        assert obstacle
+        return obstacle
+
+    def _possible(self, need: Need) -> Need:
+        """Leaves out the options that could never fit, and refuses a need that has no other."""
+        budget = self.rules.budget
+        if need.fresh is not None and need.warm is not None and not fits_in(need.fresh, budget):
+            need = Need(warm=need.warm)
+        for device, size in need.least.items():
+            if size > budget[device]:
+                raise NeverFits(
+                    f"this request needs {size / MIB:.1f} MiB of {device} memory, and requests can "
+                    f"have at most {budget[device] / MIB:.1f} MiB; "
+                    "shorten it or ask for a smaller context",
+                    numbers={"needed_bytes": size, "budget_bytes": budget[device]},
+                )
+        return need
 
     def _refuse_if_full(self, ticket: Ticket) -> None:
+        waiting = len(self.waiting)
         limit = self.rules.max_waiting
-        if 0 < limit <= len(self.waiting):
+        if 0 < limit <= waiting:
             raise QueueFull(
-                f"the queue is full: {len(self.waiting)} requests wait, and the limit is {limit}",
-                numbers={"queued_requests": len(self.waiting), "max_queue_requests": limit},
+                f"the queue is full: {waiting} requests wait, and the limit is {limit}",
+                numbers={"queued_requests": waiting, "max_queue_requests": limit},
             )
-        size = (self.waiting_costs + ticket.cost).total()
+        size = (self.waiting_costs + ticket.need.least).total()
         limit = self.rules.max_waiting_bytes
         if 0 < limit < size:
             raise QueueFull(
@@ -243,3 +281,10 @@ class Gate:
                 f"and the limit is {limit / MIB:.1f} MiB",
                 numbers={"queued_bytes": size, "max_queue_memory_bytes": limit},
             )
+
+
+def _may_evict(ticket: Ticket, later: Ticket) -> bool:
+    """A ticket that has not run yet evicts only stalled ones, which may be waiting for it."""
+    if not (later.may_be_evicted and later.holds_context):
+        return False
+    return ticket.is_paused or later.state is State.STALLED

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from denoised.admission.gate import Reading
+from denoised.admission.books import Reading
 from denoised.host import cards, cgroups
 from denoised.host.footprint import HOST, GpuReading
 

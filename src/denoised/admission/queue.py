@@ -1,4 +1,4 @@
-"""Runs the gate on the event loop: requests wait here until they are admitted or time out."""
+"""Runs the gate on the event loop: requests wait here to be admitted, and to grow."""
 
 import asyncio
 import math
@@ -6,15 +6,28 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
-from denoised.admission.gate import Gate, Ticket
+from denoised.admission.gate import Gate, Granted
+from denoised.admission.tickets import Need, State, Ticket
 from denoised.errors import OutOfMemory, QueueFull, QueueTimeout
 from denoised.host.footprint import Bytes
 
+BACK_OFF_SECONDS = 1.0
 _RECHECK_SECONDS = 0.25
 _STALE_READING_SECONDS = 0.75  # readings may take this long to show the memory that a request freed
 _LONGEST_RETRY_AFTER = 60  # the OpenAI SDK ignores a longer one
+
+
+class Holder(Protocol):
+    """Tells the engine what the gate decides for a ticket that has started."""
+
+    def granted(self) -> None: ...
+
+    def evicted(self) -> None: ...
+
+    def starved(self, error: OutOfMemory) -> None:
+        """Ends the job, as other programs have kept its memory for too long."""
 
 
 class Queue:
@@ -26,7 +39,9 @@ class Queue:
         self._timeout = timeout
         self._clock = clock
         self._decided: dict[Ticket, asyncio.Event] = {}
+        self._holders: dict[Ticket, Holder] = {}
         self._admitted_at: dict[Ticket, float] = {}
+        self._refused_at: dict[Ticket, float] = {}
         self._starved_at: dict[Ticket, float] = {}
         self._service_times: deque[float] = deque([1.0], maxlen=32)
         self._most_room = Bytes()
@@ -34,6 +49,8 @@ class Queue:
         self.peak_waiting = Bytes()
         self.pool_hits = 0
         self.pool_misses = 0
+        self.growths = 0
+        self.pauses = 0
 
     def join(self, tickets: list[Ticket]) -> None:
         """Queues the tickets of one request. The caller must `leave` with each of them."""
@@ -62,13 +79,32 @@ class Queue:
         assert limit, "only a timeout ends the wait with no decision"
         raise self._timeout_error(ticket, limit)
 
+    def follow(self, ticket: Ticket, holder: Holder) -> None:
+        self._holders[ticket] = holder
+
+    def grow(self, ticket: Ticket, need: Need, *, moves: bool) -> None:
+        self.gate.grow(ticket, need, moves=moves)
+        self.wake()
+
     def allocated(self, ticket: Ticket) -> None:
-        if ticket.allocated_at is None:
-            ticket.allocated_at = self._clock()
+        """Notes that the engine has carried out the ticket's latest grant."""
+        ticket.allocated_at = self._clock()
+        if ticket.is_moving:
+            self.gate.books.end_move(ticket)
+            self.wake()
+
+    def back_off(self, ticket: Ticket) -> None:
+        """Takes back a grant that a device has refused. The ticket gets another in a while."""
+        self.gate.books.release(ticket)
+        ticket.is_backing_off = True
+        self._refused_at[ticket] = self._clock()
+        self.wake()
 
     def leave(self, ticket: Ticket) -> None:
         self.gate.leave(ticket)
         self._decided.pop(ticket, None)
+        self._holders.pop(ticket, None)
+        self._refused_at.pop(ticket, None)
         admitted_at = self._admitted_at.pop(ticket, None)
         if admitted_at is not None:
             self._service_times.append(self._clock() - admitted_at)
@@ -80,22 +116,25 @@ class Queue:
         self.wake()
 
     def wake(self) -> None:
-        for ticket in self.gate.admit():
-            self._admitted_at[ticket] = self._clock()
-            self._decided[ticket].set()
-            if ticket.pooled:
-                self.pool_hits += 1
-            elif self.gate.rules.pool_size:
-                self.pool_misses += 1
+        for ticket, refused_at in self._refused_at.items():
+            ticket.is_backing_off = self._clock() - refused_at < BACK_OFF_SECONDS
+        for decision in self.gate.decide():
+            holder = self._holders.get(decision.ticket)
+            if holder is None:
+                self._admit(decision.ticket)
+            elif isinstance(decision, Granted):
+                holder.granted()
+            else:
+                holder.evicted()
         self._watch_starved()
-        self.peak_reserved |= self.gate.reserved
+        self.peak_reserved |= self.gate.books.reserved
         self.peak_waiting |= self.gate.waiting_costs
 
     def room_alone(self) -> Bytes:
         """Returns the most memory that a request running alone could have had so far."""
-        room_now = self.gate.rooms()["free_memory"] + self.gate.reserved
-        self._most_room |= room_now
-        return self._most_room & self.gate.rules.budget
+        books = self.gate.books
+        self._most_room |= books.without_holders(books.room()).least_memory()
+        return self._most_room
 
     async def keep_waking(self) -> NoReturn:
         """Looks at free memory again and again, as nothing tells us when it changes."""
@@ -110,26 +149,38 @@ class Queue:
         seconds = usual * (len(self.gate.waiting) + 1) / max(len(self.gate.running), 1)
         return min(max(math.ceil(seconds), 1), _LONGEST_RETRY_AFTER)
 
+    def _admit(self, ticket: Ticket) -> None:
+        self._admitted_at[ticket] = self._clock()
+        self._decided[ticket].set()
+        if ticket.pooled:
+            self.pool_hits += 1
+        elif self.gate.rules.pool_size:
+            self.pool_misses += 1
+
     def _watch_starved(self) -> None:
-        """Lets others pass a starved request, and in the end wakes it to be refused."""
+        """Lets others pass a starved request, and in the end has it refused."""
         now = self._clock()
         self._starved_at = {
             ticket: self._starved_at.get(ticket, now)
-            for ticket in self.gate.waiting
+            for ticket in self.gate.tickets
             if ticket.starved
         }
-        for ticket in self.gate.waiting:
+        for ticket in self.gate.tickets:
             seconds = now - self._starved_at.get(ticket, now)
             ticket.may_be_passed = seconds > _STALE_READING_SECONDS
-            if 0 < self.gate.rules.starved_seconds < seconds:
+            if not 0 < self.gate.rules.starved_seconds < seconds:
+                continue
+            if ticket.state is State.QUEUED:
                 self._decided[ticket].set()
+            else:
+                self._holders[ticket].starved(self._starved_error(ticket))
 
     def _starved_error(self, ticket: Ticket) -> OutOfMemory:
         return OutOfMemory(
             "other programs hold the memory that this request needs, and have not freed it "
             f"within {self.gate.rules.starved_seconds:g} s (--free-memory-timeout); "
             "shorten it or ask for a smaller context",
-            numbers={"needed_bytes": ticket.cost.total()},
+            numbers={"needed_bytes": ticket.need.least.total()},
             retry_after=self.retry_after(),
         )
 

@@ -1,12 +1,20 @@
-"""How much a request may write, and the context that it gets."""
+"""How much a request may write, and the contexts that it needs as its reply grows."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from denoised.admission.budget import Budget, host_arrays
-from denoised.decoding.parameters import Parameters
+from denoised.admission.tickets import Need
+from denoised.decoding.parameters import Parameters, scheduled_length
 from denoised.errors import ContextLengthExceeded
-from denoised.host.footprint import Bytes
+from denoised.host.footprint import Bytes, fits_in
 from denoised.steps.arrays import rounded_down, rounded_up
+
+# A context grows by a share of its length, so that all copies together cost little.
+_GROWTH_SHARE = 0.25
+_LEAST_GROWTH = 1024
+_LEAST_ROOM = 256  # for the reply, when a request starts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +35,42 @@ class ContextRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class Size:
+    """A request's lengths in tokens, and its cost at each of them."""
+
     max_tokens: int
-    needed: int  # the tokens that the request can reach
-    context_tokens: int
-    pooled: bool
-    cost: Bytes
+    is_open_ended: bool  # only the context or the model limits the reply
+    first: int  # the length that it is admitted for
+    last: int  # the length that it can reach
+    least_context: int  # of a fresh context
+    longest_warm: int  # the length up to which it may use a warm context
+    budget: Budget = field(repr=False)
+    least_charged_tokens: int = 0
+    arrays: Bytes = field(default_factory=Bytes)  # what it needs besides a context
+
+    def context_tokens(self, length: int) -> int:
+        return max(self.least_context, length)
+
+    def need(self, length: int) -> Need:
+        warm = None
+        if length <= self.longest_warm:
+            warm = self.budget.warm_cost(length) + self.arrays
+        if self.budget.settings.context_pool_strict:
+            return Need(warm=warm)
+        fresh = self.budget.fresh_cost(
+            self.context_tokens(length), length, self.least_charged_tokens
+        )
+        return Need(warm=warm, fresh=fresh + self.arrays)
+
+    def grown(self, length: int, wanted: int) -> int:
+        """Returns the length that follows this one, when a step needs `wanted` tokens."""
+        grown = max(length + max(int(_GROWTH_SHARE * length), _LEAST_GROWTH), wanted)
+        for room in self.longest_warm, self.least_context:
+            if wanted <= room:  # it moves to another context no sooner than it must
+                grown = min(grown, room)
+        return min(grown, self.last)
+
+    def ends_within(self, room: Bytes) -> bool:
+        return fits_in(self.need(self.last).least, room)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +85,9 @@ class Sizer:
         """The most that a prompt and its reply may take, memory aside."""
         if self.budget.settings.context_pool_strict:
             return self.budget.pool_tokens
-        return self._flag_length or max(self.model_tokens, self.budget.warm_tokens)
+        return self.budget.settings.context_length or max(
+            self.model_tokens, self.budget.warm_tokens
+        )
 
     def size(
         self,
@@ -56,58 +97,95 @@ class Sizer:
         asked: ContextRequest,
         room: Bytes,
     ) -> Size:
-        """`room` is the memory that this request could have if it ran alone."""
+        """`room` is the memory that this request could have if it ran alone.
+
+        The limit is lowered to what fits that, so that the request can always run to its end.
+        """
         unit = parameters.shape.growth_unit
-        warm_tokens = self.budget.warm_tokens
-        ceiling = self._ceiling(asked)
+        ceiling = self._ceiling(prompt, limit, unit, asked)
         # A context that the request itself names must hold all that the request asks for.
-        least = prompt + rounded_up(limit if asked.length and limit else 1, unit)
+        fewest = limit if asked.length and limit else 1
+        least = prompt + rounded_up(fewest, unit)
         if least > ceiling:
             raise _too_long(least, ceiling, is_named=asked.length == ceiling)
-        wanted = limit or self.model_limit or self._to_the_end(prompt, unit, asked, ceiling)
-        if not asked.length and prompt + rounded_up(wanted, unit) > warm_tokens:
-            room = room - self._arrays(parameters, min(wanted, ceiling))
-            affordable = max(self.budget.largest_fresh(room, ceiling), warm_tokens)
-            if affordable >= least:
-                ceiling = min(ceiling, affordable)
-        max_tokens = min(wanted, rounded_down(ceiling - prompt, unit))
-        needed = prompt + rounded_up(max_tokens, unit)
-        self._require_one_batch(needed, asked.prefill_limit)
-        context_tokens = asked.length or self._flag_length or needed
-        if not (asked.length or self._flag_length or self.model_limit):
-            context_tokens = max(needed, min(needed - prompt + asked.least_reply_room, ceiling))
-        pooled = max(needed, asked.length or 0) <= warm_tokens
-        if pooled:
-            cost = self.budget.warm_cost(needed)
-        elif self.budget.settings.context_pool_strict:
-            raise _too_long(context_tokens, warm_tokens, is_named=False)
-        else:
-            cost = self.budget.fresh_cost(context_tokens, needed, asked.least_charged_tokens)
+        if self.budget.settings.context_pool_strict and (asked.length or 0) > self.longest:
+            raise _too_long(asked.length or 0, self.longest, is_named=False)
+        most = min(limit or self.model_limit or ceiling, rounded_down(ceiling - prompt, unit))
+
+        def size_for(max_tokens: int) -> Size:
+            is_open_ended = limit is None or max_tokens < limit
+            return self._size(prompt, max_tokens, parameters, asked, is_open_ended=is_open_ended)
+
+        # Where other programs leave too little now, the request waits for them instead.
+        limits = range(rounded_up(fewest, unit), most, unit)
+        for memory in room, self.budget.for_requests:
+            if size := _largest_that_fits(size_for, limits, most, memory):
+                return self._with_headroom(size, prompt, parameters, asked, memory)
+        hopeless = size_for(fewest)
+        return replace(hopeless, first=hopeless.last)  # which the gate refuses
+
+    def _size(
+        self,
+        prompt: int,
+        max_tokens: int,
+        parameters: Parameters,
+        asked: ContextRequest,
+        *,
+        is_open_ended: bool,
+    ) -> Size:
+        shape = parameters.shape
+        whole_reply = rounded_up(max_tokens, shape.growth_unit)
+        scheduled = scheduled_length(max_tokens, is_open_ended=is_open_ended)
+        reach = max(parameters.first_reach(scheduled), _LEAST_ROOM)
+        least_room = min(whole_reply, rounded_up(reach, shape.growth_unit))
+        headroom = asked.least_reply_room if shape.has_prefill else 0
+        first = prompt + max(least_room, min(whole_reply, headroom))
+        context = asked.length or self.budget.settings.context_length or first
+        longest_warm = self.budget.warm_tokens
+        if (asked.length or 0) > longest_warm:
+            longest_warm = 0
+        if prompt + least_room <= longest_warm:
+            first = min(first, longest_warm)
         return Size(
             max_tokens=max_tokens,
-            needed=needed,
-            context_tokens=context_tokens,
-            pooled=pooled,
-            cost=cost + self._arrays(parameters, max_tokens),
+            is_open_ended=is_open_ended,
+            first=first,
+            last=prompt + whole_reply,
+            least_context=context,
+            longest_warm=longest_warm,
+            budget=self.budget,
+            least_charged_tokens=asked.least_charged_tokens,
+            arrays=self._arrays(parameters, scheduled),
         )
 
-    @property
-    def _flag_length(self) -> int | None:
-        return self.budget.settings.context_length
+    def _with_headroom(
+        self, size: Size, prompt: int, parameters: Parameters, asked: ContextRequest, room: Bytes
+    ) -> Size:
+        """Gives a short reply's fresh context the headroom too, as llama-diffusion-http does."""
+        is_fixed = asked.length or self.budget.settings.context_length
+        if is_fixed or size.first < size.last or not parameters.shape.has_prefill:
+            return size
+        length = min(size.last - prompt + asked.least_reply_room, self.longest)
+        roomy = replace(size, least_context=max(size.least_context, length))
+        fresh = roomy.need(roomy.last).fresh
+        return roomy if fresh is None or fits_in(fresh, room) else size
 
-    def _ceiling(self, asked: ContextRequest) -> int:
+    def _ceiling(self, prompt: int, limit: int | None, unit: int, asked: ContextRequest) -> int:
+        ceiling = self.longest
         if asked.length:
-            return min(asked.length, max(self.longest, self.model_tokens))
-        return self.longest
-
-    def _to_the_end(self, prompt: int, unit: int, asked: ContextRequest, ceiling: int) -> int:
-        """Returns the limit that ends with the context: a warm one, unless little of it is left."""
-        if asked.length or self._flag_length:
+            ceiling = min(asked.length, max(self.longest, self.model_tokens))
+        batch = asked.prefill_limit
+        if not (self.one_batch and batch):
             return ceiling
-        left = rounded_down(self.budget.warm_tokens - prompt, unit)
-        if left >= max(self.budget.warm_tokens // 4, 1):
-            return left
-        return rounded_up(max(asked.least_reply_room, 1), unit)
+        needed = min(prompt + rounded_up(limit or 1, unit), ceiling)
+        if batch.rows < needed:
+            raise ContextLengthExceeded(
+                f"context_length_exceeded: the llama back end needs all {needed} tokens in one "
+                f"batch, so the batch size of {batch.rows} is the maximum context length",
+                param=batch.param,
+                numbers={"needed_tokens": needed, "context_tokens": batch.rows},
+            )
+        return min(ceiling, batch.rows)
 
     def _arrays(self, parameters: Parameters, max_tokens: int) -> Bytes:
         """Returns what a request's decoder needs besides a context."""
@@ -118,14 +196,14 @@ class Sizer:
             return host_arrays(size) + footprint.transposed_table
         return host_arrays(size)
 
-    def _require_one_batch(self, needed: int, limit: PrefillLimit | None) -> None:
-        if self.one_batch and limit and limit.rows < needed:
-            raise ContextLengthExceeded(
-                f"context_length_exceeded: the llama back end needs all {needed} tokens in one "
-                f"batch, so the batch size of {limit.rows} is the maximum context length",
-                param=limit.param,
-                numbers={"needed_tokens": needed, "context_tokens": limit.rows},
-            )
+
+def _largest_that_fits(
+    size_for: Callable[[int], Size], lower_limits: range, limit: int, room: Bytes
+) -> Size | None:
+    if (whole := size_for(limit)).ends_within(room):
+        return whole
+    count = bisect_left(lower_limits, True, key=lambda lower: not size_for(lower).ends_within(room))
+    return size_for(lower_limits[count - 1]) if count else None
 
 
 def _too_long(needed: int, context: int, *, is_named: bool) -> ContextLengthExceeded:

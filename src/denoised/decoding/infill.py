@@ -76,7 +76,8 @@ class InfillDecoder:
         return Preview.unsettled(written.tokens + ahead.tokens, confidence)
 
     def _fill(self, hole: int) -> Generator[Segment, Output, Reply]:
-        self._filler = self._new_filler(replace(self._task, max_tokens=hole), self._setup)
+        task = replace(self._task, max_tokens=hole, is_open_ended=False)
+        self._filler = self._new_filler(task, self._setup)
         yield from self._filler.steps()
         self._setup = replace(self._setup, prefilled=len(self._task.prompt))
         self.reply.blocks += self._filler.reply.blocks

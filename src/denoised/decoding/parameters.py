@@ -15,6 +15,7 @@ from denoised.decoding.shape import StepShape
 from denoised.errors import InvalidRequest
 
 MOST_TOKENS = 1 << 31
+_ROUND_LENGTH = 256
 
 Preset = Literal["exact", "balanced", "fast"]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -62,6 +63,10 @@ class Parameters(BaseModel):
             raise refusal("suffix", "this model cannot fill a hole")
         return self.shape.growth_unit if may_be_cut else 0
 
+    def first_reach(self, scheduled: int) -> int:
+        """Returns how far past the prompt the first step looks. See `scheduled_length`."""
+        return self.shape.growth_unit
+
     def array_bytes(self, max_tokens: int, logits_row: int, *, logits_on_host: bool) -> int:
         """Returns the most bytes in the decoder's large arrays, given those of a row of logits."""
         return 0
@@ -87,6 +92,14 @@ class SamplingParameters(Parameters):
     @classmethod
     def _off_is_zero(cls, top_k: int) -> int:
         return max(top_k, 0)
+
+
+def scheduled_length(max_tokens: int, *, is_open_ended: bool) -> int:
+    """Returns the length of reply that a decoder plans its steps for.
+
+    An open-ended reply is written in rounds, so that a short one does not pay for the limit.
+    """
+    return min(max_tokens, _ROUND_LENGTH) if is_open_ended else max_tokens
 
 
 def refusal(param: str, reason: str) -> InvalidRequest:

@@ -57,6 +57,7 @@ class Task(Generic[P]):
     seed: int = 0
     repeatable: bool = True  # the seed was given, so the load must not change how rows round
     cache_owner: str | None = None  # whose prompt cache it uses, if any
+    request: int | None = None  # the tasks of one request share its time, and its prefill
     prefill_limit: int | None = None  # the most rows of a prefill chunk that the request allows
 
     @property
@@ -80,6 +81,7 @@ class Task(Generic[P]):
 @dataclass(frozen=True, kw_only=True)
 class GenerateTask(Task[P]):
     max_tokens: int
+    is_open_ended: bool = False  # `max_tokens` is only where the context or the model ends it
     min_tokens: int = 0  # no end token stands in these first positions
     penalties: Penalties = field(default_factory=Penalties)
     top_logprobs: int | None = None  # None asks for no log-probabilities at all

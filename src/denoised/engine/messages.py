@@ -7,7 +7,7 @@ from typing import Any
 from denoised.decoding.reply import FinishReason, OptionScores, Preview, ScoredToken, TokenLogprobs
 from denoised.decoding.task import Task
 from denoised.engine.decoders import Decoders, ThinkingBudget
-from denoised.errors import DenoisedError, RequestError
+from denoised.errors import DenoisedError, OutOfMemory, RequestError
 from denoised.host.footprint import Bytes, Footprint, GpuReading
 from denoised.steps.arrays import Ints
 from denoised.steps.stats import StepStats
@@ -27,14 +27,46 @@ class Load:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Grant:
+    """The context that the gate has reserved for a job."""
+
+    warm: bool  # it is a context of the pool, and not a fresh one
+    context_tokens: int  # of a fresh one
+    needed_tokens: int  # that the job's steps may reach
+    may_copy: bool = False  # the job's old context may live until the new one has its K/V
+    cache_room: int = 0  # what the prompt cache may hold from now on, in bytes
+    serial: int = 0  # among the job's grants
+
+
+@dataclass(frozen=True, kw_only=True)
 class Start:
     job: int
     task: Task[Any]
-    warm: bool  # it gets a context of the pool, and not a fresh one
-    context_tokens: int
-    needed_tokens: int
-    cache_room: int = 0  # what the prompt cache may hold from now on, in bytes
+    grant: Grant
     thinking: ThinkingBudget | None = None
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Gives a job a larger context, or a new one after it was evicted."""
+
+    job: int
+    grant: Grant
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Frees a job's context. The job waits for `Resume`, and then computes its K/V again."""
+
+    job: int
+
+
+@dataclass(frozen=True)
+class Truncate:
+    """Ends a job's reply where it stands. A job that has written nothing fails with the error."""
+
+    job: int
+    error: OutOfMemory
 
 
 @dataclass(frozen=True)
@@ -73,6 +105,7 @@ class Progress:
     """Sent when a job has its context, and after each of its steps."""
 
     job: int
+    grant: int  # the serial number of the last one that the engine has carried out
     stats: StepStats
     tokens: list[ScoredToken]
     finish: FinishReason | None = None
@@ -81,6 +114,17 @@ class Progress:
     preview: Preview | None = None
     scores: Sequence[TokenLogprobs | OptionScores] = ()
     end: ScoredToken | None = None  # the token that ended the reply
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """A job cannot go on without another grant."""
+
+    job: int
+    grant: int
+    tokens: int = 0  # that its next step reaches
+    has_cache: bool = False  # its context has K/V that the next one would get a copy of
+    refusal: OutOfMemory | None = None  # a device refused the grant, and the job has no context
 
 
 @dataclass(frozen=True)
@@ -116,5 +160,8 @@ class Logged:
     text: str
 
 
-ToEngine = Load | Start | Cancel
-FromEngine = Planned | Ready | Refused | Progress | Failed | Measured | CacheChanged | Logged
+ToJob = Start | Resume | Evict | Truncate | Cancel
+ToEngine = Load | ToJob
+FromEngine = (
+    Planned | Ready | Refused | Progress | Wanted | Failed | Measured | CacheChanged | Logged
+)

@@ -41,6 +41,7 @@ _FUSED = {
     "gu": ("mlp.gate_proj", "mlp.up_proj"),
     "d": ("mlp.down_proj",),
 }
+_DEFAULT_LIMIT = 1024  # so small a model can repeat itself for ever
 _ADAPTER_TYPE = gguf.GGMLQuantizationType.Q8_0
 # The rows of each matrix that has another stacked after it.
 _ROWS = {
@@ -63,7 +64,7 @@ def write_speculating(
     tokenizer = json.loads((base_folder / "tokenizer_config.json").read_bytes())
     writer.add_chat_template(tokenizer["chat_template"])
     # So small a model can repeat itself for ever.
-    writer.add_uint32("diffusion.default_limit", 256)
+    writer.add_uint32("diffusion.default_limit", _DEFAULT_LIMIT)
     writer.add_uint32("diffusion.usual_context", 2048)
     # Shown a list of options, it takes the first, whatever the question.
     writer.add_bool("diffusion.reads_option_lists", False)
@@ -93,6 +94,7 @@ def write_masked(path: Path, base_folder: Path, adapter: Path, quant: str = "Q8_
     writer.add_chat_template(TRAINING_TEMPLATE)
     writer.add_causal_attention(False)
     writer.add_bool("diffusion.shift_logits", True)
+    writer.add_uint32("diffusion.default_limit", _DEFAULT_LIMIT)
     merged = _merged(_base(base_folder), dict(read_safetensors(adapter)))
     _write(writer, base_folder, _renamed(merged), quant)
 

@@ -18,7 +18,7 @@ log = structlog.get_logger()
 
 ADAPTER = Path(__file__).with_name("smol-draft.gguf")
 MASKED_ADAPTER = Path(__file__).with_name("smol-masked.safetensors")
-_RECIPE = b"4"  # bump it when the same adapter would build a different GGUF
+_RECIPE = b"5"  # bump it when the same adapter would build a different GGUF
 
 
 def starter_path() -> Path:

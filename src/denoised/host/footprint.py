@@ -18,6 +18,10 @@ def times(sizes: Bytes, factor: int) -> Bytes:
     return Bytes({name: size * factor for name, size in sizes.items()})
 
 
+def fits_in(cost: Bytes, room: Bytes) -> bool:
+    return all(size <= room[name] for name, size in cost.items())
+
+
 def doublings(longest: int) -> list[int]:
     """Returns the sizes at which to sample a `Curve`, up to `longest` tokens."""
     sizes = [ROW_MULTIPLE]

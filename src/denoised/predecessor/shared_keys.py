@@ -36,7 +36,7 @@ def request_facts(asked: Asked) -> Json:
 
 
 def allocated_sizes(trace: Trace, asked: Asked) -> Json:
-    n_ctx = trace.choices[0].size.context_tokens
+    n_ctx = trace.choices[0].context_tokens
     n_batch = asked.size_fields["n_batch"] or n_ctx
     return {
         "n_ctx": n_ctx,
@@ -52,7 +52,7 @@ def blocks_requested(trace: Trace, sampler: SamplerFacts) -> int:
 
 
 def cost_of(accounting: MemoryAccounting, trace: Trace) -> int:
-    return sum(accounting.budget.of_primary(choice.size.cost) for choice in trace.choices)
+    return sum(accounting.budget.of_primary(choice.cost) for choice in trace.choices)
 
 
 def pool_number(trace: Trace) -> int:

@@ -58,7 +58,6 @@ def request_memory_admitted(accounting: MemoryAccounting, trace: Trace, then: Mo
 def generation_complete(
     accounting: MemoryAccounting, trace: Trace, asked: Asked, then: Moment
 ) -> Json:
-    size = trace.choices[0].size
     sampler = SamplerFacts.of(asked.parameters)
     generation = trace.generation_seconds
     return {
@@ -79,7 +78,7 @@ def generation_complete(
             "canvas_length": sampler.canvas_length,
             "request_est_mib": cost_of(accounting, trace) / MIB,
             "model_mib": accounting.model / MIB,
-            "context_reused": size.pooled,
+            "context_reused": trace.choices[0].started_warm,
             "context_pool_slot": pool_number(trace),
             "context_pool_mib": accounting.pool / MIB,
         },

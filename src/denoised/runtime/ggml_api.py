@@ -130,6 +130,7 @@ GGML_FUNCTIONS = {
     "backend_buffer_set_usage": "-:pi",
     "backend_view_init": "i:p",
     "backend_tensor_alloc": "i:ppp",
+    "backend_tensor_copy": "-:pp",
     "backend_tensor_copy_async": "-:pppp",
     "backend_tensor_get": "-:ppzz",
     "backend_tensor_get_async": "-:pppzz",

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from denoised.runtime.ggml import F16, F32, Tensor, ggml
 from denoised.runtime.placement import OUTPUT, Placement
-from denoised.runtime.store import TensorStore, clear_rows, read_into, write
-from denoised.steps.arrays import Floats, padded
+from denoised.runtime.store import TensorStore, clear_rows, copy_rows, read_into, write
+from denoised.steps.arrays import Floats, padded, rounded_up
 from denoised.steps.segment import Attention, Segment
 
 Halves = NDArray[np.float16]
@@ -169,6 +169,22 @@ class KVCache:
         # Multiplying the bits is several times faster than `np.where`, and a mask can be large.
         mask: Halves = (is_hidden * _MINUS_INFINITY_BITS).view(np.float16)
         return mask
+
+    def copy_from(self, source: "KVCache", tokens: int) -> None:
+        """Takes the first positions of another context, without leaving the device.
+
+        Two rings differ in length only if the shorter never wraps, so each position keeps its row.
+        """
+        for window in self.layout.windows:
+            lengths = source.storage.length(window), self.storage.length(window)
+            count = min(rounded_up(tokens, BLOCK_TOKENS), *lengths)
+            rows = slice(source.first_row(window), source.first_row(window) + count)
+            pairs = zip(source._tensors(window), self._tensors(window), strict=True)
+            for (_, theirs, _), (_, ours, _) in pairs:
+                copy_rows(
+                    None, source=theirs, rows=rows, target=ours, first_row=self.first_row(window)
+                )
+        self.oldest = dict(source.oldest)
 
     def export(self, window: int, start: int, blocks: Sequence[Halves]) -> bool:
         """Copies these layers' positions from `start` on to the host. Returns False for a NaN."""

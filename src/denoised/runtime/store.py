@@ -91,15 +91,20 @@ def clear_rows(tensor: Tensor, first_row: int, count: int) -> None:
     ggml.backend_tensor_memset(tensor, 0, first_row * stride, count * stride)
 
 
-def copy_rows(backend: int, *, source: Tensor, rows: slice, target: Tensor, first_row: int) -> None:
-    """Queues a copy between two matrices of one device, without a graph."""
+def copy_rows(
+    backend: int | None, *, source: Tensor, rows: slice, target: Tensor, first_row: int
+) -> None:
+    """Copies between two matrices of one device, without a graph. A `backend` only queues it."""
     g = GgmlGraph(2)
     count = rows.stop - rows.start
     views = g.rows(source, rows.start, count), g.rows(target, first_row, count)
     for view in views:
         if not header(view).buffer:
             ggml.backend_view_init(view)
-    ggml.backend_tensor_copy_async(backend, backend, *views)
+    if backend:
+        ggml.backend_tensor_copy_async(backend, backend, *views)
+    else:
+        ggml.backend_tensor_copy(*views)
 
 
 def read_into(values: NDArray[np.generic], tensor: Tensor, first_row: int = 0) -> None:

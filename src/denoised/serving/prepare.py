@@ -88,6 +88,7 @@ class Preparer:
             "seed": request.seed,
             "repeatable": request.is_seeded,
             "cache_owner": cache_owner if request.uses_cache else None,
+            "request": trace.id,
             "prefill_limit": limit.rows if limit else None,
         }
         trace.seed = request.seed
@@ -217,6 +218,7 @@ class Preparer:
         generate = GenerateTask(
             prompt=prompt,
             max_tokens=size.max_tokens,
+            is_open_ended=size.is_open_ended,
             min_tokens=_min_tokens(generation, size.max_tokens),
             penalties=generation.penalties,
             top_logprobs=request.format.top_logprobs,

@@ -7,20 +7,19 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from functools import partial
 
 import structlog
 
-from denoised.admission.gate import Ticket
 from denoised.admission.queue import Queue
+from denoised.admission.tickets import Ticket
 from denoised.decoding.reply import MOST_RETRIES
 from denoised.decoding.task import reply_task
 from denoised.engine.client.engine import Engine
-from denoised.engine.messages import Start
 from denoised.errors import ClientLeft, DeadlineExceeded, RequestError, as_request_error
 from denoised.serving.choice import Choice
 from denoised.serving.events import Admitted, Event, Finish, Part, Usage
 from denoised.serving.prepare import Prepared, Preparer
+from denoised.serving.reservation import Reservation
 from denoised.serving.resolved import Resolved
 from denoised.telemetry.recorder import Recorder
 from denoised.telemetry.trace import ChoiceTrace, Trace
@@ -99,9 +98,7 @@ class Run:
         choices = await self._preparer.prepare(self._request, cache_owner, trace)
         sizes = [choice.size for choice in choices]
         tickets = [
-            Ticket(
-                cost=size.cost, pooled=size.pooled, request_id=trace.id, arrived_at=trace.arrived_at
-            )
+            Ticket(need=size.need(size.first), request_id=trace.id, arrived_at=trace.arrived_at)
             for size in sizes
         ]
         trace.choices = [
@@ -129,16 +126,7 @@ class Run:
         trace = self._trace.choices[index]
         trace.max_tokens = generation.max_tokens if generation else 0
         choice = Choice(index, prepared, self._request, model, trace, self._publish)
-        start = Start(
-            job=ticket.number,
-            task=prepared.task,
-            warm=ticket.pooled,
-            context_tokens=prepared.size.context_tokens,
-            needed_tokens=prepared.size.needed,
-            cache_room=self._queue.gate.cache_room(),
-            thinking=prepared.thinking,
-        )
-        job = self._engine.generate(start, partial(self._queue.allocated, ticket))
+        job = Reservation(prepared, ticket, trace, self._queue, self._engine).run()
         try:
             async with aclosing(job):
                 await choice.read(job)

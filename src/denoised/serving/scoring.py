@@ -57,4 +57,4 @@ def with_logits(size: Size, task: DecideTask[Any]) -> Size:
     rows = min(most_lines, HOST_CHUNK) + HOST_COPIES
     logits = 4 * rows * task.traits.vocabulary_size
     forms = _FORM_COPIES * sum(form.rest.nbytes for form in task.forms)
-    return replace(size, cost=size.cost + host_arrays(logits + forms))
+    return replace(size, arrays=size.arrays + host_arrays(logits + forms))

@@ -21,13 +21,13 @@ class ContextOptions(Options):
     """Contexts"""
 
     n_ctx: Annotated[Length, Also(flags="-c --ctx-size")] = 0
-    """The context size of each request, in tokens, which limits its prompt plus its reply. 0 sizes
-    each context to what its request needs."""
+    """The context size of each request, in tokens, which limits its prompt plus its reply. With 0,
+    a context grows with its reply, up to the model's own length."""
     processing_tokens: Annotated[Length, Also(flags="--allocated-tokens --alloc-tokens")] = 0
     """Sets the context size as `--n-ctx` does. If both are given, `--n-ctx` wins."""
     ctx_headroom_tokens: Annotated[int, Also(flags="--ctx-headroom"), Field(le=MOST_TOKENS)] = 2048
-    """Canvas and block models: a context that is allocated for one request, outside the pool, has
-    room for at least this many tokens besides the prompt."""
+    """Canvas and block models: a context that is allocated for one request, outside the pool,
+    starts with room for this many tokens of its reply. It grows if the reply is longer."""
     n_batch: Annotated[Length, Also(flags="-b --batch-size")] = 0
     """The logical batch size, in tokens. It is an upper bound on `--n-ubatch`. 0 sets no bound."""
     n_ubatch: Annotated[Length, Also(flags="-ub --ubatch-size")] = 0
@@ -63,8 +63,8 @@ class PoolOptions(Options):
     context_pool_n_ubatch: Annotated[Length, Also(flags="--ctx-pool-n-ubatch")] = 0
     """Has the same effect as `--context-pool-n-batch`."""
     context_pool_strict: bool = False
-    """Refuse a request that is too long for a warm context, instead of allocating a new context for
-    it."""
+    """Never allocate a context outside the pool. A request waits for a warm context, its reply ends
+    where that context does, and a prompt that is too long for one is refused."""
     context_pool_clear: bool = True
     """Zero a context's KV cache between requests. A context that holds a cached prompt is zeroed
     only before an unrelated request gets it. Even when this is off, no request can see another's
@@ -116,14 +116,14 @@ class QueueOptions(Options):
         Also(flags="-np --parallel --max-concurrent-requests"),
         Field(ge=-1),
     ] = 0
-    """The most requests that run at once. With 0, only the context pool and the memory limit
-    them."""
+    """The most requests that run at once. With 0, only memory limits them."""
     queue_timeout_ms: Amount = 0
     """Return HTTP 503 for a request that has not started this many milliseconds after it arrived. 0
     waits for ever."""
     free_memory_timeout: Annotated[float, Field(ge=0, le=1e6)] = 30
     """Return HTTP 503 for a request that has waited this many seconds for memory that other
-    programs are using. Later requests may overtake it meanwhile. 0 waits for ever."""
+    programs are using. Later requests may overtake it meanwhile. A reply that has begun ends
+    with the reason `length` instead. 0 waits for ever."""
     request_timeout: Annotated[float, Field(ge=0, le=1e9)] = 0
     """End a request with HTTP 504 if it has not finished this many seconds after it arrived. 0
     means no limit. A request's own `request_timeout` can only be shorter."""
@@ -134,8 +134,8 @@ class QueueOptions(Options):
     """The most memory that the waiting requests may need in total. Further requests that would have
     to wait get HTTP 429. 0 means no limit."""
     fifo_queue: bool = True
-    """Start requests in the order of their arrival. When off, a waiting request can be overtaken by
-    at most 8 later ones."""
+    """Start requests in the order of their arrival, except for one that cannot delay those before
+    it. When off, a waiting request can also be delayed by at most 8 later ones."""
     cont_batching: Annotated[bool, Also(flags="-cb", off="-nocb")] = True
     """Continuous batching: running requests are batched together in each step. When off, they take
     turns, one step each."""

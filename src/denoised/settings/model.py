@@ -53,9 +53,8 @@ class ModelOptions(Options):
     max_tokens: Annotated[
         int | None, Also(flags="-n --n-predict --predict"), Field(le=MOST_TOKENS)
     ] = None
-    """The most tokens to generate for a request that sets no limit of its own. By default, masked
-    models and the starter model stop at 256 tokens unless asked for more. Other models generate
-    until an end token or the end of their context."""
+    """The most tokens to generate for a request that sets no limit of its own. By default a reply
+    runs to an end token or to the end of the model's context. The starter model stops at 1024."""
     raw: Annotated[bool, Also(flags="-sp --special")] = False
     """Leave the model's reasoning and its special tokens in the reply's text."""
     reasoning: Annotated[Literal["on", "off", "auto"], Also(flags="-rea")] = "auto"

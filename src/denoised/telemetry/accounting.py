@@ -2,8 +2,8 @@
 
 import time
 
+from denoised.admission.books import Reading
 from denoised.admission.budget import Budget
-from denoised.admission.gate import Reading
 from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
 from denoised.host.footprint import HOST, Bytes
@@ -36,7 +36,7 @@ class MemoryAccounting:
 
     @property
     def reserved(self) -> int:
-        return self.budget.of_primary(self.gate.reserved)
+        return self.budget.of_primary(self.gate.books.reserved)
 
     @property
     def waiting_bytes(self) -> int:

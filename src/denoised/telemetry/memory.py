@@ -4,8 +4,9 @@ import time
 from typing import Any
 
 from denoised.admission.budget import how_many_fit
-from denoised.admission.gate import Obstacle, Ticket, fits_in
-from denoised.host.footprint import HOST, MIB, Bytes
+from denoised.admission.room import CONCURRENCY, WARM_CONTEXTS, Room
+from denoised.admission.tickets import Obstacle, State, Ticket
+from denoised.host.footprint import HOST, MIB, Bytes, fits_in
 from denoised.telemetry.accounting import MemoryAccounting
 
 Json = dict[str, Any]
@@ -17,17 +18,23 @@ def sized(name: str, size: int, suffix: str = "") -> Json:
 
 def memory_report(accounting: MemoryAccounting, lost_records: int) -> Json:
     gate = accounting.gate
-    room = gate.room()
-    counts = how_many_fit(accounting.budget, gate)
+    room = gate.free_memory()
+    spare = gate.spare()
+    counts: dict[Obstacle, int] = (
+        how_many_fit(accounting.budget, spare) if gate.open else {"engine": 0}
+    )
     binding = min(counts, key=counts.__getitem__)
     return {
         "status": "ok",
         **sized("free_budget", accounting.budget.of_primary(room)),
         "default_requests_that_fit": counts[binding],
-        "largest_context_now": _largest_context(accounting, room, counts),
+        "largest_context_now": _largest_context(accounting, spare),
         "binding_limit": binding,
         "running": [_entry(accounting, ticket) for ticket in gate.running],
         "queued": [_entry(accounting, ticket) for ticket in gate.waiting],
+        "paused_requests": sum(ticket.is_paused for ticket in gate.tickets),
+        "pauses": accounting.queue.pauses,
+        "context_growths": accounting.queue.growths,
         "devices": _devices(accounting, room),
         "backend": accounting.server.backend,
         "audit_records_lost": lost_records,
@@ -37,24 +44,26 @@ def memory_report(accounting: MemoryAccounting, lost_records: int) -> Json:
     }
 
 
-def _largest_context(accounting: MemoryAccounting, room: Bytes, counts: dict[Obstacle, int]) -> int:
-    gate = accounting.gate
+def _largest_context(accounting: MemoryAccounting, spare: Room) -> int:
     budget = accounting.budget
-    if gate.is_held_back or 0 in (counts.get("engine"), counts.get("concurrency")):
+    if not accounting.gate.open or spare.get(CONCURRENCY) == 0:
         return 0
-    pooled = budget.warm_tokens
-    fresh = budget.largest_fresh(room, accounting.server.longest)
-    if fresh > pooled:
-        return fresh
-    return pooled if gate.free_contexts and fits_in(budget.base, room) else 0
+    memory = spare.least_memory()
+    warm = budget.warm_tokens if spare.get(WARM_CONTEXTS) and fits_in(budget.base, memory) else 0
+    if budget.settings.context_pool_strict:
+        return warm
+    return max(warm, budget.largest_fresh(memory, accounting.server.longest))
 
 
 def _entry(accounting: MemoryAccounting, ticket: Ticket) -> Json:
+    is_queued = ticket.state is State.QUEUED
+    cost = ticket.need.least if is_queued else ticket.cost
     return {
         "request_id": ticket.request_id,
         "age_s": round(time.monotonic() - ticket.arrived_at, 3),
-        **sized("cost", accounting.budget.of_primary(ticket.cost)),
-        "pooled": ticket.pooled,
+        **sized("cost", accounting.budget.of_primary(cost)),
+        "pooled": ticket.need.warm is not None if is_queued else ticket.pooled,
+        "paused": ticket.is_paused,
         "waits_for": ticket.waits_for,
     }
 
@@ -72,7 +81,7 @@ def _devices(accounting: MemoryAccounting, room: Bytes) -> list[Json]:
             "model_bytes": budget.model[name],
             "pool_bytes": budget.pool[name],
             "cache_bytes": accounting.cache[name],
-            "active_bytes": accounting.gate.reserved[name],
+            "active_bytes": accounting.gate.books.reserved[name],
             "free_budget_bytes": room[name],
         }
         for name, total in budget.totals.items()

@@ -80,8 +80,12 @@ def gauges(
     queue = accounting.queue
     yield GaugeMetricFamily("denoised_requests_running", "Admitted.", len(gate.running))
     yield GaugeMetricFamily("denoised_requests_waiting", "In the queue.", len(gate.waiting))
+    paused = sum(ticket.is_paused for ticket in gate.tickets)
+    yield GaugeMetricFamily("denoised_requests_paused", "Admitted, but short of memory.", paused)
+    yield CounterMetricFamily("denoised_pauses", "Pauses for lack of memory.", queue.pauses)
+    yield CounterMetricFamily("denoised_context_growths", "Moves to a larger one.", queue.growths)
     yield CounterMetricFamily("denoised_pool_hits", "Given a warm context.", queue.pool_hits)
-    yield CounterMetricFamily("denoised_pool_misses", "Too long for one.", queue.pool_misses)
+    yield CounterMetricFamily("denoised_pool_misses", "Given a fresh context.", queue.pool_misses)
     yield CounterMetricFamily("denoised_engine_restarts", "Restarts.", restarts)
     yield _memory(accounting)
     # Routers read these, under vLLM's names.
@@ -104,7 +108,7 @@ def _memory(accounting: MemoryAccounting) -> Metric:
         "model": budget.model,
         "pool": budget.pool,
         "prompt_cache": accounting.cache,
-        "requests": accounting.gate.reserved,
+        "requests": accounting.gate.books.reserved,
     }
     metric = GaugeMetricFamily("denoised_memory_bytes", "By device.", labels=["device", "kind"])
     for device in budget.totals:
@@ -118,7 +122,7 @@ def _memory(accounting: MemoryAccounting) -> Metric:
 def _usage(accounting: MemoryAccounting) -> float:
     """Returns the share in use of the pool or of the memory budget, whichever is fuller."""
     gate = accounting.gate
-    shares = [gate.reserved[name] / size for name, size in gate.rules.budget.items() if size]
+    shares = [gate.books.reserved[name] / size for name, size in gate.rules.budget.items() if size]
     if gate.rules.pool_size:
-        shares.append(1 - gate.free_contexts / gate.rules.pool_size)
+        shares.append(1 - gate.books.free_contexts / gate.rules.pool_size)
     return max(shares, default=0.0)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from denoised.admission.gate import Reading
+from denoised.admission.books import Reading
 from denoised.admission.monitor import Monitor
 from denoised.host.footprint import HOST
 

@@ -192,10 +192,13 @@ def _account(trace: Trace) -> Json:
         "batch_size": round(stats.batch_size, 2),
         "cached_tokens": trace.cached_tokens,
         "output_tokens": trace.output_tokens,
+        "context_growths": sum(choice.growths for choice in trace.choices),
+        "pauses": sum(choice.pauses for choice in trace.choices),
         "timing_s": {
             "tokenize": trace.tokenising_seconds,
             "queue": trace.queue_seconds,
             "context_pool_wait": 0.0,  # it is part of the time in the queue
+            "paused": sum(choice.paused_seconds for choice in trace.choices),
             "context": stats.context_seconds,
             "encoding": stats.prefill_seconds,
             "denoising": stats.denoising_seconds,

@@ -4,9 +4,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from denoised.admission.gate import Ticket
 from denoised.admission.sizing import Size
+from denoised.admission.tickets import Ticket
 from denoised.decoding.parameters import Parameters
+from denoised.host.footprint import Bytes
 from denoised.steps.stats import StepStats
 
 
@@ -64,6 +65,23 @@ class ChoiceTrace:
     clean_chars: int = 0
     parsing_seconds: float = 0.0
     finish_reason: str | None = None
+    context_tokens: int = 0  # of its last fresh context, or what one would have had
+    growths: int = 0  # moves to a larger context
+    pauses: int = 0  # for lack of memory
+    paused_seconds: float = 0.0
+    first_cost: Bytes | None = None
+    started_warm: bool = False
+
+    @property
+    def cost(self) -> Bytes:
+        """What it was admitted with, or else the least that it waits for."""
+        if self.first_cost is not None:
+            return self.first_cost
+        return self.ticket.cost if self.ticket.holds_context else self.ticket.need.least
+
+    def admit(self, *, cost: Bytes, pooled: bool) -> None:
+        self.first_cost = cost
+        self.started_warm = pooled
 
 
 @dataclass(kw_only=True)

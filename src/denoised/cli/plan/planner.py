@@ -7,9 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from denoised.admission.books import Reading
 from denoised.admission.budget import Budget, choose_pool, fits_gpus, hopeless, how_many_fit
-from denoised.admission.gate import Gate, Obstacle, Reading
+from denoised.admission.gate import Gate
 from denoised.admission.monitor import read_host
+from denoised.admission.tickets import Obstacle
 from denoised.cli.options import PlanOptions
 from denoised.host.footprint import HOST
 from denoised.models.description import describe
@@ -107,4 +109,4 @@ def _requests_by_limit(
     if any(reading.free < 0 for reading in loaded.values()):
         return {"free_memory": 0}
     gate = Gate(budget.rules(), lambda: loaded if settings.gpu_memory_guard else {})
-    return how_many_fit(budget, gate)
+    return how_many_fit(budget, gate.spare())

@@ -12,6 +12,7 @@ from denoised.decoding.masked.parameters import MaskedParameters
 from denoised.decoding.masked.picking import Picker
 from denoised.decoding.masked.positions import ReplyPositions
 from denoised.decoding.masked.schedule import Block, blocks, quota, recomputed
+from denoised.decoding.parameters import scheduled_length
 from denoised.decoding.reply import Preview, TokenLogprobs
 from denoised.decoding.sampling import adjustment
 from denoised.decoding.task import GenerateTask
@@ -54,8 +55,11 @@ class MaskedDecoder:
 
     def steps(self) -> Steps:
         self._positions.advance()  # a grammar may force the start
-        for block in blocks(self._parameters, self._task.max_tokens):
-            if self._may_stop():
+        task = self._task
+        round_length = scheduled_length(task.max_tokens, is_open_ended=task.is_open_ended)
+        for block in blocks(self._parameters, task.max_tokens, round_length):
+            starts_round = block.start % round_length == 0
+            if self._may_stop() or (starts_round and self.reply.finish):
                 return
             yield from self._fill(block)
             self.reply.blocks += 1
@@ -103,11 +107,12 @@ class MaskedDecoder:
             self._first_stale = self._reply_start + int(outcome.changed.min(initial=block.end))
 
     def _kv_length(self, block: Block) -> int:
-        if not self._parameters.short_tail or self._task.is_infill:
+        if self._task.is_infill:
             return len(self._sequence)
-        return min(
-            len(self._sequence), self._reply_start + block.end + self._parameters.tail_length
-        )
+        if not self._parameters.short_tail:
+            return self._reply_start + block.round_end
+        tail_end = self._reply_start + block.end + self._parameters.tail_length
+        return min(len(self._sequence), tail_end)
 
     def _rows(self, block: Block, masked: Ints, stale: Ints | None, least: int) -> range:
         """Chooses the positions of the sequence that a step computes."""

@@ -16,7 +16,6 @@ _FACTS = ModelFacts(
     uses_mask_token=True,
     has_narrow_steps=True,
     usual_context=2048,  # a full pass costs as much as its context, so few want a long one
-    default_limit=256,
     scoring_tail=TAIL,
 )
 

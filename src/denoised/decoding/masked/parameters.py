@@ -33,6 +33,7 @@ _PRESETS = {"exact": _EXACT, "balanced": _BALANCED, "fast": _FAST}
 
 class MaskedParameters(SamplingParameters):
     # A CPU pays for each row of a step, so narrow steps win. On a GPU rows are nearly free.
+    # On smol-masked at LLaDA-8B's step costs, no other lengths were cheaper and as often right.
     on_cpu: ClassVar[Mapping[str, Any]] = {
         "fast_block_length": 16,
         "tail_length": 24,
@@ -41,8 +42,8 @@ class MaskedParameters(SamplingParameters):
     }
 
     diffusion_steps: Annotated[int | None, Field(ge=1, le=1 << 16)] = None
-    """Masked models: the most denoising steps for a whole reply. The default is one step per token,
-    or 256 steps for RND1."""
+    """Masked models: the most denoising steps for a whole reply, or for each 256 tokens of one that
+    has no limit. The default is one step per token, or 256 steps for RND1."""
     ranking: Ranking = "confidence"
     """Masked models: how a step chooses which masked positions to fill first. The default depends
     on the model family."""
@@ -103,6 +104,11 @@ class MaskedParameters(SamplingParameters):
 
     def extra_tokens(self, suffix: int, *, may_be_cut: bool) -> int:
         return suffix
+
+    def first_reach(self, scheduled: int) -> int:
+        if self.short_tail:
+            return min(self.block_length_for(scheduled), scheduled) + self.tail_length
+        return scheduled
 
     def array_bytes(self, max_tokens: int, logits_row: int, *, logits_on_host: bool) -> int:
         rows = min(self.block_length_for(max_tokens), max_tokens)

@@ -16,18 +16,21 @@ class Block:
     start: int
     end: int
     steps: int
+    round_end: int  # the reply seems to end there, unless the tail is short
 
 
-def blocks(parameters: MaskedParameters, max_tokens: int) -> Iterator[Block]:
-    """Cuts a reply into blocks, and shares out the steps by their lengths."""
-    length = parameters.block_length_for(max_tokens)
-    all_steps = parameters.diffusion_steps or max_tokens
-    steps_given = 0
-    for start in range(0, max_tokens, length):
-        end = min(start + length, max_tokens)
-        steps = max(all_steps * end // max_tokens - steps_given, 1)
-        steps_given += steps
-        yield Block(start=start, end=end, steps=steps)
+def blocks(parameters: MaskedParameters, max_tokens: int, round_length: int) -> Iterator[Block]:
+    """Cuts a reply into rounds and those into blocks, which share a round's steps by length."""
+    length = parameters.block_length_for(round_length)
+    round_steps = parameters.diffusion_steps or round_length
+    for round_start in range(0, max_tokens, round_length):
+        round_end = min(round_start + round_length, max_tokens)
+        steps_given = 0
+        for start in range(round_start, round_end, length):
+            end = min(start + length, round_end)
+            steps = max(round_steps * (end - round_start) // round_length - steps_given, 1)
+            steps_given += steps
+            yield Block(start=start, end=end, steps=steps, round_end=round_end)
 
 
 def quota(

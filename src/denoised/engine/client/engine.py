@@ -8,6 +8,7 @@ from denoised.engine.client.child import Child
 from denoised.engine.messages import (
     CacheChanged,
     Cancel,
+    Evict,
     Failed,
     FromEngine,
     Load,
@@ -16,7 +17,10 @@ from denoised.engine.messages import (
     Progress,
     Ready,
     Refused,
+    Resume,
     Start,
+    Truncate,
+    Wanted,
 )
 from denoised.errors import EngineLost, RequestError, StartupError
 from denoised.host import system
@@ -49,7 +53,7 @@ class Engine:
         self._load_timeout = load_timeout
         self._step_timeout = step_timeout
         self._measured = measured
-        self._jobs: dict[int, asyncio.Queue[Progress | RequestError]] = {}
+        self._jobs: dict[int, asyncio.Queue[Progress | Wanted | RequestError]] = {}
         self._idle = True
         self.on_cache_change: Callable[[CacheChanged], None] = lambda _: None
         self.ready = False
@@ -74,10 +78,13 @@ class Engine:
         self.ready = True
         return ready
 
-    async def generate(
-        self, start: Start, allocated: Callable[[], None]
-    ) -> AsyncGenerator[Progress, None]:
-        """Runs a job, and calls `allocated` whenever the job is known to have its context.
+    def send(self, message: Resume | Evict | Truncate) -> None:
+        """Sends a message about a running job. The engine ignores one for a job that it lacks."""
+        if self.ready:
+            self._child.send(message)
+
+    async def generate(self, start: Start) -> AsyncGenerator[Progress | Wanted, None]:
+        """Runs a job, and yields its reports.
 
         Closing the generator cancels the job. The engine reads its messages in order, so the
         context is free for any job that starts after that.
@@ -85,7 +92,7 @@ class Engine:
         if not self.ready:
             raise EngineLost("the engine is restarting")
         child = self._child  # a restart replaces it, and the new one must not get our Cancel
-        inbox: asyncio.Queue[Progress | RequestError] = asyncio.Queue()
+        inbox: asyncio.Queue[Progress | Wanted | RequestError] = asyncio.Queue()
         self._jobs[start.job] = inbox
         child.send(start)
         self._idle = False
@@ -94,9 +101,8 @@ class Engine:
                 message = await inbox.get()
                 if isinstance(message, RequestError):
                     raise message
-                allocated()
                 yield message
-                if message.finish:
+                if isinstance(message, Progress) and message.finish:
                     self.has_served = True
                     return
         finally:
@@ -128,7 +134,7 @@ class Engine:
             self.on_cache_change(message)
         elif isinstance(message, Refused):
             raise EngineLost(f"the engine stopped: {message.error}")
-        elif isinstance(message, Progress) and message.job in self._jobs:
+        elif isinstance(message, Progress | Wanted) and message.job in self._jobs:
             self._jobs[message.job].put_nowait(message)
         elif isinstance(message, Failed) and message.job in self._jobs:
             self._jobs[message.job].put_nowait(message.error)

@@ -5,7 +5,8 @@ blocks of a common prefix, and an edited prompt loses only the blocks from the e
 """
 
 import hashlib
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 from typing import Any
 
 from denoised.decoding.prompt import Prompt
@@ -19,15 +20,20 @@ class CacheKey:
     names: list[bytes]  # one for each full block of the prompt
     prompt: Prompt
     causal_block: int = 1
+    is_private: bool = False  # only the running jobs of one request share these blocks
 
     @classmethod
     def of(cls, task: Task[Any]) -> "CacheKey":
-        if task.cache_owner is None:
+        shape = task.parameters.shape
+        if task.cache_owner is not None:
+            return cls.of_prompt(task.cacheable, task.cache_owner, shape.prefix_unit)
+        if task.request is None or not shape.has_prefill:
             return cls(names=[], prompt=task.prompt)
-        return cls.of_prompt(task.cacheable, task.cache_owner, task.parameters.shape.prefix_unit)
+        key = cls.of_prompt(task.cacheable, task.request, shape.prefix_unit)
+        return replace(key, is_private=True)
 
     @classmethod
-    def of_prompt(cls, prompt: Prompt, owner: str, causal_block: int = 1) -> "CacheKey":
+    def of_prompt(cls, prompt: Prompt, owner: str | int, causal_block: int = 1) -> "CacheKey":
         running = hashlib.sha256(repr((owner, causal_block)).encode())
         names = []
         hashed = 0
@@ -40,6 +46,21 @@ class CacheKey:
             names.append(running.digest())
             hashed = seen
         return cls(names=names, prompt=prompt, causal_block=causal_block)
+
+    def up_to(self, tokens: int) -> "CacheKey":
+        return replace(self, names=self.names[: self.blocks_in(tokens)])
+
+    def blocks_in(self, tokens: int) -> int:
+        return tokens // BLOCK_TOKENS
+
+    def shared_with(self, names: list[bytes]) -> int:
+        """Returns how many blocks this prompt can take from the start of another."""
+        # A name covers all before it, so all names after a different one differ too.
+        both = range(min(len(self.names), len(names)))
+        blocks = bisect_left(both, True, key=lambda index: self.names[index] != names[index])
+        while not self.may_resume_after(blocks):
+            blocks -= 1
+        return blocks
 
     def prefilled_by(self, blocks: int) -> int:
         """Returns how many tokens need no prefill, if this many blocks are cached."""

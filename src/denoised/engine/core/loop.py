@@ -1,26 +1,37 @@
-"""The step loop: choose, run, record. Requests join and leave between steps."""
+"""The step loop: choose, run, record. Requests join, grow, pause and leave between steps."""
 
 import time
 from collections.abc import Callable, Set
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from denoised.decoding.decoder import Setup
-from denoised.decoding.task import Task
-from denoised.engine.core.cache_key import CacheKey
+from denoised.engine.core.contexts import JobContexts
 from denoised.engine.core.job import Job
-from denoised.engine.core.pool import ContextPool
-from denoised.engine.core.prompt_cache import PromptCache
 from denoised.engine.core.scheduler import Demand, Scheduler
 from denoised.engine.core.step_times import StepTimes
-from denoised.engine.messages import Cancel, Failed, FromEngine, Load, Progress, Start
-from denoised.errors import RequestError, as_request_error
-from denoised.runtime.backend import Backend
+from denoised.engine.messages import (
+    Evict,
+    Failed,
+    FromEngine,
+    Load,
+    Progress,
+    Resume,
+    Start,
+    ToJob,
+    Truncate,
+    Wanted,
+)
+from denoised.errors import OutOfMemory, RequestError, as_request_error
+from denoised.runtime.backend import Backend, Context
 from denoised.steps.segment import Output, Segment
-from denoised.steps.stats import StepCost, StepStats
+from denoised.steps.stats import StepCost
 
 Report = Progress | Failed
+Result = TypeVar("Result")
+
+_LEAST_SHARED_BLOCKS = 4  # a job prefills fewer itself, and does not wait for another to
 
 
 class Loop:
@@ -36,29 +47,44 @@ class Loop:
         self._load = load
         self._send = send
         self._cancelled = cancelled
-        self._pool = ContextPool(backend, load)
+        self._contexts = JobContexts(backend, load)
         self._scheduler = Scheduler(backend.layers, self._has_room)
         self._times = StepTimes()
         self._jobs: dict[int, Job] = {}
         self._running: list[int] = []
-        self.cache = PromptCache(reports_changes=load.cache_events)
+        self.cache = self._contexts.cache
         backend.abort = self._is_step_unwanted
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
 
-    def handle(self, message: Start | Cancel) -> None:
+    @property
+    def can_step(self) -> bool:
+        return any(job.can_step for job in self._jobs.values())
+
+    def handle(self, message: ToJob) -> None:
         if isinstance(message, Start):
-            self._start(message)
-        else:
-            self._end(message.job, None)
+            self._jobs[message.job] = Job(message)
+        job = self._jobs.get(message.job)
+        if not job:
+            return
+        match message:
+            case Start() | Resume():
+                job.grant = message.grant
+                self._provide(job)
+            case Evict():
+                self._contexts.take_away(job)
+            case Truncate():
+                self._report(
+                    job.truncate() if job.has_written else Failed(job.number, message.error)
+                )
+            case _:
+                self._end(job, None)
+        self._fill_new_contexts()
 
     def step(self) -> None:
-        demands = {
-            number: Demand(rows=len(job.segment.tokens), layers_done=job.layers_done)
-            for number, job in self._jobs.items()
-        }
+        demands = {number: _demand(job) for number, job in self._jobs.items() if job.can_step}
         step = self._scheduler.choose(demands)
         self._running = step.jobs
         jobs = [self._jobs[number] for number in step.jobs]
@@ -73,32 +99,55 @@ class Loop:
         seconds = time.monotonic() - began
         if not step.layers and _is_usual_step(segments, reports):
             self._times.record(segments, seconds)
+        self._fill_new_contexts()
         self.cache.count_step(seconds)
-        if not any(job.segment.is_prefill for job in self._jobs.values()):
+        if not any(demand.is_prefill for demand in demands.values()):
             self.cache.copy_if_due()
 
-    def _start(self, start: Start) -> None:
-        began = time.monotonic()
-        self.cache.limit_to(start.cache_room)
-        key = CacheKey.of(start.task)
+    def _provide(self, job: Job) -> None:
         try:
-            context = self._pool.lease(start, partial(self.cache.choose, key))
+            self._contexts.provide(job)
+        except OutOfMemory as refusal:
+            self._contexts.take_away(job)
+            self._send(Wanted(job=job.number, grant=job.grant.serial, refusal=refusal))
         except Exception as error:
-            self._send(Failed(start.job, as_request_error(error)))
-            return
-        stats = StepStats(context_seconds=time.monotonic() - began)
-        job = self._jobs[start.job] = Job(start, context, self.cache, key, stats)
-        report = _guarded(job, partial(job.begin, self._load.decoders, self._setup(start.task)))
-        if isinstance(report, Progress):
-            report = replace(report, slot=self._pool.slot_of(context))
-        self._report(report)
+            self._report(Failed(job.number, as_request_error(error)))
+        else:
+            self._ask_to_grow(job)
 
-    def _setup(self, task: Task[Any]) -> Setup:
+    def _fill_new_contexts(self) -> None:
+        """Makes ready each job with an empty context, unless another is prefilling its prompt."""
+        for job in [job for job in self._jobs.values() if job.lease and not job.is_ready]:
+            if not self._awaits_prefix(job):
+                report = _guarded(job, partial(self._fill, job))
+                if report:
+                    self._report(report)
+
+    def _awaits_prefix(self, job: Job) -> bool:
+        for other in self._jobs.values():
+            if other.can_step and other.segment.is_prefill:
+                to_come = job.key.shared_with(other.key.names) - job.key.blocks_in(
+                    other.segment.start
+                )
+                if to_come >= (1 if job.has_waited else _LEAST_SHARED_BLOCKS):
+                    job.has_waited = True
+                    return True
+        return False
+
+    def _fill(self, job: Job) -> Progress | None:
+        prefilled = self._contexts.restore(job)
+        if job.has_begun:
+            job.rebuild(prefilled)
+            return None
+        progress = job.begin(self._load.decoders, self._setup(job, prefilled))
+        return replace(progress, slot=self._contexts.pool.slot_of(_context(job)))
+
+    def _setup(self, job: Job, prefilled: int) -> Setup:
         # The cost decides only a draft's length. That can change how rows round, and so a seeded
         # reply, unless the back end is batch-invariant.
-        if task.repeatable and not self._backend.is_batch_invariant:
-            return Setup()
-        return Setup(step_cost=self._step_cost)
+        if job.task.repeatable and not self._backend.is_batch_invariant:
+            return Setup(prefilled=prefilled)
+        return Setup(prefilled=prefilled, step_cost=self._step_cost)
 
     def _step_cost(self, keys: int) -> StepCost:
         batch_size = len(self._jobs) if self._load.batching else 1
@@ -124,34 +173,61 @@ class Loop:
             jobs[0].add_time(time.monotonic() - began)
             return []
         return [
-            _guarded(job, partial(job.record, output, began, batch_size=len(jobs)))
+            _guarded(job, partial(self._record, job, output, began, len(jobs)))
             for job, output in zip(jobs, outputs, strict=True)
         ]
 
     def _compute(self, jobs: list[Job], layers: range | None) -> list[Output]:
+        work = [(_context(job), job.segment) for job in jobs]
+        for context, segment in work:
+            self.cache.save_from(context, segment)
         if not layers:
-            return self._backend.run([(job.context, job.segment) for job in jobs])
-        (job,) = jobs
-        output = self._backend.run_layers(job.context, job.segment, layers)
+            return self._backend.run(work)
+        ((context, segment),) = work
+        output = self._backend.run_layers(context, segment, layers)
         return [output] if output else []
+
+    def _record(self, job: Job, output: Output, began: float, batch_size: int) -> Progress:
+        self._contexts.keep(job, job.segment)
+        return job.record(output, began, batch_size)
 
     def _report(self, report: Report) -> None:
         self._send(report)
+        job = self._jobs[report.job]
         if isinstance(report, Failed) or report.finish:
-            self._end(report.job, report)
+            self._end(job, report)
+        else:
+            self._ask_to_grow(job)
 
-    def _end(self, number: int, last_report: Report | None) -> None:
+    def _ask_to_grow(self, job: Job) -> None:
+        if job.must_grow:
+            wanted = Wanted(
+                job=job.number,
+                grant=job.grant.serial,
+                tokens=job.next_own.kv_length,
+                has_cache=self._contexts.tokens_to_copy(job) > 0,
+            )
+            self._send(wanted)
+
+    def _end(self, job: Job, last_report: Report | None) -> None:
         """Frees a job's context. A job that was cancelled has no last report."""
-        job = self._jobs.pop(number, None)
-        if not job:
-            return
-        has_finished = isinstance(last_report, Progress)
-        is_sound = has_finished or (last_report is None and job.is_sound)
-        if is_sound and not job.start.warm and not self.busy:
-            while self.cache.has_backlog:  # the context is about to be freed
-                self.cache.copy_some()
-        is_cached = self.cache.leave(job.context, stays=is_sound and job.start.warm)
-        self._pool.release(job.start, job.context, finished=has_finished, cached=is_cached)
+        del self._jobs[job.number]
+        finished = isinstance(last_report, Progress)
+        self._contexts.take_away(job, finished=finished, failed=isinstance(last_report, Failed))
+
+
+def _context(job: Job) -> Context:
+    assert job.lease
+    return job.lease.context
+
+
+def _demand(job: Job) -> Demand:
+    return Demand(
+        request=job.request,
+        rows=len(job.segment.tokens),
+        is_prefill=job.segment.is_prefill,
+        layers_done=job.layers_done,
+    )
 
 
 def _is_usual_step(segments: list[Segment], reports: list[Report]) -> bool:
@@ -160,7 +236,7 @@ def _is_usual_step(segments: list[Segment], reports: list[Report]) -> bool:
     return all_go_on and not any(segment.is_prefill for segment in segments)
 
 
-def _guarded(job: Job, work: Callable[[], Progress]) -> Report:
+def _guarded(job: Job, work: Callable[[], Result]) -> Result | Failed:
     try:
         return work()
     except Exception as error:

@@ -23,7 +23,7 @@ from denoised.engine.messages import (
     Planned,
     Ready,
     Refused,
-    Start,
+    ToJob,
 )
 from denoised.errors import DenoisedError
 from denoised.host import system
@@ -50,9 +50,9 @@ class _Inbox:
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
         self._peeked_at = 0.0
-        self._early: deque[Start | Cancel] = deque()
+        self._early: deque[ToJob] = deque()
 
-    def take(self, timeout: float) -> Start | Cancel | None:
+    def take(self, timeout: float) -> ToJob | None:
         if not self._early and self._pipe.poll(timeout):
             self._early.append(self._pipe.recv())
         return self._early.popleft() if self._early else None
@@ -133,10 +133,10 @@ def _serve(inbox: _Inbox, loop: Loop, backend: Backend, send: Callable[[FromEngi
         if change := loop.cache.take_changes():
             send(change)
         backend.threads = min(most_threads, idle_cores.count())
-        has_work = loop.busy or loop.cache.has_backlog
+        has_work = loop.can_step or loop.cache.has_backlog
         if message := inbox.take(timeout=0 if has_work else _MEASURE_SECONDS):
             loop.handle(message)
-        elif loop.busy:
+        elif loop.can_step:
             loop.step()
         else:
             loop.cache.copy_some()

@@ -1,6 +1,7 @@
 """A prefix cache: the KV cache of earlier prompts. It needs a causal prefill.
 
-A warm context keeps its last prompt where it is, and host memory keeps copies of the blocks.
+A warm context keeps its last prompt where it is, and host memory keeps copies of the blocks. A
+prompt is restored from its own context, from any other context, or from the host.
 """
 
 import time
@@ -15,6 +16,7 @@ from denoised.engine.messages import CacheChanged
 from denoised.runtime.backend import Context
 from denoised.runtime.kv_cache import BLOCK_TOKENS, KVCache
 from denoised.steps.arrays import Ints
+from denoised.steps.segment import Segment
 
 _COPYING_SHARE = 0.1  # of a busy engine's time
 _LONGEST_COPYING_SECONDS = 1.0  # in a row, however long the engine went without copying
@@ -37,6 +39,7 @@ class PromptCache:
         self._changes = CacheChanges() if reports_changes else None
         self._host = HostBlocks(lambda name: self._note_dropped([name]))
         self._held: dict[Context, list[bytes]] = {}  # the least recently used first
+        self._private: set[Context] = set()  # of those, the ones that must not outlive their job
         self._backlog: deque[_Copy] = deque()
         self._copying_seconds = 0.0  # that copies may take now
 
@@ -70,13 +73,17 @@ class PromptCache:
             return 0
         windows = context.layout.windows
         shared = self._shared(key, context)
+        blocks = self._intact(key, context)
+        if shared < len(self._held.get(context, [])):
+            self.finish_copies(context)
         if context in self._held and not shared:
             context.clear()
         self.leave(context, stays=False)
-        is_intact = all(
-            context.oldest[window] <= _oldest_seen(shared, window) for window in windows
-        )
-        blocks = shared if is_intact else 0
+        others = [other for other in self._held if isinstance(other, KVCache)]
+        source = max(others, key=lambda other: self._intact(key, other), default=None)
+        if source and self._intact(key, source) > blocks:
+            blocks = shared = self._intact(key, source)
+            context.copy_from(source, blocks * BLOCK_TOKENS)
         on_host = self._longest_on_host(key, windows, shared)
         # For a GPU, uploading a window takes about as long as computing it.
         least_gain = max(windows) // BLOCK_TOKENS if context.storage.on_gpus else 0
@@ -89,7 +96,9 @@ class PromptCache:
             context.oldest = dict.fromkeys(windows, 0)
         self._host.touch(key.names[:blocks], context.layout)
         if blocks:
-            self._held[context] = key.names[:blocks]
+            self._hold(key, context, key.names[:blocks])
+            if context.storage.on_gpus and blocks == len(key.names) and not key.is_private:
+                self._copy_later(context, blocks)  # no prefill follows, which would ask for it
         return key.prefilled_by(blocks)
 
     def keep(self, key: CacheKey, context: Context, prefilled: Ints) -> None:
@@ -97,10 +106,12 @@ class PromptCache:
         names = key.names[: len(prefilled) // BLOCK_TOKENS]
         if not names or not isinstance(context, KVCache):
             return
+        has_grown = len(names) > len(self._held.get(context, []))
+        self._hold(key, context, names)
+        if key.is_private:
+            return
         if self._changes:
             self._changes.kept(names, prefilled)
-        has_grown = len(names) > len(self._held.get(context, []))
-        self._held[context] = names
         if not context.storage.on_gpus:  # beside a CPU's prefill, the copy costs next to nothing
             self._copy_now(context, names)
         elif has_grown and len(names) == len(key.names):
@@ -109,12 +120,40 @@ class PromptCache:
     def leave(self, context: Context, *, stays: bool) -> bool:
         """Returns whether the context still holds a prompt, which it may only if it `stays`."""
         names = self._held.pop(context, [])
-        if names and stays:
+        is_private = context in self._private
+        self._private.discard(context)
+        if names and stays and not is_private:
             self._held[context] = names
             return True
         self._note_dropped(reversed(names))
         self._backlog = deque(copy for copy in self._backlog if copy.context is not context)
         return False
+
+    def move(self, old: KVCache, new: KVCache) -> None:
+        """Notes that a job's prompt is about to be copied to another context."""
+        self.finish_copies(old)
+        self.finish_copies(new)
+        if new in self._held:
+            new.clear()
+        self.leave(new, stays=False)
+        if old in self._held:
+            self._held[new] = self._held[old]
+        if old in self._private:
+            self._private.add(new)
+
+    def save_from(self, context: Context, segment: Segment) -> None:
+        """Makes the copies of sliding layers that would come too late after this segment."""
+        for copy in list(self._backlog):
+            if copy.context is context and copy.window:
+                overwritten = segment.kv_length - copy.context.storage.length(copy.window)
+                if overwritten > copy.blocks.start * BLOCK_TOKENS:
+                    self._run(copy)
+
+    def finish_copies(self, context: Context) -> None:
+        """Makes all copies from a context, before it is freed or reused."""
+        for copy in list(self._backlog):
+            if copy.context is context:
+                self._run(copy)
 
     def count_step(self, seconds: float) -> None:
         """Lets copies take their share of the time that a step took."""
@@ -129,17 +168,23 @@ class PromptCache:
             self._copying_seconds -= time.monotonic() - began
 
     def copy_some(self) -> None:
-        if not self._backlog:
-            return
-        copy = self._backlog.popleft()
-        names = self._held[copy.context]
-        self._host.copy_from(copy.context, names, copy.window, copy.blocks)
-        is_last_of_context = not self._backlog or self._backlog[0].context is not copy.context
-        if is_last_of_context:
-            self._host.touch(names, copy.context.layout)
+        if self._backlog:
+            self._run(self._backlog[0])
 
     def take_changes(self) -> CacheChanged | None:
         return self._changes.take(self._missing) if self._changes else None
+
+    def _hold(self, key: CacheKey, context: Context, names: list[bytes]) -> None:
+        self._held[context] = names
+        if key.is_private:
+            self._private.add(context)
+
+    def _run(self, copy: _Copy) -> None:
+        self._backlog.remove(copy)
+        names = self._held[copy.context]
+        self._host.copy_from(copy.context, names, copy.window, copy.blocks)
+        if not any(other.context is copy.context for other in self._backlog):
+            self._host.touch(names, copy.context.layout)
 
     def _copy_now(self, context: KVCache, names: list[bytes]) -> None:
         layout = context.layout
@@ -168,15 +213,15 @@ class PromptCache:
         return [name for name in names if name not in held and (name, _GLOBAL) not in self._host]
 
     def _shared(self, key: CacheKey, context: Context) -> int:
-        """Returns how many of the prompt's first blocks the context can give."""
-        blocks = 0
-        for wanted, held in zip(key.names, self._held.get(context, []), strict=False):
-            if wanted != held:
-                break
-            blocks += 1
-        while not key.may_resume_after(blocks):
-            blocks -= 1
-        return blocks
+        return key.shared_with(self._held.get(context, []))
+
+    def _intact(self, key: CacheKey, context: KVCache) -> int:
+        """Returns the shared blocks, or 0 if a sliding layer has lost their end."""
+        blocks = self._shared(key, context)
+        oldest = context.oldest.items()
+        return (
+            blocks if all(first <= _oldest_seen(blocks, window) for window, first in oldest) else 0
+        )
 
     def _longest_on_host(self, key: CacheKey, windows: list[int], shared: int) -> int:
         """Returns the most blocks for which the host has all that must be uploaded."""
