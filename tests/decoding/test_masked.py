@@ -18,7 +18,7 @@ REFERENCE = MaskedParameters(
 )
 
 
-def run(sampler, table, *, shifted=False, seed=0):
+def run(sampler, table, *, shifted=False, seed=0, is_open_ended=False):
     """Position i always gets row i of the table. Returns the reply and the rows of each step."""
     table = np.asarray(table, np.float32)
     traits = Traits(
@@ -29,7 +29,12 @@ def run(sampler, table, *, shifted=False, seed=0):
     )
     decoder = decoder_for(
         generate_task(
-            prompt=PROMPT, max_tokens=len(table), seed=seed, parameters=sampler, traits=traits
+            prompt=PROMPT,
+            max_tokens=len(table),
+            is_open_ended=is_open_ended,
+            seed=seed,
+            parameters=sampler,
+            traits=traits,
         )
     )
 
@@ -243,3 +248,22 @@ def test_penalties_count_what_is_committed(penalties, expected):
     decoder = decoder_for(task)
     decode(decoder, lambda segment: table[segment.outputs - len(PROMPT)])
     assert decoder.reply.tokens == expected
+
+
+@pytest.mark.parametrize("preset", ["exact", "balanced", "fast"])
+@pytest.mark.parametrize("options", [{}, {"diffusion_steps": 64}, {"early_stop": False}], ids=str)
+def test_with_no_limit_a_short_reply_takes_the_steps_of_a_limit_of_256(preset, options):
+    parameters = MaskedParameters(tail_length=0).with_preset(preset).changed(**options)
+    table = sure_of([4] * 40 + [END] * 3960, 9)
+    limited, its_steps = run(parameters, table[:256])
+    reply, steps = run(parameters, table, is_open_ended=True)
+    assert (reply.tokens, reply.finish) == (limited.tokens, "stop") == ([4] * 40, "stop")
+    assert [step.tokens.tolist() for step in steps] == [step.tokens.tolist() for step in its_steps]
+
+
+@pytest.mark.parametrize("preset", ["exact", "balanced", "fast"])
+def test_with_no_limit_a_long_reply_runs_to_its_end_token(preset):
+    parameters = MaskedParameters(diffusion_steps=32).with_preset(preset)
+    reply, steps = run(parameters, sure_of([4] * 700 + [END] * 3300, 9), is_open_ended=True)
+    assert (reply.tokens, reply.finish) == ([4] * 700, "stop")
+    assert max(step.kv_length for step in steps) <= len(PROMPT) + 704 + 96

@@ -111,7 +111,7 @@ class Engine:
     def _noted(self, name, plain):
         return lambda *given: self.copies.append((name, given[1])) or plain(*given)
 
-    def start(self, prompt, limit=8, owner="", room=1 << 30, warm=True):
+    def start(self, prompt, limit=8, owner="", room=1 << 30, warm=True, job=0):
         traits = Traits(vocabulary_size=288, end_tokens=frozenset(), step_rows=40)
         task = generate_task(
             prompt=prompt,
@@ -124,7 +124,7 @@ class Engine:
         )
         self.news.clear()
         self.copies.clear()
-        self.loop.handle(starting(0, task, 1024, warm=warm, cache_room=room))
+        self.loop.handle(starting(job, task, 1024, warm=warm, cache_room=room))
         return self.news[0].cached_tokens
 
     def reply(self, prompt, **options):
@@ -200,3 +200,20 @@ def test_a_cancelled_prompt_stays_only_once_its_logits_were_finite(as_on_gpu, st
         as_on_gpu.loop.step()
     as_on_gpu.loop.handle(Cancel(0))
     assert as_on_gpu.reply(chat, room=0)[0] == cached
+
+
+@pytest.mark.parametrize("warm", [True, False])
+def test_agents_that_keep_a_gpu_busy_all_find_their_prompts_in_the_next_turn(as_on_gpu, warm):
+    """The replies overwrite the sliding layers, and the engine has no time to spare for copies."""
+    loop = as_on_gpu.loop
+    loop.cache.count_step = lambda seconds: None
+    chats = [some_tokens(400, 288, seed) for seed in (1, 2, 3)]
+    as_on_gpu.start(chats[0], limit=600, warm=False, job=9)
+    for chat in chats[1:]:
+        for job, prompt in enumerate([chat, some_tokens(50, 288, seed=len(as_on_gpu.news))]):
+            as_on_gpu.start(prompt, limit=64, warm=warm, job=job)
+        while not any(report.finish for report in as_on_gpu.news if report.job == 0):
+            loop.step()
+    while loop.busy:
+        loop.step()
+    assert [as_on_gpu.reply(next_turn(chat))[0] for chat in chats] == [384] * 3
