@@ -59,7 +59,9 @@ def starter_file():
 
 @pytest.fixture(scope="session")
 def tiny_file(tmp_path_factory):
-    return write_masked(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+    """A masked model that never ends a reply. Like the starter's, its file sets a limit."""
+    path = tmp_path_factory.mktemp("tiny") / "tiny.gguf"
+    return write_masked(path, keys={"diffusion.default_limit": 256})
 
 
 @pytest.fixture(scope="session")
