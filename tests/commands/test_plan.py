@@ -1,6 +1,7 @@
 """`denoised plan`, against what a server then does."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support.hub import hub_environment, stand_in_hub
 from tests.support.rpc import rpc_server
 
 ROOMY_HOST = "--host-memory", "64G"
+TIGHT = "--model-memory-mb", 1, "--bytes-per-token", 4096, "--memory-limit-mb", 525
 SLOW = pytest.mark.slow  # a search for what fits sizes the published model's graphs many times
 
 
@@ -28,7 +30,8 @@ def gemma(published_file):
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
-        ("toy_file", []),
+        ("toy_file", ["--memory-limit-mb", 800]),
+        ("toy_file", ["--context-pool-strict"]),
         ("tiny_file", ["-np", 6, "-c", 1024]),
         ("tiny_file", ["--memory-limit-mb", 600, "--context-pool-size", 0]),
     ],
@@ -41,6 +44,41 @@ def test_the_plan_is_what_the_server_reserves(request, serve, model, flags):
     assert planned["contexts_bytes"] + planned["scratch_bytes"] == reserved["pool_bytes"]
     assert found["concurrency"] == memory["default_requests_that_fit"] > 0
     assert found["binding_limit"] == memory["binding_limit"]
+    assert found["longest_context"] == memory["largest_context_now"]
+
+
+@pytest.mark.parametrize("model", ["tiny_file", "toy_file"])
+def test_as_many_short_requests_run_at_once_as_planned(request, serve, model):
+    path = request.getfixturevalue(model)
+    flags = *TIGHT, "--context-pool-size", 1, "--context-pool-n-ctx", 512
+    count = plan("-m", path, *flags)["concurrency"]
+    assert count > 1
+    server = serve(*flags, model=path)
+    body = {"prompt": [5] * 256, "max_tokens": 256, "stream": True}
+    with server.engine_paused(), ExitStack() as streams:
+        for _ in range(count):
+            streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+        memory = server.memory()
+    assert (memory["active_requests"], memory["default_requests_that_fit"]) == (count, 0)
+
+
+def test_a_reply_grows_to_the_longest_context_that_was_planned(serve, tiny_file):
+    flags = *TIGHT, "--context-pool-size", 1, "--context-pool-n-ctx", 512
+    found = plan("-m", tiny_file, *flags)
+    longest = found["longest_context"]
+    assert 512 < longest < found["context_limit"] == 4096
+    told = run_command("plan", "-m", tiny_file, *flags).stdout
+    assert f"prompt and reply: {longest} tokens (more memory would allow 4096)" in told
+    server = serve(*flags)
+    reply = server.complete([5] * (longest - 600), max_tokens=4000, diffusion_steps=8)
+    assert reply.json()["usage"]["total_tokens"] == longest
+    assert server.closing_record(reply)["context_growths"] == 1
+
+
+def test_a_context_that_a_flag_names_must_fit_whole(tiny_file):
+    flags = *TIGHT, "-c", 4096, "--context-pool-size", 1, "--context-pool-n-ctx", 512
+    found = plan("-m", tiny_file, *flags)
+    assert (found["concurrency"], found["longest_context"]) == (1, 512)
 
 
 def test_an_imagined_gpu_is_planned_as_a_real_device_is(gemma):
@@ -100,7 +138,9 @@ def test_what_the_server_refuses_does_not_fit(tiny_file):
     flags = "-m", tiny_file, "--memory-limit-mb", 600, "--context-pool-size", 9
     assert "memory is limited to 600 MiB" in refusal(*flags)
     told = run_command("plan", *flags)
-    assert told.returncode == 1 and "--context-pool-size 1  (1 at once)" in told.stdout
+    mended = plan(*flags, "--context-pool-size", 1)
+    gives = f"{mended['concurrency']} at once, or one of {mended['longest_context']} tokens"
+    assert told.returncode == 1 and f"--context-pool-size 1  ({gives})" in told.stdout
     assert "--gpu-memory: give a size like 24G" in run_command("plan", "--gpu-memory", 24).stderr
 
 

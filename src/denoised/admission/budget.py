@@ -14,7 +14,9 @@ from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL, USUAL_POOL_SIZE
 from denoised.steps.arrays import ROW_MULTIPLE
 
-_DEFAULT_REQUEST_TOKENS = 512
+# The short request that `/memory` and `denoised plan` count in.
+_SHORT_REPLY_TOKENS = 256
+_SHORT_REQUEST_TOKENS = 512  # with its prompt
 
 _INDEX_BYTES_A_TOKEN = 900  # of the vocabulary, in the engine's tokeniser and grammar index
 _SMALL_ARRAYS = 4 * MIB  # a context's own overhead covers this much of each kind
@@ -230,7 +232,9 @@ def _pools(settings: Settings, usual_tokens: int) -> list[tuple[int, int]]:
     return pools if settings.context_pool_strict else [*pools, (0, lengths[0])]
 
 
-def how_many_fit(budget: Budget, room: Room) -> dict[Obstacle, int]:
+def how_many_fit(
+    budget: Budget, room: Room, *, has_prefill: bool, longest: int
+) -> dict[Obstacle, int]:
     """Returns how many short requests could start at once, by each limit that applies."""
     settings = budget.settings
     counts: dict[Obstacle, int] = {}
@@ -239,8 +243,10 @@ def how_many_fit(budget: Budget, room: Room) -> dict[Obstacle, int]:
     free_contexts = room.get(WARM_CONTEXTS) or 0
     if settings.context_pool_strict:
         counts["context_pool"] = free_contexts
-    context = settings.context_length or _DEFAULT_REQUEST_TOKENS
-    fresh = budget.fresh_cost(context, _DEFAULT_REQUEST_TOKENS)
+    headroom = settings.ctx_headroom_tokens if has_prefill else 0
+    usual_context = max(_SHORT_REQUEST_TOKENS, _SHORT_REPLY_TOKENS + headroom)
+    context = settings.context_length or min(usual_context, longest)
+    fresh = budget.fresh_cost(context, min(_SHORT_REQUEST_TOKENS, context))
     for limit in MEMORY_LIMITS:
         memory = room.memory(limit)
         in_warm = _times_in(budget.base, memory)

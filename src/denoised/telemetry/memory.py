@@ -20,9 +20,7 @@ def memory_report(accounting: MemoryAccounting, lost_records: int) -> Json:
     gate = accounting.gate
     room = gate.free_memory()
     spare = gate.spare()
-    counts: dict[Obstacle, int] = (
-        how_many_fit(accounting.budget, spare) if gate.open else {"engine": 0}
-    )
+    counts = _requests_by_limit(accounting, spare)
     binding = min(counts, key=counts.__getitem__)
     return {
         "status": "ok",
@@ -42,6 +40,14 @@ def memory_report(accounting: MemoryAccounting, lost_records: int) -> Json:
         **sized("prompt_cache", accounting.cache[HOST]),
         **sized("prompt_cache_limit", gate.cache_room()),
     }
+
+
+def _requests_by_limit(accounting: MemoryAccounting, spare: Room) -> dict[Obstacle, int]:
+    if not accounting.gate.open:
+        return {"engine": 0}
+    server = accounting.server
+    has_prefill = server.parameters.shape.has_prefill
+    return how_many_fit(accounting.budget, spare, has_prefill=has_prefill, longest=server.longest)
 
 
 def _largest_context(accounting: MemoryAccounting, spare: Room) -> int:

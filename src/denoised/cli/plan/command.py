@@ -28,7 +28,7 @@ _COLUMNS = {
 _PCIE_BYTES_A_SECOND = 25e9  # the best that PCIe 4.0 x16 gives
 _LIMITS = {
     "concurrency": "the limit set by --max-concurrent",
-    "context_pool": "one per warm context; raise -np for more",
+    "context_pool": "--context-pool-strict allows only the warm contexts",
     "memory_limit": "no more fit within the memory limit",
     "free_memory": "no more fit in the memory that is free now",
 }
@@ -58,6 +58,8 @@ def _facts(model: Description, plan: Plan, remedies: list[tuple[Change, Plan]]) 
         "concurrency": plan.at_once,
         "concurrency_asked": max(budget.settings.max_concurrent, 0) or None,
         "binding_limit": plan.binding_limit,
+        "longest_context": plan.reachable,
+        "context_limit": plan.longest,
         "context_pool_size": budget.pool_size,
         "context_pool_n_ctx": budget.pool_tokens,
         **_offloading(plan),
@@ -66,6 +68,7 @@ def _facts(model: Description, plan: Plan, remedies: list[tuple[Change, Plan]]) 
             {
                 "flags": " ".join(f"{flag(name)} {value}" for name, value in change.items()),
                 "concurrency": other.at_once,
+                "longest_context": other.reachable,
                 "layers": other.layers,
                 **_offloading(other),
             }
@@ -119,7 +122,8 @@ def _verdict(found: Json) -> str:
     if count < (found["concurrency_asked"] or 0):
         reason = f"you asked for {found['concurrency_asked']}; lower -c to fit more contexts"
     lines = [
-        f"The model fits. Concurrent requests: {count} ({reason}).",
+        f"The model fits. Concurrent short requests: {count} ({reason}).",
+        _about_growth(found),
         f"Warm contexts (allocated at start-up and reused): {found['context_pool_size']}, "
         f"of {found['context_pool_n_ctx']} tokens each.",
     ]
@@ -128,9 +132,16 @@ def _verdict(found: Json) -> str:
     return "\n".join([*lines, *_about_uploads([found])])
 
 
+def _about_growth(found: Json) -> str:
+    reach = f"Longest context of one request, prompt and reply: {found['longest_context']} tokens"
+    if found["longest_context"] < found["context_limit"]:
+        return f"{reach} (more memory would allow {found['context_limit']})."
+    return f"{reach}."
+
+
 def _gives(remedy: Json) -> str:
     cost = f"; {_upload(remedy)}" if remedy["uploaded_bytes_per_step"] else ""
-    return f"{remedy['concurrency']} at once{cost}"
+    return f"{remedy['concurrency']} at once, or one of {remedy['longest_context']} tokens{cost}"
 
 
 def _upload(plan: Json) -> str:

@@ -11,9 +11,11 @@ from denoised.admission.books import Reading
 from denoised.admission.budget import Budget, choose_pool, fits_gpus, hopeless, how_many_fit
 from denoised.admission.gate import Gate
 from denoised.admission.monitor import read_host
+from denoised.admission.room import Room
+from denoised.admission.sizing import Sizer
 from denoised.admission.tickets import Obstacle
 from denoised.cli.options import PlanOptions
-from denoised.host.footprint import HOST
+from denoised.host.footprint import HOST, Bytes, fits_in
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
 from denoised.runtime.devices import imagined_gpus
@@ -29,8 +31,10 @@ class Plan:
     budget: Budget
     readings: dict[str, Reading]  # before loading
     layers: dict[str, int]
-    at_once: int  # 0 if it does not fit
+    at_once: int  # short requests, in warm and in fresh contexts; 0 if the model does not fit
     binding_limit: str
+    longest: int  # in tokens, of a prompt with its reply, if memory were no limit
+    reachable: int  # how much of that fits, for a request that runs alone
     gpus_suffice: bool
     uploaded: int  # bytes of weights, at each step
 
@@ -53,14 +57,26 @@ class Planner:
         for gpu in gpus:
             readings[gpu.name] = Reading(total=gpu.total, free=gpu.free)
         budget = choose_pool(settings, footprint, readings, model.usual_context)
-        counts = _requests_by_limit(budget, readings, settings)
+        longest = Sizer(budget=budget, model_tokens=model.context_length).longest
+        room = _idle_room(budget, readings)
+        counts: dict[Obstacle, int]
+        if hopeless(budget):
+            counts = {"memory_limit": 0}
+        elif any(reading.free < budget.loaded[name] for name, reading in readings.items()):
+            counts = {"free_memory": 0}
+        else:
+            has_prefill = model.shape(settings).has_prefill
+            counts = how_many_fit(budget, room, has_prefill=has_prefill, longest=longest)
         binding_limit = min(counts, key=lambda limit: counts[limit])
+        at_once = counts[binding_limit]
         return Plan(
             budget=budget,
             readings=readings,
             layers=backend.placement.device_layers,
-            at_once=counts[binding_limit],
+            at_once=at_once,
             binding_limit=binding_limit,
+            longest=longest,
+            reachable=_reachable(budget, room.least_memory(), longest) if at_once else 0,
             gpus_suffice=fits(footprint, gpus),
             uploaded=backend.placement.uploads(model.file).total(),
         )
@@ -96,17 +112,26 @@ class Planner:
         yield [{"n_gpu_layers": "auto"}]
 
 
-def _requests_by_limit(
-    budget: Budget, readings: dict[str, Reading], settings: Settings
-) -> dict[Obstacle, int]:
-    """Returns how many requests each limit would allow at once, with the model loaded."""
-    if hopeless(budget):
-        return {"memory_limit": 0}
+def _idle_room(budget: Budget, readings: dict[str, Reading]) -> Room:
+    """Returns the room that the gate has once the model is loaded."""
     loaded = {
         name: replace(reading, free=reading.free - budget.loaded[name])
         for name, reading in readings.items()
     }
-    if any(reading.free < 0 for reading in loaded.values()):
-        return {"free_memory": 0}
-    gate = Gate(budget.rules(), lambda: loaded if settings.gpu_memory_guard else {})
-    return how_many_fit(budget, gate.spare())
+    return Gate(budget.rules(), lambda: loaded if budget.settings.gpu_memory_guard else {}).spare()
+
+
+def _reachable(budget: Budget, memory: Bytes, longest: int) -> int:
+    """Returns the longest context that a request can grow to in this memory.
+
+    Only its last context must fit: a request that lacks room for two prefills again.
+    """
+    warm = min(budget.warm_tokens, longest)
+    if budget.settings.context_pool_strict:
+        return warm
+    least_context = budget.settings.context_length or 0
+
+    def is_too_long(tokens: int) -> bool:
+        return not fits_in(budget.fresh_cost(max(least_context, tokens), tokens), memory)
+
+    return max(warm, bisect_left(range(1, longest + 1), True, key=is_too_long))
