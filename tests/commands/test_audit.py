@@ -66,11 +66,47 @@ def test_our_log_and_our_stderr_tell_the_same(ours):
     assert not [key for key in found if f"`{key}`" not in page]
 
 
+def test_growth_and_pauses_are_summed_up(serve, threads):
+    """The memory holds two first contexts, but not one of them beside a grown one."""
+    costs = "--model-memory-mb", 1, "--bytes-per-token", 4096, "--memory-limit-mb", 516
+    server = serve(*costs, "--context-pool-size", 0)
+    fields = {"max_tokens": 600, "diffusion_steps": 20}
+    with server.engine_paused():
+        replies = [threads.submit(server.complete, **fields) for _ in range(2)]
+        server.wait_for_memory(active_requests=2)
+    records = [server.closing_record(reply.result()) for reply in replies]
+    server.closing_record(server.complete(max_tokens=1))
+    paused = [record for record in records if record["pauses"]]
+    seconds = [record["timing_s"]["paused"] for record in paused]
+
+    found = digest(server.audit_path)
+    memory = server.memory()
+    assert (found["requests"], found["grown_requests"]) == (3, 2)
+    assert found["paused_requests"] == len(paused) > 0
+    assert found["context_growths"] == memory["context_growths"]
+    assert found["pauses"] == memory["pauses"]
+    assert found["total_paused_s"] == pytest.approx(sum(seconds))
+    assert found["paused_s"]["p50"] == pytest.approx(min(seconds), 0.005)
+    told = run_command("audit", server.audit_path).stdout
+    assert "Requests whose context grew: 2." in told
+    assert f"Requests paused for lack of memory: {len(paused)}." in told
+    timeline = run_command("audit", server.audit_path, "--request", paused[0]["request_id"]).stdout
+    assert f"context_growths=1, pauses={paused[0]['pauses']}, paused=" in timeline
+
+
+def test_records_that_lack_growth_and_pauses_count_none():
+    path = DATA / "predecessor-summary.jsonl"
+    found = digest(path)
+    assert (found["grown_requests"], found["paused_requests"], found["paused_s"]) == (0, 0, None)
+    assert "paused" not in run_command("audit", path).stdout
+
+
 def test_a_timeline_is_found_by_either_id(ours):
     by_name, by_number = (
         run_command("audit", "--request", each, ours.audit_path) for each in ("mine", 2)
     )
     assert by_name.stdout == by_number.stdout
+    assert "pause" not in by_name.stdout
     assert [line.split()[1] for line in by_name.stdout.splitlines()[2:5]] == [
         "request_begin", "request_memory_admitted", "generation_complete",
     ]  # fmt: skip

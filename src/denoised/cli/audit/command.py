@@ -14,10 +14,16 @@ from denoised.errors import StartupError
 _COUNTS = {"outcomes": "Outcome", "refusals": "Cause of refusal", "failures": "Cause of failure"}
 _PERCENTILES = {
     "queue_s": "Seconds in the queue",
+    "paused_s": "Seconds paused, if at all",
     "first_text_s": "Seconds to the first text",
     "latency_s": "Seconds to the end",
     "tokens_per_s": "Tokens a second",
 }
+_GROWTH = (
+    "Requests whose context grew: {grown_requests:,}. Growths: {context_growths:,}.\n"
+    "Requests paused for lack of memory: {paused_requests:,}. Pauses: {pauses:,}. "
+    "Seconds paused: {total_paused_s:,.1f}."
+)
 _PEAKS = {
     "requests": "reserved for requests",
     "host": "in use on the host",
@@ -87,6 +93,8 @@ def _paragraphs(found: Json) -> Iterator[str]:
     rows = [(title, *found[key].values()) for key, title in _PERCENTILES.items() if found[key]]
     if rows:
         yield table(["", "Median", "90%", "99%", "Maximum"], rows)
+    if found["grown_requests"] or found["paused_requests"]:
+        yield _GROWTH.format(**found)
     peaks = [f"{size:,.0f} {_PEAKS[name]}" for name, size in found["peak_mib"].items() if size]
     if peaks:
         yield f"Peak memory in MiB: {', '.join(peaks)}"

@@ -40,6 +40,7 @@ class _Timing(Struct, frozen=True, gc=False):
     generation: Quantity = 0
     total: Quantity = 0
     first_text: Quantity | None = None
+    paused: Quantity = 0
 
 
 class _FullTiming(_Timing, frozen=True, gc=False):
@@ -75,6 +76,8 @@ class Record(Struct, gc=False):
     finish_reason: str | None = None
     cause: str | None = None
     error: str = ""
+    context_growths: Count = 0
+    pauses: Count = 0
     tokens: _TokenCounts = _TokenCounts()
     timing_s: _Timing | None = None
     timings_seconds: _FullTiming | None = None

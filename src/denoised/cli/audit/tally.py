@@ -20,6 +20,7 @@ LISTED = 10  # how many of the slowest requests are shown, and of those with no 
 _MOST_OPEN = 100_000
 _MOST_KINDS = 100
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+_MEASURES = ("queue_s", "paused_s", "first_text_s", "latency_s", "tokens_per_s")
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 
 
@@ -67,6 +68,27 @@ class _ListedRequest:
         )
 
 
+@dataclass(kw_only=True)
+class _Growth:
+    """How often contexts grew, and how often requests were paused for lack of memory."""
+
+    grown_requests: int = 0
+    context_growths: int = 0
+    paused_requests: int = 0
+    pauses: int = 0
+    total_paused_s: float = 0.0
+
+    def add(self, record: Record) -> None:
+        if record.context_growths:
+            self.grown_requests += 1
+            self.context_growths += record.context_growths
+        if record.pauses:
+            self.paused_requests += 1
+            self.pauses += record.pauses
+        if record.timing:
+            self.total_paused_s += record.timing.paused
+
+
 class Tally:
     def __init__(self) -> None:
         self._records = 0
@@ -77,9 +99,8 @@ class Tally:
         self._output_tokens = 0
         self._outcomes: Counter[str] = Counter()
         self._causes: dict[str, Counter[str]] = {"refused": Counter(), "failed": Counter()}
-        self._histograms = {
-            name: _Histogram() for name in ("queue_s", "first_text_s", "latency_s", "tokens_per_s")
-        }
+        self._histograms = {name: _Histogram() for name in _MEASURES}
+        self._growth = _Growth()
         self._peak_mib = {"requests": 0.0, "host": 0.0, "gpu": 0.0}
         self._slowest: list[tuple[float, int, Record]] = []  # a heap, by seconds and then order
         self._open: dict[_RequestKey, Record] = {}  # the latest record of each open request
@@ -129,6 +150,7 @@ class Tally:
             "failures": dict(self._causes["failed"].most_common()),
             **{name: histogram.percentiles() for name, histogram in self._histograms.items()},
             "output_tokens": self._output_tokens,
+            **asdict(self._growth),
             "peak_mib": dict(self._peak_mib),
             "slowest": [
                 asdict(_ListedRequest.of(record))
@@ -152,7 +174,10 @@ class Tally:
     def _close(self, record: Record, previous: Record | None) -> None:
         self._note_memory("host", record.host_mib)
         self._note_memory("gpu", record.gpu_mib)
+        self._growth.add(record)
         if timing := record.timing:
+            if record.pauses:
+                self._histograms["paused_s"].add(timing.paused)
             was_admitted = timing.generation > 0
             if was_admitted:
                 self._histograms["queue_s"].add(timing.queue)

@@ -12,6 +12,7 @@ _KEYS = (
     "waited_for", "finish_reason", "cause", "error", "tokens.prompt", "tokens.prompt_tokens",
     "tokens.output", "tokens.output_tokens", "steps",
 )  # fmt: skip
+_KEYS_UNLESS_ZERO = ("context_growths", "pauses", "timing_s.paused")
 
 
 def timelines(records: list[Json]) -> list[str]:
@@ -47,11 +48,11 @@ def _timeline(records: list[Json]) -> str:
 
 
 def _facts(record: Json) -> Iterator[str]:
-    for path in _KEYS:
+    for path in _KEYS + _KEYS_UNLESS_ZERO:
         outer, _, name = path.rpartition(".")
         holder = record.get(outer) if outer else record
         value = holder.get(name) if isinstance(holder, dict) else None
-        if value in (None, []):
+        if value in (None, []) or (value == 0 and path in _KEYS_UNLESS_ZERO):
             continue
         if isinstance(value, list):
             value = "+".join(map(str, value))
