@@ -36,11 +36,23 @@ function device(memory) {
   return element("div", "", element("p", "", title), bar, legend);
 }
 
-function showRequests({ running, queued, default_requests_that_fit: room }) {
-  byId("request-counts").textContent = `${running.length} running, ${queued.length} queued, room for ${room} more.`;
-  const rows = [...running, ...queued].map((each) => {
-    const state = each.waits_for ? `Waits for ${WAITS_FOR[each.waits_for] ?? each.waits_for}` : "Running";
-    const cells = [each.request_id, state, `${each.age_s.toFixed(0)} s`, each.pooled ? "A warm context" : size(each.cost_bytes)];
+function stateOf({ paused, waits_for: obstacle }) {
+  if (!obstacle) return "Running";
+  const awaited = WAITS_FOR[obstacle] ?? obstacle;
+  return paused ? `Paused, waits for ${awaited}` : `Waits for ${awaited}`;
+}
+
+function memoryOf({ pooled, cost_bytes: cost }) {
+  return pooled ? "A warm context" : size(cost);
+}
+
+function showRequests({ running, queued, paused_requests: paused, default_requests_that_fit: room }) {
+  const counts = [`${running.length - paused} running`];
+  if (paused) counts.push(`${paused} paused`);
+  counts.push(`${queued.length} queued`, `room for ${room} more`);
+  byId("request-counts").textContent = `${counts.join(", ")}.`;
+  const rows = [...running, ...queued].map((request) => {
+    const cells = [request.request_id, stateOf(request), `${request.age_s.toFixed(0)} s`, memoryOf(request)];
     return element("tr", "", ...cells.map((cell) => element("td", "", cell)));
   });
   byId("requests").hidden = !rows.length;
