@@ -33,6 +33,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "One request in twenty waits over 30 s on {{ $labels.instance }}"
+      - alert: DenoisedPausing
+        expr: avg_over_time(denoised_requests_paused[10m]) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests on {{ $labels.instance }} are often paused for lack of memory"
       - alert: DenoisedLowMemory
         expr: denoised_memory_bytes{kind="free"} < 256 * 1024 * 1024
         for: 5m

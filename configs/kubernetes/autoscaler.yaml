@@ -1,5 +1,6 @@
 # Scales on the depth of the queue. It needs an adapter, such as prometheus-adapter, that offers
-# denoised_requests_waiting as a pod metric.
+# denoised_requests_waiting as a pod metric. Requests queue only once memory is full, unless
+# DENOISED_MAX_CONCURRENT limits how many run at once.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
