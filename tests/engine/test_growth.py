@@ -9,6 +9,7 @@ import pytest
 from denoised.engine.messages import Evict, Failed, Grant, Progress, Resume, Start, Truncate, Wanted
 from denoised.errors import OutOfMemory
 from denoised.models.description import describe
+from denoised.runtime.compute_buffers import ComputeBuffers
 from denoised.runtime.graph_backend import GraphBackend
 from denoised.settings import Settings
 from harness.backends import loaded, some_tokens
@@ -260,3 +261,17 @@ def test_on_a_gpu_too(case, tmp_path, two_gpus):
         evicted, _ = rig.growing(evict_every=1 + rig.reports[-1].stats.steps // 4)
         # A prefill rounds otherwise than the steps did, which can tip a draw.
         assert evicted[:100] == plain[0][:100] and len(evicted) == LIMIT
+
+
+@pytest.mark.parametrize("rig", ["nemotron"], indirect=True)
+def test_on_a_cpu_a_fresh_context_runs_the_graphs_of_any_other(rig, monkeypatch):
+    task = replace(rig.task, max_tokens=8, parameters=rig.task.parameters.changed(draft_length=0))
+
+    def reply():
+        rig.loop.handle(starting(0, task, WARM_TOKENS, warm=False))
+        rig.finish()
+
+    reply()
+    monkeypatch.setattr(ComputeBuffers, "build", lambda *_: pytest.fail("a graph was built"))
+    reply()
+    assert len(rig.reply()[0]) == 16

@@ -75,6 +75,7 @@ class ComputeBuffers:
         )
         nodes_per_layer = _NODES_PER_LAYER + _NODES_PER_REQUEST * model.most_requests
         self.layers = GraphRunner(self.backends, devices, nodes_per_layer * len(devices))
+        self._stand_in = KVStorage(model.layout, model.placement, tokens=1)  # never allocated
         self.runners = (self.layers, self.head.runner)
 
     def prepare(self, work: Work, layers: range) -> tuple[list[Group], Batch]:
@@ -85,7 +86,7 @@ class ComputeBuffers:
     def group(self, work: Work, layers: range) -> tuple[list[Group], BatchShape]:
         model = self._model
         if model.layout.is_packed:
-            groups = joined(work, self.tokens)
+            groups = joined(work, self.tokens, self._stand_in)
             return groups, BatchShape.of(groups, layers, may_narrow=True)
         # A cut pass is not padded, so that it has the same rows in each part.
         pads = model.placement.all_on_gpus and layers == model.every_layer
@@ -150,6 +151,7 @@ class ComputeBuffers:
             runner.free()
         self.backends.free()
         self.store.free()
+        self._stand_in.store.free()
 
     @contextmanager
     def _largest_graphs(self) -> Iterator[BatchShape]:

@@ -78,11 +78,16 @@ def grouped(work: Work, *, pads: bool, most_rows: int, most_keys: int) -> list[G
     return sorted(groups, key=_order)
 
 
-def joined(work: Work, most_keys: int) -> list[Group]:
-    """Returns groups for our kernels. Their shapes have no slice or length, so few are built."""
+def joined(work: Work, most_keys: int, stand_in: KVStorage) -> list[Group]:
+    """Returns groups for our kernels. Their shapes have no slice or length, so few are built.
+
+    A graph reads only soft embeddings from a storage. All other groups name the same `stand_in`, so
+    that one graph serves every context.
+    """
     alike: dict[tuple[KVStorage, Attention, bool], list[int]] = defaultdict(list)
     for index, (cache, segment) in enumerate(work):
-        alike[cache.storage, segment.attention, segment.conditioned].append(index)
+        storage = cache.storage if segment.conditioned else stand_in
+        alike[storage, segment.attention, segment.conditioned].append(index)
     groups = []
     for (storage, attention, conditioned), indices in alike.items():
         members = []
