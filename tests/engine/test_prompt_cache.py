@@ -217,3 +217,14 @@ def test_agents_that_keep_a_gpu_busy_all_find_their_prompts_in_the_next_turn(as_
     while loop.busy:
         loop.step()
     assert [as_on_gpu.reply(next_turn(chat))[0] for chat in chats] == [384] * 3
+
+
+def test_when_room_is_short_sliding_layers_keep_only_the_ends_of_prompts(model):
+    cache = roomy()
+    chats = [some_tokens(640, 288, seed) for seed in range(3)]
+    encode(model, cache, chats[0])
+    cache.limit_to(cache.size * 5 // 2)
+    for chat in chats[1:]:
+        encode(model, cache, chat)
+    keys = [CacheKey.of_prompt(Prompt(next_turn(chat)), "") for chat in chats]
+    assert [cache.restore(key, model[1]) for key in keys] == [624] * 3

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from cachetools import LRUCache
 from denoised.runtime.kv_cache import BLOCK_TOKENS, CacheLayout, Halves, KVCache
 from denoised.steps.arrays import divided_up, rounded_up
 
+SPARE_BLOCKS = 4  # the next turn may part from a prompt a little before its end
 _OVERHEAD = 1024  # bytes for a block's name and the Python objects that hold it
 
 # A block's name, and the window of its layers. Global and sliding layers are kept apart, as only
@@ -35,6 +37,8 @@ class HostBlocks:
     def __init__(self, evicted: Callable[[bytes], None] = lambda _: None) -> None:
         self._evicted = evicted
         self._blocks = LRUCache[Key, Halves](math.inf, lambda block: _cost(block.nbytes))
+        # Of sliding layers, and before the end of their prompt. Its next turn does not need these.
+        self._evicted_first: OrderedDict[Key, None] = OrderedDict()
         self._limit = 0
 
     def __contains__(self, key: Key) -> bool:
@@ -54,9 +58,14 @@ class HostBlocks:
 
     def touch(self, names: Sequence[bytes], layout: CacheLayout) -> None:
         """Marks them as used from last to first, so that a prompt is evicted from its end."""
-        for name in reversed(names):
+        for from_end, name in enumerate(reversed(names)):
             for window in layout.windows:
-                self._blocks.get((name, window))
+                key = name, window
+                if self._blocks.get(key) is None:
+                    continue
+                self._evicted_first.pop(key, None)
+                if window and from_end >= divided_up(window, BLOCK_TOKENS) + SPARE_BLOCKS:
+                    self._evicted_first[key] = None
 
     def upload(self, context: KVCache, names: Sequence[bytes], window: int, blocks: range) -> None:
         if blocks:
@@ -85,5 +94,10 @@ class HostBlocks:
 
     def _shrink(self, size: int) -> None:
         while self.size > size:
-            (name, _), _ = self._blocks.popitem()
+            if self._evicted_first:
+                key, _ = self._evicted_first.popitem(last=False)
+                del self._blocks[key]
+            else:
+                key, _ = self._blocks.popitem()
+            name, _ = key
             self._evicted(name)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from denoised.engine.core.cache_changes import CacheChanges
 from denoised.engine.core.cache_key import CacheKey
-from denoised.engine.core.host_blocks import HostBlocks
+from denoised.engine.core.host_blocks import SPARE_BLOCKS, HostBlocks
 from denoised.engine.messages import CacheChanged
 from denoised.runtime.backend import Context
 from denoised.runtime.kv_cache import BLOCK_TOKENS, KVCache
@@ -21,7 +21,6 @@ from denoised.steps.segment import Segment
 _COPYING_SHARE = 0.1  # of a busy engine's time
 _LONGEST_COPYING_SECONDS = 1.0  # in a row, however long the engine went without copying
 _BLOCKS_AT_ONCE = 8
-_SPARE_BLOCKS = 4  # the next turn may part from this prompt a little before its end
 _GLOBAL = 0  # the window of the layers that see the whole sequence
 
 
@@ -199,7 +198,7 @@ class PromptCache:
         if blocks <= max(windows) // BLOCK_TOKENS:
             return  # an upload would gain nothing
         for window in reversed(windows):  # the sliding layers first, as the reply overwrites them
-            first = _needed(max(blocks - _SPARE_BLOCKS, 0), window, shared=0).start
+            first = _needed(max(blocks - SPARE_BLOCKS, 0), window, shared=0).start
             for start in range(first, blocks, _BLOCKS_AT_ONCE):
                 part = range(start, min(start + _BLOCKS_AT_ONCE, blocks))
                 self._backlog.append(_Copy(context=context, window=window, blocks=part))
