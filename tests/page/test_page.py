@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import threading
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
@@ -93,6 +94,22 @@ def test_infill_shows_the_middle_between_its_sides(visit, starter):
     page.get_by_role("tab", name="Infill").click()
     page.get_by_role("button", name="Fill in").click()
     assert finished(page.locator("#filled")) == "1, 2, 3, 4, 5, 6, 7, 8, 9, 10"
+
+
+def test_the_status_tells_a_paused_request_from_a_running_one(visit, serve):
+    """The memory holds the first contexts of two requests, and no more."""
+    costs = "--model-memory-mb", 1, "--bytes-per-token", 4096, "--memory-limit-mb", 520
+    server = serve(*costs, "--context-pool-size", 0, "-t", 1)
+    page = visit(server)
+    with server.endless_request(n_ctx=1505), ExitStack() as stack:
+        quick = {"block_length": 32, "diffusion_steps": 1, "max_tokens": 600}
+        stack.enter_context(server.endless_request(**quick))
+        server.wait_for_memory(paused_requests=1)
+        stack.enter_context(server.engine_paused())
+        page.get_by_role("tab", name="Status").click()
+        expect(page.locator("#request-counts")).to_contain_text("1 running, 1 paused, 0 queued")
+        rows = page.locator("#requests tbody tr")
+        expect(rows).to_contain_text(["Running", "Paused, waits for memory"])
 
 
 def test_queued_refused_stopped_and_failed_in_plain_words(visit, serve):

@@ -15,6 +15,7 @@ from tests.support.recorded import RANDOM_CANVAS
 # 1 MiB for 16 tokens, and room for 2,560 of them.
 TIGHT = ["--bytes-per-token", 65536, "--model-memory-mb", 10, "--memory-safety-margin-mb", 10]
 TIGHT += ["--memory-limit-mb", 180]
+ONE_WARM_CONTEXT = "--context-pool-size", 1, "--context-pool-strict"
 
 
 def test_the_head_waits_nobody_passes_and_memory_says_why(serve, threads):
@@ -44,14 +45,14 @@ def test_the_head_waits_nobody_passes_and_memory_says_why(serve, threads):
 
 def test_each_refusal_has_its_status_its_cause_and_its_numbers(serve, threads):
     # Two servers, so that the queue stays full for as long as the test needs.
-    server = serve(*TIGHT, "--context-pool-size", 1, "--max-queue-requests", 1)
+    server = serve(*TIGHT, "-np", 1, "--max-queue-requests", 1)
     with server.held_request():
         waiter = threads.submit(server.complete, max_tokens=1)
         server.wait_for_memory(queued_requests=1)
         full = server.complete()
         never = server.complete(n_ctx=4000)
     assert waiter.result().status_code == 200
-    hurried = serve(*TIGHT, "--context-pool-size", 1, "--queue-timeout-ms", 100)
+    hurried = serve(*TIGHT, *ONE_WARM_CONTEXT, "--queue-timeout-ms", 100)
     with hurried.held_request():
         late = hurried.complete(stream=True)
     assert [each.status_code for each in (full, never, late)] == [429, 400, 503]

@@ -18,10 +18,11 @@ compute = Loop._compute
 def spy(self, jobs, layers):
     with open("steps.jsonl", "a") as file:
         for job in jobs if not layers or not layers.start else ():
-            step, warm = job.segment, self._pool._warm
-            slot = warm.index(job.context) + 1 if job.context in warm else -1
+            step = job.segment
+            warm = self._contexts.pool._warm
+            slot = warm.index(job.lease.context) + 1 if job.lease.context in warm else -1
             ends = [step.start + int(row) + 1 for row in step.outputs]
-            print(json.dumps([job.start.job, slot, len(step.tokens), ends]), file=file)
+            print(json.dumps([job.number, slot, len(step.tokens), ends]), file=file)
     return compute(self, jobs, layers)
 Loop._compute = spy
 """
@@ -114,6 +115,9 @@ def test_a_reply(spied, fields):
             ("batch_size", 1),
             ("queue_place", 0),
             ("waited_for", []),
+            ("context_growths", 0),
+            ("pauses", 0),
+            ("timing_s.paused", 0),
             ("cached_tokens", usage["prompt_tokens_details"]["cached_tokens"]),
             ("output_tokens tokens.output tokens.output_tokens", usage["completion_tokens"]),
             ("tokens.prompt tokens.prompt_tokens", usage["prompt_tokens"]),

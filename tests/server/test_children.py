@@ -94,7 +94,7 @@ def test_a_context_that_cannot_be_had_fails_its_request_and_not_the_engine(serve
         "def refuse(_): raise OutOfMemory('the card is full')",
         "ContextPool._check_margin = refuse",
     ]
-    server = serve(prelude="\n".join(code))
+    server = serve("--free-memory-timeout", 0.1, prelude="\n".join(code))
     engine = server.engine
     fresh = server.complete(max_tokens=1, n_ctx=4000)
     assert (fresh.status_code, "the card is full" in fresh.text) == (503, True)

@@ -19,7 +19,9 @@ def test_a_request_that_waits_for_other_programs_is_passed_and_then_refused(serv
 
 
 def test_many_slow_choices_leave_a_context_and_the_queue_to_others(serve):
-    server = serve("--context-pool-size", 4, "--max-queue-requests", 3, "-t", 1)
+    server = serve(
+        "--context-pool-size", 4, "--context-pool-strict", "--max-queue-requests", 3, "-t", 1
+    )
     with server.endless_request(n=128):
         server.wait_for_memory(active_requests=3, queued_requests=1)
         assert server.complete(max_tokens=2).status_code == 200

@@ -46,9 +46,9 @@ def test_requests_overlap_without_changing_each_other(tiny):
 
 def test_a_request_takes_a_warm_context_if_it_fits_and_else_a_fresh_one(tiny):
     before = tiny.memory()
-    for max_tokens in (5, 3000):
-        reply = tiny.complete(max_tokens=max_tokens, diffusion_steps=2)
-        assert reply.json()["usage"]["completion_tokens"] == max_tokens
+    for prompt_tokens in (5, 3000):
+        reply = tiny.complete("x" * prompt_tokens, max_tokens=5, diffusion_steps=2)
+        assert reply.json()["usage"]["completion_tokens"] == 5
     for key in ("context_pool_reuses", "context_pool_misses"):
         assert tiny.memory()[key] == before[key] + 1
 
