@@ -1,7 +1,7 @@
 """Counts what the published shapes ask of CUDA. scripts/gpu/dry-run sets up the stand-in for it.
 
 Kernels compute nothing, so replies are junk. A failed assert or an illegal launch aborts the
-process that made it, and this then exits 1. Usage: dry-run [steps] [prompts] [faults]
+process that made it, and this then exits 1. Usage: dry-run [steps] [prompts] [growth] [faults]
 """
 
 import ctypes
@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from benchmarks.gpu.growth import growth
 from benchmarks.gpu.memory import neighbour, send_longest_prompt
 from denoised.cli.tables import table
 from denoised.decoding.task import Task
@@ -279,7 +280,7 @@ def faults(file: Callable[[str], Path], _: Path) -> Iterator[str]:
 
 
 def main(names: list[str]) -> None:
-    parts = {part.__name__: part for part in (steps, prompts, faults)}
+    parts = {part.__name__: part for part in (steps, prompts, growth, faults)}
     if not parts.keys() >= set(names):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as name:

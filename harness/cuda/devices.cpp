@@ -32,7 +32,17 @@ State &state() {
 cudaError_t illegal(const std::string &what, cudaError_t error) {
   fprintf(stderr, "stand-in: illegal %s\n", what.c_str());
   state().counts["illegal"]++;
+  trace("illegal");
   return state().error = error;
+}
+
+void trace(const std::string &line) {
+  static const char *path = getenv("STANDIN_TRACE");
+  static FILE *file = path ? fopen(path, "a") : nullptr;
+  if (file) {
+    fprintf(file, "%s\n", line.c_str());
+    fflush(file);
+  }
 }
 
 }  // namespace standin

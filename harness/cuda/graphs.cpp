@@ -93,6 +93,9 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph *graph) {
   if (counts["cuda_graphs"] > before["cuda_graphs"] && counts["captures"] == before["captures"]) {
     counts["graphs_replayed"]++;
     counts["launches_replayed"] += counts["launches"] - before["launches"];
+    trace("replayed");
+  } else {
+    trace("not_replayed");
   }
   for (int index = 0; index < graph->n_nodes; index++) {
     counts["bytes_moved"] += bytes_moved(graph->nodes[index]);

@@ -27,9 +27,13 @@ size_t rounded_up(size_t size, size_t unit) { return (size + unit - 1) / unit * 
 
 bool take(int index, size_t size) {
   Card &card = state().cards[index];
-  const bool fits = card.used + size <= card.total;
-  card.used += fits ? size : 0;
-  return fits;
+  if (card.used + size > card.total) {
+    trace("refused");
+    return false;
+  }
+  card.used += size;
+  trace("used " + std::to_string(card.used));
+  return true;
 }
 
 // A device address faults if the host touches it. Its bytes lie in a lazy mapping behind it.

@@ -2,6 +2,7 @@
 // Kernels compute nothing: they are checked against CUDA's limits, and counted.
 //
 // STANDIN_GPUS lists the cards: "h100", "4090,4090", or "4090:12000" for another size in MiB.
+// STANDIN_TRACE names a file that gets a line for each allocation and each graph.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -43,6 +44,9 @@ State &state();
 
 // Fails a call as CUDA would, and says why on stderr.
 cudaError_t illegal(const std::string &what, cudaError_t error = cudaErrorInvalidValue);
+
+// Lets another process follow a server's engine, whose counts it cannot take.
+void trace(const std::string &line);
 
 void count_launch(cudaStream_t stream);
 
