@@ -1,4 +1,4 @@
-"""The dry run's part on contexts that grow: a real server, followed through the stand-in's trace."""
+"""The dry run's part on contexts that grow. It follows a real server in the stand-in's trace."""
 
 import math
 from collections.abc import Callable, Iterator
