@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from multiprocessing import forkserver
 from pathlib import Path
 
@@ -89,4 +90,11 @@ def _run(arguments, *, env, cwd, stdout, stderr, prelude):
     exec(prelude, {})
     # No thread runs yet, so the first engine can be forked too. Later ones are spawned.
     with launched_early("fork"):
+        threading.Thread(target=_exit_with_pytest, daemon=True).start()
         sys.exit(denoised.__main__.main())
+
+
+def _exit_with_pytest():
+    """A server has a session of its own, so it would outlive a pytest that was killed."""
+    multiprocessing.parent_process().join()
+    os._exit(1)
