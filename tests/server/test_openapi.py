@@ -2,9 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 API_PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 
 
+@pytest.mark.slow
 def test_generated_requests_get_no_5xx_and_replies_match_the_document(serve, toy_file, tmp_path):
     # A strict pool and few steps keep what a generated request can ask for small.
     server = serve(
