@@ -16,9 +16,13 @@ def texts(response):
 
 
 def test_choices_of_several_prompts_are_each_admitted_and_have_seeds_of_their_own(tiny):
-    before = tiny.memory()["context_pool_reuses"]
+    def admissions():
+        memory = tiny.memory()
+        return memory["context_pool_reuses"] + memory["context_pool_misses"]
+
+    before = admissions()
     response = tiny.complete(["a", "bc"], n=3, seed=5, **WARM)
-    assert tiny.memory()["context_pool_reuses"] == before + 6
+    assert admissions() == before + 6
     alone = [texts(tiny.complete(p, seed=5 + i, **WARM))[0] for p in ("a", "bc") for i in range(3)]
     assert texts(response) == alone
     assert response.json()["usage"]["prompt_tokens"] == 3
@@ -36,11 +40,12 @@ def test_n_on_the_chat_route_through_the_stream_helper(toy):
         ] * 2
 
 
-def test_leaving_ends_every_choice(tiny):
-    with tiny.endless_request(n=7) as response:
-        tiny.wait_for_memory(active_requests=3, queued_requests=1)
-    assert tiny.closing_record(response)["cause"] == "cancelled"
-    tiny.assert_all_released()
+def test_leaving_ends_every_choice_running_or_queued(serve):
+    server = serve("-np", 4)
+    with server.endless_request(n=7) as response:
+        server.wait_for_memory(active_requests=3, queued_requests=1)
+    assert server.closing_record(response)["cause"] == "cancelled"
+    server.assert_all_released()
 
 
 def test_token_prompts_and_echo(tiny):

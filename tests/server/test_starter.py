@@ -87,12 +87,16 @@ def test_drafts_save_steps_and_show_on_the_live_canvas(starter):
     assert {span["settled"] for span in spans} == {False, True}
 
 
-def test_without_a_limit_it_stops_at_256_tokens(starter):
-    assert (
-        starter.http.get("/props").json()["default_generation_settings"]["params"]["n_predict"]
-        == 256
-    )
-    assert ask(starter, STORY, logit_bias={2: -100}).usage.completion_tokens == 256
+def test_a_request_without_a_limit_gets_one_of_1024_tokens(starter):
+    settings = starter.http.get("/props").json()["default_generation_settings"]
+    assert settings["params"]["n_predict"] == 1024
+    response = starter.complete("1, 2, 3,", stop=",")
+    assert starter.closing_record(response)["tokens"]["requested"] == 1024
+
+
+@pytest.mark.slow  # a real model writes a thousand tokens
+def test_without_a_limit_it_stops_at_1024_tokens(starter):
+    assert ask(starter, STORY, logit_bias={2: -100}).usage.completion_tokens == 1024
 
 
 def test_a_raw_prompt_may_hold_markers(starter):
