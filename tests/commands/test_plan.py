@@ -63,7 +63,7 @@ def test_as_many_short_requests_run_at_once_as_planned(request, serve, model):
 
 
 def test_a_reply_grows_to_the_longest_context_that_was_planned(serve, tiny_file):
-    flags = *TIGHT, "--context-pool-size", 1, "--context-pool-n-ctx", 512
+    flags = *TIGHT, "--memory-limit-mb", 518, "--context-pool-size", 1, "--context-pool-n-ctx", 512
     found = plan("-m", tiny_file, *flags)
     longest = found["longest_context"]
     assert 512 < longest < found["context_limit"] == 4096

@@ -108,7 +108,7 @@ def test_only_a_deliberate_stop_stops(visit, tiny, tab, button):
 
 
 def test_status_never_shows_old_figures_as_live(visit, serve):
-    page = visit(server := serve())
+    page = visit(server := serve("-np", 4))
     page.get_by_role("tab", name="Status").click()
     expect(figures := page.locator("#figures")).to_be_visible()
     server.process.send_signal(signal.SIGSTOP)

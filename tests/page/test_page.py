@@ -101,9 +101,9 @@ def test_the_status_tells_a_paused_request_from_a_running_one(visit, serve):
     costs = "--model-memory-mb", 1, "--bytes-per-token", 4096, "--memory-limit-mb", 520
     server = serve(*costs, "--context-pool-size", 0, "-t", 1)
     page = visit(server)
-    with server.endless_request(n_ctx=1505), ExitStack() as stack:
-        quick = {"block_length": 32, "diffusion_steps": 1, "max_tokens": 600}
-        stack.enter_context(server.endless_request(**quick))
+    body = {"prompt": "Hello", "max_tokens": 600, "diffusion_steps": 20, "stream": True}
+    with server.endless_request(n_ctx=1300, max_tokens=1200), ExitStack() as stack:
+        stack.enter_context(server.http.stream("POST", "/v1/completions", json=body))
         server.wait_for_memory(paused_requests=1)
         stack.enter_context(server.engine_paused())
         page.get_by_role("tab", name="Status").click()
