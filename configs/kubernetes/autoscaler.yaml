@@ -1,6 +1,5 @@
-# Scales on the depth of the queue. It needs an adapter, such as prometheus-adapter, that offers
-# denoised_requests_waiting as a pod metric. Requests queue only once memory is full, unless
-# DENOISED_MAX_CONCURRENT limits how many run at once.
+# Scales on the requests that run and on those that wait, which they do only once memory is full.
+# It needs an adapter, such as prometheus-adapter, that offers both as pod metrics.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -10,6 +9,10 @@ spec:
   minReplicas: 1
   maxReplicas: 4
   metrics:
+    - type: Pods
+      pods:
+        metric: {name: denoised_requests_running}
+        target: {type: AverageValue, averageValue: "6"}
     - type: Pods
       pods:
         metric: {name: denoised_requests_waiting}

@@ -18,7 +18,7 @@ def samples(server):
 
 
 def test_metrics_follow_the_requests(serve):
-    server = serve("--context-pool-size", 2, "-np", 1)
+    server = serve("--context-pool-size", 2, "-np", 1, "--context-pool-strict")
     done = server.closing_record(server.complete("abc", max_tokens=8, diffusion_steps=2))
     server.complete("x" * 5000)
     with server.endless_request(n=2):
@@ -43,6 +43,12 @@ def test_metrics_follow_the_requests(serve):
     assert {key: found[key] for key in expected} == expected
     server.assert_all_released()
     assert samples(server)["denoised_requests_total", "cancelled"] == 1
+
+
+def test_a_busy_pool_does_not_tell_routers_that_the_server_is_full(serve):
+    server = serve("--context-pool-size", 1)
+    with server.endless_request(n=2):
+        assert 0 < samples(server)["vllm:kv_cache_usage_perc", "tiny"] < 0.5
 
 
 def test_alerts_and_docs_name_the_metrics_that_exist(tiny):

@@ -93,7 +93,7 @@ def gauges(
     for name, meaning, value in (
         ("num_requests_running", "Admitted.", len(gate.running)),
         ("num_requests_waiting", "In the queue.", len(gate.waiting)),
-        ("kv_cache_usage_perc", "The share in use of the pool or budget, from 0 to 1.", usage),
+        ("kv_cache_usage_perc", "The share in use of the memory budget, from 0 to 1.", usage),
     ):
         alias = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
         alias.add_metric([accounting.server.name], value)
@@ -120,9 +120,9 @@ def _memory(accounting: MemoryAccounting) -> Metric:
 
 
 def _usage(accounting: MemoryAccounting) -> float:
-    """Returns the share in use of the pool or of the memory budget, whichever is fuller."""
+    """Returns the share in use of the memory budget, or of a strict pool if that is fuller."""
     gate = accounting.gate
     shares = [gate.books.reserved[name] / size for name, size in gate.rules.budget.items() if size]
-    if gate.rules.pool_size:
+    if accounting.budget.settings.context_pool_strict:
         shares.append(1 - gate.books.free_contexts / gate.rules.pool_size)
     return max(shares, default=0.0)
