@@ -63,9 +63,7 @@ class ToyDecoder:
 
 
 def block_causal(**parameters):
-    facts = ModelFacts(
-        uses_mask_token=True, has_narrow_steps=False, usual_context=1024, default_limit=64
-    )
+    facts = ModelFacts(uses_mask_token=True, has_narrow_steps=False, usual_context=1024)
     return Method(facts=facts, parameters=ToyParameters(**parameters), decoder=ToyDecoder)
 
 

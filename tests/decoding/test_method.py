@@ -64,7 +64,7 @@ def server(serve):
 
 def test_the_server_prefills_and_caches_for_it(server):
     def ask(prompt, **fields):
-        response = server.complete(prompt.tolist(), **fields).raise_for_status()
+        response = server.complete(prompt.tolist(), max_tokens=64, **fields).raise_for_status()
         return response.json()["choices"][0]["text"], server.closing_record(response)
 
     first, other = some_tokens(200), some_tokens(200)

@@ -4,6 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+from structlog.testing import capture_logs
 
 from denoised.engine.client.supervisor import MOST_FAILURES, Supervisor
 from denoised.errors import EngineLost, FileOverwritten, StartupError
@@ -49,7 +50,7 @@ def supervise(engine):
 
     planned = SimpleNamespace(footprint="as planned")
     supervisor = Supervisor(engine, None, planned, None, clock=lambda: engine.now, sleep=sleep)
-    with pytest.raises(StartupError) as raised:
+    with capture_logs(), pytest.raises(StartupError) as raised:
         asyncio.run(supervisor.run(seen.available.append))
     seen.error = raised.value
     seen.restarts = supervisor.restarts
