@@ -45,6 +45,7 @@ def test_help_all_has_every_flag(capsys, name):
         ("bench", "--concurrency"),
         ("eval", "--match"),
         ("plan", "--gpu-memory"),
+        ("pull", "--update"),
         ("audit", "--since"),
     ],
 )
@@ -67,6 +68,8 @@ def test_the_top_level_lists_the_commands_and_tells_the_version(capsys):
         ("serve --canvas-steps", "expected one argument; see denoised serve --help-all"),
         ("bench --concurency 2", "did you mean --concurrency?"),
         ("eval a.csv b.csv", "unexpected argument 'b.csv'; name a model with -m or -hf"),
+        ("serve llada dream", "unexpected argument 'dream'; name a model with -m or -hf"),
+        ("serve -m a.gguf llada", "unexpected argument 'llada'; name a model with -m or -hf"),
         ("sreve", "; see denoised --help"),
         ("", "required: command; see denoised --help"),
     ],
@@ -74,6 +77,26 @@ def test_the_top_level_lists_the_commands_and_tells_the_version(capsys):
 def test_a_mistake_points_to_the_right_help(arguments, ending):
     with pytest.raises(UsageError, match=f"{re.escape(ending)}$"):
         parse(arguments.split(), {})
+
+
+@pytest.mark.parametrize("command", ["serve", "pull", "plan", "check", "bench"])
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        ("nemotron", "-hf"),
+        ("llada:Q8_0", "-hf"),
+        ("org/Repo-1.5-GGUF:x.gguf", "-hf"),
+        ("model.GGUF", "-m"),
+        ("models/model.gguf", "-m"),
+        ("./llada", "-m"),
+        ("/models/blob", "-m"),
+        (r"C:\models\blob", "-m"),
+        ("tests/conftest.py", "-m"),  # it exists
+    ],
+)
+def test_a_model_is_named_without_a_flag(command, name, flag):
+    named = parse([command, "--raw", name, "-np", "2"], {"DENOISED_MODEL": "other.gguf"})
+    assert named.settings() == parse([flag, name, "--raw", "-np", "2"], {}).settings()
 
 
 def test_files_may_stand_between_flags():

@@ -1,6 +1,3 @@
-from contextlib import contextmanager
-
-import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
@@ -8,6 +5,7 @@ from denoised.cli.check.command import check_model
 from denoised.errors import StartupError
 from denoised.fetch.catalogue import resolve, suggestion
 from denoised.fetch.locate import locate
+from denoised.fetch.options import FetchOptions
 from denoised.models.description import describe
 from denoised.settings import Settings
 from harness.ggufs.tiny import write_masked
@@ -22,27 +20,6 @@ def repositories(tmp_path, tiny_file):
     others = dict.fromkeys(["Tiny.IQ4_K_M.gguf", "mmproj-Q4_K_M.gguf", "README.md"], b"not this")
     files = {"Tiny.q4_k_m.gguf": tiny_file.read_bytes(), **split, **others}
     return {"org/tiny": files, "mradermacher/LLaDA-8B-Instruct-GGUF": files}
-
-
-@pytest.fixture
-def hub_here(tmp_path, monkeypatch):
-    """Gives a stand-in hub for this process. The library has read its variables already."""
-
-    @contextmanager
-    def start(repositories):
-        with stand_in_hub(repositories) as (url, fetched):
-            template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-            monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-            monkeypatch.setattr(constants, "ENDPOINT", url)
-            monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-            monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-            # If the library stops reading these, no test may go on to the real hub.
-            assert huggingface_hub.HfApi().endpoint == url
-            assert huggingface_hub.hf_hub_url("org/x", "x.gguf").startswith(url)
-            yield fetched
-
-    return start
 
 
 def test_a_split_quant_is_downloaded_and_served_and_later_found_without_the_hub(
@@ -82,7 +59,7 @@ def test_a_short_name_takes_only_its_usual_quant(hub_here, repositories, tiny_fi
 def test_weights_are_told_from_an_importance_matrix(hub_here, tmp_path, wanted, others):
     files = {wanted: b"the weights", **dict.fromkeys(others, b"not this")}
     with hub_here({"org/x": files}) as fetched:
-        path = locate(Settings(hf_repo="org/x"), headers_into=tmp_path)
+        path = locate(Settings(hf_repo="org/x"), FetchOptions(headers_into=tmp_path))
     assert (fetched, path.read_bytes()) == ([wanted], b"the weights")
 
 
@@ -121,6 +98,13 @@ def test_what_cannot_be_had_is_explained(hub_here, repositories):
         assert "no repository org/none" in reason("org/none")
         assert "the short names are diffusiongemma" in reason("lada")
     assert "cannot download org/tiny" in reason("org/tiny")
+
+
+@pytest.mark.parametrize("only_headers", [False, True])
+def test_a_gated_repository_asks_for_a_token(hub_here, tmp_path, only_headers):
+    options = FetchOptions(headers_into=tmp_path if only_headers else None)
+    with hub_here({"gated/x": {"x.gguf": b"x"}}), pytest.raises(StartupError, match="HF_TOKEN"):
+        locate(Settings(hf_repo="gated/x"), options)
 
 
 def test_a_server_that_cannot_get_its_model_says_so_in_one_line():

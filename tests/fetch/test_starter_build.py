@@ -14,7 +14,7 @@ def test_an_unfinished_build_is_replaced_and_a_finished_one_is_kept(tmp_path, mo
         path.write_text("whole")
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(starter, "base_folder", lambda: tmp_path)
+    monkeypatch.setattr(starter, "base_folder", lambda _: tmp_path)
     monkeypatch.setattr(starter.smol, "write_speculating", write)
     partial = tmp_path / "denoised" / "starter.partial"
     partial.parent.mkdir()
@@ -44,13 +44,21 @@ def test_a_killed_build_leaves_nothing_broken_and_a_finished_one_is_kept(
     assert "building the starter" not in serve(model=None, env=env).log
 
 
+def test_a_base_that_the_adapter_was_not_trained_on_is_refused(hub_here, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    other = {starter.smol.BASE_MODEL: dict.fromkeys(starter.smol.BASE_FILES, b"a new upload")}
+    with hub_here(other), pytest.raises(StartupError, match="not the file that the starter was"):
+        starter.starter_path()
+    assert not list(tmp_path.glob("denoised/*.gguf"))
+
+
 def test_a_full_disk_is_named_and_the_unfinished_file_is_removed(tmp_path, monkeypatch):
     def write(path, *_):
         path.symlink_to("/dev/full")
         np.zeros(1 << 20).tofile(path)  # as the writer of GGUF files does
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(starter, "base_folder", lambda: tmp_path)
+    monkeypatch.setattr(starter, "base_folder", lambda _: tmp_path)
     monkeypatch.setattr(starter.smol, "write_speculating", write)
     with pytest.raises(StartupError, match="No space left on device"):
         starter.starter_path()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from denoised.cli.options import AuditOptions, BenchOptions, EvalOptions, PlanOptions
+from denoised.cli.options import AuditOptions, BenchOptions, EvalOptions, PlanOptions, PullOptions
 from denoised.errors import UsageError
 from denoised.settings import Settings
 from denoised.settings.flags import Group, as_arguments, groups
@@ -21,9 +21,9 @@ class Command:
     run: Callable[["Invocation"], int]  # returns the exit status
     own_options: type[Options] | None = None
     takes_settings: bool = True  # whether it takes the options of `serve`
-    most_files: int = 0
-    usage: str = "%(prog)s [options]"
-    description: str | None = None
+    most_files: int = 0  # a command that takes no files takes a model's name
+    usage: str = "%(prog)s [MODEL] [options]"
+    description: str = "MODEL is a GGUF file, a short name such as nemotron, or OWNER/REPO[:QUANT]."
 
     def groups(self) -> list[Group]:
         found = groups(self.own_options) if self.own_options else []
@@ -112,6 +112,14 @@ def _plan(invocation: Invocation) -> int:
     return plan(options, settings)
 
 
+def _pull(invocation: Invocation) -> int:
+    settings = invocation.settings()
+    options = invocation.options(PullOptions)
+    from denoised.cli.pull import pull
+
+    return pull(options, settings)
+
+
 def _audit(invocation: Invocation) -> int:
     options = invocation.options(AuditOptions)
     from denoised.cli.audit.command import audit
@@ -121,6 +129,12 @@ def _audit(invocation: Invocation) -> int:
 
 _COMMANDS = (
     Command(name="serve", purpose="serve a model", run=_serve),
+    Command(
+        name="pull",
+        purpose="download a model, and print its path",
+        run=_pull,
+        own_options=PullOptions,
+    ),
     Command(
         name="check",
         purpose="test a model on this machine's devices, with the options of serve",

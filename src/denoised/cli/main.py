@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import NoReturn
 
 from denoised.cli.commands import COMMANDS, Command, Invocation
@@ -41,10 +43,20 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> Invocation:
     command = COMMANDS[flags.pop("command")]
     if "--" in files:
         files.remove("--")
+    if files and not command.most_files and not flags.keys() & {"model", "hf_repo"}:
+        name = files.pop(0)
+        flags["model" if _is_path(name) else "hf_repo"] = name
     if len(files) > command.most_files:
         extra = files[command.most_files]
         raise UsageError(f"unexpected argument {extra!r}; name a model with -m or -hf")
     return Invocation(command=command, flags=flags, files=files, environment=environment)
+
+
+def _is_path(model: str) -> bool:
+    """Tells a file's path from `SHORT[:QUANT]` and `OWNER/REPO[:QUANT]`."""
+    repository = model.partition(":")[0]
+    is_repository = re.fullmatch(r"\w[\w.-]+(/\w[\w.-]*)?", repository)
+    return not is_repository or repository.lower().endswith(".gguf") or Path(model).is_file()
 
 
 def _checked(arguments: list[str], command: Command) -> list[str]:

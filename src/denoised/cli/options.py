@@ -98,6 +98,13 @@ class PlanOptions(Options):
     """Print JSON."""
 
 
+class PullOptions(Options):
+    """The download"""
+
+    update: Annotated[bool, Also(flags="--update", only=True)] = False
+    """Take the hub's newest revision, and serve that from the next start on."""
+
+
 def _moment(text: Any) -> datetime:
     try:
         if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip()):

@@ -11,7 +11,14 @@ from denoised.models.checkpoints import GGUF_NAMES, finish_gguf, paired_up, read
 from denoised.steps.arrays import Floats
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BASE_FILES = ("model.safetensors", "vocab.json", "merges.txt", "tokenizer_config.json")
+# The revision that the adapters were trained on, and the SHA-256 of its files.
+BASE_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+BASE_FILES = {
+    "model.safetensors": "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c",
+    "vocab.json": "82b84012e3add4d01d12ba14442026e49b8cbbaead1f79ecf3d919784f82dc79",
+    "merges.txt": "0b54e8aa4e53d5383e2e4bc635a56b43f9647f7b13832d5d9ecd8f82dac4f510",
+    "tokenizer_config.json": "4ec77d44f62efeb38d7e044a1db318f6a939438425312dfa333b8382dbad98df",
+}
 
 LAYERS = 30
 HEADS = 9
@@ -63,7 +70,6 @@ def write_speculating(
     # Without its default system message, the base model often fails to end a reply.
     tokenizer = json.loads((base_folder / "tokenizer_config.json").read_bytes())
     writer.add_chat_template(tokenizer["chat_template"])
-    # So small a model can repeat itself for ever.
     writer.add_uint32("diffusion.default_limit", _DEFAULT_LIMIT)
     writer.add_uint32("diffusion.usual_context", 2048)
     # Shown a list of options, it takes the first, whatever the question.

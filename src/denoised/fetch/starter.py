@@ -11,7 +11,9 @@ from filelock import FileLock
 from denoised.errors import StartupError
 from denoised.fetch import smol
 from denoised.fetch.catalogue import MASKED_STARTER
-from denoised.fetch.hub import download
+from denoised.fetch.download import download, sha256_of
+from denoised.fetch.hub_cache import HubCache
+from denoised.fetch.progress import Progress
 from denoised.host import system
 
 log = structlog.get_logger()
@@ -21,15 +23,17 @@ MASKED_ADAPTER = Path(__file__).with_name("smol-masked.safetensors")
 _RECIPE = b"5"  # bump it when the same adapter would build a different GGUF
 
 
-def starter_path() -> Path:
-    return _built("smol-diffusion", ADAPTER, smol.write_speculating)
+def starter_path(progress: Progress | None = None) -> Path:
+    return _built("smol-diffusion", ADAPTER, smol.write_speculating, progress)
 
 
-def masked_starter_path() -> Path:
-    return _built(MASKED_STARTER, MASKED_ADAPTER, smol.write_masked)
+def masked_starter_path(progress: Progress | None = None) -> Path:
+    return _built(MASKED_STARTER, MASKED_ADAPTER, smol.write_masked, progress)
 
 
-def _built(name: str, adapter: Path, write: Callable[[Path, Path, Path], None]) -> Path:
+def _built(
+    name: str, adapter: Path, write: Callable[[Path, Path, Path], None], progress: Progress | None
+) -> Path:
     digest = hashlib.sha256(_RECIPE + adapter.read_bytes()).hexdigest()[:12]
     path = system.cache_folder() / f"{name}-{digest}-Q8_0.gguf"
     if path.exists():
@@ -38,7 +42,7 @@ def _built(name: str, adapter: Path, write: Callable[[Path, Path, Path], None]) 
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name("starter.lock")):
             if not path.exists():
-                _build(path, lambda unfinished: write(unfinished, base_folder(), adapter))
+                _build(path, lambda unfinished: write(unfinished, base_folder(progress), adapter))
     except OSError as error:
         raise StartupError(
             f"cannot build the starter model in {path.parent}: {system.reason(error)}; "
@@ -47,9 +51,17 @@ def _built(name: str, adapter: Path, write: Callable[[Path, Path, Path], None]) 
     return path
 
 
-def base_folder() -> Path:
-    paths = [download(smol.BASE_MODEL, name) for name in smol.BASE_FILES]
-    return paths[0].parent
+def base_folder(progress: Progress | None = None) -> Path:
+    cache = HubCache(smol.BASE_MODEL)
+    folder = download(cache, smol.BASE_COMMIT, list(smol.BASE_FILES), progress or Progress())
+    for name, sha256 in smol.BASE_FILES.items():
+        path = folder / name
+        if sha256_of(path) != sha256:
+            raise StartupError(
+                f"{smol.BASE_MODEL}'s {name} is not the file that the starter was trained on; "
+                f"delete {path.resolve()} to download it again"
+            )
+    return folder
 
 
 def _build(path: Path, write: Callable[[Path], None]) -> None:

@@ -19,6 +19,7 @@ from denoised.errors import (
     Restarting,
 )
 from denoised.fetch.catalogue import suggestion
+from denoised.fetch.progress import Progress
 from denoised.host.footprint import HOST
 from denoised.predecessor import full, summary
 from denoised.predecessor.memory import memory_keys
@@ -53,6 +54,7 @@ class Service:
         endpoint = settings.kv_events
         self._cache_events = CacheEvents(settings, endpoint) if endpoint else None
         self.loaded = asyncio.Event()
+        self._download = Progress()
         self._state: ServerState | None = None
         self._runs: set[Run] = set()
         self._draining = False
@@ -61,14 +63,14 @@ class Service:
     @property
     def state(self) -> ServerState:
         if self._state is None:
-            raise _loading()
+            raise _loading(self._download)
         return self._state
 
     def unhealthy(self) -> RequestError | None:
         if self._draining:
             return self._refusal()
         if self._state is None:
-            return _loading()
+            return _loading(self._download)
         if not self._state.engine.ready:
             return Restarting("the engine is restarting", retry_after=_RETRY_SECONDS)
         return None
@@ -79,9 +81,10 @@ class Service:
         notice = f"listening at {url} while the model loads"
         waiting = asyncio.get_running_loop().call_later(_QUIET_SECONDS, log.info, notice)
         try:
-            state = self._state = await load_state(self.settings, self._monitor, self.workers)
+            state = await load_state(self.settings, self._monitor, self.workers, self._download)
         finally:
             waiting.cancel()
+        self._state = state
         gc.collect()
         gc.freeze()  # a collection holds the GIL, and need not go through all that was loaded
         tasks: list[asyncio.Task[Any]] = [asyncio.create_task(state.queue.keep_waking())]
@@ -153,8 +156,10 @@ def _cache_owner(caller: Caller, salt: str) -> str:
     return f"{key}/{hashlib.sha256(salt.encode()).hexdigest()}" if salt else key
 
 
-def _loading() -> NotReady:
-    return NotReady("the model is loading", retry_after=_RETRY_SECONDS)
+def _loading(download: Progress) -> NotReady:
+    summary = download.summary
+    message = f"the model is downloading: {summary}" if summary else "the model is loading"
+    return NotReady(message, retry_after=_RETRY_SECONDS)
 
 
 def _draining() -> Draining:

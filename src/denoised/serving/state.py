@@ -20,6 +20,8 @@ from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Load, Planned
 from denoised.errors import InvalidRequest, StartupError
 from denoised.fetch.locate import locate
+from denoised.fetch.options import FetchOptions
+from denoised.fetch.progress import Progress
 from denoised.host import system
 from denoised.host.footprint import HOST, MIB
 from denoised.models.description import Description, describe
@@ -49,10 +51,13 @@ class ServerState:
     accounting: MemoryAccounting
 
 
-async def load_state(settings: Settings, monitor: Monitor, workers: Workers) -> ServerState:
+async def load_state(
+    settings: Settings, monitor: Monitor, workers: Workers, download: Progress
+) -> ServerState:
     if settings.require_gpu and not (settings.model and settings.model.exists()):
         await _in_background(partial(_check_devices, settings))
-    description = await _in_background(lambda: describe(locate(settings)))
+    fetching = FetchOptions(progress=download)
+    description = await _in_background(lambda: describe(locate(settings, fetching)))
     fits = partial(fits_gpus, settings, description.usual_context)
     file = description.file
     engine = Engine(

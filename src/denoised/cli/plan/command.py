@@ -9,6 +9,7 @@ from denoised.cli.options import PlanOptions
 from denoised.cli.plan.planner import Change, Plan, Planner
 from denoised.cli.tables import printable, table
 from denoised.fetch.locate import locate
+from denoised.fetch.options import FetchOptions
 from denoised.host.footprint import MIB
 from denoised.models.description import Description
 from denoised.settings import Settings
@@ -39,7 +40,8 @@ def plan(options: PlanOptions, settings: Settings) -> int:
     configure_logs(settings.log_level)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            planner = Planner(locate(settings, headers_into=Path(folder)), options)
+            path = locate(settings, FetchOptions(headers_into=Path(folder)))
+            planner = Planner(path, options)
             found = planner.plan(settings)
             advice = [] if found.at_once else planner.remedies(settings)
             facts = _facts(planner.model, found, advice)
