@@ -5,6 +5,7 @@ import platform
 import shlex
 import subprocess
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +37,20 @@ class KernelsHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if platform.machine() != "x86_64":
             return
-        folder = Path(self.root) / KERNELS
-        for name in FLAGS:
-            library = folder / f"lib{name}.so"
-            library.unlink(missing_ok=True)
-            try:
-                compile_kernels(name, folder / "library.cpp", library)
-            except (OSError, subprocess.CalledProcessError) as error:
-                self.app.display_warning(f"The {name} kernels were not built: {error}")
-                continue
-            build_data["artifacts"].append(f"/{KERNELS / library.name}")
+        with ThreadPoolExecutor() as threads:
+            libraries = [library for library in threads.map(self._build, FLAGS) if library]
+        if libraries:
+            build_data["artifacts"] += [f"/{KERNELS / library.name}" for library in libraries]
             system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data |= {"pure_python": False, "tag": f"py3-none-{system}"}
+
+    def _build(self, name: str) -> Path | None:
+        folder = Path(self.root) / KERNELS
+        library = folder / f"lib{name}.so"
+        library.unlink(missing_ok=True)
+        try:
+            compile_kernels(name, folder / "library.cpp", library)
+        except (OSError, subprocess.CalledProcessError) as error:
+            self.app.display_warning(f"The {name} kernels were not built: {error}")
+            return None
+        return library
