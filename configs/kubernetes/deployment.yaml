@@ -5,6 +5,9 @@ kind: Deployment
 metadata:
   name: denoised
 spec:
+  # A pod ends before its successor starts, so that an update needs no spare GPU.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: denoised}
   template:
@@ -31,7 +34,8 @@ spec:
           ports:
             - {name: http, containerPort: 8081}
           resources:
-            requests: {cpu: "2", memory: 8Gi}
+            # The model's 17 GB count as ephemeral storage.
+            requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 20Gi}
             limits: {memory: 8Gi, nvidia.com/gpu: "1"}
           # /livez answers while the model downloads, so no start-up probe is needed.
           livenessProbe:

@@ -45,6 +45,11 @@ def test_a_cgroup_or_its_ancestor_bounds_the_host(tmp_path, files):
     assert list(cgroups.cpu_quotas(root)) == [2]
 
 
+def test_a_cgroups_throttling_limit_counts_too(tmp_path):
+    reading = read_host(0, tree(tmp_path, V2 | {"sys/fs/cgroup/pod/memory.high": "800"}))
+    assert (reading.total, reading.free) == (800, 300)
+
+
 def test_a_model_in_the_page_cache_of_a_restarted_pod_counts_as_free(tmp_path):
     cached = {"sys/fs/cgroup/pod/memory.stat": "anon 250\ninactive_file 0\nactive_file 650\n"}
     assert read_host(0, tree(tmp_path, V2 | cached)).free == 750

@@ -21,6 +21,8 @@ class _MemoryFiles:
 
 _MEMORY_FILES = (
     _MemoryFiles(limit="memory.max", usage="memory.current", prefix=""),
+    # Above this, the kernel drops the mapped weights and throttles us.
+    _MemoryFiles(limit="memory.high", usage="memory.current", prefix=""),
     _MemoryFiles(limit="memory.limit_in_bytes", usage="memory.usage_in_bytes", prefix="total_"),
 )
 # Both hold a quota and then a period: v2 in one file, and v1 in two.

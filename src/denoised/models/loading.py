@@ -150,7 +150,7 @@ def _repacks(model: Description, placement: Placement, settings: Settings) -> bo
     # ggml cannot upload repacked weights, so large batches would stay on the CPU.
     useful = model.family.method.facts.has_narrow_steps and not placement.uploads_host_layers
     # On x86, repacked K-quants miss ggml's tiled kernels, which a full pass needs more.
-    if model.file.has_k_quants and platform.machine() == "x86_64":
+    if model.file.has_k_quants and platform.machine() in ("x86_64", "AMD64"):
         useful = False
     if not (useful if settings.repack is None else settings.repack):
         return False

@@ -14,6 +14,8 @@ from denoised.host import system
 log = structlog.get_logger()
 
 _STDERR = 2
+# Without O_BINARY, Windows writes each newline as two bytes.
+_APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _BACKLOG_BYTES = 8 << 20
 _FLUSH_SECONDS = 2.0
 
@@ -106,7 +108,7 @@ class LineSink:
 
     def _open(self) -> int:
         assert self._path
-        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+        descriptor = os.open(self._path, _APPEND, 0o644)
         self._torn = False
         if os.fstat(descriptor).st_size and os.access(self._path, os.R_OK):
             with self._path.open("rb") as file:
