@@ -4,13 +4,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import pytest
 import yaml
 
 from denoised.settings.sources import load_settings
-from harness.server import refusal
+from harness.server import environment, refusal
 from tests.support.rpc import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -29,6 +28,13 @@ def test_the_pod_has_real_options_and_time_to_drain():
         {}, {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
     )
     assert pod["terminationGracePeriodSeconds"] > settings.drain_timeout + 10
+
+
+def test_the_pod_has_room_for_its_model_and_an_update_needs_no_spare_gpu():
+    deployment = yaml.safe_load((MANIFESTS / "deployment.yaml").read_text())["spec"]
+    requests = deployment["template"]["spec"]["containers"][0]["resources"]["requests"]
+    assert int(requests["ephemeral-storage"].removesuffix("Gi")) << 30 > 16.8e9
+    assert deployment["strategy"]["rollingUpdate"]["maxSurge"] == 0
 
 
 def test_compose_and_the_images_have_real_options():
@@ -61,11 +67,16 @@ def test_the_cuda_image_finds_a_mounted_driver_and_keeps_compiled_kernels():
     assert Path(variables["CUDA_CACHE_PATH"]).is_relative_to(re.search(r"VOLUME (\S+)", stage)[1])
 
 
-def test_the_health_check(tiny):
-    def status(port):
-        command = [sys.executable, ROOT / "scripts/image/healthcheck"]
-        return subprocess.run(
-            command, env={"DENOISED_PORT": str(port)}, capture_output=True
-        ).returncode
+def test_the_health_check_finds_a_port_that_a_flag_gives(serve):
+    server = serve("--port", free_port(), command=[Path(sys.prefix) / "bin" / "denoised"])
+    # As under `docker run --init`, the first process only has the server's command line.
+    absent = [sys.executable, "-c", "input()", "denoised", "--port", str(free_port())]
 
-    assert (status(urlsplit(tiny.url).port), status(free_port())) == (0, 1)
+    def status(process):
+        command = [sys.executable, ROOT / "scripts/image/healthcheck", str(process.pid)]
+        return subprocess.run(command, env=environment(), capture_output=True).returncode
+
+    with subprocess.Popen(absent, stdin=subprocess.PIPE) as init:
+        statuses = status(server.process), status(init)
+        init.kill()
+    assert statuses == (0, 1)
