@@ -23,19 +23,26 @@ _COMMON = [
     "-fno-strict-aliasing",
     "-fno-trapping-math",
 ]
+_FOR_WINDOWS = [
+    "-D_USE_MATH_DEFINES",
+    "-static",  # Python does not look for MinGW's libraries in PATH
+    "-Wa,-muse-unaligned-vector-move",  # GCC does not align the stack for AVX there
+]
 
 
 def compile_kernels(name: str, source: Path, library: Path, *more: str) -> None:
     unfinished = library.with_suffix(".partial")  # a running server may have the old one mapped
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     flags = [*_COMMON, *FLAGS[name], "-shared", "-fPIC", "-fvisibility=hidden", *more]
+    if library.suffix == ".dll":
+        flags += _FOR_WINDOWS
     subprocess.run([*compiler, *flags, source, "-o", unfinished], check=True)
     unfinished.replace(library)
 
 
 class KernelsHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        if platform.machine() != "x86_64":
+        if platform.machine() not in ("x86_64", "AMD64"):
             return
         with ThreadPoolExecutor() as threads:
             libraries = [library for library in threads.map(self._build, FLAGS) if library]
@@ -46,7 +53,7 @@ class KernelsHook(BuildHookInterface):
 
     def _build(self, name: str) -> Path | None:
         folder = Path(self.root) / KERNELS
-        library = folder / f"lib{name}.so"
+        library = folder / (f"lib{name}.dll" if os.name == "nt" else f"lib{name}.so")
         library.unlink(missing_ok=True)
         try:
             compile_kernels(name, folder / "library.cpp", library)

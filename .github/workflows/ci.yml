@@ -25,3 +25,17 @@ jobs:
             ~/.cache/huggingface
           key: ${{ runner.os }}-${{ hashFiles('pyproject.toml') }}
       - run: .ci/run
+  first-run:
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install, reply and exit
+        run: python scripts/check_reply.py

@@ -2,7 +2,13 @@ name: Images
 on:
   push:
     branches: [main]
-    paths: [Dockerfile, .dockerignore, pyproject.toml, "scripts/image/**", .github/workflows/images.yml]
+    paths:
+      - Dockerfile
+      - .dockerignore
+      - pyproject.toml
+      - scripts/image/**
+      - src/denoised/install/lean_llama.cmake
+      - .github/workflows/images.yml
   workflow_dispatch:
 permissions:
   contents: read

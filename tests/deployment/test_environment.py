@@ -1,109 +1,52 @@
-"""What scripts/environment builds. pip and the GPU's tools are stand-ins."""
+"""When scripts/environment installs again. The environment's Python is a stand-in."""
 
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
-NO_GPU = {"nvidia-smi": "", "rocminfo": "", "vulkaninfo": ""}
-NVIDIA = {"nvidia-smi": "GPU 0: NVIDIA L4", "nvcc": ""}
-AMD = {"rocminfo": "  Device Type:             GPU", "hipconfig": ""}
-VULKAN = {"vulkaninfo": "deviceType = PHYSICAL_DEVICE_TYPE_DISCRETE_GPU", "glslc": ""}
-
-
-def program(path, body):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o755)
+KERNEL = "src/denoised/runtime/kernels/attention/a.h"
+PACKAGE = "pip"
+DEPENDENCIES = "denoised.install"
 
 
 @pytest.fixture
 def set_up(tmp_path):
-    """Runs the script on a host with these tools, and with a pip that runs these commands."""
+    """Runs the script, and gives its exit status and the modules that it ran to install."""
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    (tmp_path / "src").symlink_to(ROOT / "src")
-
-    def run(*extras, pip, tools=None, cmake_args=""):
-        program(tmp_path / ".venv/bin/pip", pip)
-        for name, output in (NO_GPU | (tools or {})).items():
-            program(tmp_path / "bin" / name, f"echo '{output}'")
-        env = {"PATH": f"{tmp_path}/bin:/usr/bin:/bin", "CMAKE_ARGS": cmake_args}
-        command = [tmp_path / "scripts/environment", *extras]
-        return subprocess.run(command, env=env, capture_output=True, text=True)
-
-    return run
-
-
-@pytest.fixture
-def builds(set_up, tmp_path):
-    """Gives the first of CMAKE_ARGS for each forced build."""
+    (tmp_path / KERNEL).parent.mkdir(parents=True)
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/pip").touch(0o755)
     calls = tmp_path / "calls"
 
-    def run(tools, cmake_args=""):
+    def run(*extras, builds="for the CPU", failing="nothing"):
         calls.write_text("")
-        pip = f'echo "$* | $CMAKE_ARGS" >>{calls}'
-        set_up(pip=pip, tools=tools, cmake_args=cmake_args).check_returncode()
-        forced = (line for line in calls.read_text().splitlines() if "--no-cache-dir" in line)
-        return [line.split("|")[1].split()[0] for line in forced]
+        python = tmp_path / ".venv/bin/python"
+        python.touch(0o755)
+        python.write_text(
+            f'#!/bin/sh\n[ "$3" = --dry-run ] && exec echo {builds}\n'
+            f'echo "$2" >>{calls}\n[ "$2" != {failing} ]\n'
+        )
+        status = subprocess.call([sys.executable, tmp_path / "scripts/environment", *extras])
+        return status, calls.read_text().split()
 
     return run
 
 
-@pytest.mark.parametrize(
-    ("tools", "cmake_args", "expected"),
-    [
-        ({}, "", []),
-        ({"nvidia-smi": "No devices were found", "nvcc": ""}, "", []),
-        (NVIDIA | VULKAN, "", ["-DGGML_CUDA=ON"]),
-        (AMD, "", ["-DGGML_HIP=ON"]),
-        (VULKAN, "", ["-DGGML_VULKAN=ON"]),
-        (NVIDIA, "-DGGML_VULKAN=on", ["-DGGML_VULKAN=ON"]),
-        (NVIDIA, "-DGGML_CUDA=OFF", []),
-    ],
-)
-def test_it_builds_for_the_gpu_that_it_finds_unless_told_otherwise(
-    builds, tools, cmake_args, expected
-):
-    assert builds(tools, cmake_args) == expected
+def test_it_installs_again_only_what_has_changed(set_up, tmp_path):
+    assert set_up("dev", "ray") == (0, [PACKAGE, DEPENDENCIES])
+    assert set_up("dev") == set_up() == (0, [])
+    assert set_up("plot") == (0, [DEPENDENCIES])
+    assert set_up(builds="for CUDA") == (0, [DEPENDENCIES])
+    (tmp_path / KERNEL).write_text("new")
+    assert set_up(builds="for CUDA") == (0, [PACKAGE, DEPENDENCIES])
 
 
-def test_a_build_for_the_cpu_is_replaced_once(builds, tmp_path):
-    assert builds({}) == []
-    assert builds(NVIDIA) == ["-DGGML_CUDA=ON"]
-    program(tmp_path / ".venv/lib/python3.12/site-packages/llama_cpp/lib/libggml-cuda.so", "")
-    assert builds(NVIDIA) == []
-
-
-def test_all_extras_are_installed_in_one_call_and_only_once(set_up, tmp_path):
-    pip = f'echo "$*" >>{tmp_path}/calls'
-    for extras in (["dev", "ray"], ["dev"], []):
-        set_up(*extras, pip=pip).check_returncode()
-    (call,) = (tmp_path / "calls").read_text().splitlines()
-    assert call.endswith(f"--editable {tmp_path}[dev,ray]")
-
-
-def test_a_build_shows_its_progress(set_up):
-    done = set_up(pip='for step in $(seq 140); do echo "  [$step/140] c++ -c a.cpp"; done')
-    assert done.stderr.splitlines()[1:] == [f"Compiling llama.cpp: {n}0%" for n in range(1, 11)]
-
-
-@pytest.mark.parametrize(
-    ("output", "advice"),
-    [
-        ("OSError: [Errno 28] No space left on device", "A disk is full"),
-        (
-            "CMake Error at CMakeLists.txt:3 (project):\nNo CMAKE_CXX_COMPILER could be found.",
-            "Install a C++ compiler",
-        ),
-        ("cmake -DCMAKE_C_COMPILER=gcc\nninja: build stopped", "its last lines"),
-    ],
-)
-def test_a_failure_gets_one_line_and_the_next_run_tries_again(set_up, tmp_path, output, advice):
-    failed = set_up(pip=f"echo '{output}'; exit 1")
-    _, line = failed.stderr.splitlines()
-    assert (failed.returncode, advice in line) == (1, True)
-    assert (tmp_path / ".venv/install.log").read_text() == f"{output}\n"
-    assert "Setting up" in set_up(pip="").stderr
+def test_the_next_run_goes_on_after_a_failure(set_up):
+    assert set_up(failing=PACKAGE) == (1, [PACKAGE])
+    assert set_up(failing=DEPENDENCIES) == (1, [PACKAGE, DEPENDENCIES])
+    assert set_up() == (0, [DEPENDENCIES])

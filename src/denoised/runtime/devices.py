@@ -3,10 +3,10 @@
 import ctypes
 import os
 import socket
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 from typing import Any
 
 from denoised.errors import StartupError
@@ -231,9 +231,7 @@ def unusable_card() -> str | None:
         )
     image = "use the cuda image, or " if library == "cuda" else ""
     return (
-        f"this build has no back end for {card}; {image}run: "
-        f"CMAKE_ARGS=-DGGML_{library.upper()}=ON pip install --force-reinstall --no-deps "
-        f"--no-cache-dir llama-cpp-python=={version('llama-cpp-python')}"
+        f"this build has no back end for {card}; {image}run: {sys.executable} -m denoised.install"
     )
 
 

@@ -1,5 +1,6 @@
 """Our own CPU kernels, as operations of a ggml graph. The package's build compiles them."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import CDLL, c_bool, c_int, c_int64, c_void_p
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from denoised.steps.arrays import rounded_up
 
 INSTRUCTION_SETS = "avx512", "avx2"  # the faster first
 FOLDER = Path(__file__).parent
+_SUFFIX = ".dll" if os.name == "nt" else ".so"
 
 
 class Kernels:
@@ -86,7 +88,7 @@ def available(folder: Path = FOLDER) -> dict[str, Kernels]:
     """Returns the kernels that were built and that this processor can run, the fastest first."""
     found = {}
     for name in INSTRUCTION_SETS:
-        path = folder / f"lib{name}.so"
+        path = folder / f"lib{name}{_SUFFIX}"
         if not path.exists():
             continue
         library = CDLL(str(path))

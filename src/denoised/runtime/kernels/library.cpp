@@ -1,6 +1,8 @@
 // What Python calls, and the operations that ggml runs on its own threads. It
 // is compiled once for each instruction set.
+#ifndef _WIN32
 #include <sys/mman.h>
+#endif
 
 #include <algorithm>
 
@@ -9,7 +11,11 @@
 #include "./product.h"
 #include "./rows.h"
 
+#ifdef _WIN32
+#define EXPORT extern "C" [[gnu::dllexport]]
+#else
 #define EXPORT extern "C" [[gnu::visibility("default")]]
+#endif
 
 namespace {
 

@@ -1,0 +1,45 @@
+"""Tries the installed llama.cpp in a process of its own, as a broken one can crash."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from denoised.install.builds import CPU, Build
+
+_NO_GPU = 3  # an exit status
+_CHOOSE_CARDS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
+_LIBRARY = {"darwin": "libllama.dylib", "win32": "llama.dll"}.get(sys.platform, "libllama.so")
+
+
+def fault_of(build: Build) -> str | None:
+    """Says why the installed llama.cpp cannot serve as this build, or returns None if it can."""
+    if build.backend != CPU and not any(_folder().glob(f"*ggml-{build.backend.lower()}*")):
+        return f"it has no {build.backend} back end"
+    tried = subprocess.run([sys.executable, "-m", __name__], capture_output=True, errors="replace")
+    if tried.returncode == _NO_GPU:
+        is_hidden = any(os.environ.get(name) in ("", "-1") for name in _CHOOSE_CARDS)
+        return "it does not see the GPU" if build.must_see_gpu and not is_hidden else None
+    if tried.returncode:
+        lines = tried.stderr.strip().splitlines()
+        return f"it does not load ({lines[-1] if lines else f'exit status {tried.returncode}'})"
+    return None
+
+
+def _folder() -> Path:
+    return Path(sysconfig.get_path("platlib")) / "llama_cpp" / "lib"
+
+
+def _load() -> int:
+    if sys.platform == "win32":  # llama-cpp-python adds the same folders
+        for toolkit in filter(None, map(os.environ.get, ("CUDA_PATH", "HIP_PATH"))):
+            os.add_dll_directory(str(Path(toolkit, "bin")))
+    llama = ctypes.CDLL(str(_folder() / _LIBRARY))
+    llama.llama_supports_gpu_offload.restype = ctypes.c_bool
+    return 0 if llama.llama_supports_gpu_offload() else _NO_GPU
+
+
+if __name__ == "__main__":
+    sys.exit(_load())
