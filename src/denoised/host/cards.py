@@ -1,6 +1,5 @@
 """The graphics cards that the system sees, whether or not this build of ggml can use them."""
 
-import os
 from functools import cache
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import pynvml
 from denoised.host.cgroups import ROOT
 
 _LEAST_USEFUL_BYTES = 4 << 30  # anything smaller is a CPU's integrated graphics
-_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
 
 
 def drm_memory(pci_id: str, root: Path = ROOT) -> tuple[int, int]:
@@ -27,11 +25,6 @@ def nvml_memory(pci_id: str) -> tuple[int, int]:
     _start_nvml()
     memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByPciBusId(pci_id))
     return memory.total, memory.free
-
-
-def hidden_on_purpose() -> bool:
-    """Whether the user has hidden all cards with an environment variable."""
-    return any(os.environ.get(name) in ("", "-1") for name in _VISIBILITY_VARIABLES)
 
 
 def nvidia_card() -> str | None:

@@ -1,6 +1,7 @@
 """Helpers for processes, and system calls that not every operating system has.
 
-Each grammar worker imports this module as it starts, so slow imports are inside the functions.
+Grammar workers and the installer import this module, so all imports but those of the standard
+library, and all slow ones, are inside the functions.
 """
 
 import mmap
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import TypeVar
 
 Result = TypeVar("Result")
+
+_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
 
 
 def in_child(function: Callable[..., Result], *arguments: object) -> Result:
@@ -97,6 +100,11 @@ def keep_little_unsent(listener: socket.socket) -> None:
     if hasattr(socket, "TCP_NOTSENT_LOWAT"):
         with suppress(OSError):
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 16 << 10)
+
+
+def cards_are_hidden() -> bool:
+    """Whether the user has hidden all cards with an environment variable."""
+    return any(os.environ.get(name) in ("", "-1") for name in _VISIBILITY_VARIABLES)
 
 
 def cache_folder() -> Path:

@@ -7,10 +7,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from denoised.host.system import cards_are_hidden
 from denoised.install.builds import CPU, Build
 
 _NO_GPU = 3  # an exit status
-_CHOOSE_CARDS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
 _LIBRARY = {"darwin": "libllama.dylib", "win32": "llama.dll"}.get(sys.platform, "libllama.so")
 
 
@@ -20,8 +20,7 @@ def fault_of(build: Build) -> str | None:
         return f"it has no {build.backend} back end"
     tried = subprocess.run([sys.executable, "-m", __name__], capture_output=True, errors="replace")
     if tried.returncode == _NO_GPU:
-        is_hidden = any(os.environ.get(name) in ("", "-1") for name in _CHOOSE_CARDS)
-        return "it does not see the GPU" if build.must_see_gpu and not is_hidden else None
+        return "it does not see the GPU" if build.must_see_gpu and not cards_are_hidden() else None
     if tried.returncode:
         lines = tried.stderr.strip().splitlines()
         return f"it does not load ({lines[-1] if lines else f'exit status {tried.returncode}'})"

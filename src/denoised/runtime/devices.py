@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from denoised.errors import StartupError
-from denoised.host import cards
+from denoised.host import cards, system
 from denoised.host.footprint import MIB, GpuReading
 from denoised.runtime.ggml import ggml, library_folder, load_library
 from denoised.runtime.ggml_api import DeviceProperties
@@ -216,7 +216,7 @@ def describe_devices(devices: Sequence[Device]) -> str:
 
 def unusable_card() -> str | None:
     """If the host has a card but ggml finds no GPU, names the card and says what to do."""
-    if any(device.is_gpu for device in all_devices()) or cards.hidden_on_purpose():
+    if any(device.is_gpu for device in all_devices()) or system.cards_are_hidden():
         return None
     if card := cards.nvidia_card():
         library = "cuda"
