@@ -36,7 +36,12 @@ def names(builds):
         (machine(cuda=(12, 2), cards=[(5, 2)]), ["CPU"]),
         (machine("", cuda=(12, 2), system="Windows"), ["cu118", "cpu"]),
         (machine(cuda=(13, 0), is_x86=False), ["CUDA with NVIDIA's packages"]),
-        (machine(cuda=(12, 4), has_vulkan_gpu=True), ["cu124", "CPU"]),
+        (machine(cuda=(12, 4), has_vulkan_gpu=True), ["cu124", "vulkan", "CPU"]),
+        (machine("c++ nvcc", cuda=(12, 4), has_vulkan_gpu=True), ["cu124", "CUDA"]),
+        (
+            machine("c++ glslc", has_amd_gpu=True, has_vulkan_gpu=True),
+            ["rocm72", "vulkan", "VULKAN"],
+        ),
         (machine("c++ hipconfig", has_amd_gpu=True), ["rocm72", "HIP"]),
         (machine("c++ glslc", has_vulkan_gpu=True), ["vulkan", "VULKAN"]),
         (machine(has_vulkan_gpu=True), ["vulkan", "CPU"]),

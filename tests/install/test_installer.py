@@ -195,8 +195,16 @@ def test_a_new_card_gets_its_wheel_with_cudas_libraries(host):
     status, (line,) = host.install()
     assert (status, "cu124 wheel" in line, "driver runs CUDA 12.4" in line) == (0, True, True)
     assert host.libraries() == ["libcudart.so.12", "libggml-cuda.so", "libllama.so"]
-    assert keeps(host.install(), "CUDA")
-    assert keeps(host.install(NO_CARD="1", CUDA_VISIBLE_DEVICES=""), "CUDA")
+    assert keeps(host.install(), "the GPU")
+    assert keeps(host.install(NO_CARD="1", CUDA_VISIBLE_DEVICES=""), "the GPU")
+
+
+def test_a_working_build_for_another_back_end_is_kept(host):
+    host.add_driver("12.4")
+    host.install()
+    libraries = host.site / "llama_cpp/lib"
+    (libraries / "libggml-cuda.so").rename(libraries / "libggml-vulkan.so")
+    assert keeps(host.install(), "the GPU")
 
 
 @pytest.mark.parametrize(

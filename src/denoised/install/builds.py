@@ -1,7 +1,7 @@
 """Which builds of llama-cpp-python to try on a machine, the best first."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from denoised.install.machine import Machine, NvidiaDriver, Version
 
@@ -37,20 +37,24 @@ class Build:
 
 
 def builds_for(machine: Machine, cmake_args: str) -> list[Build]:
-    """The last build is always compiled, or is for the CPU. A choice in CMAKE_ARGS wins."""
+    """A choice in CMAKE_ARGS wins. Nothing comes after a compiled build."""
     switches = _BACKEND_FLAG.findall(cmake_args)
     for backend, value in switches:
         if value.upper() in _TRUE:
             return [Build(backend=backend, reason="CMAKE_ARGS asks for it", must_see_gpu=False)]
     if switches:
         return [_for_cpu(machine, "CMAKE_ARGS turns the GPU off")]
-    builds = _for_gpu(machine)
-    if builds is None:
+    if machine.system == "Darwin" and not machine.is_x86:
+        return _for_apple_silicon(machine)
+    if not (machine.nvidia or machine.has_amd_gpu or machine.has_vulkan_gpu):
         return [_for_cpu(machine, "no GPU was found")]
-    compiled = [build for build in builds if not build.wheel]
-    if compiled:
-        return compiled if "GGML_" in cmake_args else builds  # a wheel would ignore the options
-    return [*builds, _for_cpu(machine, "no wheel works on this GPU, and it has no toolkit")]
+    wheels: list[Build] = []
+    for build in _for_gpu(machine):
+        if not build.wheel:
+            # A wheel would ignore the user's options for ggml.
+            return [build] if "GGML_" in cmake_args else [*wheels, build]
+        wheels.append(build)
+    return [*wheels, _for_cpu(machine, "no wheel works on this GPU, and it has no toolkit")]
 
 
 def _for_cpu(machine: Machine, reason: str) -> Build:
@@ -63,22 +67,24 @@ def _for_cpu(machine: Machine, reason: str) -> Build:
     return Build(backend=CPU, reason=reason, wheel="cpu", must_see_gpu=False)
 
 
-def _for_gpu(machine: Machine) -> list[Build] | None:
-    """Returns None if there is no GPU."""
-    if machine.nvidia:
-        return _for_nvidia(machine, machine.nvidia)
-    if machine.system == "Darwin" and not machine.is_x86:
-        # A virtual Mac may show no GPU, and the same build runs on its CPU.
-        reason = "this is a Mac"
-        builds = [Build(backend="METAL", reason=reason, wheel="metal", must_see_gpu=False)]
-        if "c++" in machine.tools:
-            builds.append(Build(backend="METAL", reason=reason, must_see_gpu=False))
-        return builds
+def _for_apple_silicon(machine: Machine) -> list[Build]:
+    # A virtual Mac may show no GPU, and the same build runs on its CPU.
+    compiled = Build(backend="METAL", reason="this is a Mac", must_see_gpu=False)
+    wheel = replace(compiled, wheel="metal")
+    return [wheel, compiled] if "c++" in machine.tools else [wheel]
+
+
+def _for_gpu(machine: Machine) -> list[Build]:
+    builds = _for_nvidia(machine, machine.nvidia) if machine.nvidia else []
     if machine.has_amd_gpu:
-        return _wheel_then_source(machine, "HIP", wheel="rocm72", tool="hipconfig", maker="an AMD")
+        builds += _wheel_then_source(
+            machine, "HIP", wheel="rocm72", tool="hipconfig", maker="an AMD"
+        )
     if machine.has_vulkan_gpu:
-        return _wheel_then_source(machine, "VULKAN", wheel="vulkan", tool="glslc", maker="a Vulkan")
-    return None
+        builds += _wheel_then_source(
+            machine, "VULKAN", wheel="vulkan", tool="glslc", maker="a Vulkan"
+        )
+    return builds
 
 
 def _wheel_then_source(

@@ -19,7 +19,8 @@ def install_llama(pip: Pip, builds: list[Build], wheels: str) -> None:
     """Keeps a build that is installed already, if it is of the right version and works."""
     for build in builds:
         if _installed_pin() == _pin() and not fault_of(build):
-            say(f"Keeping the installed llama.cpp for {build.target}, as {build.reason}.")
+            target = "the GPU" if build.must_see_gpu else build.target
+            say(f"Keeping the installed llama.cpp for {target}, as {build.reason}.")
             return
         say(f"Installing {build}.")
         try:
@@ -66,12 +67,12 @@ def _build_variables(build: Build) -> dict[str, str]:
 
 
 def _cure(build: Build) -> str:
+    if build.wheel:
+        return "Check the network, or install a C++ compiler"
     if build.backend != CPU:
         return (
             f"Mend the GPU's toolkit, or set CMAKE_ARGS=-DGGML_{build.backend}=OFF to use the CPU"
         )
-    if build.wheel:
-        return "Check the network, or install a C++ compiler"
     return "Check the network and the compiler"
 
 

@@ -10,13 +10,16 @@ from pathlib import Path
 from denoised.host.system import cards_are_hidden
 from denoised.install.builds import CPU, Build
 
+_GPU_BACKENDS = ["CUDA", "HIP", "VULKAN", "SYCL"]
 _NO_GPU = 3  # an exit status
 _LIBRARY = {"darwin": "libllama.dylib", "win32": "llama.dll"}.get(sys.platform, "libllama.so")
 
 
 def fault_of(build: Build) -> str | None:
     """Says why the installed llama.cpp cannot serve as this build, or returns None if it can."""
-    if build.backend != CPU and not any(_folder().glob(f"*ggml-{build.backend.lower()}*")):
+    # Unless the user has named a back end, any one that sees the GPU will do.
+    backends = _GPU_BACKENDS if build.must_see_gpu else [build.backend]
+    if build.backend != CPU and not any(map(_has_backend, backends)):
         return f"it has no {build.backend} back end"
     tried = subprocess.run([sys.executable, "-m", __name__], capture_output=True, errors="replace")
     if tried.returncode == _NO_GPU:
@@ -25,6 +28,10 @@ def fault_of(build: Build) -> str | None:
         lines = tried.stderr.strip().splitlines()
         return f"it does not load ({lines[-1] if lines else f'exit status {tried.returncode}'})"
     return None
+
+
+def _has_backend(backend: str) -> bool:
+    return any(_folder().glob(f"*ggml-{backend.lower()}*"))
 
 
 def _folder() -> Path:
