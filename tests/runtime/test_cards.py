@@ -138,7 +138,7 @@ def test_a_card_that_the_build_cannot_use_gets_one_line_with_the_cure(host, tiny
     host.nvidia.append("NVIDIA L4")
     (line,) = warnings(tiny_file)
     assert "NVIDIA L4" in line and "-m denoised.install" in line
-    with pytest.raises(StartupError, match=r"NVIDIA L4.*-DGGML_CUDA=ON"):
+    with pytest.raises(StartupError, match=r"NVIDIA L4.*-m denoised.install"):
         warnings(tiny_file, require_gpu=True)
     (host.root / "libggml-cuda.so").touch()
     (line,) = warnings(tiny_file)

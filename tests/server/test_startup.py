@@ -83,7 +83,7 @@ def test_a_port_in_use(tiny_file):
         (["--top-p", "high"], "--top-p: input should be a valid number"),
         (["--backend", "cuda"], "'auto', 'graph' or 'llama'"),
         (["--threads"], "expected one argument"),
-        (["model.gguf"], "name a model with -m"),
+        (["a.gguf", "b.gguf"], "name a model with -m"),
         (["-m", "a", "-hf", "b/c"], "give one of them"),
     ],
 )

@@ -229,10 +229,11 @@ def unusable_card() -> str | None:
             f"this build's {library} back end cannot open {card} ({take_error()}); "
             "update the driver, or build with a toolkit that is no newer than it"
         )
-    image = "use the cuda image, or " if library == "cuda" else ""
-    return (
-        f"this build has no back end for {card}; {image}run: {sys.executable} -m denoised.install"
-    )
+    install = f"{sys.executable} -m denoised.install"
+    if library == "cuda":
+        return f"this build has no back end for {card}; use the cuda image, or run: {install}"
+    # The installer finds an AMD card only through tools that this machine may lack.
+    return f"this build has no back end for {card}; run: CMAKE_ARGS=-DGGML_VULKAN=ON {install}"
 
 
 @cache
