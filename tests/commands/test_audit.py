@@ -11,7 +11,7 @@ import pytest
 from denoised.cli.audit import tally
 from denoised.cli.audit.records import Reader
 from harness.cases import DATA
-from harness.server import COMMAND, Server, run_command
+from harness.server import COMMAND, Server, run_command, wait_until
 
 OLD = (DATA / "predecessor-summary.jsonl").read_text()
 START, BEGIN, ADMITTED, COMPLETE, *_ = LINES = OLD.splitlines(keepends=True)
@@ -32,7 +32,10 @@ def ours(request, tmp_path_factory, tiny_file):
             pass
         server.closing_record(left)
         with server.endless_request():
-            server.wait_for_log(r'"request_memory_admitted".*"request_id":5')
+            # Two threads write stderr and the file, so either may be behind.
+            admitted = r'"request_memory_admitted".*"request_id":5.*\n'
+            server.wait_for_log(admitted)
+            wait_until(lambda: re.search(admitted, server.audit_path.read_text()))
             server.process.kill()
     return server
 
