@@ -102,6 +102,12 @@ def keep_little_unsent(listener: socket.socket) -> None:
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 16 << 10)
 
 
+def is_x86() -> bool:
+    import platform
+
+    return platform.machine() in ("x86_64", "AMD64")  # the second is Windows's name
+
+
 def cards_are_hidden() -> bool:
     """Whether the user has hidden all cards with an environment variable."""
     return any(os.environ.get(name) in ("", "-1") for name in _VISIBILITY_VARIABLES)

@@ -2,12 +2,11 @@
 
 import ctypes
 import re
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
 from denoised.install.machine import Version
-from denoised.install.pip import InstallFailed
+from denoised.install.pip import SITE_PACKAGES, InstallFailed
 
 LIBRARIES = "cudart,cublas"
 TOOLKIT = "cudart,cublas,nvcc,crt,nvvm,cccl,nvml"
@@ -21,8 +20,9 @@ def requirement(cuda: Version, components: str) -> str:
 
 def link_libraries() -> None:
     """Links CUDA's libraries beside ggml's back end, where the loader looks for them."""
-    for library in _libraries_in(_site_packages() / "nvidia"):
-        for folder in _ggml_folders():
+    folders = _ggml_folders()
+    for library in _libraries_in(SITE_PACKAGES / "nvidia"):
+        for folder in folders:
             link = folder / library.name
             link.unlink(missing_ok=True)
             link.hardlink_to(library)  # Windows allows no symbolic links by default
@@ -37,7 +37,7 @@ def unlink_libraries() -> None:
 
 def toolkit_cmake_args(cuda: Version) -> list[str]:
     """Gives the packages the names that a linker needs, and returns how CMake finds them."""
-    toolkit = _site_packages() / "nvidia" / f"cu{cuda[0]}"
+    toolkit = SITE_PACKAGES / "nvidia" / f"cu{cuda[0]}"
     for library in list(_libraries_in(toolkit / "lib")):
         plain = library.with_name(library.name.partition(".")[0] + ".so")
         plain.unlink(missing_ok=True)
@@ -60,12 +60,8 @@ def _driver_library() -> str:
     return str(re.findall(r"/.*/libcuda\.so.*", mappings)[0])
 
 
-def _site_packages() -> Path:
-    return Path(sysconfig.get_path("platlib"))
-
-
 def _ggml_folders() -> set[Path]:
-    return {backend.parent for backend in _site_packages().glob("llama_cpp*/**/*ggml-cuda*")}
+    return {backend.parent for backend in SITE_PACKAGES.glob("llama_cpp*/**/*ggml-cuda*")}
 
 
 def _libraries_in(folder: Path) -> Iterator[Path]:

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
+from denoised.host.system import is_x86
+
 Version = tuple[int, ...]
 
 _TOOLKIT_FOLDERS = ("/usr/local/cuda/bin", "/opt/rocm/bin")
@@ -40,7 +42,7 @@ def this_machine() -> Machine:
         tools.add("c++")
     return Machine(
         system=platform.system(),
-        is_x86=platform.machine() in ("x86_64", "AMD64"),
+        is_x86=is_x86(),
         tools=frozenset(tools),
         nvidia=_nvidia_driver(),
         has_amd_gpu=bool(re.search(r"Device Type: +GPU", _output("rocminfo"))),

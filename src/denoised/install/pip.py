@@ -4,8 +4,11 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
+
+SITE_PACKAGES = Path(sysconfig.get_path("platlib"))  # where pip installs
 
 _STEP = re.compile(r" *\[(\d+)/(\d+)\]")  # as Ninja counts
 _NO_COMPILER = re.compile(r"No CMAKE_C(XX)?_COMPILER could be found|Could not find (the )?compiler")

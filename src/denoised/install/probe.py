@@ -4,12 +4,13 @@ import ctypes
 import os
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 from denoised.host.system import cards_are_hidden
 from denoised.install.builds import CPU, Build
+from denoised.install.pip import SITE_PACKAGES
 
+_FOLDER = SITE_PACKAGES / "llama_cpp" / "lib"
 _GPU_BACKENDS = ["CUDA", "HIP", "VULKAN", "SYCL"]
 _NO_GPU = 3  # an exit status
 _LIBRARY = {"darwin": "libllama.dylib", "win32": "llama.dll"}.get(sys.platform, "libllama.so")
@@ -31,18 +32,14 @@ def fault_of(build: Build) -> str | None:
 
 
 def _has_backend(backend: str) -> bool:
-    return any(_folder().glob(f"*ggml-{backend.lower()}*"))
-
-
-def _folder() -> Path:
-    return Path(sysconfig.get_path("platlib")) / "llama_cpp" / "lib"
+    return any(_FOLDER.glob(f"*ggml-{backend.lower()}*"))
 
 
 def _load() -> int:
     if sys.platform == "win32":  # llama-cpp-python adds the same folders
         for toolkit in filter(None, map(os.environ.get, ("CUDA_PATH", "HIP_PATH"))):
             os.add_dll_directory(str(Path(toolkit, "bin")))
-    llama = ctypes.CDLL(str(_folder() / _LIBRARY))
+    llama = ctypes.CDLL(str(_FOLDER / _LIBRARY))
     llama.llama_supports_gpu_offload.restype = ctypes.c_bool
     return 0 if llama.llama_supports_gpu_offload() else _NO_GPU
 

@@ -1,6 +1,5 @@
 """Chooses the back end and the devices for a file. Only the engine's process may call this."""
 
-import platform
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +11,7 @@ import structlog
 from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.host.cpus import usable_cores
 from denoised.host.footprint import Footprint, GpuReading
-from denoised.host.system import warn_once
+from denoised.host.system import is_x86, warn_once
 from denoised.models.adapter import with_adapter
 from denoised.models.description import Description, describe
 from denoised.runtime import kernels
@@ -150,7 +149,7 @@ def _repacks(model: Description, placement: Placement, settings: Settings) -> bo
     # ggml cannot upload repacked weights, so large batches would stay on the CPU.
     useful = model.family.method.facts.has_narrow_steps and not placement.uploads_host_layers
     # On x86, repacked K-quants miss ggml's tiled kernels, which a full pass needs more.
-    if model.file.has_k_quants and platform.machine() in ("x86_64", "AMD64"):
+    if model.file.has_k_quants and is_x86():
         useful = False
     if not (useful if settings.repack is None else settings.repack):
         return False
