@@ -3,7 +3,8 @@
 import ctypes
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 
@@ -41,8 +42,7 @@ def profile(backend: GraphBackend, step: Callable[[], object]) -> Profile:
     found = Profile()
     began = 0.0
 
-    @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_bool, ctypes.c_void_p)
-    def around_each(node: Tensor, is_before: bool, _: None) -> bool:
+    def around_each(node: Tensor, is_before: bool) -> bool:
         nonlocal began
         if not is_before:
             seconds = time.perf_counter() - began
@@ -53,12 +53,24 @@ def profile(backend: GraphBackend, step: Callable[[], object]) -> Profile:
         began = time.perf_counter()
         return True
 
-    def watch(callback: object) -> None:
+    with watching(backend, around_each):
+        step()
+    return found
+
+
+@contextmanager
+def watching(backend: GraphBackend, watch: Callable[[Tensor, bool], bool]) -> Iterator[None]:
+    """Calls `watch(node, True)` before each node. If it says yes, `watch(node, False)` follows."""
+
+    def install(callback: object) -> None:
         for runner in backend._buffers.runners:
             handle = ctypes.c_void_p(runner._handle)
             llama_cpp.llama_cpp._lib.ggml_backend_sched_set_eval_callback(handle, callback, None)
 
-    watch(around_each)
-    step()
-    watch(None)
-    return found
+    kind = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_bool, ctypes.c_void_p)
+    callback = kind(lambda node, is_before, _: watch(node, is_before))
+    install(callback)
+    try:
+        yield
+    finally:
+        install(None)

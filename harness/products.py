@@ -19,12 +19,21 @@ Array = NDArray[Any]
 
 
 @contextmanager
+def running(threads: int, kernels: Kernels | None = None) -> Iterator[GraphRunner]:
+    backends = GgmlBackends(Placement(()), threads, kernels)
+    runner = GraphRunner(backends, [cpu()], capacity=512)
+    try:
+        yield runner
+    finally:
+        runner.free()
+        backends.free()
+
+
+@contextmanager
 def computing(
     threads: int, kernels: Kernels | None = None
 ) -> Iterator[Callable[..., Callable[..., Any]]]:
     """Yields a function that builds a graph over arrays, and returns a function that runs it."""
-    backends = GgmlBackends(Placement(()), threads, kernels)
-    runner = GraphRunner(backends, [cpu()], capacity=64)
 
     def prepare(build: Callable[..., Any], *arrays: Array) -> Callable[..., Any]:
         g = runner.new_graph()
@@ -41,11 +50,8 @@ def computing(
 
         return run
 
-    try:
+    with running(threads, kernels) as runner:
         yield prepare
-    finally:
-        runner.free()
-        backends.free()
 
 
 @contextmanager

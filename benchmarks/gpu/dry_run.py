@@ -1,7 +1,8 @@
 """Counts what the published shapes ask of CUDA. scripts/gpu/dry-run sets up the stand-in for it.
 
 Kernels compute nothing, so replies are junk. A failed assert or an illegal launch aborts the
-process that made it, and this then exits 1. Usage: dry-run [steps] [prompts] [growth] [faults]
+process that made it, and this then exits 1. Usage: dry-run [PART...]
+The parts are kernels, steps, cards, prompts, growth and faults.
 """
 
 import ctypes
@@ -11,7 +12,7 @@ import os
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,8 @@ import numpy as np
 
 from benchmarks.gpu.growth import growth
 from benchmarks.gpu.memory import neighbour, send_longest_prompt
+from denoised.admission.budget import how_it_fits
+from denoised.admission.monitor import read_host
 from denoised.cli.tables import table
 from denoised.decoding.task import Task
 from denoised.engine.messages import Failed, FromEngine, Progress
@@ -35,7 +38,7 @@ from denoised.settings.decoding import DecodingOptions
 from denoised.steps.segment import Attention, Segment
 from denoised.telemetry.logs import configure_logs
 from harness.ggufs import published
-from harness.ggufs.published import GEMMA
+from harness.ggufs.published import GEMMA, SMALL_GEMMA
 from harness.server import Server
 from harness.tasks import generate_task, new_loop, starting
 
@@ -60,7 +63,7 @@ class Case:
 STEPS = [
     *(Case(GEMMA, requests=count) for count in (1, 4, 16)),
     Case(GEMMA, "4090,4090", 4),
-    Case(GEMMA, "4090", options={"cpu_moe": True}),
+    Case(GEMMA, "4090", options={"cpu_moe": True, "op_offload": True}),
     Case(GEMMA, options={"preset": "exact"}),
     *(Case("LLaDA-8B", requests=count) for count in (1, 16, 32)),
     Case("LLaDA-8B", "4090", options={"n_gpu_layers": 16}),
@@ -70,6 +73,15 @@ STEPS = [
     *(Case("LLaDA2.2-mini", requests=count) for count in (1, 16)),
     *(Case("Nemotron-3B", requests=count) for count in (1, 16)),
 ]
+# No flag says where the weights go. Times in the mock mean nothing, so uploads are asked for.
+CARDS = [
+    Case(model, f"4090:{mebibytes}", options={"op_offload": True})
+    for model in (GEMMA, SMALL_GEMMA)
+    for mebibytes in (8192, 12288, 16384)
+]
+# What one step of DiffusionGemma may take on the H100.
+_MOST_LAUNCHES = 1400
+_MOST_BYTES = 28e9
 # Dream's trained context is short. These let it have its file's, which is a harder test of memory.
 _LONG = {"n_ctx": 131072, "context_pool_n_ctx": 2048}
 PROMPTS = [
@@ -82,9 +94,22 @@ PROMPTS = [
     Case("RND1", "4090,4090"),
     Case("RND1", "h100"),
     Case(GEMMA, "4090"),
+    Case(SMALL_GEMMA, "4090:16384"),
+    Case(GEMMA, "4090:8192,4090:8192"),
     Case("LLaDA2.2-mini", "4090"),
     Case("Nemotron-3B", "4090:12000"),
 ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counted:
+    """The mean of some steps."""
+
+    counts: dict[str, float]
+    replayed: float  # the share of steps
+    seconds: float
+    host_expert_layers: int
+    host_bytes: int  # of weights that a step may upload
 
 
 def take_counts() -> Counter[str]:
@@ -101,11 +126,12 @@ def on_cards(cards: str, function: Callable[..., Result], *arguments: object) ->
         return child.submit(function, *arguments).result()
 
 
-def count_steps(path: Path, case: Case) -> list[object]:
+def count_steps(path: Path, case: Case) -> Counted:
     """Keeps that many requests running, each with its own lengths, and counts the later steps."""
     settings = Settings(max_concurrent=case.requests, canvas_steps=48, **case.options)
     model = describe(path)
-    backend = plan_backend(path, settings)
+    fits = partial(how_it_fits, settings, model.lengths(settings), read_host())
+    backend = plan_backend(path, settings, fits)
     footprint = backend.footprint(_CONTEXT)
     before = backend.placement.readings()
     backend.load()
@@ -148,15 +174,13 @@ def count_steps(path: Path, case: Case) -> list[object]:
         excess = old.free - new.free - reserved[old.name]
         if excess > 0:
             raise RuntimeError(f"{case} took {excess // MIB} MiB more than it reserved")
-    return [
-        counts["launches"] // steps,
-        counts["synchronisations"] // steps,
-        f"{counts['bytes_moved'] / steps / 1e9:.1f}",
-        f"{counts['bytes_up'] / steps / 1e6:.1f}",
-        f"{counts['bytes_down'] / steps / 1e6:.3f}",
-        f"{len(replayed) / steps:.0%}",
-        f"{1000 * sum(seconds) / steps:.1f}",
-    ]
+    return Counted(
+        counts=defaultdict(float, {name: count / steps for name, count in counts.items()}),
+        replayed=len(replayed) / steps,
+        seconds=sum(seconds) / steps,
+        host_expert_layers=backend.placement.host_expert_layers,
+        host_bytes=backend.placement.uploads(model.file).total(),
+    )
 
 
 def _tasks(model: Description, settings: Settings) -> Iterator[Task[Any]]:
@@ -181,19 +205,53 @@ def _tasks(model: Description, settings: Settings) -> Iterator[Task[Any]]:
         )
 
 
+def kernels(file: Callable[[str], Path], _: Path) -> Iterator[str]:
+    counts = on_cards("h100", count_steps, file(GEMMA), Case(GEMMA)).counts
+    names = [name.removeprefix("launches of ") for name in counts if name.startswith("launches of")]
+    names.sort(key=lambda name: -counts[f"bytes of {name}"])
+    rows = [
+        [name, round(counts[f"launches of {name}"]), round(counts[f"bytes of {name}"] / 1e6)]
+        for name in names
+    ]
+    rows.append(["all", round(counts["launches"]), round(counts["bytes_moved"] / 1e6)])
+    yield f"One step of {GEMMA} on the H100:"
+    yield table(["Kernel", "Launches", "MB moved"], rows)
+    if counts["launches"] > _MOST_LAUNCHES or counts["bytes_moved"] > _MOST_BYTES:
+        raise RuntimeError(f"that is over {_MOST_LAUNCHES} launches or {_MOST_BYTES / 1e9:g} GB")
+
+
 def steps(file: Callable[[str], Path], _: Path) -> Iterator[str]:
-    rows = (
-        [
+    def row(case: Case) -> list[object]:
+        counted = on_cards(case.cards, count_steps, file(case.model), case)
+        return [
             " ".join([case.model, *case.flags]),
             case.cards,
             case.requests,
-            *on_cards(case.cards, count_steps, file(case.model), case),
+            round(counted.counts["launches"]),
+            round(counted.counts["synchronisations"]),
+            f"{counted.counts['bytes_moved'] / 1e9:.1f}",
+            f"{counted.counts['bytes_up'] / 1e6:.1f}",
+            f"{counted.counts['bytes_down'] / 1e6:.3f}",
+            f"{counted.replayed:.0%}",
+            f"{1000 * counted.seconds:.1f}",
         ]
-        for case in STEPS
-    )
-    counted = "Launches", "Syncs", "GB moved", "MB up", "MB down", "Steps replayed", "Host ms"
+
+    titles = "Launches", "Syncs", "GB moved", "MB up", "MB down", "Steps replayed", "Host ms"
     yield "For each step:"
-    yield table(["Model", "Cards", "Requests", *counted], rows)
+    yield table(["Model", "Cards", "Requests", *titles], map(row, STEPS))
+
+
+def cards(file: Callable[[str], Path], _: Path) -> Iterator[str]:
+    def row(case: Case) -> list[object]:
+        counted = on_cards(case.cards, count_steps, file(case.model), case)
+        uploaded = counted.counts["bytes_up"]
+        if uploaded > 0.7 * counted.host_bytes + MIB:
+            raise RuntimeError(f"{case} uploads experts that it does not use")
+        gigabytes = (f"{size / 1e9:.1f}" for size in (counted.host_bytes, uploaded))
+        return [case.model, case.cards, counted.host_expert_layers, *gigabytes]
+
+    titles = "Layers with experts on the host", "GB of them", "GB uploaded in a step"
+    yield table(["Model", "Card", *titles], map(row, CARDS))
 
 
 def prompts(file: Callable[[str], Path], folder: Path) -> Iterator[str]:
@@ -280,7 +338,7 @@ def faults(file: Callable[[str], Path], _: Path) -> Iterator[str]:
 
 
 def main(names: list[str]) -> None:
-    parts = {part.__name__: part for part in (steps, prompts, growth, faults)}
+    parts = {part.__name__: part for part in (kernels, steps, cards, prompts, growth, faults)}
     if not parts.keys() >= set(names):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as name:

@@ -1,4 +1,4 @@
-"""Runs the GPU tests, then the benchmarks at the published shapes, and writes one report."""
+"""Times a step of DiffusionGemma, runs the GPU tests and the benchmarks, and writes one report."""
 
 import argparse
 import platform
@@ -16,6 +16,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from benchmarks.gpu.serving import MODELS, Benchmarks, Row
+from benchmarks.gpu.step import time_step
 from denoised import __version__
 from denoised.host import cpus
 from denoised.host.footprint import MIB
@@ -23,7 +24,7 @@ from denoised.runtime.devices import choose_gpus
 from denoised.telemetry.logs import configure_logs
 from harness.ggufs import published
 
-PARTS = ["tests", "speed", "prefill", "offloading", "long_prompts"]
+PARTS = ["step", "tests", "speed", "prefill", "offloading", "long_prompts"]
 
 
 def run_tests(folder: Path) -> Iterator[Row]:
@@ -72,32 +73,36 @@ def write_report(path: Path, parts: Sequence[str], models: Path, folder: Path) -
     if not gpus:
         sys.exit("This build has no GPU to use.")
     card = gpus[0].reading()
-    all_passed = True
     path.write_text("")
     say(f"# denoised {__version__} on {card.description} ({card.total // MIB} MiB)\n")
     say(f"{time.strftime('%Y-%m-%d')}; {gpus[0].library}; {cpus.usable_cores()} cores;")
     say(f"llama-cpp-python {version('llama-cpp-python')}; Python {platform.python_version()}.")
-    benchmarks = Benchmarks(gpus[0], models, folder)
+
+    def section(name: str, method: str | None, rows: Iterator[Row]) -> bool:
+        say(f"\n## {name.replace('_', ' ').capitalize()}\n\n{' '.join(str(method).split())}\n")
+        try:
+            for line in markdown(rows):
+                say(line)
+        except Exception:
+            say(f"\nFAILED:\n\n```\n{traceback.format_exc()}```")
+            return False
+        return True
+
+    passed = []
+    if "step" in parts:  # before anything else keeps the machine busy
+        sparse_file = published.model_file(published.GEMMA, folder, sparse=True)
+        passed.append(section("step", time_step.__doc__, time_step(sparse_file, gpus[0])))
+    served = [name for name in parts if name not in ("step", "tests")]
     with ThreadPoolExecutor() as writers:  # the models are written while the tests run
-        wanted = MODELS if set(parts) - {"tests"} else []
-        files = writers.map(partial(published.model_file, folder=models), wanted)
-        for name in parts:
-            if name == "tests":
-                rows = run_tests(folder)
-                purpose = run_tests.__doc__
-            else:
-                list(files)  # waits until the models are written
-                benchmark = getattr(benchmarks, name)
-                rows = benchmark()
-                purpose = benchmark.__doc__
-            say(f"\n## {name.replace('_', ' ').capitalize()}\n\n{' '.join(str(purpose).split())}\n")
-            try:
-                for line in markdown(rows):
-                    say(line)
-            except Exception:
-                say(f"\nFAILED:\n\n```\n{traceback.format_exc()}```")
-                all_passed = False
-    return all_passed
+        files = writers.map(partial(published.model_file, folder=models), MODELS if served else [])
+        if "tests" in parts:
+            passed.append(section("tests", run_tests.__doc__, run_tests(folder)))
+        list(files)
+    benchmarks = Benchmarks(gpus[0], models, folder)
+    for name in served:
+        benchmark = getattr(benchmarks, name)
+        passed.append(section(name, benchmark.__doc__, benchmark()))
+    return all(passed)
 
 
 def main() -> int:

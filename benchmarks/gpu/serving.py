@@ -105,7 +105,8 @@ class Benchmarks:
         canvas = {"canvas_steps": 4}
         block = {"max_tokens": 32, "diffusion_steps": 4}
         for model, flags, fields in (
-            (GEMMA, "--n-cpu-moe 15", canvas),
+            (GEMMA, "--n-cpu-moe 15 --op-offload", canvas),
+            (GEMMA, "--n-cpu-moe 15 --no-op-offload", canvas),
             ("LLaDA-8B", "-ngl 17", block),
             ("LLaDA-8B", "-ngl 17 --repack", block),
             ("LLaDA-8B", "--preset exact", {"diffusion_steps": 16}),
@@ -121,7 +122,10 @@ class Benchmarks:
         for model, left in (("Dream-7B", 12), ("Dream-7B", 24), ("LLaDA-MoE", 8), (GEMMA, 21)):
             # Dream's trained context is too short to test memory with.
             long = ["-c", 131072, "--context-pool-n-ctx", 2048] if model == "Dream-7B" else []
-            with neighbour(self._gpu, left * _GIB), self._serve(model, "-np", 1, *long) as server:
+            with (
+                neighbour(self._gpu, left * _GIB),
+                self._serve(model, "-np", 1, "-ngl", "all", *long) as server,
+            ):
                 idle = least = self._free()
                 with ThreadPoolExecutor(1) as client:
                     sent = client.submit(send_longest_prompt, server)

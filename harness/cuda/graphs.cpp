@@ -1,7 +1,11 @@
-// Stands between ggml's scheduler and its CUDA back end. It counts each graph's bytes, and makes
+// Stands between ggml's scheduler and its CUDA back end. It counts each graph's work, and makes
 // up what the host will read, so that a reply goes on although nothing is computed.
 #include <algorithm>
+#include <map>
+#include <numeric>
+#include <random>
 #include <utility>
+#include <vector>
 
 #include "./state.h"
 #include "ggml-backend-impl.h"  // NOLINT(build/include_subdir)
@@ -12,7 +16,8 @@ namespace standin {
 namespace {
 
 constexpr int TOKEN = 70;  // is always sampled; no vocabulary of ours ends a reply with it
-constexpr int EXPERTS_USED = 8;
+// With this, 256 rows that choose 8 of 128 experts reach 84 of them, as DiffusionGemma's do.
+constexpr double SKEW = 8.6;
 
 template <class Value>
 void fill(ggml_tensor *node, Value value_at) {
@@ -24,15 +29,39 @@ void fill(ggml_tensor *node, Value value_at) {
   }
 }
 
-// The host reads the routing at the end of a split, and before an unquantised product.
+// Ranks the experts for each row, with a trained router's skew. Popular ones are not neighbours.
+void invent_ranking(ggml_tensor *node) {
+  static std::mt19937 random;
+  const int experts = node->ne[0];
+  std::vector<int> by_popularity(experts);
+  std::iota(by_popularity.begin(), by_popularity.end(), 0);
+  std::shuffle(by_popularity.begin(), by_popularity.end(), random);
+  std::vector<int> rankings;
+  std::vector<double> scores(experts);
+  for (int64_t row = 0; row < ggml_nrows(node); row++) {
+    for (int place = 0; place < experts; place++) {
+      const double noise = std::extreme_value_distribution<>()(random);
+      scores[by_popularity[place]] = noise - SKEW * place / experts;
+    }
+    const auto own = rankings.insert(rankings.end(), by_popularity.begin(), by_popularity.end());
+    std::sort(own, rankings.end(), [&](int a, int b) { return scores[a] > scores[b]; });
+  }
+  fill(node, [&](int64_t at) { return rankings[at]; });
+}
+
+// The host reads the routing of experts that it holds, which are in a later graph, and that of
+// unquantised experts.
 void invent_routing(ggml_cgraph *graph) {
   bool is_read = true;
   for (int index = graph->n_nodes; index--;) {
     ggml_tensor *node = graph->nodes[index];
-    is_read |= node->op == GGML_OP_MUL_MAT_ID && !ggml_is_quantized(node->src[0]->type);
+    if (node->op == GGML_OP_MUL_MAT_ID) {
+      const ggml_tensor *experts = node->src[0];
+      is_read = !ggml_is_quantized(experts->type) ||
+                ggml_backend_buffer_get_usage(experts->buffer) != GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+    }
     if (node->op == GGML_OP_ARGSORT && std::exchange(is_read, false)) {
-      const int64_t experts = node->ne[0];
-      fill(node, [=](int64_t at) -> int { return (at / experts * EXPERTS_USED + at) % experts; });
+      invent_ranking(node);
     }
   }
 }
@@ -51,54 +80,29 @@ void invent_outputs(ggml_cgraph *graph) {
   }
 }
 
-// As if each operation read its operands once and wrote its result once, with no fusion.
-int64_t bytes_moved(const ggml_tensor *node) {
-  if (ggml_op_is_empty(node->op)) {
-    return 0;
-  }
-  const ggml_tensor *first = node->src[0];
-  switch (node->op) {
-    case GGML_OP_GET_ROWS:
-    case GGML_OP_CPY:
-      return 2 * ggml_nbytes(node);
-    case GGML_OP_SET_ROWS:
-      return 2 * ggml_nbytes(first);
-    default:
-      break;
-  }
-  int64_t total = ggml_nbytes(node);
-  for (const ggml_tensor *source : node->src) {
-    total += source ? ggml_row_size(source->type, ggml_nelements(source)) : 0;
-  }
-  if (node->op == GGML_OP_MUL_MAT_ID) {  // experts that no row chose are not read
-    total -= std::max<int64_t>(first->ne[2] - ggml_nelements(node->src[2]), 0) * first->nb[2];
-  }
-  if (node->op == GGML_OP_MUL_MAT && first->type == GGML_TYPE_F16 &&
-      node->op_params[0] == GGML_PREC_F32) {  // an F32 copy is written, and read
-    total += 2 * sizeof(float) * ggml_nelements(first);
-  }
-  return total;
-}
-
 decltype(ggml_backend_device_i::init_backend) real_init;
 decltype(ggml_backend_i::graph_compute) real_compute;
 
 ggml_status compute(ggml_backend_t backend, ggml_cgraph *graph) {
-  invent_routing(graph);
+  // A replay runs no host code, so it is given the counts of the capture. ggml has the same key.
+  static std::map<std::pair<ggml_backend_t, ggml_tensor *>, Counts> launched;
+  Counts &own = launched[{backend, graph->nodes[0]}];
   auto &counts = state().counts;
-  auto before = counts;
-  const ggml_status status = real_compute(backend, graph);
+  const int64_t replays = counts["cuda_graphs"], captures = counts["captures"];
+  invent_routing(graph);
+  ggml_status status;
+  const Counts counted = count_launches(graph, [&] { status = real_compute(backend, graph); });
   invent_outputs(graph);
   counts["graphs"]++;
-  if (counts["cuda_graphs"] > before["cuda_graphs"] && counts["captures"] == before["captures"]) {
+  if (counts["cuda_graphs"] > replays && counts["captures"] == captures) {
     counts["graphs_replayed"]++;
-    counts["launches_replayed"] += counts["launches"] - before["launches"];
     trace("replayed");
   } else {
+    own = counted;
     trace("not_replayed");
   }
-  for (int index = 0; index < graph->n_nodes; index++) {
-    counts["bytes_moved"] += bytes_moved(graph->nodes[index]);
+  for (const auto &[name, count] : own) {
+    counts[name] += count;
   }
   return status;
 }

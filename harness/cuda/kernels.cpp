@@ -36,12 +36,11 @@ std::string text(dim3 size) {
   return to_string(size.x) + "x" + to_string(size.y) + "x" + to_string(size.z);
 }
 
-cudaError_t launch(const void *function, dim3 grid, dim3 block, size_t shared,
-                   cudaStream_t stream) {
+cudaError_t launch(const void *function, dim3 grid, dim3 block, size_t shared, cudaStream_t) {
   const Kernel &kernel = kernels().at(function);
   const int threads = block.x * block.y * block.z;
   const size_t allowed = kernel.allowed_shared_memory[state().current];
-  count_launch(stream);
+  count_launch(kernel.name);
   const bool grid_fits =
       grid.x && grid.y && grid.z && grid.x <= INT32_MAX && std::max(grid.y, grid.z) <= UINT16_MAX;
   const bool block_fits = threads > 0 && threads <= kernel.most_threads && block.z <= 64;
@@ -56,9 +55,9 @@ cudaError_t launch(const void *function, dim3 grid, dim3 block, size_t shared,
 // A cuBLAS handle is its stream.
 cudaStream_t &stream_of(cublasHandle_t handle) { return *reinterpret_cast<cudaStream_t *>(handle); }
 
-cublasStatus_t gemm(cublasHandle_t handle, bool a_transposed, bool b_transposed, int m, int n,
-                    int k, int lda, int ldb, int ldc, int batches = 1) {
-  count_launch(stream_of(handle));
+cublasStatus_t gemm(cublasHandle_t, bool a_transposed, bool b_transposed, int m, int n, int k,
+                    int lda, int ldb, int ldc, int batches = 1) {
+  count_launch("cuBLAS");
   if (std::min({m, n, k, batches}) >= 0 && lda >= std::max(1, a_transposed ? k : m) &&
       ldb >= std::max(1, b_transposed ? n : k) && ldc >= std::max(1, m)) {
     return CUBLAS_STATUS_SUCCESS;

@@ -102,14 +102,14 @@ cudaError_t cudaFreeHost(void *address) {
 }
 
 cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_t from_pitch,
-                              size_t width, size_t rows, cudaMemcpyKind kind, cudaStream_t stream) {
+                              size_t width, size_t rows, cudaMemcpyKind kind, cudaStream_t) {
   if (!width || !rows) {
     return cudaSuccess;
   }
   const bool up = kind == cudaMemcpyHostToDevice, down = kind == cudaMemcpyDeviceToHost;
   state().counts[up ? "bytes_up" : down ? "bytes_down" : "bytes_copied"] += width * rows;
   if (!up && !down) {
-    count_launch(stream);
+    count_launch("cudaMemcpy");
   }
   const auto [narrow, wide] = std::minmax(to_pitch, from_pitch);
   if (rows > 1 && (width > narrow || wide > INT32_MAX)) {
@@ -138,12 +138,12 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int, const void *from, int, size_t siz
   return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
 }
 
-cudaError_t cudaMemsetAsync(void *address, int value, size_t size, cudaStream_t stream) {
+cudaError_t cudaMemsetAsync(void *address, int value, size_t size, cudaStream_t) {
   char *data = backing(address, size);
   if (!data) {
     return size ? illegal("memset outside an allocation") : cudaSuccess;
   }
-  count_launch(stream);
+  count_launch("cudaMemset");
   if (size <= LARGEST_COPY) {
     memset(data, value, size);
   } else if (!value && reinterpret_cast<size_t>(data) % PAGE == 0) {

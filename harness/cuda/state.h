@@ -8,13 +8,18 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
+struct ggml_cgraph;
+
 namespace standin {
 
 using Flags = unsigned long long;  // NOLINT(runtime/int): as CUDA declares them
+
+using Counts = std::map<std::string, int64_t>;
 
 constexpr size_t MIB = 1 << 20;
 constexpr size_t LARGEST_COPY = MIB;  // larger uploads are counted, and not made
@@ -34,7 +39,7 @@ struct State {
   cudaError_t error = cudaSuccess;
   cudaStream_t capturing = nullptr;
   int64_t captured = 0;  // launches in the graph that is being captured
-  std::map<std::string, int64_t> counts;
+  Counts counts;
 
   Card &card() { return cards[current]; }
 };
@@ -48,7 +53,11 @@ cudaError_t illegal(const std::string &what, cudaError_t error = cudaErrorInvali
 // Lets another process follow a server's engine, whose counts it cannot take.
 void trace(const std::string &line);
 
-void count_launch(cudaStream_t stream);
+// Takes a kernel's name as the compiler mangles it, or else a plain name.
+void count_launch(const std::string &kernel);
+
+// Returns the counts of the launches that `run` makes for this graph. A replay makes none.
+Counts count_launches(const ggml_cgraph *graph, const std::function<void()> &run);
 
 // Where the bytes of a device range are kept, or null unless it lies within one allocation.
 char *backing(const void *address, size_t size);

@@ -9,10 +9,6 @@ bool is_capturing(cudaStream_t stream) { return stream && stream == state().capt
 
 }  // namespace
 
-void count_launch(cudaStream_t stream) {
-  (is_capturing(stream) ? state().captured : state().counts["launches"])++;
-}
-
 extern "C" {
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
@@ -78,9 +74,8 @@ cudaError_t cudaGraphExecUpdate(cudaGraphExec_t instance, cudaGraph_t graph,
   return cudaSuccess;
 }
 
-cudaError_t cudaGraphLaunch(cudaGraphExec_t instance, cudaStream_t) {
+cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t) {
   state().counts["cuda_graphs"]++;
-  state().counts["launches"] += launches_in(instance);
   return cudaSuccess;
 }
 

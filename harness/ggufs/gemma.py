@@ -1,4 +1,4 @@
-"""A file of random weights with the tensors, shapes and types of the published Q4_K_M."""
+"""A file of random weights with the tensors, shapes and types of the published ones."""
 
 import math
 import os
@@ -10,12 +10,14 @@ from harness.ggufs import toy_vocabulary
 from harness.ggufs.gemma_layout import Sizes, add_metadata
 
 SIZES = Sizes()
-# Which layers have the wider types is inferred from the rule of llama.cpp's quantiser.
+# The layers of a Q4_K_M to which llama.cpp's quantiser gives wider types.
 WIDE_DOWN = {0, 1, 2, 5, 8, 11, 14, 17, 20, 23, 26, 27, 28, 29}
 WIDE_V = {0, 1, 2, 6, 9, 13, 16, 20, 24, 25, 26, 27, 28}
 # Where a block keeps its F16 scales, and values that give weights of about 0.02.
 SCALES = {"Q4_K": {0: 6e-5, 2: 4.5e-4}, "Q6_K": {208: 1.5e-5}, "Q5_0": {0: 2e-3}, "Q8_0": {0: 3e-4}}
-SCALES |= {"Q5_K": {0: 3e-5, 2: 4.5e-4}, "Q4_0": {0: 4e-3}}
+SCALES |= {"Q5_K": {0: 3e-5, 2: 4.5e-4}, "Q4_0": {0: 4e-3}, "Q5_1": {0: 2e-3, 2: -0.03}}
+SCALES |= {"Q2_K": {80: 1.5e-3, 82: 2.2e-3}, "Q3_K": {108: 5e-4}}
+SCALES |= {"IQ4_NL": {0: 3e-4}, "IQ4_XS": {0: 1.5e-5}}
 NORMS = ["attn_norm", "post_attention_norm", "ffn_norm", "pre_ffw_norm_2"]
 NORMS += ["post_ffw_norm", "post_ffw_norm_1", "post_ffw_norm_2"]
 
@@ -60,6 +62,17 @@ def inventory(s=SIZES):
     }
 
 
+def q3_k_m_type(name, q4_k_m_type):
+    """What llama.cpp's quantiser gives a tensor in a Q3_K_M."""
+    if q4_k_m_type == "F32" or name == "token_embd.weight" or "attn_output" in name:
+        return q4_k_m_type
+    if "attn_v" in name:
+        return "Q5_K" if name.startswith(("blk.0.", "blk.1.")) else "Q4_K"
+    if "ffn_down" in name:
+        return "Q5_1" if name.startswith("blk.0.") else "Q5_0"
+    return "Q4_0" if name == "self_cond_down.weight" else "Q3_K"
+
+
 def byte_count(kind, *shape):
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     return math.prod(shape) // values * size
@@ -79,14 +92,19 @@ def random_values(rng, name, kind, *shape):
     return blocks
 
 
-def write(path, sizes=SIZES, *, sparse=False):
+def write(path, sizes=SIZES, *, sparse=False, q3_k_m=False):
     writer = gguf.GGUFWriter(path, "diffusion-gemma")
     add_metadata(writer, sizes, "rehearsal")
     alphabet = ["\n", "▁", *map(chr, range(33, 127)), "he"]
     toy_vocabulary.add_vocabulary(
         writer, alphabet, ["h e"], toy_vocabulary.TEMPLATE, sizes.vocabulary
     )
-    fill(writer, inventory(sizes), sparse=sparse)
+    tensors = inventory(sizes)
+    if q3_k_m:
+        tensors = {
+            name: (q3_k_m_type(name, kind), *shape) for name, (kind, *shape) in tensors.items()
+        }
+    fill(writer, tensors, sparse=sparse)
 
 
 def fill(writer, tensors, *, sparse=False):

@@ -86,6 +86,7 @@ MASKED = {
     "RND1": Masked("rnd1", 151936, 40960, 48, 2048, 768, 32, 4, 128, types=("Q8_0", "Q8_0")),
 }
 GEMMA = "DiffusionGemma"
+SMALL_GEMMA = "DiffusionGemma-Q3_K_M"
 NAMES = [GEMMA, *MASKED, *blocks.PUBLISHED]
 
 
@@ -102,8 +103,8 @@ def model_file(name: str, folder: Path, *, sparse: bool = False) -> Path:
     path = folder / f"{name}{'-sparse' * sparse}.gguf"
     if not path.exists():
         unfinished = path.with_suffix(".partial")
-        if name == GEMMA:
-            gemma.write(unfinished, sparse=sparse)
+        if name in (GEMMA, SMALL_GEMMA):
+            gemma.write(unfinished, sparse=sparse, q3_k_m=name == SMALL_GEMMA)
         elif name in blocks.PUBLISHED:
             blocks.PUBLISHED[name].write(unfinished, sparse=sparse)
         else:

@@ -150,10 +150,11 @@ def rewrite(source, path, tensors=None, keys=None):
         if not name.startswith(("GGUF.", "general.architecture")) and name not in (keys or {}):
             writer.add_key_value(name, field.contents(), *field.types[:2])
     add_keys(writer, keys or {})
-    for name, values in (
-        {each.name: each.data for each in reader.tensors} | (tensors or {})
-    ).items():
+    kinds = {tensor.name: tensor.tensor_type for tensor in reader.tensors}
+    stored = {tensor.name: tensor.data for tensor in reader.tensors}
+    for name, values in (stored | (tensors or {})).items():
         if values is not None:
-            writer.add_tensor(name, values)
+            is_quantised = values.dtype == np.uint8
+            writer.add_tensor(name, values, raw_dtype=kinds[name] if is_quantised else None)
     finish(writer)
     return path

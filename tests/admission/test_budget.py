@@ -8,7 +8,7 @@ from denoised.admission.sizing import Sizer
 from denoised.decoding.canvas.parameters import CanvasParameters
 from denoised.decoding.masked.parameters import MaskedParameters
 from denoised.errors import ContextLengthExceeded, StartupError
-from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint
+from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint, Lengths
 from denoised.predecessor.sizes import Sizes
 from denoised.settings import Settings
 from harness.tasks import method_for
@@ -25,7 +25,12 @@ def budget_on(devices, **options):
         compute_buffer=Curve({1024: each(16)}),
     )
     readings = {name: Reading(total=mib * MIB, free=mib * MIB) for name, mib in devices.items()}
-    return plan_budget(Settings(memory_safety_margin_mb=10, **options), footprint, readings, 2048)
+    return plan_budget(
+        Settings(memory_safety_margin_mb=10, **options),
+        footprint,
+        readings,
+        Lengths(usual=2048, long=2048),
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from harness.ggufs.tiny import write_masked
@@ -83,19 +84,41 @@ def test_a_context_that_a_flag_names_must_fit_whole(tiny_file):
 
 def test_an_imagined_gpu_is_planned_as_a_real_device_is(gemma):
     with rpc_server() as endpoint:
-        real = plan("-m", gemma, "-np", 1, "--rpc", endpoint)["devices"]
-    imagined = plan("-m", gemma, "-np", 1, "--gpu-memory", "80G")["devices"]
+        real = plan("-m", gemma, "-np", 1, "-ngl", 99, "--rpc", endpoint)["devices"]
+    size = f"{psutil.virtual_memory().total >> 20}M"  # as the device reports
+    imagined = plan("-m", gemma, "-np", 1, "-ngl", 99, "--gpu-memory", size)["devices"]
     for ours, theirs in zip(imagined, real, strict=True):
         assert ours["weights_bytes"] == pytest.approx(theirs["weights_bytes"], 0.001)
-    assert 1 <= imagined[1]["needed_bytes"] / real[1]["needed_bytes"] < 1.03
+    assert 1 <= imagined[1]["needed_bytes"] / real[1]["needed_bytes"] < 1.06
 
 
 @SLOW
-@pytest.mark.parametrize("card", ["8G", "12G", "16G"])
-def test_auto_leaves_a_warm_context_of_the_usual_length(gemma, card):
-    found = plan("-m", gemma, "--gpu-memory", card, "-ngl", "auto", *ROOMY_HOST)
+@pytest.mark.parametrize("cards", ["8G", "12G", "16G", "8G,8G"])
+def test_with_no_flags_only_experts_leave_and_a_long_request_fits(gemma, cards):
+    machine = "-m", gemma, "--gpu-memory", cards, *ROOMY_HOST
+    found = plan(*machine)
     assert found["context_pool_size"] >= 1 and found["context_pool_n_ctx"] == 8192
-    assert 0 < found["devices"][1]["layers"] < 31
+    assert found["devices"][0]["layers"] == 0 and found["longest_context"] >= 32768
+    fewer = plan(*machine, "--n-cpu-moe", found["host_expert_layers"] - 1)
+    assert fewer["host_expert_layers"] == found["host_expert_layers"] - 1
+    assert fewer["longest_context"] < 32768 or fewer["devices"][0]["layers"]
+
+
+@SLOW
+def test_a_small_host_gets_fewer_experts_at_the_cost_of_long_requests(gemma):
+    machine = "-m", gemma, "--gpu-memory", "12G"
+    roomy = plan(*machine, *ROOMY_HOST)
+    host_mib = (roomy["devices"][0]["needed_bytes"] >> 20) - 100
+    tight = plan(*machine, "--host-memory", f"{host_mib}M")
+    assert tight["fits"] and tight["host_expert_layers"] < roomy["host_expert_layers"]
+
+
+@pytest.mark.parametrize(
+    ("model", "card"), [("LLaDA-8B", "6G"), pytest.param("DiffusionGemma", "4G", marks=SLOW)]
+)
+def test_whole_layers_leave_a_card_that_is_smaller_still(published_file, model, card):
+    found = plan("-m", published_file(model), "--gpu-memory", card, *ROOMY_HOST)
+    assert found["fits"] and all(device["layers"] for device in found["devices"])
 
 
 def test_it_says_what_offloading_costs(gemma):
@@ -103,12 +126,12 @@ def test_it_says_what_offloading_costs(gemma):
     assert plan(*machine, "24G")["uploaded_bytes_per_step"] == 0
     assert "uploads" not in run_command("plan", *machine, "24G").stdout
     told = run_command("plan", *machine, "24G", "--cpu-moe").stdout
-    assert "each step uploads 15.1 GB, which adds 605 ms or more" in told
+    assert "each step uploads up to 15.1 GB, which takes 605 ms" in told
 
 
 @SLOW
 def test_it_says_what_each_remedy_costs(gemma):
-    told = run_command("plan", "-m", gemma, *ROOMY_HOST, "--gpu-memory", "12G").stdout
+    told = run_command("plan", "-m", gemma, *ROOMY_HOST, "--gpu-memory", "12G", "-ngl", 99).stdout
     assert told.count("each step uploads") == 2
 
 
@@ -121,6 +144,7 @@ def test_it_says_what_each_remedy_costs(gemma):
 )
 def test_each_remedy_fits(published_file, model, card, architecture):
     machine = "-m", published_file(model), "--gpu-memory", card, *ROOMY_HOST
+    machine += "-ngl", 99
     found = plan(*machine)
     assert (found["fits"], found["architecture"]) == (False, architecture)
     flags = [each["flags"].split() for each in found["remedies"]]

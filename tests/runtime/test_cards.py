@@ -12,7 +12,7 @@ from denoised.admission.books import Reading
 from denoised.admission.budget import choose_pool, hopeless
 from denoised.errors import StartupError
 from denoised.host import cards
-from denoised.host.footprint import HOST, MIB, GpuReading
+from denoised.host.footprint import HOST, MIB, GpuReading, Lengths
 from denoised.models import loading
 from denoised.models.loading import plan_backend
 from denoised.runtime import devices
@@ -47,7 +47,8 @@ def refusal(path, card, host):
         HOST: Reading(total=host, free=host),
         card.name: Reading(total=card.total, free=card.total),
     }
-    return hopeless(choose_pool(Settings(), footprint(path, card), readings, 8192)) or ""
+    lengths = Lengths(usual=8192, long=8192)
+    return hopeless(choose_pool(Settings(), footprint(path, card), readings, lengths)) or ""
 
 
 def test_a_mac_is_bound_by_metals_working_set_and_by_its_memory(published_file):

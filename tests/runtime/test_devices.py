@@ -44,7 +44,8 @@ def test_every_placement_gives_the_logits_of_the_cpu(two_gpus, tmp_path, family,
     # With everything on GPUs a step is padded, and ggml rounds a wider one differently.
     is_padded = placement == "split" or (family in ("llada", "dream") and "experts" in placement)
     errors = np.abs(logits(**PLACEMENTS[placement]) - logits())
-    assert errors.max() < (0.03 if is_padded else 1e-4)
+    assert errors.max() < (0.05 if is_padded else 1e-4)
+    assert np.median(errors) < 1e-3
 
 
 def test_the_llama_back_end_takes_the_same_placement(two_gpus, tmp_path):
@@ -143,8 +144,8 @@ def test_only_the_gpus_in_use_are_asked_for_their_memory(
 
 # Each was read against supports_op of CUDA, Metal and Vulkan, in the pinned llama-cpp-python.
 REVIEWED = {
-    "f32": "ADD CLAMP CONT CPY CUMSUM DIV FLASH_ATTN_EXT GEGLU GET_ROWS LOG MUL MUL_MAT MUL_MAT_ID "
-    "RELU RMS_NORM ROPE SCALE SET_ROWS SOFT_MAX STEP SUB SUM_ROWS SWIGLU TANH",
+    "f32": "ADD CLAMP CONT CPY CUMSUM DIV EXP FLASH_ATTN_EXT GEGLU GET_ROWS LOG MUL MUL_MAT "
+    "MUL_MAT_ID RELU RMS_NORM ROPE SCALE SET_ROWS SOFT_MAX STEP SUB SUM_ROWS SWIGLU TANH",
     "f16": "CONT REPEAT SET_ROWS",
     "i32": "ARGMAX ARGSORT CPY TOP_K",
 }

@@ -50,12 +50,9 @@ CASES = {
     "geglu_halves": [Case((5, 3, 2 * 77), **GELU)],
     "soft_cap": [Case((5, 1003), call=lambda g, x: g.soft_cap(x, 3))],
     "sum_rows": [Case((3, 5, 1003)), Case((9, 2))],
-    "scale_rows": [Case((5, 1003), (5, 1), (5, 1)), Case((1, 7), (1, 1), (1, 1))],
+    "scale_rows": [Case((5, 1003), (5, 1), (5, 1)), Case((2, 3, 7), (2, 1, 1), (2, 3, 1))],
     "weighted_sum": [Case((7, 3, 77), (7, 3, 1))],
-    "weighted_sum_of_many": [
-        Case((7, 32, 77), (7, 1, 32), atol=1e-4),
-        Case((7, 32, 77), (7, 32, 1), call=Graph.mean_of_many),
-    ],
+    "weighted_sum_of_many": [Case((7, 32, 77), (7, 1, 32), atol=1e-4), Case((2, 5, 9), (2, 1, 5))],
 }
 
 

@@ -55,6 +55,7 @@ def test_each_segment_of_a_step_is_sampled_as_numpy_would_by_its_own_spec(tiny_f
                 found, plain = output.samples, sample(output.logits(segment.outputs), spec)
                 drew_another |= (found.drawn != found.best).any()
                 unasked = {"confidence": not spec.confidence, "entropy": not spec.entropy}
+                unasked["candidate_confidence"] = not spec.confidence
                 unasked["rank"] = spec.given is None
                 for name in (name for name in vars(plain) if not unasked.get(name)):
                     np.testing.assert_allclose(vars(found)[name], vars(plain)[name], atol=1e-4)
@@ -111,12 +112,12 @@ def test_a_steady_step_builds_no_graph_and_launches_one_for_each_chunk(
         contexts = backend.new_contexts(requests, 256)
         for step in range(6):  # each request has another temperature at each step
             if step == 2:
-                for name in ("new_graph", "allocate", "compute"):
+                for name in ("new_graph", "allocate", "start"):
                     counted(name)
             backend.run([(each, canvas(seed, step, rows)) for seed, each in enumerate(contexts)])
         for context in contexts:
             context.free()
-    assert counts == {"compute": 4 * (1 + chunks)}
+    assert counts == {"start": 4 * (1 + chunks)}
 
 
 def test_many_adjusted_logits_make_smaller_chunks_with_the_same_samples(tiny_file, monkeypatch):

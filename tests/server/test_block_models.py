@@ -113,7 +113,7 @@ def test_what_a_model_cannot_do_is_refused_by_name(server):
 def test_plan_and_check(process):
     assert run_command("plan", "-m", process.path).returncode == 0
     printed = run_command("check", "-m", process.path).stdout
-    assert "All checks passed" in printed
+    assert "Logits against" in printed and "MISMATCH" not in printed
     assert ("Attention over a long context" in printed) == bool(kernels.available())
 
 

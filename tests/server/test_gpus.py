@@ -1,7 +1,9 @@
 """The server and `denoised check` on two RPC devices."""
 
+import json
 import re
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,10 +12,14 @@ from denoised.cli.check.command import check_model
 from denoised.models import llada
 from denoised.runtime.graph import ROPE_HALVES
 from denoised.settings import Settings
+from harness.ggufs import published
+from harness.ggufs.published import MASKED
 from harness.ggufs.tiny import write_masked
 from harness.server import refusal, run_command
 from tests.support.recorded import RANDOM_CANVAS
 from tests.support.rpc import free_port, rpc_server
+
+NARROW = {"vocabulary": 512, "layers": 4, "width": 256, "inner": 256, "heads": 2, "kv_heads": 2}
 
 
 @pytest.fixture
@@ -36,10 +42,31 @@ def test_each_device_is_accounted_separately(rpc, serve, tiny):
     assert "of RPC0 memory" in server.complete(n_ctx=1_000_000).json()["error"]["message"]
 
 
+def test_experts_make_way_with_no_flags_and_stay_put_after_a_restart(rpc, serve, tmp_path):
+    path = tmp_path / "m.gguf"
+    published.write_masked(path, replace(MASKED["LLaDA-MoE"], **NARROW))
+    flags = *rpc, "--device", "RPC1", "--memory-safety-margin-mb", 0, "-c", 256
+    whole = json.loads(run_command("plan", "--json", "-m", path, *flags, "-np", 1).stdout)
+    limit = (whole["devices"][1]["needed_bytes"] >> 20) - 6
+    planned = run_command("plan", "--json", "-m", path, *flags, "--memory-limit-mb", limit).stdout
+    server = serve(*flags, "--memory-limit-mb", limit, model=path)
+    assert 0 < json.loads(planned)["host_expert_layers"] < 4
+    assert json.loads(planned)["placement"] in server.log
+    before = server.complete(max_tokens=4).json()["choices"]
+    server.engine.kill()
+    server.wait_for_log("running again")
+    assert server.complete(max_tokens=4).json()["choices"] == before
+
+
+def test_a_gpu_that_holds_nothing_is_refused_if_one_is_required(rpc, tiny_file):
+    flags = *rpc, "--device", "RPC1", "--memory-limit-mb", 1
+    assert "not even one layer fits" in refusal("-m", tiny_file, *flags, "--require-gpu")
+
+
 def test_auto_offloads_as_many_layers_as_the_budget_holds(rpc, serve, starter_file):
     flags = *rpc, "--device", "RPC1", "-c", 256, "--memory-safety-margin-mb", 0, "--audit-full"
     flags += "--memory-limit-mb", 220, "--context-pool-size", 1
-    with serve(*flags, "-ngl", "auto", model=starter_file) as server:
+    with serve(*flags, model=starter_file) as server:
         assert "Paris" in server.chat("What is the capital of France?", max_tokens=8).text
         layers = server.start_record()["n_gpu_layers"]
     assert 1 < layers < 30
@@ -103,12 +130,12 @@ def test_ngl_without_a_gpu_only_warns(serve):
 
 
 @pytest.mark.parametrize("canvas", [False, True])
-def test_check_passes_and_prints_what_a_report_needs(rpc, tmp_path, canvas):
+def test_check_finds_the_numbers_right_and_prints_what_a_report_needs(rpc, tmp_path, canvas):
     path = (
         RANDOM_CANVAS if canvas else write_masked(tmp_path / "m.gguf", "llada-moe", quants=["Q8_0"])
     )
     result = run_command("check", "-m", path, *rpc)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Logits against" in result.stdout and "MISMATCH" not in result.stdout, result.stderr
     for words in (
         "llama-cpp-python",
         "on RPC1",

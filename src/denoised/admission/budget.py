@@ -9,7 +9,17 @@ from denoised.admission.books import Reading, Rules
 from denoised.admission.room import CONCURRENCY, MEMORY_LIMITS, WARM_CONTEXTS, Room
 from denoised.admission.tickets import Obstacle
 from denoised.errors import StartupError
-from denoised.host.footprint import HOST, MIB, Bytes, Footprint, GpuReading, fits_in, times
+from denoised.host.footprint import (
+    HOST,
+    MIB,
+    Bytes,
+    Fit,
+    Footprint,
+    GpuReading,
+    Lengths,
+    fits_in,
+    times,
+)
 from denoised.settings import Settings
 from denoised.settings.admission import LARGEST_POOL, USUAL_POOL_SIZE
 from denoised.steps.arrays import ROW_MULTIPLE
@@ -149,16 +159,16 @@ def host_arrays(size: int) -> Bytes:
 
 
 def plan_budget(
-    settings: Settings, footprint: Footprint, readings: Mapping[str, Reading], usual_tokens: int
+    settings: Settings, footprint: Footprint, readings: Mapping[str, Reading], lengths: Lengths
 ) -> Budget:
-    budget = choose_pool(settings, footprint, readings, usual_tokens)
+    budget = choose_pool(settings, footprint, readings, lengths)
     if reason := hopeless(budget):
         raise StartupError(reason)
     return budget
 
 
 def choose_pool(
-    settings: Settings, footprint: Footprint, readings: Mapping[str, Reading], usual_tokens: int
+    settings: Settings, footprint: Footprint, readings: Mapping[str, Reading], lengths: Lengths
 ) -> Budget:
     """Chooses the largest pool that fits, by readings taken before the model is loaded."""
     empty = Budget(
@@ -169,32 +179,52 @@ def choose_pool(
     free = Bytes({name: reading.free for name, reading in readings.items()}) & empty.limits
     pools = [
         replace(empty, pool_size=size, pool_tokens=tokens)
-        for size, tokens in _pools(settings, usual_tokens)
+        for size, tokens in _pools(settings, lengths.usual)
     ]
     for budget in pools:
+        wanted = budget.base
         # Unless the user asked for this many, as much again is left for longer requests.
-        spare = budget.pool_size > 1 and settings.max_concurrent <= 0
-        wanted = budget.base + (budget.contexts if spare else Bytes())
+        if budget.pool_size > 1 and settings.max_concurrent <= 0:
+            wanted = (wanted + budget.contexts) | _long_request_on_gpus(budget, lengths)
         if fits_in(budget.standing + wanted, free):
             return budget
     return pools[-1]
 
 
-def fits_gpus(
-    settings: Settings, usual_tokens: int, footprint: Footprint, gpus: list[GpuReading]
-) -> bool:
-    """Whether the GPUs have room for their layers and for one request, or the pool asked for."""
-    size = settings.context_pool_size or max(settings.max_concurrent, 1)
-    totals = Bytes({gpu.name: gpu.total for gpu in gpus})
+def how_it_fits(
+    settings: Settings,
+    lengths: Lengths,
+    host: Reading,
+    footprint: Footprint,
+    gpus: list[GpuReading],
+) -> Fit:
+    """Holds a footprint against the memory, with one warm context or the pool that is asked for."""
+    readings = {HOST: host} | {gpu.name: Reading(total=gpu.total, free=gpu.free) for gpu in gpus}
     budget = Budget(
         settings=settings,
         footprint=footprint,
-        totals=totals,
-        pool_size=size,
-        pool_tokens=_pools(settings, usual_tokens)[0][1],
+        totals=Bytes({name: reading.total for name, reading in readings.items()}),
+        pool_size=settings.context_pool_size or max(settings.max_concurrent, 1),
+        pool_tokens=_pools(settings, lengths.usual)[0][1],
     )
-    needed = budget.standing + budget.base
-    return all(needed[gpu.name] <= min(gpu.free, budget.limits[gpu.name]) for gpu in gpus)
+    free = Bytes({name: reading.free for name, reading in readings.items()}) & budget.limits
+    lacking = budget.standing + budget.base - free
+    lacking_for_long = (
+        budget.standing + (budget.base | _long_request_on_gpus(budget, lengths)) - free
+    )
+    return Fit(
+        starts=lacking.keys() <= {HOST},
+        holds_long_request=lacking_for_long.keys() <= {HOST},
+        host_holds_rest=HOST not in lacking,
+    )
+
+
+def _long_request_on_gpus(budget: Budget, lengths: Lengths) -> Bytes:
+    if lengths.long <= budget.pool_tokens or budget.settings.context_pool_strict:
+        return Bytes()
+    cost = budget.fresh_cost(lengths.long, lengths.long)
+    del cost[HOST]
+    return cost
 
 
 def hopeless(budget: Budget) -> str | None:
@@ -207,7 +237,7 @@ def hopeless(budget: Budget) -> str | None:
             advice = (
                 "a smaller quantisation, a lower --context-pool-size or -c"
                 if name == HOST
-                else "-ngl auto or --cpu-moe"
+                else "-ngl auto, without --n-cpu-moe"
             )
             return (
                 f"{name} memory is limited to {limit // MIB} MiB, but the model takes "

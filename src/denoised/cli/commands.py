@@ -74,7 +74,7 @@ def _check(invocation: Invocation) -> int:
         return _list_devices(settings)
     from denoised.cli.check.command import check
 
-    return check(settings)
+    return check(settings, invocation.server_arguments())
 
 
 def _list_devices(settings: Settings) -> int:

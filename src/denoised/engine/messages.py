@@ -82,6 +82,9 @@ class Planned:
     footprint: Footprint
     gpus: list[GpuReading]
     gpu_layers: dict[str, int]
+    host_expert_layers: int
+    may_upload: bool
+    placement: str  # all of that in words
     threads: int
     kernels: str
 

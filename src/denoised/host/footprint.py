@@ -101,6 +101,23 @@ class Footprint:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Lengths:
+    """The contexts that a model's memory is planned for, in tokens."""
+
+    usual: int  # of a warm context
+    long: int  # of one long request, for which the GPUs keep room if they can
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """How a footprint compares with the memory that is free."""
+
+    starts: bool  # the GPUs hold their weights and one warm context
+    holds_long_request: bool  # they hold such a request too
+    host_holds_rest: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class GpuReading:
     name: str
     description: str

@@ -11,10 +11,12 @@ from denoised.decoding.method import Method
 from denoised.decoding.shape import StepShape
 from denoised.decoding.task import Traits
 from denoised.errors import StartupError
+from denoised.host.footprint import Lengths
 from denoised.models import diffusion_gemma, dream, llada, llada2, llada_moe, nemotron, rnd1
 from denoised.models.family import Family
 from denoised.models.hyperparameters import Hyperparameters
 from denoised.runtime.gguf_file import GgufFile, Source, read_gguf
+from denoised.runtime.placement import is_expert
 from denoised.runtime.vocabulary import Vocabulary
 from denoised.settings import Settings
 from denoised.settings.admission import LONGEST_CONTEXT, USUAL_POOL_SIZE
@@ -27,6 +29,7 @@ FAMILIES = {
 
 # The converter names a model after the folder that it was in: a working title, or a hub revision.
 _NO_NAME = re.compile(r"|dg[ _-]rc\d.*|[0-9a-f]{40}", re.IGNORECASE)
+_LONG_CONTEXT = 32768  # a coding agent's first prompt, and some turns
 _USUAL_BATCH = 16  # requests
 _LARGEST_BATCH = 64
 
@@ -52,7 +55,7 @@ class Description:
 
     @property
     def has_experts(self) -> bool:
-        return any("_exps." in name for name in self.file.tensors)
+        return any(map(is_expert, self.file.tensors))
 
     @property
     def chat_template(self) -> str | None:
@@ -88,9 +91,10 @@ class Description:
         """Returns an upper bound on the length of any sequence."""
         return max(self.context_length, settings.context_length or 0, settings.context_pool_n_ctx)
 
-    @property
-    def usual_context(self) -> int:
-        return min(self.method(Settings()).facts.usual_context, self.context_length)
+    def lengths(self, settings: Settings) -> Lengths:
+        usual = min(self.method(Settings()).facts.usual_context, self.context_length)
+        long = settings.context_length or max(min(_LONG_CONTEXT, self.context_length), usual)
+        return Lengths(usual=usual, long=max(long, settings.context_pool_n_ctx))
 
     def traits(
         self, vocabulary: Vocabulary, mask_token: int | None = None, shifted: bool | None = None

@@ -9,7 +9,7 @@ from denoised.host.system import warn_once
 from denoised.models.experts import Router
 from denoised.models.family import Family
 from denoised.models.hyperparameters import Hyperparameters
-from denoised.models.layers import FeedForward, Linear, Norm, Scope
+from denoised.models.layers import JoinedLinears, Linear, Norm, Scope
 from denoised.runtime.batch import Batch
 from denoised.runtime.ggml import Tensor
 from denoised.runtime.graph import ROPE_HALVES, Graph, Rope
@@ -42,23 +42,34 @@ class _GemmaAttention:
         self._rope = Rope(
             mode=ROPE_HALVES, base=hyper.get(f"rope.freq_base{suffix}"), divisors=divisors
         )
-        self._q = Linear(scope, "attn_q", width, size * heads)
-        self._k = Linear(scope, "attn_k", width, self.cache.width)
-        self._v = Linear(scope, "attn_v", width, self.cache.width) if sliding else None
+        projections = {"attn_q": size * heads, "attn_k": self.cache.width}
+        if sliding:
+            projections["attn_v"] = self.cache.width
+        self._projections = JoinedLinears(scope, width, projections)
         self._output = Linear(scope, "attn_output", size * heads, width)
         self._q_norm = Norm(scope, "attn_q_norm", size)
         self._k_norm = Norm(scope, "attn_k_norm", size)
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
         g = batch.graph
-        q = g.split_heads(self._q(g, x), self._head_size)
-        k = g.split_heads(self._k(g, x), self._head_size)
+        q, k, *values = (g.split_heads(part, self._head_size) for part in self._projections(g, x))
         # A global layer has no matrix for values, and uses its keys from before their norm.
-        v = g.split_heads(self._v(g, x), self._head_size) if self._v else k
-        v = g.rms_norm(v, self._epsilon)
+        v = g.rms_norm(values[0] if values else k, self._epsilon)
         q = g.rope(self._q_norm(g, q), batch.positions, self._rope)
         k = g.rope(self._k_norm(g, k), batch.positions, self._rope)
         return self._output(g, batch.attend(self._layer, q, k, v, scale=1.0))
+
+
+class _FeedForward:
+    def __init__(self, scope: Scope, name: str) -> None:
+        width = scope.hyper.width
+        inner = scope.count("feed_forward_length")
+        self._gate_up = JoinedLinears(scope, width, {f"{name}_gate": inner, f"{name}_up": inner})
+        self._down = Linear(scope, f"{name}_down", inner, width)
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        gates, values = self._gate_up(g, x)
+        return self._down(g, g.geglu(gates, values))
 
 
 class _Experts:
@@ -91,7 +102,7 @@ class _Experts:
 class _GemmaLayer:
     def __init__(self, scope: Scope) -> None:
         self.attention = _GemmaAttention(scope)
-        self._dense = FeedForward(scope, "gelu")
+        self._dense = _FeedForward(scope, "ffn")
         self._experts = _Experts(scope)
         self._before_attention = Norm(scope, "attn_norm")
         self._after_attention = Norm(scope, "post_attention_norm")
@@ -125,7 +136,7 @@ class DiffusionGemma:
         first = Scope(weights=weights, hyper=hyper, layer=0)
         head = Scope(weights=weights, hyper=hyper, layer=OUTPUT)
         self._conditioning_norm = Norm(first, "self_cond_pre_norm")
-        self._conditioning = FeedForward(first, "gelu", "self_cond")
+        self._conditioning = _FeedForward(first, "self_cond")
         self._layers = [_GemmaLayer(head.of_block(layer)) for layer in range(hyper.layers)]
         self._norm = Norm(head, "output_norm")
         self._output = head.matrix("token_embd.weight", self.width, self.vocabulary_size)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from denoised.errors import UnsupportedByGraph
 from denoised.models.hyperparameters import Hyperparameters
@@ -74,26 +73,32 @@ class Linear:
         return g.add(product, self._bias) if self._bias else product
 
 
+class JoinedLinears:
+    """Products of the same rows with several matrices, which a GPU computes as one."""
+
+    def __init__(self, scope: Scope, inputs: int, outputs: dict[str, int]) -> None:
+        named = {f"{scope.prefix}{name}.weight": count for name, count in outputs.items()}
+        self._matrices = scope.weights.joined_matrices(scope.layer, inputs, named)
+
+    def __call__(self, g: Graph, x: Tensor) -> list[Tensor]:
+        parts = []
+        for matrix, widths in self._matrices:
+            parts += g.split_columns(matrix(g, x), widths)
+        return parts
+
+
 class FeedForward:
-    def __init__(
-        self,
-        scope: Scope,
-        activation: Literal["silu", "gelu"] = "silu",
-        name: str = "ffn",
-        *,
-        suffix: str = "",
-        inner: int = 0,
-    ) -> None:
+    """A SwiGLU layer. Its first two matrices stay apart, as CUDA fuses them with the gate."""
+
+    def __init__(self, scope: Scope, *, suffix: str = "", inner: int = 0) -> None:
         width = scope.hyper.width
         inner = inner or scope.count("feed_forward_length")
-        self._gate = Linear(scope, f"{name}_gate{suffix}", width, inner)
-        self._up = Linear(scope, f"{name}_up{suffix}", width, inner)
-        self._down = Linear(scope, f"{name}_down{suffix}", inner, width)
-        self._activation = activation
+        self._gate = Linear(scope, f"ffn_gate{suffix}", width, inner)
+        self._up = Linear(scope, f"ffn_up{suffix}", width, inner)
+        self._down = Linear(scope, f"ffn_down{suffix}", inner, width)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        gated = g.swiglu if self._activation == "silu" else g.geglu
-        return self._down(g, gated(self._gate(g, x), self._up(g, x)))
+        return self._down(g, g.swiglu(self._gate(g, x), self._up(g, x)))
 
 
 class SelfAttention:
@@ -150,9 +155,4 @@ class SelfAttention:
         if not self._fused:
             return products
         (qkv,) = products
-        parts = []
-        start = 0
-        for width in self._widths.values():
-            parts.append(g.contiguous(g.columns(qkv, start, width)))
-            start += width
-        return parts
+        return [g.contiguous(part) for part in g.split_columns(qkv, list(self._widths.values()))]

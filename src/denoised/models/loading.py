@@ -1,6 +1,5 @@
 """Chooses the back end and the devices for a file. Only the engine's process may call this."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,14 +9,16 @@ import structlog
 
 from denoised.errors import StartupError, UnsupportedByGraph
 from denoised.host.cpus import usable_cores
-from denoised.host.footprint import Footprint, GpuReading
+from denoised.host.footprint import HOST, Fit, Footprint, GpuReading
 from denoised.host.system import is_x86, warn_once
 from denoised.models.adapter import with_adapter
 from denoised.models.description import Description, describe
+from denoised.models.offloading import choose_placement
 from denoised.runtime import kernels
 from denoised.runtime.amx import amx_is_broken
 from denoised.runtime.backend import Backend
 from denoised.runtime.devices import Device, choose_gpus, unusable_card
+from denoised.runtime.expert_timing import time_host_experts
 from denoised.runtime.gguf_file import Source
 from denoised.runtime.graph_backend import GraphBackend
 from denoised.runtime.llama_backend import LlamaBackend
@@ -27,21 +28,27 @@ from denoised.settings import Settings
 
 log = structlog.get_logger()
 
-Fits = Callable[[Footprint, list[GpuReading]], bool]
+Fits = Callable[[Footprint, list[GpuReading]], Fit]
 
 _FLASH = {"on": True, "off": False, "auto": None}
+_TIMED_CONTEXT = 512
+_STEPS_A_CHUNK = 6  # an agent's turn prefills some 4 chunks, and then takes some 24 steps
 
 
 def plan_backend(
     source: Source,
     settings: Settings,
-    fits: Fits = lambda *_: True,
+    fits: Fits | None = None,
     gpus: list[Device] | None = None,
+    *,
+    may_measure: bool = False,
 ) -> Backend:
-    """Returns a back end that is sized but not yet allocated. `fits` decides `-ngl auto`."""
+    """Returns a back end that is sized but not yet allocated. `fits` decides `-ngl auto`.
+
+    With `may_measure`, a layer of experts in host memory may be loaded and timed.
+    """
     model = _with_adapter(describe(source), settings)
     shares = _shares(settings, gpus_in_use(settings, gpus))
-    host_experts = _layers_with_host_experts(model, settings)
     stored = sum(tensor.size for tensor in model.file.tensors.values())
     if settings.repack is None and not shares and 0 < settings.model_memory_mb << 20 < stored:
         # Only mapped weights can take less memory than their file.
@@ -59,27 +66,54 @@ def plan_backend(
             "and a C++ compiler when the package is installed"
         )
 
-    def offloading(layers: int) -> Backend:
-        placed = place(model.layers, layers, shares, host_experts, may_upload=settings.op_offload)
-        return _backend(model, placed, settings)
-
-    def too_many(layers: int) -> bool:
-        trial = offloading(layers)
-        footprint = trial.footprint(model.longest(settings))
+    def fit_of(placement: Placement) -> Fit:
+        assert fits
+        trial = _backend(model, placement, settings)
+        footprint = trial.footprint(model.lengths(settings).long)
         trial.free()
-        return not fits(footprint, trial.placement.readings())
+        return fits(footprint, placement.readings())
 
-    wanted = settings.n_gpu_layers
-    everything = model.layers + 1  # the output layer counts too
-    if wanted == "auto" and shares:
-        return offloading(bisect_left(range(1, everything + 1), True, key=too_many))
-    return offloading(wanted if isinstance(wanted, int) and wanted >= 0 else everything)
+    placement = choose_placement(model, settings, shares, fit_of if fits else None)
+    if shares and not placement.gpus:
+        names = " and ".join(gpu.name for gpu in shares)
+        reason = f"not even one layer fits in the memory that is free on {names}"
+        if settings.require_gpu:
+            raise StartupError(f"--require-gpu is set, but {reason}; run denoised plan")
+        log.warning(f"running on the CPU: {reason}")
+    if may_measure and settings.op_offload is None and settings.backend == "graph":
+        placement = _faster_for_host_experts(model, placement, settings)
+    return _backend(model, placement, settings)
 
 
-def _layers_with_host_experts(model: Description, settings: Settings) -> int:
-    if not model.has_experts:
-        return 0
-    return model.layers if settings.cpu_moe else min(settings.n_cpu_moe, model.layers)
+def _faster_for_host_experts(
+    model: Description, uploading: Placement, settings: Settings
+) -> Placement:
+    """Chooses between uploading the host's experts and computing them on the CPU."""
+    has_host_layers = HOST in uploading.device_layers
+    if has_host_layers or not (
+        uploading.uploads_host_layers and uploading.host_experts(model.file)
+    ):
+        return uploading
+    shape = model.shape(settings)
+    chunk = len(shape.largest_step(_TIMED_CONTEXT, model.step_rows(settings)).tokens)
+    step = shape.growth_unit if shape.has_prefill else chunk
+
+    def seconds(placement: Placement) -> float:
+        layout = _host_layout(model, placement, settings)
+        chunk_seconds, step_seconds = time_host_experts(
+            model.file, placement, layout, threads=_threads(settings), steps=(chunk, step)
+        )
+        return (chunk_seconds + _STEPS_A_CHUNK * step_seconds) / (1 + _STEPS_A_CHUNK)
+
+    computing = replace(uploading, may_upload=False)
+    uploaded = seconds(uploading)
+    computed = seconds(computing)
+    choice = "uploaded" if uploaded <= computed else "computed by the CPU"
+    log.info(
+        f"the experts in host memory will be {choice}: a layer of them takes "
+        f"{1000 * uploaded:.1f} ms when uploaded, and {1000 * computed:.1f} ms on the CPU"
+    )
+    return uploading if uploaded <= computed else computing
 
 
 def _with_adapter(model: Description, settings: Settings) -> Description:
@@ -173,16 +207,28 @@ def _kernels(settings: Settings) -> kernels.Kernels | None:
     return found.get(wanted)
 
 
-def _backend(model: Description, placement: Placement, settings: Settings) -> Backend:
-    threads = max(settings.threads, 0) or usable_cores()
-    flash = _FLASH[settings.flash_attn]
-    repack = _repacks(model, placement, settings)
-    if settings.backend == "llama":
-        return LlamaBackend(model.file, placement, threads=threads, flash=flash, repack=repack)
-    pin = placement.uploads_host_layers and settings.repack is not False
+def _threads(settings: Settings) -> int:
+    return max(settings.threads, 0) or usable_cores()
+
+
+def _host_layout(model: Description, placement: Placement, settings: Settings) -> HostLayout:
     ours = _kernels(settings)
     # A GPU cannot upload packed weights.
     packs = not placement.uploads_host_layers if settings.repack is None else settings.repack
+    return HostLayout(
+        kernels=ours if packs else None,
+        repack=_repacks(model, placement, settings),
+        pin=placement.uploads_host_layers and settings.repack is not False,
+        float_kernels=None if placement.gpus else ours,
+    )
+
+
+def _backend(model: Description, placement: Placement, settings: Settings) -> Backend:
+    threads = _threads(settings)
+    flash = _FLASH[settings.flash_attn]
+    if settings.backend == "llama":
+        repack = _repacks(model, placement, settings)
+        return LlamaBackend(model.file, placement, threads=threads, flash=flash, repack=repack)
     step_rows = model.step_rows(settings)
     shape = model.shape(settings)
     return GraphBackend(
@@ -191,13 +237,8 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
         placement,
         threads=threads,
         flash=flash,
-        kernels=ours,
-        layout=HostLayout(
-            kernels=ours if packs else None,
-            repack=repack,
-            pin=pin,
-            float_kernels=None if placement.gpus else ours,
-        ),
+        kernels=_kernels(settings),
+        layout=_host_layout(model, placement, settings),
         largest_step=partial(shape.largest_step, step_rows=step_rows),
         batch_width=model.batch_width(settings),
         most_requests=model.most_requests(settings),

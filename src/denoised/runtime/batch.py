@@ -176,8 +176,8 @@ class Batch:
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
             head_size = shape(q)[0]
-            g.run(q, k, v)
-            q, k, v = (g.reshape(x, head_size * shape(x)[1], self.size) for x in (q, k, v))
+            g.run(q, v, k)  # a GPU fuses the keys' RoPE with their storing, if that comes next
+            q, k, v = (g.join_heads(x) for x in (q, k, v))
             for span, by_window in writes:
                 storage = groups[span.start].storage
                 cache_rows = by_window[layout.layers[layer].window]
@@ -220,7 +220,7 @@ class Batch:
             rows: Ints = member.cache.first_row(window) + member.segment.positions % length
             return rows
 
-        return self._by_row(span, rows_of, padding=spare_row)
+        return self._by_row(span, rows_of, padding=spare_row, kind=I64)  # as that fusion needs
 
     def _soft_embeddings(self, index: int) -> Tensor:
         """Returns those that the last step kept for a group's rows."""
@@ -238,11 +238,16 @@ class Batch:
         rows = self._by_row(slice(index, index + 1), rows_of, padding=row_of_zeros)
         return self.graph.get_rows(storage.soft, rows)
 
-    def _by_row(self, span: slice, values: Callable[[Member], Ints], *, padding: int) -> Tensor:
+    def _by_row(
+        self, span: slice, values: Callable[[Member], Ints], *, padding: int, kind: int = I32
+    ) -> Tensor:
         """Returns an input of one whole number for each row of a span."""
         size = sum(group.size for group in self._shape.groups[span])
+        numbers = np.int64 if kind == I64 else np.int32
         return self._input(
-            I32, (size,), lambda groups: _joined(groups[span], values, padding=padding)
+            kind,
+            (size,),
+            lambda groups: _joined(groups[span], values, padding=padding, kind=numbers),
         )
 
     def _group_input(

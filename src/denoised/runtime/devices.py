@@ -6,7 +6,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from denoised.errors import StartupError
@@ -87,6 +87,10 @@ class Device:
             total=found.memory_total,
             free=found.memory_free,
         )
+
+    @cached_property
+    def total_memory(self) -> int:
+        return self.reading().total
 
     def supports(self, operation: int) -> bool:
         return bool(ggml.backend_dev_supports_op(self.handle, operation))

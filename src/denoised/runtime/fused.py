@@ -7,9 +7,12 @@ the plain one.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from math import gcd
 
 from denoised.runtime.ggml import Tensor, ggml, header, shape
 from denoised.runtime.ggml_graph import GgmlGraph
+
+_FUSED_PARTS = 8  # CUDA fuses a weighted sum of up to 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,9 +77,13 @@ def _weighted_sum(g: GgmlGraph, parts: Tensor, shares: Tensor) -> Tensor:
 
 
 def _weighted_sum_of_many(g: GgmlGraph, parts: Tensor, shares: Tensor) -> Tensor:
-    width, _, rows, _ = shape(parts)
-    transposed = g.contiguous(g.transpose(parts))
-    return g.reshape(g.matmul_f32(transposed, shares), width, rows)
+    width, count, rows, _ = shape(parts)
+    at_once = gcd(count, _FUSED_PARTS)
+    sums = count // at_once
+    parts = g.reshape(parts, width, at_once, sums * rows)
+    partial_sums = _weighted_sum(g, parts, g.reshape(shares, 1, at_once, sums * rows))
+    side_by_side = g.reshape(partial_sums, width * sums, rows)
+    return reduce(g.add, g.split_columns(side_by_side, [width] * sums))
 
 
 PLAIN = FusedOperations(

@@ -6,6 +6,8 @@ from typing import Any
 
 # ggml calls this after each operation, and ends the graph if it returns true.
 AbortCallback = ctypes.CFUNCTYPE(c_bool, c_void_p)
+# ggml calls this to upload a weight, with the back end, the weight, its copy and the graph.
+CopyCallback = ctypes.CFUNCTYPE(c_bool, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
 
 
 class TensorHeader(ctypes.Structure):
@@ -79,7 +81,7 @@ GGML_FUNCTIONS = {
     "set_input": "-:p",
     "set_output": "-:p",
     "prec_set_acc": "b:pi",
-    **dict.fromkeys(("argmax", "cont", "cumsum", "geglu", "log", "relu"), "p:pp"),
+    **dict.fromkeys(("argmax", "cont", "cumsum", "exp", "geglu", "log", "relu"), "p:pp"),
     **dict.fromkeys(("sigmoid", "step", "sum_rows", "tanh", "transpose"), "p:pp"),
     **dict.fromkeys(("add", "sub", "mul", "div", "cpy", "get_rows", "mul_mat"), "p:ppp"),
     **dict.fromkeys(("geglu_split", "swiglu_split"), "p:ppp"),
@@ -119,6 +121,7 @@ GGML_FUNCTIONS = {
     "backend_dev_init": "p:ps",
     "backend_dev_supports_op": "b:pp",
     "backend_graph_compute": "i:pp",
+    "backend_synchronize": "-:p",
     "backend_free": "-:p",
     "backend_buft_name": "s:p",
     "backend_buft_alloc_buffer": "p:pz",
@@ -146,6 +149,7 @@ GGML_FUNCTIONS = {
     "backend_sched_graph_compute_async": "i:pp",
     "backend_sched_synchronize": "-:p",
     "backend_sched_get_tensor_backend": "p:pp",
+    "backend_sched_set_copy_callback": "-:ppp",
     "backend_sched_set_tensor_backend": "-:ppp",
 }
 GGUF_FUNCTIONS = {

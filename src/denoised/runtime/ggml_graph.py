@@ -7,6 +7,7 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 
 from denoised.runtime.ggml import (
     PRECISION_F32,
@@ -42,6 +43,7 @@ class GgmlGraph:
         self.argmax: Unary = partial(ggml.argmax, context)
         self.contiguous: Unary = partial(ggml.cont, context)
         self.cumsum: Unary = partial(ggml.cumsum, context)
+        self.exp: Unary = partial(ggml.exp, context)
         self.log: Unary = partial(ggml.log, context)
         self.relu: Unary = partial(ggml.relu, context)
         self.sigmoid: Unary = partial(ggml.sigmoid, context)
@@ -128,8 +130,17 @@ class GgmlGraph:
         return Tensor(ggml.reshape_4d(self.context, x, *four_axes(sizes)))
 
     def split_heads(self, x: Tensor, head_size: int) -> Tensor:
+        """Views a matrix, or some of its columns, as [head size, heads, rows]."""
         width, rows = shape(x)[:2]
-        return self.reshape(x, head_size, width // head_size, rows)
+        element_bytes, row_bytes = header(x).nb[:2]
+        sizes = (head_size, width // head_size, rows, 1)
+        strides = (head_size * element_bytes, row_bytes, rows * row_bytes)
+        return Tensor(ggml.view_4d(self.context, x, *sizes, *strides, 0))
+
+    def join_heads(self, x: Tensor) -> Tensor:
+        """Views [head size, heads, rows] as a matrix. GPUs fuse such a view, but not a reshape."""
+        head_size, heads, rows, _ = shape(x)
+        return Tensor(ggml.view_2d(self.context, x, head_size * heads, rows, header(x).nb[2], 0))
 
     def swap_middle_axes(self, x: Tensor) -> Tensor:
         return Tensor(ggml.permute(self.context, x, 0, 2, 1, 3))
@@ -147,6 +158,13 @@ class GgmlGraph:
         matrix = header(x)
         offset = start * matrix.nb[0]
         return Tensor(ggml.view_2d(self.context, x, count, matrix.ne[1], matrix.nb[1], offset))
+
+    def split_columns(self, x: Tensor, widths: list[int]) -> list[Tensor]:
+        """Returns views that cut a matrix into parts of these widths."""
+        if len(widths) == 1:
+            return [x]
+        starts = accumulate(widths, initial=0)
+        return [self.columns(x, start, width) for start, width in zip(starts, widths, strict=False)]
 
     def heads(
         self, x: Tensor, *, head_size: int, rows: int, streams: int, stride: int, start: int = 0

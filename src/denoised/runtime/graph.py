@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from denoised.runtime.fused import FusedOperations
-from denoised.runtime.ggml import Tensor, ggml, header, shape
+from denoised.runtime.ggml import Tensor, ggml, header
 from denoised.runtime.ggml_graph import GgmlGraph
 
 # Which elements of a head RoPE rotates together.
@@ -55,7 +55,7 @@ class Graph(GgmlGraph):
         return self._fused.sum_rows(self, x)
 
     def scale_rows(self, x: Tensor, factors: Tensor, origins: Tensor) -> Tensor:
-        """Subtracts from each row of a matrix its origin, and multiplies it by its factor."""
+        """Subtracts from each row its origin, and multiplies it by its factor."""
         return self._fused.scale_rows(self, x, factors, origins)
 
     def weighted_sum(self, parts: Tensor, shares: Tensor) -> Tensor:
@@ -65,13 +65,6 @@ class Graph(GgmlGraph):
     def weighted_sum_of_many(self, parts: Tensor, shares: Tensor) -> Tensor:
         """Sums more parts than a GPU should add one by one. The shares are [count, 1, rows]."""
         return self._fused.weighted_sum_of_many(self, parts, shares)
-
-    def mean_of_many(self, parts: Tensor, weights: Tensor) -> Tensor:
-        """Returns a weighted mean. The shapes are those of `weighted_sum`."""
-        _, count, rows, _ = shape(parts)
-        weights = self.reshape(weights, count, 1, rows)
-        shares = self.div(weights, self.sum_rows(weights))
-        return self.weighted_sum_of_many(parts, shares)
 
     def rope(self, x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
         dimensions = rope.dimensions or header(x).ne[0]

@@ -182,12 +182,12 @@ class GraphBackend:
         for failed, rows in self._unsampled:
             if len(segments) == 1 and segments[0] is failed:
                 return head.run(work, rows)
-        outputs = self._compute(work, self._model.every_layer)
-        try:
-            return head.run(work, outputs)
-        except Exception:
-            self._unsampled = list(zip(segments, split_outputs(work, outputs), strict=True))
-            raise
+        with self._computing(work, self._model.every_layer) as outputs:
+            try:
+                return head.run(work, outputs)
+            except Exception:
+                self._unsampled = list(zip(segments, split_outputs(work, outputs), strict=True))
+                raise
 
     def run_layers(self, context: KVCache, segment: Segment, layers: range) -> Output | None:
         head = self._buffers.head
@@ -198,9 +198,9 @@ class GraphBackend:
             write(head.hidden, context.paused)
         context.paused = None
         work = [(context, segment)]
-        outputs = self._compute(work, layers)
-        if layers.stop == self.layers:
-            return head.run(work, outputs)[0]
+        with self._computing(work, layers) as outputs:
+            if layers.stop == self.layers:
+                return head.run(work, outputs)[0]
         self._paused_on_device = context
         context.paused_rows = len(segment.tokens)
         return None
@@ -219,8 +219,12 @@ class GraphBackend:
             context.paused = np.empty((context.paused_rows, self._model.network.width), np.float32)
             read_into(context.paused, self._buffers.head.hidden)
 
-    def _compute(self, work: Work, layers: range) -> Ints:
-        """Runs these layers, and returns the rows of the head's input that need logits."""
+    @contextmanager
+    def _computing(self, work: Work, layers: range) -> Iterator[Ints]:
+        """Starts these layers, and yields the rows of the head's input that need logits.
+
+        A GPU computes its graphs in order, so the head's can be prepared and queued meanwhile.
+        """
         self._unsampled = []
         buffers = self._buffers
         groups, batch = buffers.prepare(work, layers)
@@ -228,8 +232,11 @@ class GraphBackend:
         buffers.backends.configure(self.threads, self._abort_callback if is_long else None)
         for cache, segment in work:
             cache.wrote(segment.kv_length)
-        buffers.layers.compute(batch.inputs(groups))
-        return batch.outputs(groups)
+        buffers.layers.start(batch.inputs(groups))
+        try:
+            yield batch.outputs(groups)
+        finally:
+            buffers.layers.finish()
 
     @contextmanager
     def _unallocated_buffers(self, tokens: int) -> Iterator[ComputeBuffers]:

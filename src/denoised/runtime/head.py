@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from denoised.runtime.devices import Device
 from denoised.runtime.ggml import I32, Tensor
 from denoised.runtime.graph import Graph
 from denoised.runtime.groups import Work, power_of_two
@@ -27,6 +28,9 @@ _MOST_ADJUSTED = 1 << 18
 # The head holds logits for this many rows at once. A GPU is fastest on wide products.
 _ROWS_ON_CPU = 32
 _ROWS_ON_GPU = 128
+# These hold a whole canvas, so the output matrix is read once. They take some 600 MiB more.
+_ROWS_ON_LARGE_GPU = 256
+_LARGE_GPU_BYTES = 30 << 30
 
 
 class _HeadGraph(NamedTuple):
@@ -54,6 +58,12 @@ def split_outputs(work: Work, outputs: Ints) -> list[Ints]:
     return parts
 
 
+def _chunk_rows(gpus: Sequence[Device]) -> int:
+    if not gpus:
+        return _ROWS_ON_CPU
+    return _ROWS_ON_LARGE_GPU if gpus[0].total_memory >= _LARGE_GPU_BYTES else _ROWS_ON_GPU
+
+
 class Head:
     def __init__(
         self,
@@ -65,7 +75,7 @@ class Head:
     ) -> None:
         self.hidden = hidden  # the last layer's rows
         self.runner = runner
-        self.chunk_rows = _ROWS_ON_GPU if runner.gpus else _ROWS_ON_CPU
+        self.chunk_rows = _chunk_rows(runner.gpus)
         self._network = network
         self._table = table
         self._projected: list[int] = []  # the rows of `hidden` whose logits the live graph holds

@@ -45,17 +45,35 @@ class Placement:
     def of_tensor(self, name: str) -> Device:
         if name == "token_embd.weight":  # a step reads only a few of its rows
             return cpu()
-        if "_exps." in name:
-            return self.of_experts(_layer(name))
-        return self.layers[_layer(name)]
+        if is_expert(name):
+            return self.of_experts(layer_of(name))
+        return self.layers[layer_of(name)]
+
+    def host_experts(self, file: GgufFile) -> list[str]:
+        """Names the stacks of experts that stay in host memory, though their layer is on a GPU."""
+        return [
+            name
+            for name in file.tensors
+            if is_expert(name)
+            and self.layers[layer_of(name)].is_gpu
+            and not self.of_tensor(name).is_gpu
+        ]
+
+    def describe(self) -> str:
+        """Says what went where, for a log or a plan."""
+        shares = [f"{count} on {name}" for name, count in self.device_layers.items()]
+        text = f"layers, counting the output layer: {', '.join(shares)}"
+        if self.host_expert_layers and self.gpus:
+            text += f"; the experts of the first {self.host_expert_layers} stay in host memory"
+        return text
 
     def uploads(self, file: GgufFile) -> Counter[int]:
-        """Returns, by layer, the bytes of host weights that a large batch uploads to a GPU."""
+        """Returns, by layer, the bytes of host weights that a step may upload to a GPU."""
         sizes = Counter[int]()
         if self.uploads_host_layers:
             for name, tensor in file.tensors.items():
                 if name.startswith("blk.") and not self.of_tensor(name).is_gpu:
-                    sizes[_layer(name)] += tensor.size
+                    sizes[layer_of(name)] += tensor.size
         return sizes
 
     def charged(self, footprint: Footprint, file: GgufFile) -> Footprint:
@@ -72,7 +90,11 @@ class Placement:
         return cpu() if layer < self.host_expert_layers else self.layers[layer]
 
 
-def _layer(tensor_name: str) -> int:
+def is_expert(tensor_name: str) -> bool:
+    return tensor_name.endswith("_exps.weight")
+
+
+def layer_of(tensor_name: str) -> int:
     if not tensor_name.startswith("blk."):
         return OUTPUT
     return int(tensor_name.split(".")[1])

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from denoised.errors import GenerationFailed, OutOfMemory
 from denoised.host.footprint import Bytes
 from denoised.runtime.devices import Device, cpu
+from denoised.runtime.expert_uploads import upload_chosen_experts
 from denoised.runtime.fused import PLAIN, FusedOperations
 from denoised.runtime.ggml import F32, I32, Tensor, ggml, header
 from denoised.runtime.ggml_log import take_error
@@ -81,6 +82,7 @@ class GraphRunner:
         self._handle = self._new_handle()
         self._kept = LRUCache[Hashable, _KeptGraph](KEPT_ON_GPU if self.gpus else KEPT_ON_CPU)
         self._live_key: Hashable = None
+        self._queued: list[tuple[Tensor, NDArray[Any]]] = []  # kept until the GPU has read them
         self.graph = Graph(1, self._fused)
 
     def new_graph(self) -> Graph:
@@ -121,27 +123,35 @@ class GraphRunner:
         ggml.backend_buffer_clear(host_buffer, 0)
 
     def compute(self, inputs: Inputs, outputs: Sequence[Tensor] = ()) -> list[NDArray[Any]]:
-        """Queues the inputs, the graph and the reading of F32 or I32 outputs, and waits once.
+        self.start(inputs)
+        return self.finish(outputs)
+
+    def start(self, inputs: Inputs) -> None:
+        """Queues the inputs and the graph. A GPU then computes while the caller goes on.
 
         Every input that the graph uses must be given: the allocator may have written over any.
         """
         # An input that no node reads has no buffer.
-        uploads = [
+        self._queued = [
             (tensor, np.ascontiguousarray(values()))
             for tensor, values in inputs
             if header(tensor).buffer
         ]
+        self._queue(ggml.backend_tensor_set_async, self._queued)
+        status = ggml.backend_sched_graph_compute_async(self._handle, self.graph.handle)
+        if status:
+            self.finish()
+            raise GenerationFailed(f"the device failed a step with status {status}")
+
+    def finish(self, outputs: Sequence[Tensor] = ()) -> list[NDArray[Any]]:
+        """Waits for the graph, and returns these F32 or I32 outputs."""
         results = [
             np.empty(ggml.nbytes(tensor) // 4, _OUTPUT_TYPES[header(tensor).type])
             for tensor in outputs
         ]
-        self._queue(ggml.backend_tensor_set_async, uploads)
-        status = ggml.backend_sched_graph_compute_async(self._handle, self.graph.handle)
-        if not status:
-            self._queue(ggml.backend_tensor_get_async, zip(outputs, results, strict=True))
+        self._queue(ggml.backend_tensor_get_async, zip(outputs, results, strict=True))
         ggml.backend_sched_synchronize(self._handle)
-        if status:
-            raise GenerationFailed(f"the device failed a step with status {status}")
+        self._queued = []
         return results
 
     def free(self) -> None:
@@ -174,6 +184,8 @@ class GraphRunner:
         handle = ggml.backend_sched_new(
             backends, buffer_types, count, self._capacity, is_pipelined, self._uploads
         )
+        if self._uploads:
+            ggml.backend_sched_set_copy_callback(handle, upload_chosen_experts, None)
         return int(handle)
 
     def _place(self) -> None:

@@ -5,7 +5,6 @@ same graph. `steps.sampling.sample` is the plain path.
 """
 
 from collections.abc import Sequence
-from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from denoised.runtime.ggml import F32, I32, Tensor, shape
 from denoised.runtime.graph import Graph
 from denoised.runtime.groups import power_of_two
+from denoised.runtime.logit_blocks import BlockSoftmax, LogitBlocks
 from denoised.runtime.runner import Inputs
 from denoised.runtime.soft_embeddings import LIKELIEST, TransposedTable, of_likeliest
 from denoised.steps.sampling import SampleResult, SampleSpec, SoftEmbeddings
@@ -21,7 +21,6 @@ from denoised.steps.sampling import SampleResult, SampleSpec, SoftEmbeddings
 # A request's spec, and which rows of the chunk are its own.
 Share = tuple[SampleSpec, slice]
 
-_DRAW_BLOCK = 256
 _CANDIDATE_OUTPUTS = "candidates", "candidate_probability", "candidate_confidence"
 
 
@@ -32,6 +31,7 @@ class SamplerShape(NamedTuple):
     adjusted: int  # logits, rounded up to a power of two so that few graphs serve
     tempered: bool
     draws: bool
+    greedy: bool
     scores: bool
     confidence: bool
     entropy: bool
@@ -50,6 +50,7 @@ class SamplerShape(NamedTuple):
             adjusted=power_of_two(adjusted) if adjusted else 0,
             tempered=any(spec.temperature != 1 for spec in specs),
             draws=any(spec.uniforms is not None for spec in specs),
+            greedy=any(spec.uniforms is None for spec in specs),
             scores=any(spec.given is not None for spec in specs),
             confidence=any(spec.confidence for spec in specs),
             entropy=any(spec.entropy for spec in specs),
@@ -73,48 +74,53 @@ class SamplerGraph:
         if wanted.adjusted:
             logits = self._adjusted(logits)
 
-        best_index = g.reshape(g.cast(g.argmax(logits), F32), 1, wanted.rows)
-        best = self._token(best_index)
-        scaled = logits
-        if wanted.entropy or wanted.tempered:
-            # Subtracting the best logit keeps the terms of the entropy's sum small. Tempering does
-            # it too, so that a row rounds alike whether or not another asks for its entropy.
-            best_logit = g.reshape(g.gather(logits, best), 1, wanted.rows)
-            scaled = g.scale_rows(logits, self._input("inverse_temperature"), best_logit)
-        tempered = g.softmax(scaled)
-        untempered = g.softmax(logits) if wanted.tempered else tempered
+        blocks = LogitBlocks(g, logits)
+        is_scaled = wanted.entropy or wanted.tempered
+        tempered = BlockSoftmax(blocks, self._input("inverse_temperature") if is_scaled else None)
+        untempered = (
+            BlockSoftmax(blocks, None) if wanted.tempered and wanted.confidence else tempered
+        )
 
         outputs = {}  # by their fields in `SampleResult`
-        drawn = best
+        drawn = g.cast(blocks.best_index, I32)
         if wanted.draws or wanted.scores:
-            outputs["best"] = best
-            drawn = self._token(self._drawn_index(tempered, best_index))
+            outputs["best"] = drawn
+            drawn = g.cast(self._drawn_index(tempered, blocks.best_index), I32)
+        drawn_logit = blocks.logits_of(drawn)
         outputs["drawn"] = drawn
-        outputs["probability"] = g.gather(tempered, drawn)
+        outputs["probability"] = tempered.probability(drawn_logit)
         if wanted.entropy:
-            outputs["entropy"] = self._entropy(scaled, tempered, best)
+            outputs["entropy"] = tempered.entropy()
         if wanted.confidence:
-            outputs["confidence"] = g.gather(untempered, drawn)
+            outputs["confidence"] = untempered.probability(drawn_logit)
+
+        likeliest = blocks.likeliest(LIKELIEST) if "likeliest" in wanted.soft_embeddings else None
         if wanted.candidates:
-            candidates = self._likeliest(logits, wanted.candidates)
+            if likeliest and wanted.candidates <= LIKELIEST:
+                candidates = likeliest
+            else:
+                candidates = blocks.likeliest(wanted.candidates)
+            candidate_logits = blocks.logits_of(candidates)
             outputs["candidates"] = candidates
-            outputs["candidate_probability"] = g.gather(tempered, candidates)
-            outputs["candidate_confidence"] = g.gather(untempered, candidates)
+            outputs["candidate_logits"] = candidate_logits
+            outputs["candidate_probability"] = tempered.probability(candidate_logits)
+            if wanted.confidence:
+                outputs["candidate_confidence"] = untempered.probability(candidate_logits)
         if wanted.scores:
-            drawn_logit = g.reshape(g.gather(logits, drawn), 1, wanted.rows)
             outputs["rank"] = g.sum_rows(g.step(g.sub(logits, drawn_logit)))
         self.outputs = {name: g.output(tensor) for name, tensor in outputs.items()}
 
         self.soft: dict[SoftEmbeddings, Tensor] = {}
-        if table and "likeliest" in wanted.soft_embeddings:
-            likeliest = self._likeliest(logits, LIKELIEST)
-            self.soft["likeliest"] = g.output(of_likeliest(g, table.table, likeliest, tempered))
+        if table and likeliest:
+            shares = tempered.among(blocks.logits_of(likeliest))
+            self.soft["likeliest"] = g.output(of_likeliest(g, table.table, likeliest, shares))
         if table and "all" in wanted.soft_embeddings:
-            self.soft["all"] = g.output(table.product(g, tempered))
+            self.soft["all"] = g.output(table.product(g, tempered.every_probability()))
 
     def inputs(self, shares: Sequence[Share]) -> Inputs:
         inverse_temperature, greedy, not_given = np.ones((3, self._shape.rows), np.float32)
-        uniforms, given = np.zeros((2, self._shape.rows), np.float32)
+        uniforms = np.full(self._shape.rows, 0.5, np.float32)
+        given = np.zeros(self._shape.rows, np.float32)
         for spec, rows in shares:
             inverse_temperature[rows] = 1 / spec.temperature
             if spec.uniforms is not None:
@@ -139,8 +145,8 @@ class SamplerGraph:
         count = self._shape.rows
         found = dict(zip(self.outputs, read, strict=True))
         if self._shape.candidates:  # ggml's top-k is unsorted
-            confidences = found["candidate_confidence"].reshape(count, -1)
-            order = (-confidences).argsort(axis=1, kind="stable")
+            order = (-found["candidate_logits"].reshape(count, -1)).argsort(axis=1, kind="stable")
+            found.setdefault("candidate_confidence", np.zeros(order.shape, np.float32))
             for name in _CANDIDATE_OUTPUTS:
                 found[name] = np.take_along_axis(found[name].reshape(count, -1), order, axis=1)
         else:
@@ -161,62 +167,19 @@ class SamplerGraph:
             for spec, rows in shares
         ]
 
-    def _drawn_index(self, probabilities: Tensor, best_index: Tensor) -> Tensor:
+    def _drawn_index(self, softmax: BlockSoftmax, best_index: Tensor) -> Tensor:
         """Returns each row's given token if it has one, or else its draw, or else its best."""
         g = self._graph
         index = best_index
         if self._shape.draws:
-            drawn = self._draw(probabilities)
-            index = g.add(drawn, g.mul(g.sub(best_index, drawn), self._input("greedy")))
+            index = softmax.draw(self._input("uniforms"))
+            if self._shape.greedy:
+                index = g.add(index, g.mul(g.sub(best_index, index), self._input("greedy")))
         if self._shape.scores:
             unless_given = g.mul(index, self._input("not_given"))
             index = g.add(unless_given, self._input("given"))
+            index = g.clamp(index, 0, self._vocabulary_size - 1)
         return index
-
-    def _draw(self, probabilities: Tensor) -> Tensor:
-        """Draws a block of tokens by its sum, and then a token in it, so it reads the row once."""
-        g = self._graph
-        rows = self._shape.rows
-        block_size = gcd(self._vocabulary_size, _DRAW_BLOCK)
-        block_count = self._vocabulary_size // block_size
-        blocks = g.reshape(probabilities, block_size, block_count, rows)
-        sums = g.reshape(g.sum_rows(blocks), block_count, rows)
-        target, passed_blocks = self._passed(sums, self._input("uniforms"))
-        block = g.clamp(g.sum_rows(passed_blocks), 0, block_count - 1)
-
-        inside = g.reshape(g.get_rows(blocks, g.cast(block, I32)), block_size, rows)
-        rest = g.sub(target, g.sum_rows(g.mul(sums, passed_blocks)))
-        # Rounding must not carry the draw past the block's first or last possible token.
-        fraction = g.clamp(g.div(rest, g.sum_rows(inside)), 1e-7, 1 - 1e-6)
-        _, passed_tokens = self._passed(inside, fraction)
-        return g.add(g.scale(block, block_size), g.sum_rows(passed_tokens))
-
-    def _passed(self, weights: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns that fraction of each row's total, and a 1 for each running sum below it."""
-        g = self._graph
-        running = g.cumsum(weights)
-        total = g.contiguous(g.columns(running, shape(weights)[0] - 1, 1))
-        target = g.mul(total, fraction)
-        shortfall = g.scale(g.sub(running, target), -1.0)
-        return target, g.step(shortfall)
-
-    def _entropy(self, scaled: Tensor, probabilities: Tensor, best: Tensor) -> Tensor:
-        """The best token's scaled logit is 0, so a token's logprob is its own plus the best's."""
-        g = self._graph
-        sizes = (self._vocabulary_size, 1, self._shape.rows)
-        mean_logit = g.matmul_f32(g.reshape(scaled, *sizes), g.reshape(probabilities, *sizes))
-        best_logprob = g.log(g.gather(probabilities, best))
-        return g.scale(g.add(mean_logit, best_logprob), -1.0)
-
-    def _likeliest(self, logits: Tensor, count: int) -> Tensor:
-        g = self._graph
-        tokens = g.top_k_unsorted(logits, min(count, self._vocabulary_size))
-        return self._token(g.cast(tokens, F32))
-
-    def _token(self, index: Tensor) -> Tensor:
-        # On a row of NaN a GPU's index can be anything, and it is about to be used as an address.
-        g = self._graph
-        return g.cast(g.clamp(index, 0, self._vocabulary_size - 1), I32)
 
     def _adjusted(self, logits: Tensor) -> Tensor:
         """Changes single logits in a copy, so that nothing as long as the vocabulary is sent."""

@@ -22,13 +22,12 @@ _TOKENS_AT_ONCE = 1024  # so that filling the copy fits the head's compute buffe
 _PROBABILITY_SCALE = 16384.0
 
 
-def of_likeliest(g: Graph, table: Tensor, tokens: Tensor, probabilities: Tensor) -> Tensor:
-    """Takes [count, rows] of tokens, and scales their probabilities to sum to 1."""
+def of_likeliest(g: Graph, table: Tensor, tokens: Tensor, shares: Tensor) -> Tensor:
+    """Takes [count, rows] of tokens, and their shares, which sum to 1 in each row."""
     count, rows = shape(tokens)[:2]
     width = shape(table)[0]
-    weights = g.gather(probabilities, tokens)
-    embeddings = g.get_rows(table, g.reshape(tokens, count * rows))
-    return g.mean_of_many(g.reshape(embeddings, width, count, rows), weights)
+    embeddings = g.reshape(g.get_rows(table, g.reshape(tokens, count * rows)), width, count, rows)
+    return g.weighted_sum_of_many(embeddings, g.reshape(shares, count, 1, rows))
 
 
 class TransposedTable:

@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,7 @@ class Weights:
         self._host_buffer_types = _host_buffer_types(placement, layout)
         self.packed: dict[PackedMatrix, StoredTensor] = {}
         self._store = TensorStore()
-        self._copied: dict[Tensor, StoredTensor] = {}
+        self._copied: dict[Tensor, list[StoredTensor]] = {}  # whose rows follow each other
         self._mapped: dict[str, Tensor] = {}
         self._mapped_context = new_context(len(file.tensors) + 1)
         self._mappings: dict[Path, _Mapping] = {}
@@ -101,6 +102,30 @@ class Weights:
                 return Matrix(self._copy(stored, cpu(), buffer_type))
         return Matrix(self._map(name, stored))
 
+    def joined_matrices(
+        self, layer: int, inputs: int, outputs: dict[str, int]
+    ) -> list[tuple[Matrix, list[int]]]:
+        """Places matrices that multiply the same rows. Returns each with the outputs of its parts.
+
+        On a GPU, neighbours of one type become one matrix, so that the rows are quantised once.
+        """
+        device = self.placement.layers[layer]
+        stored = {name: self._stored(name, (inputs, count)) for name, count in outputs.items()}
+        placed: list[tuple[Matrix, list[int]]] = []
+        for kind, alike in groupby(stored, lambda name: stored[name].kind):
+            names = list(alike)
+            if not (device.is_gpu and _can_multiply(device, device.buffer_type, stored[names[0]])):
+                for name in names:
+                    placed.append(
+                        (self.matrix(name, layer, inputs, outputs[name]), [outputs[name]])
+                    )
+                continue
+            counts = [outputs[name] for name in names]
+            tensor = self._store.new(device, kind, (inputs, sum(counts)))
+            self._copied[tensor] = [stored[name] for name in names]
+            placed.append((Matrix(tensor), counts))
+        return placed
+
     def for_lookups(self, matrix: Tensor, layer: int, table: Tensor) -> Tensor:
         """Returns a GPU's copy of a table if rows can be read from it there, or else the table."""
         device = self.placement.layers[layer]
@@ -120,9 +145,12 @@ class Weights:
     def load(self) -> None:
         self._mappings = {part.path: _Mapping(part) for part in self.file.parts}
         self._store.allocate(weights=True)
-        for tensor, stored in self._copied.items():
-            with self._mappings[stored.path].borrowed(stored) as values:
-                write(tensor, values)
+        for tensor, parts in self._copied.items():
+            first_row = 0
+            for stored in parts:
+                with self._mappings[stored.path].borrowed(stored) as values:
+                    write(tensor, values, first_row)
+                first_row += stored.shape[1]
         for matrix, stored in self.packed.items():
             with self._mappings[stored.path].borrowed(stored) as values:
                 matrix.kernels.pack(matrix, values.ctypes.data)
@@ -159,7 +187,7 @@ class Weights:
 
     def _copy(self, stored: StoredTensor, device: Device, buffer_type: int | None = None) -> Tensor:
         tensor = self._store.new(device, stored.kind, stored.shape, buffer_type)
-        self._copied[tensor] = stored
+        self._copied[tensor] = [stored]
         return tensor
 
 

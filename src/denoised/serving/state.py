@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from denoised.admission.budget import Budget, fits_gpus, plan_budget
+import structlog
+
+from denoised.admission.budget import Budget, how_it_fits, plan_budget
 from denoised.admission.gate import Gate
 from denoised.admission.monitor import Monitor
 from denoised.admission.queue import Queue
@@ -35,6 +37,8 @@ from denoised.settings import Settings
 from denoised.telemetry.accounting import MemoryAccounting
 from denoised.telemetry.logs import configure_logs
 
+log = structlog.get_logger()
+
 Result = TypeVar("Result")
 
 
@@ -58,7 +62,8 @@ async def load_state(
         await _in_background(partial(_check_devices, settings))
     fetching = FetchOptions(progress=download)
     description = await _in_background(lambda: describe(locate(settings, fetching)))
-    fits = partial(fits_gpus, settings, description.usual_context)
+    lengths = description.lengths(settings)
+    fits = partial(how_it_fits, settings, lengths, monitor.host())
     file = description.file
     engine = Engine(
         longest=description.longest(settings),
@@ -67,14 +72,16 @@ async def load_state(
         measured=monitor.update,
         check_file=file.require_unchanged,
     )
-    engine.spawn(partial(plan_backend, file.parts, settings, fits))
+    engine.spawn(partial(plan_backend, file.parts, settings, fits, may_measure=True))
     try:
         model = await _in_background(lambda: Model(description, settings))
         planned = await engine.planned()
         method = _default_method(description, settings, planned)
         await monitor.settle()
         at_start = {HOST: monitor.host(), **monitor.readings()}
-        budget = plan_budget(settings, planned.footprint, at_start, description.usual_context)
+        budget = plan_budget(settings, planned.footprint, at_start, lengths)
+        if planned.gpus:
+            log.info(planned.placement)
         load = _load(settings, budget, Decoders(method, model.text_tools()))
         ready = await engine.load(load)
         budget = replace(budget, unreported=ready.unreported)
@@ -162,6 +169,8 @@ def _pinned(settings: Settings, planned: Planned) -> Settings:
     placement = {
         "backend": planned.backend,
         "n_gpu_layers": planned.offloaded_layers,
+        "n_cpu_moe": planned.host_expert_layers,
+        "op_offload": planned.may_upload,
         "device": list(planned.gpu_layers) or ["none"],
         "tensor_split": list(planned.gpu_layers.values()),
         "split_mode": "layer",

@@ -25,9 +25,9 @@ class RuntimeOptions(Options):
     n_gpu_layers: Annotated[
         Annotated[int, Field(ge=-1)] | Literal["auto", "all"],
         Also(flags="-ngl --gpu-layers", metavar="N|auto|all"),
-    ] = 99
-    """The number of layers to offload to GPUs. The output layer counts as one. `auto` offloads as
-    many as fit in the memory budget."""
+    ] = "auto"
+    """The number of layers to offload to GPUs. The output layer counts as one. `auto` offloads all
+    that fits, and leaves experts in host memory before it leaves whole layers."""
     device: Annotated[list[str], Also(flags="-dev", metavar="A,B"), LISTED] = Field(
         default_factory=list
     )
@@ -52,13 +52,14 @@ class RuntimeOptions(Options):
     """Use these `ggml-rpc-server` instances as GPUs. This needs a build with ggml's RPC back
     end."""
     cpu_moe: Annotated[bool, Also(flags="-cmoe")] = False
-    """Keep all mixture-of-experts (MoE) expert weights in host memory. Use it if the GPU cannot
-    hold the whole model."""
-    n_cpu_moe: Annotated[int, Also(flags="-ncmoe"), Field(ge=0)] = 0
-    """Keep the MoE expert weights of the first N layers in host memory."""
-    op_offload: bool = True
+    """Keep all mixture-of-experts (MoE) expert weights in host memory."""
+    n_cpu_moe: Annotated[int | None, Also(flags="-ncmoe"), Field(ge=0)] = None
+    """Keep the MoE expert weights of the first N layers in host memory. By default `-ngl auto`
+    chooses N, and with any other `-ngl` it is 0."""
+    op_offload: bool | None = None
     """For each batch of 32 tokens or more, upload the weights that are in host memory and compute
-    with them on the GPU. When off, the CPU computes with those weights."""
+    with them on the GPU. When off, the CPU computes with those weights. By default they are
+    uploaded, unless they are all experts and a short measurement finds the CPU faster."""
     threads: Annotated[int, Also(flags="-t"), Field(ge=-1, le=1024)] = 0
     """The most CPU threads to compute with. Fewer are used while other programs keep cores busy. 0
     uses one per performance core, within the cgroup's CPU quota."""

@@ -41,7 +41,7 @@ class SampleSpec:
     temperature: float = 1.0
     uniforms: Floats | None = None  # one in (0, 1) a row to draw a token; None takes the best
     adjustment: Adjustment | None = None
-    confidence: bool = False
+    confidence: bool = False  # of the drawn token, and of the candidates
     entropy: bool = False
     candidates: int = 0
     soft_embeddings: SoftEmbeddings | None = None  # to keep for the next step

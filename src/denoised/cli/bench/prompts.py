@@ -25,5 +25,8 @@ def prompt(number: int, tokens: int = 0, label: str = "") -> str:
     question = QUESTIONS[number % len(QUESTIONS)]
     if not tokens:
         return question
-    words = islice(cycle(_PROSE.split()), round(tokens * _WORDS_A_TOKEN))
-    return f"Note {label}{number}. {' '.join(words)}\n\n{question}"
+    return f"Note {label}{number}. {prose(tokens)}\n\n{question}"
+
+
+def prose(tokens: int) -> str:
+    return " ".join(islice(cycle(_PROSE.split()), round(tokens * _WORDS_A_TOKEN)))

@@ -1,7 +1,9 @@
-"""`denoised check`: runs the trials, compares them, and prints what a bug report needs."""
+"""`denoised check`: compares trials, asks questions, and prints what a bug report needs."""
 
 import os
 import platform
+import secrets
+from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -9,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from denoised._version import find_version
-from denoised.admission.budget import fits_gpus
+from denoised.admission.budget import how_it_fits
+from denoised.admission.monitor import read_host
 from denoised.chat.tokenizer import Tokenizer
+from denoised.cli.check.questions import ask_all
 from denoised.cli.check.trial import ROWS, Trial, run_trial
+from denoised.cli.client.own_server import own_server
 from denoised.decoding.check_steps import check_steps
 from denoised.errors import RequestError, StartupError
 from denoised.fetch.locate import locate
@@ -38,11 +43,41 @@ _SAMPLING_TOLERANCE = 0.02
 _ATTENTION_TOLERANCE = 0.002
 
 
-def check(settings: Settings) -> int:
+def check(settings: Settings, arguments: Sequence[str]) -> int:
+    """`arguments` are the flags that gave the settings, for a server."""
+    verdicts = [_check_numbers(settings), _check_answers(settings, arguments)]
+    _say("All checks passed." if all(verdicts) else "A check failed. Please report this output.")
+    return 0 if all(verdicts) else 1
+
+
+def _check_answers(settings: Settings, arguments: Sequence[str]) -> bool:
+    key = settings.api_key[0] if settings.api_key else secrets.token_hex()
+    verdicts = []
+    with own_server(arguments, key, port=0) as server:
+        for answer in ask_all(server.url, key):
+            verdict = {True: "ok", False: "WRONG", None: "not asked"}[answer.is_right]
+            _say(f"{answer.question.name}: {answer.shown}: {verdict}")
+            if answer.is_right is not None:
+                verdicts.append(answer.is_right)
+    if not verdicts:
+        _say("The model takes none of the questions, so we cannot say whether it answers sensibly.")
+    elif all(verdicts):
+        _say("The model answers sensibly.")
+    elif verdicts.count(True) > verdicts.count(False):
+        _say(
+            "The model mostly answers sensibly. Only a very small one should miss a question."
+        )
+    else:
+        _say("The model does NOT answer sensibly. Its file may be damaged, or converted wrongly.")
+        return False
+    return True
+
+
+def _check_numbers(settings: Settings) -> bool:
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")
     try:
         # In a child process, so that we can still give advice if ggml aborts.
-        return 0 if system.in_child(_check_with_logs, settings) else 1
+        return system.in_child(_check_with_logs, settings)
     except ChildProcessError:
         raise StartupError("the check crashed; try -fa off, then -ngl 0") from None
     except RequestError as error:
@@ -58,7 +93,7 @@ def _check_with_logs(settings: Settings) -> bool:
 
 
 def check_model(settings: Settings) -> bool:
-    """Runs every check, and returns whether all passed."""
+    """Checks the numbers that the devices compute, and returns whether all are right."""
     gpus = gpus_in_use(settings)  # first, so that a wrong choice of devices costs no download
     path = locate(settings)
     model = describe(path)
@@ -72,7 +107,8 @@ def check_model(settings: Settings) -> bool:
 
     def trial(**changes: Any) -> Trial:
         changed = settings.model_copy(update={"n_batch": 0, "n_ubatch": 0} | changes)
-        return run_trial(path, changed, partial(fits_gpus, changed, model.usual_context), steps)
+        fits = partial(how_it_fits, changed, model.lengths(changed), read_host())
+        return run_trial(path, changed, fits, steps)
 
     _say(f"denoised {find_version()}, llama-cpp-python {version('llama-cpp-python')}")
     _say(f"Python {platform.python_version()} on {platform.platform()}")
@@ -90,14 +126,12 @@ def check_model(settings: Settings) -> bool:
     if model.family.known_to_llama and ours.backend == "graph":
         theirs = trial(backend="llama").logits
         verdicts.append(_compare("libllama", ours.logits, theirs, tolerance, "--backend llama"))
-    _say("All checks passed." if all(verdicts) else "A check failed. Please report this output.")
     return all(verdicts)
 
 
 def _describe(trial: Trial, settings: Settings) -> list[bool]:
     """Prints how a trial ran, and returns the verdicts on its memory and its sampler."""
-    layers = ", ".join(f"{count} on {name}" for name, count in trial.layers.items())
-    _say(f"Back end: {trial.backend}. Layers, counting the output layer: {layers}")
+    _say(f"Back end: {trial.backend}, with these {trial.placement}")
     kernels_name = "ggml" if trial.kernels == "ggml" else f"denoised, for {trial.kernels}"
     _say(f"CPU kernels: {kernels_name}")
     _say(f"Time for one step with logits for {ROWS} tokens: {1000 * trial.step_seconds:.1f} ms")

@@ -25,7 +25,7 @@ _CONTEXT = 512
 class Trial:
     backend: str
     kernels: str
-    layers: dict[str, int]  # by device
+    placement: str
     logits: Floats
     sampling_error: float  # of the device's probabilities against NumPy's, on the same logits
     packed_layers: set[LayerCache]  # the kinds of layer whose attention is ours
@@ -37,7 +37,7 @@ class Trial:
 
 
 def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Segment]) -> Trial:
-    backend = plan_backend(path, settings, fits)
+    backend = plan_backend(path, settings, fits, may_measure=True)
     footprint = backend.footprint(_CONTEXT)
     before = _in_use(backend)
     *preparation, last = steps
@@ -58,7 +58,7 @@ def run_trial(path: Path, settings: Settings, fits: Fits, steps: list[Segment]) 
         return Trial(
             backend=backend.name,
             kernels=backend.kernels,
-            layers=backend.placement.device_layers,
+            placement=backend.placement.describe(),
             logits=logits,
             sampling_error=_sampling_error(output.samples, sample(logits, spec)),
             packed_layers=_packed_layers(context),

@@ -71,7 +71,7 @@ def _facts(model: Description, plan: Plan, remedies: list[tuple[Change, Plan]]) 
                 "flags": " ".join(f"{flag(name)} {value}" for name, value in change.items()),
                 "concurrency": other.at_once,
                 "longest_context": other.reachable,
-                "layers": other.layers,
+                "layers": other.placement.device_layers,
                 **_offloading(other),
             }
             for change, other in remedies
@@ -81,7 +81,12 @@ def _facts(model: Description, plan: Plan, remedies: list[tuple[Change, Plan]]) 
 
 def _offloading(plan: Plan) -> Json:
     seconds = plan.uploaded / _PCIE_BYTES_A_SECOND
-    return {"uploaded_bytes_per_step": plan.uploaded, "upload_s_per_step": round(seconds, 3)}
+    return {
+        "placement": plan.placement.describe(),
+        "host_expert_layers": plan.placement.host_expert_layers,
+        "uploaded_bytes_per_step": plan.uploaded,
+        "upload_s_per_step": round(seconds, 3),
+    }
 
 
 def _device(plan: Plan, name: str) -> Json:
@@ -95,7 +100,7 @@ def _device(plan: Plan, name: str) -> Json:
     sizes["needed"] = sum(sizes.values())
     sizes["available"] = min(plan.readings[name].free, budget.limits[name])
     in_bytes = {f"{key}_bytes": size for key, size in sizes.items()}
-    return {"name": name, "layers": plan.layers.get(name, 0), **in_bytes}
+    return {"name": name, "layers": plan.placement.device_layers.get(name, 0), **in_bytes}
 
 
 def _text(found: Json) -> str:
@@ -129,6 +134,8 @@ def _verdict(found: Json) -> str:
         f"Warm contexts (allocated at start-up and reused): {found['context_pool_size']}, "
         f"of {found['context_pool_n_ctx']} tokens each.",
     ]
+    if len(found["devices"]) > 1:
+        lines.append(f"Placement of the {found['placement']}.")
     if found["uploaded_bytes_per_step"]:
         lines.append(f"Some weights stay in host memory, which is slow: {_upload(found)}.")
     return "\n".join([*lines, *_about_uploads([found])])
@@ -149,7 +156,7 @@ def _gives(remedy: Json) -> str:
 def _upload(plan: Json) -> str:
     gigabytes = plan["uploaded_bytes_per_step"] / 1e9
     seconds = plan["upload_s_per_step"]
-    return f"each step uploads {gigabytes:.1f} GB, which adds {1000 * seconds:.0f} ms or more"
+    return f"each step uploads up to {gigabytes:.1f} GB, which takes {1000 * seconds:.0f} ms"
 
 
 def _about_uploads(plans: list[Json]) -> list[str]:
@@ -157,5 +164,6 @@ def _about_uploads(plans: list[Json]) -> list[str]:
         return []
     return [
         "Upload times assume the best speed of PCIe 4.0 x16. "
-        "With --no-op-offload, the CPU computes with those weights instead."
+        "A step uploads only the experts that it uses, "
+        "and the server has the CPU compute them if it measures that to be faster."
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from denoised.admission.books import Reading
-from denoised.admission.budget import Budget, choose_pool, fits_gpus, hopeless, how_many_fit
+from denoised.admission.budget import Budget, choose_pool, hopeless, how_it_fits, how_many_fit
 from denoised.admission.gate import Gate
 from denoised.admission.monitor import read_host
 from denoised.admission.room import Room
@@ -19,6 +19,7 @@ from denoised.host.footprint import HOST, Bytes, fits_in
 from denoised.models.description import describe
 from denoised.models.loading import plan_backend
 from denoised.runtime.devices import imagined_gpus
+from denoised.runtime.placement import Placement
 from denoised.settings import Settings
 
 Change = dict[str, Any]  # new values of options
@@ -30,13 +31,13 @@ _SHORT_CONTEXTS = (1024, 512)
 class Plan:
     budget: Budget
     readings: dict[str, Reading]  # before loading
-    layers: dict[str, int]
+    placement: Placement
     at_once: int  # short requests, in warm and in fresh contexts; 0 if the model does not fit
     binding_limit: str
     longest: int  # in tokens, of a prompt with its reply, if memory were no limit
     reachable: int  # how much of that fits, for a request that runs alone
     gpus_suffice: bool
-    uploaded: int  # bytes of weights, at each step
+    uploaded: int  # the most bytes of weights, at each step
 
 
 class Planner:
@@ -48,7 +49,8 @@ class Planner:
 
     def plan(self, settings: Settings) -> Plan:
         model = self.model
-        fits = partial(fits_gpus, settings, model.usual_context)
+        lengths = model.lengths(settings)
+        fits = partial(how_it_fits, settings, lengths, self._host)
         backend = plan_backend(model.file.path, settings, fits, self._gpus)
         footprint = backend.footprint(model.longest(settings))
         gpus = backend.placement.readings()
@@ -56,7 +58,7 @@ class Planner:
         readings = {HOST: self._host}
         for gpu in gpus:
             readings[gpu.name] = Reading(total=gpu.total, free=gpu.free)
-        budget = choose_pool(settings, footprint, readings, model.usual_context)
+        budget = choose_pool(settings, footprint, readings, lengths)
         longest = Sizer(budget=budget, model_tokens=model.context_length).longest
         room = _idle_room(budget, readings)
         counts: dict[Obstacle, int]
@@ -72,19 +74,19 @@ class Planner:
         return Plan(
             budget=budget,
             readings=readings,
-            layers=backend.placement.device_layers,
+            placement=backend.placement,
             at_once=at_once,
             binding_limit=binding_limit,
             longest=longest,
             reachable=_reachable(budget, room.least_memory(), longest) if at_once else 0,
-            gpus_suffice=fits(footprint, gpus),
+            gpus_suffice=fits(footprint, gpus).starts,
             uploaded=backend.placement.uploads(model.file).total(),
         )
 
     def remedies(self, settings: Settings) -> list[tuple[Change, Plan]]:
         """Returns changes of options that make the model fit, each with its plan."""
         found = []
-        for alternatives in (self._smaller_pools(), *self._less_on_gpus(settings)):
+        for alternatives in (self._smaller_pools(settings), *self._less_on_gpus(settings)):
             for change in alternatives:
                 plan = self.plan(settings.model_copy(update=change))
                 if plan.at_once:
@@ -92,9 +94,9 @@ class Planner:
                     break
         return found
 
-    def _smaller_pools(self) -> Iterator[Change]:
+    def _smaller_pools(self, settings: Settings) -> Iterator[Change]:
         yield {"context_pool_size": 1}
-        for tokens in (self.model.usual_context, *_SHORT_CONTEXTS):
+        for tokens in (self.model.lengths(settings).usual, *_SHORT_CONTEXTS):
             yield {"context_pool_size": 1, "context_pool_n_ctx": tokens}
 
     def _less_on_gpus(self, settings: Settings) -> Iterator[list[Change]]:

@@ -129,6 +129,7 @@ class CanvasDecoder:
             temperature=parameters.canvas_t_min + spread * steps_left / parameters.canvas_steps,
             uniforms=uniforms(self._rng, self._length),
             adjustment=change,
+            confidence=task.top_logprobs is not None,
             entropy=True,
             candidates=candidates,
             soft_embeddings=parameters.soft_embeddings if steps_left > 1 else None,

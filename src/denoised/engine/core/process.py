@@ -96,6 +96,9 @@ def _start(
             footprint=footprint,
             gpus=before,
             gpu_layers=backend.placement.gpu_layers,
+            host_expert_layers=backend.placement.host_expert_layers,
+            may_upload=backend.placement.may_upload,
+            placement=backend.placement.describe(),
             threads=backend.threads,
             kernels=backend.kernels,
         )

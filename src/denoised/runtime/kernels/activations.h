@@ -10,8 +10,8 @@
 struct Activations {
   int8_t quants[SLAB];
   float scales[SLAB / 32];
-  float negated_sums_of_32[SLAB / 32];
-  int32_t negated_sums[SLAB / 16];  // of each 16 with one scale, else of each 32
+  float negated_sums_of_32[SLAB / 32];  // scaled, if each has a scale
+  int32_t negated_sums[SLAB / 16];      // of each 16 with one scale, else of each 32
 };
 
 // Returns the scale. A NaN or an infinity gives one that makes all of the row's
@@ -68,5 +68,6 @@ inline void quantise_groups(const float *values, int count, Activations *to) {
   for (int group = 0; group < count / 32; group++) {
     to->scales[group] = quantise(values + 32 * group, 32, to->quants + 32 * group);
     to->negated_sums[group] = negated_sum_of<32>(to->quants + 32 * group);
+    to->negated_sums_of_32[group] = -sum_of<32>(to->quants + 32 * group) * to->scales[group];
   }
 }

@@ -15,6 +15,7 @@ using ScaledDots = Floats;
 template <class Format>
 constexpr int STEPS_A_SUM = Format::GROUP / 4;
 
+template <class Format>
 inline ScaledDots add_scaled(ScaledDots sum, GroupDots dots, GroupScale scale) {
   return multiply_add(converted<Floats>(dots), scale, sum);
 }
@@ -25,7 +26,9 @@ inline Ints offset_of(const Activations &row, int group) {
   if constexpr (Format::OFFSET == 0) {
     return Ints{};
   }
-  Ints sums = broadcast(row.negated_sums[group]);
+  constexpr bool HAS_TWO_SUMS = Format::IS_K_QUANT && Format::GROUP == 32;
+  const int32_t *stored = row.negated_sums;
+  Ints sums = broadcast(HAS_TWO_SUMS ? stored[2 * group] + stored[2 * group + 1] : stored[group]);
   asm("" : "+v"(sums));  // or GCC multiplies the scalar, and needs a slower broadcast
   return sums * Format::OFFSET;
 }
@@ -45,8 +48,9 @@ inline Ints total_of(GroupDots dots) {
 #else
 
 // Each lane has two sums of 16 bits: of the first two inputs in each four, and of the last two.
-// They may wrap on the way, but with the offset taken off, a group's final sums fit. Q8_0's would
-// not, so it widens at each step. Nor would Q5_K's, which has no offset, so it sums half a group.
+// They may wrap on the way, but with the offset taken off, a group's final sums fit. Those of
+// 8 bits would not, so they widen at each step. Nor would Q5_K's, which has no offset, so it sums
+// half a group.
 using GroupDots = Ints;
 using ScaledDots = Ints;
 
@@ -57,8 +61,9 @@ inline Ints pair_products(Ints a, Ints b) {
   return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
+template <class Format>
 inline ScaledDots add_scaled(ScaledDots sum, GroupDots dots, GroupScale scale) {
-  return sum + pair_products(dots, (Ints)scale);
+  return sum + (Format::BITS < 8 ? pair_products(dots, (Ints)scale) : dots * ((Ints)scale >> 16));
 }
 
 template <class Format>

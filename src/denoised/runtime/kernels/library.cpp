@@ -162,10 +162,12 @@ EXPORT void sum_rows(Tensor *result, int thread, int threads, void *) {
   });
 }
 
-// Its sources are rows, a factor for each and a value to subtract from each first.
+// Its sources are rows, a factor for each or for each matrix of them, and a value to subtract from
+// each first.
 EXPORT void scale_rows(Tensor *result, int thread, int threads, void *) {
+  const int64_t rows_a_factor = result->rows() / result->src[1]->rows();
   for_own_rows(result, thread, threads, [&](float *to, int64_t row) {
-    const float factor = *result->src[1]->row(row);
+    const float factor = *result->src[1]->row(row / rows_a_factor);
     const float origin = *result->src[2]->row(row);
     const auto scaled = [=](Floats x) { return (x - origin) * factor; };
     map_row(to, result->ne[0], scaled, result->src[0]->row(row));

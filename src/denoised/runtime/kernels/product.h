@@ -29,6 +29,15 @@ struct Prefetcher {
   }
 };
 
+// What a K-quant's minimum is multiplied by.
+template <class Format>
+inline Floats negated_inputs(const Activations &row, int group) {
+  if constexpr (Format::GROUP == 32) {
+    return broadcast(row.negated_sums_of_32[group]);
+  }
+  return converted<Floats>(total_of<Format>(broadcast(row.negated_sums[group])));
+}
+
 template <class Format, int COUNT, class Slab>
 [[gnu::always_inline]] inline void multiply_k_quants(const Slab &slab,
                                                      const Activations *const *rows,
@@ -47,7 +56,8 @@ template <class Format, int COUNT, class Slab>
         GroupDots dots[COUNT][VECTORS];
         dot_group<Format, COUNT>(slab, rows, group, step, dots);
         for_each_pair<COUNT, VECTORS>([&](int row, int v) {
-          scaled[row][v] = add_scaled(scaled[row][v], dots[row][v], slab.group_scale(group, v));
+          scaled[row][v] =
+              add_scaled<Format>(scaled[row][v], dots[row][v], slab.group_scale(group, v));
         });
       }
     }
@@ -59,7 +69,7 @@ template <class Format, int COUNT, class Slab>
 #pragma GCC unroll 8
     for (int group = 0; group < GROUPS; group++) {
       for_each_pair<COUNT, VECTORS>([&](int row, int v) {
-        const Floats inputs = broadcast(rows[row]->negated_sums_of_32[group]);
+        const Floats inputs = negated_inputs<Format>(*rows[row], group);
         sums[row][v] = multiply_add(slab.minimum(group, v), inputs, sums[row][v]);
       });
     }
@@ -84,6 +94,10 @@ template <class Format, int COUNT, class Slab>
       const Floats dot = converted<Floats>(total_of<Format>(dots[row][v]));
       const Floats scale = slab.scale(group, v) * rows[row]->scales[group];
       sums[row][v] = multiply_add(dot, scale, sums[row][v]);
+      if constexpr (Format::HAS_MINIMUMS) {
+        const Floats inputs = broadcast(rows[row]->negated_sums_of_32[group]);
+        sums[row][v] = multiply_add(slab.minimum(group, v), inputs, sums[row][v]);
+      }
     });
   }
   for_each_pair<COUNT, VECTORS>([&](int row, int v) { totals[row][v] += sums[row][v]; });

@@ -60,6 +60,9 @@ inline Floats from_bf16(Halves bits) {
   return (Floats)((Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)bits) << 16);
 }
 inline Ints rounded(Floats values) { return (Ints)_mm512_maskz_cvtps_epi32(-1, values); }
+inline Words looked_up(__m128i table, Words bytes) {
+  return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(-1, table), (__m512i)bytes);
+}
 inline Ints lane_numbers() { return Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
 #else
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -68,6 +71,9 @@ inline Floats from_bf16(Halves bits) {
   return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)bits) << 16);
 }
 inline Ints rounded(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
+inline Words looked_up(__m128i table, Words bytes) {
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)bytes);
+}
 inline Ints lane_numbers() { return Ints{0, 1, 2, 3, 4, 5, 6, 7}; }
 #endif
 
