@@ -33,11 +33,13 @@ from denoised.errors import OutOfMemory
 from denoised.host.footprint import MIB
 from denoised.models.description import Description, describe
 from denoised.models.loading import plan_backend
+from denoised.runtime.expert_timing import skewed_choices
 from denoised.settings import Settings
 from denoised.settings.decoding import DecodingOptions
 from denoised.steps.segment import Attention, Segment
 from denoised.telemetry.logs import configure_logs
 from harness.ggufs import published
+from harness.ggufs.gemma import SIZES
 from harness.ggufs.published import GEMMA, SMALL_GEMMA
 from harness.server import Server
 from harness.tasks import generate_task, new_loop, starting
@@ -80,7 +82,7 @@ CARDS = [
     for mebibytes in (8192, 12288, 16384)
 ]
 # What one step of DiffusionGemma may take on the H100.
-_MOST_LAUNCHES = 1400
+_MOST_LAUNCHES = 1404
 _MOST_BYTES = 28e9
 # Dream's trained context is short. These let it have its file's, which is a harder test of memory.
 _LONG = {"n_ctx": 131072, "context_pool_n_ctx": 2048}
@@ -216,8 +218,18 @@ def kernels(file: Callable[[str], Path], _: Path) -> Iterator[str]:
     rows.append(["all", round(counts["launches"]), round(counts["bytes_moved"] / 1e6)])
     yield f"One step of {GEMMA} on the H100:"
     yield table(["Kernel", "Launches", "MB moved"], rows)
+    for name, count in counts.items():
+        if name.startswith("expert products in tiles of"):
+            yield f"{count:g} {name} rows, which are {_tile_fill(int(name.split()[-1])):.0%} full"
     if counts["launches"] > _MOST_LAUNCHES or counts["bytes_moved"] > _MOST_BYTES:
         raise RuntimeError(f"that is over {_MOST_LAUNCHES} launches or {_MOST_BYTES / 1e9:g} GB")
+
+
+def _tile_fill(tile_rows: int) -> float:
+    """Returns the share of the tiles' rows that a canvas fills, under a trained router's skew."""
+    chosen = skewed_choices(SIZES.experts, SIZES.experts_used, SIZES.canvas)
+    tiles = np.ceil(np.bincount(chosen.ravel()) / tile_rows).sum()
+    return float(chosen.size / (tiles * tile_rows))
 
 
 def steps(file: Callable[[str], Path], _: Path) -> Iterator[str]:

@@ -102,6 +102,11 @@ void count(const Operation &operation, const std::vector<ggml_tensor *> &nodes, 
     if (mangled.find("soft_max_f32ILb0E") != std::string::npos) {
       bytes *= 3;  // a row that shared memory cannot hold is read and written three times
     }
+    if (kernel == "mul_mat_q" && first->op == GGML_OP_MUL_MAT_ID) {
+      // Its second template argument is the number of rows that a tile holds.
+      const int rows = std::stoi(mangled.substr(mangled.find("ELi") + 3));
+      (*counts)["expert products in tiles of " + std::to_string(rows)]++;
+    }
     (*counts)["launches"]++;
     (*counts)["launches of " + kernel]++;
     (*counts)["bytes_moved"] += bytes;

@@ -32,7 +32,8 @@ def suggestion(gpu_bytes: int, host_bytes: int) -> str:
 
 
 def _real_model(gpu_bytes: int, host_bytes: int) -> str:
-    if gpu_bytes >= 21 * _GIB:
+    # What the card cannot hold stays in host memory.
+    if gpu_bytes >= 7 * _GIB and gpu_bytes + host_bytes >= 28 * _GIB:
         return "This machine's GPU suits DiffusionGemma (-hf diffusiongemma, 16.8 GB)"
     if max(gpu_bytes, host_bytes) >= 7 * _GIB:
         return "This machine suits LLaDA-MoE (-hf llada-moe, 4.5 GB)"
