@@ -45,7 +45,7 @@ LAYER_NAMES = {
 }
 
 
-def build(sizes):
+def build(sizes, vision=NO_VISION, **more_text):
     text = {
         "vocab_size": sizes.vocabulary,
         "hidden_size": sizes.width,
@@ -65,20 +65,27 @@ def build(sizes):
         "moe_intermediate_size": sizes.expert_inner,
     }
     config = DiffusionGemmaConfig(
-        text_config=text, vision_config=NO_VISION, canvas_length=sizes.canvas
+        text_config=text | more_text, vision_config=vision, canvas_length=sizes.canvas
     )
     return DiffusionGemmaForBlockDiffusion(config)
 
 
-def export(model, sizes, path, add_vocabulary, matrix_type=np.float32):
-    state = model.model.state_dict()
-    tensors = {ours: state[f"decoder.{theirs}"] for ours, theirs in OUTER_NAMES.items()}
+def checkpoint_names(sizes):
+    """Returns each tensor's name in `transformers`, by its name in a GGUF."""
+    names = {ours: f"decoder.{theirs}" for ours, theirs in OUTER_NAMES.items()}
     for i in range(len(sizes.sliding)):
         for ours, theirs in LAYER_NAMES.items():
-            if (name := f"decoder.layers.{i}.{theirs}") in state:  # global layers have no V
-                tensors[f"blk.{i}.{ours}"] = state[name]
-        scalar = state[f"encoder.language_model.layers.{i}.layer_scalar"]
-        tensors[f"blk.{i}.enc_layer_output_scale.weight"] = scalar
+            names[f"blk.{i}.{ours}"] = f"decoder.layers.{i}.{theirs}"
+        scalar = f"encoder.language_model.layers.{i}.layer_scalar"
+        names[f"blk.{i}.enc_layer_output_scale.weight"] = scalar
+    return names
+
+
+def export(model, sizes, path, add_vocabulary, matrix_type=np.float32):
+    state = model.model.state_dict()
+    names = checkpoint_names(sizes)
+    # Global layers have no V.
+    tensors = {ours: state[theirs] for ours, theirs in names.items() if theirs in state}
     writer = gguf.GGUFWriter(path, "diffusion-gemma")
     add_metadata(writer, sizes, path.stem)
     add_vocabulary(writer)

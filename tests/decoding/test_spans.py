@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from denoised.decoding.prefill import prefill
 from denoised.decoding.prompt import MediaSpan, Prompt
 from denoised.decoding.task import GenerateTask
+from denoised.engine.messages import Cancel
 from denoised.models.description import describe
 from denoised.settings import Settings
+from denoised.steps.picture import Picture
 from harness.backends import loaded, some_tokens
 from harness.ggufs import blocks
 from harness.tasks import new_loop, starting
@@ -20,9 +22,36 @@ from tests.support.recorded import RANDOM_CANVAS
 PLACEHOLDER = 7
 
 
-def span(start, length, seed=0, width=1):
-    embeddings = np.random.default_rng(seed).standard_normal((length, width), np.float32)
-    return MediaSpan(start=start, embeddings=embeddings, digest=bytes([seed]))
+def span(start, length, seed=0):
+    picture = Picture(width=1, height=1, pixels=b"", digest=bytes([seed]))
+    return MediaSpan(start=start, length=length, picture=picture)
+
+
+def embeddings(picture, rows, width):
+    return np.random.default_rng(picture.digest[0]).standard_normal((rows, width), np.float32)
+
+
+class SlowEncoder:
+    """Stands in for a projector. A span takes it three turns."""
+
+    def __init__(self, width):
+        self.width = width
+        self.begun = 0
+        self.abandoned = 0
+
+    def begin(self, picture, part, rows):
+        self.begun += 1
+        self._turns = [None, None, embeddings(picture, rows, self.width)]
+        return self
+
+    def advance(self, seconds):
+        return self._turns.pop(0)
+
+    def abandon(self):
+        self.abandoned += 1
+
+    def free(self):
+        pass
 
 
 @given(
@@ -40,7 +69,8 @@ def test_a_prefill_covers_the_prompt_once_and_never_cuts_a_span(
         spans.append(span(end + gap, length, seed=len(spans)))
         end = spans[-1].end
     prompt = Prompt(some_tokens(end + tail), tuple(spans))
-    chunks = [prompt.with_media(chunk) for chunk in prefill(prompt, 0, rows, block)]
+    encoded = {each.start: embeddings(each.picture, each.length, 1) for each in spans}
+    chunks = [prompt.with_media(chunk, encoded) for chunk in prefill(prompt, 0, rows, block)]
     assert [position for chunk in chunks for position in chunk.positions] == list(
         range(len(prompt))
     )
@@ -51,31 +81,31 @@ def test_a_prefill_covers_the_prompt_once_and_never_cuts_a_span(
         for chunk in chunks
         for rows in chunk.embeddings
     ]
-    assert found == [(each.start, each.embeddings.tolist()) for each in spans]
+    assert found == [(start, values.tolist()) for start, values in encoded.items()]
 
 
 class Engine:
-    """One warm context of a real model, with a prompt cache."""
+    """The warm contexts of a real model, with a prompt cache."""
 
     def __init__(self, path, backend):
         model = describe(path)
-        self.width = model.file.metadata[f"{model.file.architecture}.embedding_length"]
+        width = model.file.metadata[f"{model.file.architecture}.embedding_length"]
+        self.encoder = backend.image_encoder = SlowEncoder(width)
         self._method = model.method(Settings(canvas_steps=2))
         traits = model.traits(model.load_vocabulary())
         self._traits = replace(
             traits, step_rows=model.step_rows(Settings(n_ubatch=96)), end_tokens=frozenset()
         )
-        self._reports = []
-        self._loop = new_loop(backend, self._method, self._reports.append, contexts=1, tokens=512)
+        self.reports = []
+        self.loop = new_loop(backend, self._method, self.reports.append, contexts=2, tokens=512)
 
     def prompt(self, picture, ending=1):
         """The picture has the positions from 40 to 70."""
         tokens = np.concatenate([some_tokens(70, 200), some_tokens(40, 200, ending)])
         tokens[40:70] = PLACEHOLDER
-        return Prompt(tokens, (span(40, 30, picture, self.width),))
+        return Prompt(tokens, (span(40, 30, picture),))
 
-    def read(self, prompt, owner=""):
-        """Returns how many tokens were cached, and the top logprobs of the first token."""
+    def start(self, job, prompt, owner=""):
         task = GenerateTask(
             prompt=prompt,
             max_tokens=1,
@@ -84,12 +114,16 @@ class Engine:
             top_logprobs=5,
             cache_owner=owner,
         )
-        self._reports.clear()
-        self._loop.handle(starting(0, task, 512, cache_room=1 << 30))
-        while self._loop.busy:
-            self._loop.step()
-        ((_, logprobs),) = self._reports[-1].tokens
-        return self._reports[0].cached_tokens, np.array([value for _, value in logprobs.top])
+        self.loop.handle(starting(job, task, 512, cache_room=1 << 30))
+
+    def read(self, prompt, owner=""):
+        """Returns how many tokens were cached, and the top logprobs of the first token."""
+        self.reports.clear()
+        self.start(0, prompt, owner)
+        while self.loop.busy:
+            self.loop.step()
+        ((_, logprobs),) = self.reports[-1].tokens
+        return self.reports[0].cached_tokens, np.array([value for _, value in logprobs.top])
 
 
 @pytest.fixture(params=["masked", "llada2", "nemotron", "canvas"])
@@ -126,3 +160,22 @@ def test_the_cache_tells_pictures_apart_and_never_resumes_inside_one(engine):
         cached, logprobs = engine.read(prompt)
         assert cached == expected
         assert np.abs(logprobs - engine.read(prompt, owner=None)[1]).max() < 0.02
+
+
+@pytest.mark.parametrize("engine", ["canvas"], indirect=True)
+def test_a_picture_is_encoded_once_for_each_owner(engine):
+    for ending, owner, encodings in (1, "a", 1), (2, "a", 1), (1, "b", 2):
+        engine.read(engine.prompt(picture=1, ending=ending), owner)
+        assert engine.encoder.begun == encodings
+
+
+@pytest.mark.parametrize("engine", ["canvas"], indirect=True)
+def test_other_jobs_go_on_beside_an_encoding_and_a_cancel_abandons_it(engine):
+    engine.start(1, engine.prompt(picture=1))
+    engine.loop.step()
+    engine.start(2, Prompt(some_tokens(5, 200)))
+    engine.loop.step()
+    engine.loop.step()
+    assert engine.encoder._turns and any(report.job == 2 and report.stats.prefill_seconds for report in engine.reports)
+    engine.loop.handle(Cancel(1))
+    assert (engine.encoder.begun, engine.encoder.abandoned) == (1, 1)

@@ -22,7 +22,7 @@ def run(toy_file):
     model = Model(description := describe(toy_file), Settings(reasoning="on"))
     prompt = model.encode(
         Chat(messages=CASES["thinking"]["request"]["messages"], tools=[], variables={}), 999
-    )
+    ).tokens
     method, traits = description.method(Settings()).parameters, replace(model.traits, step_rows=32)
 
     def run(budget, written=()):

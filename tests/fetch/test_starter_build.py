@@ -16,7 +16,7 @@ def test_an_unfinished_build_is_replaced_and_a_finished_one_is_kept(tmp_path, mo
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(starter, "base_folder", lambda _: tmp_path)
     monkeypatch.setattr(starter.smol, "write_speculating", write)
-    partial = tmp_path / "denoised" / "starter.partial"
+    partial = tmp_path / "denoised" / "build.partial"
     partial.parent.mkdir()
     partial.write_text("left by a killed build")
 
@@ -32,7 +32,7 @@ def test_a_killed_build_leaves_nothing_broken_and_a_finished_one_is_kept(
     env, folder = {"XDG_CACHE_HOME": str(tmp_path)}, tmp_path / "denoised"
     env["HF_HUB_CACHE"] = HF_HUB_CACHE
     killed = serve(model=None, env=env, wait=False)
-    partial = folder / "starter.partial"
+    partial = folder / "build.partial"
     killed.wait_for_log("building the starter")
     killed.process.kill()
     partial.write_bytes(starter_file.read_bytes()[:5000])

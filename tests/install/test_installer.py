@@ -72,11 +72,12 @@ def indexes(tmp_path_factory):
     """`pypi` has the source archive and CUDA's libraries, and `wheels` the makers' wheels."""
     root = tmp_path_factory.mktemp("indexes")
     on_cpu = library(root, "libllama.so", "char llama_supports_gpu_offload() { return 0; }")
-    cpu_wheel = write_wheel(root / "wheels/cpu", LLAMA, {"llama_cpp/lib/libllama.so": on_cpu})
+    usual = {"llama_cpp/lib/libllama.so": on_cpu, "llama_cpp/lib/libmtmd.so": b""}
+    cpu_wheel = write_wheel(root / "wheels/cpu", LLAMA, usual)
     sees_card = '#include <stdlib.h>\nchar sees_card() { return !getenv("NO_CARD"); }'
     runtime = library(root, "libcudart.so.12", sees_card)
     asks_cuda = "char sees_card(); char llama_supports_gpu_offload() { return sees_card(); }"
-    on_cuda = {
+    on_cuda = usual | {
         "llama_cpp/lib/libllama.so": library(root, "libllama.so", asks_cuda, "libcudart.so.12"),
         "llama_cpp/lib/libggml-cuda.so": b"",
     }
@@ -194,7 +195,7 @@ def test_a_new_card_gets_its_wheel_with_cudas_libraries(host):
     host.add_driver("12.4")
     status, (line,) = host.install()
     assert (status, "cu124 wheel" in line, "driver runs CUDA 12.4" in line) == (0, True, True)
-    assert host.libraries() == ["libcudart.so.12", "libggml-cuda.so", "libllama.so"]
+    assert host.libraries() == ["libcudart.so.12", "libggml-cuda.so", "libllama.so", "libmtmd.so"]
     assert keeps(host.install(), "the GPU")
     assert keeps(host.install(NO_CARD="1", CUDA_VISIBLE_DEVICES=""), "the GPU")
 
@@ -220,7 +221,7 @@ def test_a_wheel_that_does_not_work_gives_way(host, cuda, variables, fault):
     host.add_driver(cuda)
     status, (_, failure, chosen) = host.install(**variables)
     assert (status, fault in failure, "compiled for the CPU" in chosen) == (0, True, True)
-    assert host.libraries() == ["libllama.so"]
+    assert host.libraries() == ["libllama.so", "libmtmd.so"]
 
 
 def test_with_a_toolkit_it_compiles_for_the_card_and_does_not_settle_for_the_cpu(host):

@@ -97,7 +97,7 @@ class Budget:
 
     @cached_property
     def loaded(self) -> Bytes:
-        return self.model + self.pool + self.grammar_index
+        return self.model + self.pool + self.grammar_index + self.footprint.images.total
 
     @cached_property
     def standing(self) -> Bytes:
@@ -231,7 +231,7 @@ def hopeless(budget: Budget) -> str | None:
     """Why no request could ever run, if that is so."""
     smallest = budget.base if budget.pool_size else budget.fresh_cost(1, 1)
     for name, limit in budget.limits.items():
-        model = budget.model[name] + budget.grammar_index[name]
+        model = budget.loaded[name] - budget.pool[name]
         requests = budget.pool[name] + smallest[name]
         if model + requests + budget.margin > limit:
             advice = (

@@ -96,8 +96,10 @@ class Sizer:
         parameters: Parameters,
         asked: ContextRequest,
         room: Bytes,
+        images: Bytes | None = None,
     ) -> Size:
-        """`room` is the memory that this request could have if it ran alone.
+        """`room` is the memory that this request could have if it ran alone. `images` is what its
+        images take.
 
         The limit is lowered to what fits that, so that the request can always run to its end.
         """
@@ -114,7 +116,8 @@ class Sizer:
 
         def size_for(max_tokens: int) -> Size:
             is_open_ended = limit is None or max_tokens < limit
-            return self._size(prompt, max_tokens, parameters, asked, is_open_ended=is_open_ended)
+            size = self._size(prompt, max_tokens, parameters, asked, is_open_ended=is_open_ended)
+            return replace(size, arrays=size.arrays + images) if images else size
 
         # Where other programs leave too little now, the request waits for them instead.
         limits = range(rounded_up(fewest, unit), most, unit)

@@ -40,7 +40,7 @@ async def exchange(
     trace = service.recorder.arrived(http.scope["path"], caller)
     state.trace = trace
     try:
-        body = await reader.read(route.body)
+        body = await reader.read(route.body, service.sees_images)
         given = await reader.work(body.to_request)
         _check_limits(given, service.settings)
         request = service.state.resolver.resolve(given, is_large=reader.large)

@@ -47,7 +47,7 @@ def refused(reason: str, names: str, *neutral: Any) -> dict[str, Verdict]:
 
 _NOT_STORED = "this server stores nothing; send the whole conversation each time"
 _NO_SAMPLER = "this sampler is not here; use temperature, top_k, top_p, min_p or the penalties"
-_TEXT_ONLY = "this model reads and writes text only"
+_TEXT_ONLY = "this server reads only text and images, and writes only text"
 _NO_EXTENSION = "this server has no such extension"
 
 # A name with a dot is that of a field inside another, or else has the dot in it.
@@ -163,7 +163,8 @@ FIELDS = {
     **refused(_NO_SAMPLER, "top_n_sigma", 0, -1),
     **refused(_NO_SAMPLER, "adaptive_target", -1),
     **refused("use `tools` and `tool_choice`", "functions function_call", [], "", "none", "auto"),
-    **refused(_TEXT_ONLY, "audio images videos files image_data prompt_embeds"),
+    **refused(_TEXT_ONLY, "audio videos files prompt_embeds"),
+    **refused("put images in a message, for a model that has a projector", "images image_data"),
     **refused(_TEXT_ONLY, "assets", {}, []),
     **refused(_NOT_STORED, "previous_response_id conversation background thread prompt.id"),
     **refused(_NOT_STORED, "resumption", {"type": "disabled"}),

@@ -85,7 +85,7 @@ def _endpoint(service: Service, limiter: BodyLimiter, dialect: Dialect, route: R
 
 
 async def _tokenise(service: Service, reader: BodyReader, route: TokenisingRoute) -> Response:
-    body = await reader.read(route.body)
+    body = await reader.read(route.body, service.sees_images)
     job = partial(body.answer, service.state.model, service.settings)
     answer = await reader.in_thread(job, body.param)
     reader.keep(answer.kept_bytes)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from denoised.chat.images import GivenImage, mark
 from denoised.chat.prompts import Chat
 
 MOST_OPTIONS = len(string.ascii_uppercase)
@@ -44,14 +45,16 @@ class Decision:
     instructions: str
     joint: bool
     variables: dict[str, Any]  # for the template
+    images: Sequence[GivenImage] = ()  # which come before the state
 
     def chat(self, question: str) -> Chat:
         messages = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
         # The state comes first, so that all prompts of a decision share it as their prefix.
+        marks = "".join(map(mark, range(len(self.images))))
         text = "\n\n".join(filter(None, [self.state, question]))
-        messages.append({"role": "user", "content": text})
+        messages.append({"role": "user", "content": marks + text})
         variables = self.variables | {"enable_thinking": False}
         return Chat(messages=messages, tools=[], variables=variables)
 

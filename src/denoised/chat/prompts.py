@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from denoised.chat.conversation import Abilities, ChatMessage, thought_apart, tidy
+from denoised.chat.images import with_marks_after, with_marks_last
 from denoised.chat.markers import Markers
 from denoised.chat.plain_schemas import Simplifier
 from denoised.chat.syntax import Syntax, Turns
@@ -63,10 +64,15 @@ class Renderer:
             variables |= escape(self._tool_variables(chat.tools))
         elif chat.tools:
             messages = _with_user_text(messages, _asking_for_json(chat))
+        result_end = self._syntax.result_end
+        if result_end:
+            messages = [_with_images_last(message) for message in messages]
         messages = escape(tidy(messages, self._syntax, self._abilities))
         parts = self._template.render_in_parts(messages, variables)
         if self._syntax.turns and any("tool_calls" in message for message in messages):
             parts = list(_balanced(parts, self._syntax.turns))
+        if result_end:
+            parts = with_marks_after(result_end, parts)
         if chat.prefill:
             parts += self._prefill(chat, parts)
         return parts
@@ -134,6 +140,12 @@ def _simplified(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
             description += f"\n{of_schema}"
         simplified.append(tool | {"description": description, "parameters": parameters})
     return simplified
+
+
+def _with_images_last(message: ChatMessage) -> ChatMessage:
+    if message["role"] != "tool":
+        return message
+    return message | {"content": with_marks_last(message["content"])}
 
 
 def _with_user_text(messages: list[ChatMessage], text: str) -> list[ChatMessage]:

@@ -56,6 +56,7 @@ class Syntax:
     calls: CallForm | None = None
     plain_schemas: bool = False  # the template garbles references and unions
     turns: Turns | None = None  # the template leaves these unbalanced around calls
+    result_end: str = ""  # ends a tool's result, if the result's images belong behind it
 
     @property
     def markers(self) -> list[str]:
@@ -104,6 +105,7 @@ GEMMA = Syntax(
     ),
     plain_schemas=True,
     turns=Turns("<|turn>", "<turn|>\n"),
+    result_end='<|"|>}<tool_response|>',
 )
 
 

@@ -21,6 +21,7 @@ COMMON_OPTIONS = (
     "port",
     "api_key",
     "api_key_file",
+    "mmproj",
     "n_gpu_layers",
     "n_cpu_moe",
     "device",

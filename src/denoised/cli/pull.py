@@ -3,7 +3,7 @@
 import signal
 
 from denoised.cli.options import PullOptions
-from denoised.fetch.locate import locate
+from denoised.fetch.locate import locate, with_projector
 from denoised.fetch.options import FetchOptions
 from denoised.models.description import describe
 from denoised.settings import Settings
@@ -15,8 +15,12 @@ def pull(options: PullOptions, settings: Settings) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     configure_logs(settings.log_level)
     try:
-        path = locate(settings, FetchOptions(update=options.update))
-        describe(path)  # a file that cannot be served fails here, and not at the first start
+        fetching = FetchOptions(update=options.update)
+        path = locate(settings, fetching)
+        model = describe(
+            path
+        )  # a file that cannot be served fails here, and not at the first start
+        with_projector(settings, model, fetching)
     finally:
         stderr().flush()
     print(path)

@@ -1,11 +1,13 @@
 """A prompt: token ids, and spans of them that stand for media such as an image."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from denoised.steps.arrays import Floats, Ints
-from denoised.steps.segment import Embeddings, Segment
+from denoised.steps.picture import Picture
+from denoised.steps.segment import Embeddings, Segment, TwoWay
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,12 +15,14 @@ class MediaSpan:
     """Positions that hold placeholder tokens. The model reads the embeddings instead."""
 
     start: int
-    embeddings: Floats  # one row for each position
-    digest: bytes  # of the content, so that the prompt cache tells two spans apart
+    length: int
+    picture: Picture
+    part: int = 0  # among the spans of its picture
+    two_way: TwoWay | None = None
 
     @property
     def end(self) -> int:
-        return self.start + len(self.embeddings)
+        return self.start + self.length
 
 
 @dataclass(frozen=True)
@@ -47,17 +51,17 @@ class Prompt:
                 return span
         return None
 
-    def with_media(self, segment: Segment) -> Segment:
-        """Returns the segment with embeddings wherever it holds a span's placeholders."""
-        if not self.spans:
-            return segment
+    def spans_in(self, segment: Segment) -> list[MediaSpan]:
+        """Returns the spans of which a segment holds any placeholders."""
+        end = segment.start + len(segment.tokens)
+        return [span for span in self.spans if span.start < end and segment.start < span.end]
+
+    def with_media(self, segment: Segment, encoded: Mapping[int, Floats]) -> Segment:
+        """Gives a segment the embeddings of its spans, which `encoded` has by their starts."""
         embeddings = []
-        for span in self.spans:
+        for span in self.spans_in(segment):
             start = max(span.start, segment.start)
             end = min(span.end, segment.start + len(segment.tokens))
-            first_row = start - segment.start
-            # Guidance masks the prompt, and its media must then be hidden too.
-            if start < end and segment.tokens[first_row] == self.tokens[start]:
-                values = span.embeddings[start - span.start : end - span.start]
-                embeddings.append(Embeddings(first_row, values))
-        return replace(segment, embeddings=tuple(embeddings))
+            values = encoded[span.start][start - span.start : end - span.start]
+            embeddings.append(Embeddings(start - segment.start, values, span.two_way))
+        return replace(segment, embeddings=tuple(embeddings)) if embeddings else segment

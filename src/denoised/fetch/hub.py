@@ -37,7 +37,7 @@ def download_gguf(repository: str, quant: str | None, options: FetchOptions) -> 
     commit = None if options.update else cache.commit_with(parts)
     if not commit:
         if options.headers_into:
-            return min(_header(cache, part, options.headers_into) for part in parts)
+            return min(download_header(cache, part, options.headers_into) for part in parts)
         commit = listing.sha
         download(cache, commit, parts, options.progress)
         cache.write_ref("main", commit)
@@ -45,7 +45,7 @@ def download_gguf(repository: str, quant: str | None, options: FetchOptions) -> 
     return cache.snapshot(commit) / parts[0]
 
 
-def _header(cache: HubCache, name: str, folder: Path) -> Path:
+def download_header(cache: HubCache, name: str, folder: Path) -> Path:
     """Downloads only a GGUF's header, into a sparse file of the full size."""
     path = folder / Path(name).name
     url = hub.hf_hub_url(cache.repository, name)

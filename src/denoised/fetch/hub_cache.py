@@ -10,6 +10,9 @@ from huggingface_hub.file_download import repo_folder_name
 
 from denoised.fetch import quants
 
+_PROJECTOR_PIN = "denoised-projector"  # not among the refs, where the library expects only commits
+_NO_PROJECTOR = "none"
+
 
 class HubCache:
     def __init__(self, repository: str) -> None:
@@ -46,6 +49,23 @@ class HubCache:
     def pin(self, quant: str | None, commit: str) -> None:
         """Remembers a revision in a ref of our own, as any tool may move `main`."""
         self.write_ref(_pin_name(quant), commit)
+
+    def pinned_projector(self) -> tuple[bool, Path | None]:
+        """Returns whether it is known if the repository has a projector, and then its file."""
+        try:
+            pinned = (self._folder / _PROJECTOR_PIN).read_text()
+        except OSError:
+            return False, None
+        if pinned == _NO_PROJECTOR:
+            return True, None
+        if pinned and (path := self._folder / "snapshots" / pinned).is_file():
+            return True, path
+        return False, None
+
+    def pin_projector(self, path: Path | None) -> None:
+        pinned = path.relative_to(self._folder / "snapshots").as_posix() if path else _NO_PROJECTOR
+        with suppress(OSError):  # a cache may be mounted read-only
+            (self._folder / _PROJECTOR_PIN).write_text(pinned)
 
     def write_ref(self, name: str, commit: str) -> None:
         path = self._folder / "refs" / name

@@ -28,6 +28,13 @@ def choose(names: list[str], quant: str | None) -> list[str]:
     return []
 
 
+def choose_projector(names: list[str]) -> str | None:
+    """Returns a projector's file, in F16 if there is one."""
+    found = [name for name in names if re.search(r"mmproj.*\.gguf$", name, re.IGNORECASE)]
+    in_f16 = [name for name in found if re.search(r"(?<!b)f16", name, re.IGNORECASE)]
+    return min(in_f16 or found, default=None)
+
+
 def is_whole(parts: list[str]) -> bool:
     """Whether these are all the parts of a model."""
     if not parts:

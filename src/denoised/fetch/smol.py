@@ -77,7 +77,7 @@ def write_speculating(
     if adapter:
         for tensor in gguf.GGUFReader(adapter).tensors:
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    _write(writer, base_folder, _renamed(_base(base_folder)), quant)
+    _write(writer, base_folder, renamed(_base(base_folder)), quant)
 
 
 def write_adapter(path: Path, halves: dict[str, Floats]) -> None:
@@ -102,13 +102,13 @@ def write_masked(path: Path, base_folder: Path, adapter: Path, quant: str = "Q8_
     writer.add_bool("diffusion.shift_logits", True)
     writer.add_uint32("diffusion.default_limit", _DEFAULT_LIMIT)
     merged = _merged(_base(base_folder), dict(read_safetensors(adapter)))
-    _write(writer, base_folder, _renamed(merged), quant)
+    _write(writer, base_folder, renamed(merged), quant)
 
 
 def _write(
     writer: gguf.GGUFWriter, base_folder: Path, tensors: Iterable[tuple[str, Floats]], quant: str
 ) -> None:
-    _describe(writer)
+    describe_network(writer)
     _add_vocabulary(writer, base_folder)
     for name, values in tensors:
         kind = gguf.GGMLQuantizationType["F32" if values.ndim == 1 else quant]
@@ -143,7 +143,7 @@ def _halves(adapter: dict[str, Floats], layer: str, matrix: str) -> tuple[Floats
     return adapter[f"{layer}.{fused}.a"], own_rows
 
 
-def _renamed(tensors: Iterable[tuple[str, Floats]]) -> Iterator[tuple[str, Floats]]:
+def renamed(tensors: Iterable[tuple[str, Floats]]) -> Iterator[tuple[str, Floats]]:
     for name, values in tensors:
         if name.startswith("layers."):
             _, layer, part = name.split(".", 2)
@@ -153,7 +153,7 @@ def _renamed(tensors: Iterable[tuple[str, Floats]]) -> Iterator[tuple[str, Float
         yield f"{_OUTER.get(name, name)}.weight", values
 
 
-def _describe(writer: gguf.GGUFWriter) -> None:
+def describe_network(writer: gguf.GGUFWriter) -> None:
     writer.add_license("apache-2.0")
     writer.add_context_length(8192)
     writer.add_block_count(LAYERS)

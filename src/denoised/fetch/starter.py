@@ -2,14 +2,13 @@
 
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import structlog
-from filelock import FileLock
 
 from denoised.errors import StartupError
 from denoised.fetch import smol
+from denoised.fetch.building import built_once
 from denoised.fetch.catalogue import MASKED_STARTER
 from denoised.fetch.download import download, sha256_of
 from denoised.fetch.hub_cache import HubCache
@@ -36,19 +35,15 @@ def _built(
 ) -> Path:
     digest = hashlib.sha256(_RECIPE + adapter.read_bytes()).hexdigest()[:12]
     path = system.cache_folder() / f"{name}-{digest}-Q8_0.gguf"
-    if path.exists():
-        return path
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name("starter.lock")):
-            if not path.exists():
-                _build(path, lambda unfinished: write(unfinished, base_folder(progress), adapter))
-    except OSError as error:
-        raise StartupError(
-            f"cannot build the starter model in {path.parent}: {system.reason(error)}; "
-            "set XDG_CACHE_HOME to a folder with 160 MB free"
-        ) from None
-    return path
+
+    def build(unfinished: Path) -> None:
+        log.info(
+            f"building the starter model from {smol.BASE_MODEL} (a 270 MB download); "
+            "this happens only once"
+        )
+        write(unfinished, base_folder(progress), adapter)
+
+    return built_once(path, build, what="the starter model", size="160 MB")
 
 
 def base_folder(progress: Progress | None = None) -> Path:
@@ -62,23 +57,3 @@ def base_folder(progress: Progress | None = None) -> Path:
                 f"delete {path.resolve()} to download it again"
             )
     return folder
-
-
-def _build(path: Path, write: Callable[[Path], None]) -> None:
-    log.info(
-        f"building the starter model from {smol.BASE_MODEL} (a 270 MB download); "
-        "this happens only once"
-    )
-    unfinished = path.with_name("starter.partial")  # the next build overwrites one left behind
-    try:
-        write(unfinished)
-        unfinished.replace(path)
-    except OSError as error:
-        # NumPy does not say why a write fell short. Another write raises the real error.
-        if not error.errno:
-            with unfinished.open("ab") as file:
-                file.write(bytes(1 << 20))
-        raise
-    finally:
-        with suppress(OSError):
-            unfinished.unlink()  # or it would keep the disk full

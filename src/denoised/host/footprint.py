@@ -9,6 +9,7 @@ from denoised.steps.arrays import ROW_MULTIPLE, padded
 
 MIB = 1 << 20
 HOST = "CPU"
+KEPT_IMAGES = 32  # whose pixels and embeddings stay in memory, beside those in use
 
 # By device name. Counters add, and their subtraction stops at zero.
 Bytes = Counter[str]
@@ -55,6 +56,16 @@ class Curve:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageMemory:
+    weights: Bytes = field(default_factory=Bytes)  # the projector's
+    buffers: Bytes = field(default_factory=Bytes)  # its compute buffer, and pixels and embeddings
+
+    @property
+    def total(self) -> Bytes:
+        return self.weights + self.buffers
+
+
+@dataclass(frozen=True, kw_only=True)
 class Footprint:
     weights: Bytes
     mapped: int  # the host's share of the weights that the system counts as reclaimable
@@ -63,6 +74,7 @@ class Footprint:
     vocabulary_size: int = 0
     paused_row: int = 0  # host bytes for each token of a full pass that waits between two layers
     transposed_table: Bytes = field(default_factory=Bytes)  # for requests that need it
+    images: ImageMemory = field(default_factory=ImageMemory)
 
     def pool(self, size: int, tokens: int) -> Bytes:
         """Returns the bytes of `size` contexts, plus the compute buffer reserved for them."""
@@ -83,6 +95,9 @@ class Footprint:
             context=self.context.map(charged),
             compute_buffer=self.compute_buffer.map(charged),
             transposed_table=charged(self.transposed_table),
+            images=ImageMemory(
+                weights=charged(self.images.weights), buffers=charged(self.images.buffers)
+            ),
         )
 
     def on_any_card(self, gpu: str, largest_upload: int) -> "Footprint":

@@ -22,6 +22,8 @@ def fault_of(build: Build) -> str | None:
     backends = _GPU_BACKENDS if build.must_see_gpu else [build.backend]
     if build.backend != CPU and not any(map(_has_backend, backends)):
         return f"it has no {build.backend} back end"
+    if not any(_FOLDER.glob("*mtmd*")):
+        return "it has no libmtmd, which reads images"
     tried = subprocess.run([sys.executable, "-m", __name__], capture_output=True, errors="replace")
     if tried.returncode == _NO_GPU:
         return "it does not see the GPU" if build.must_see_gpu and not cards_are_hidden() else None

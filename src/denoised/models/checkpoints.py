@@ -22,12 +22,15 @@ GGUF_NAMES = {
 _TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
 
-def read_safetensors(path: Path) -> Iterator[tuple[str, NDArray[np.float32]]]:
-    """Yields the tensors as F32, by name. A type that is not a float is a `KeyError`."""
+def read_safetensors(
+    path: Path, prefixes: tuple[str, ...] = ("",)
+) -> Iterator[tuple[str, NDArray[np.float32]]]:
+    """Yields the tensors with these prefixes as F32. A type that is not a float is a `KeyError`."""
     stored = sorted(safetensors.deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
     arrays = [
         (name, np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(tensor["shape"]))
         for name, tensor in stored
+        if name.startswith(prefixes)
     ]
     return ((name, _as_f32(values)) for name, values in arrays)
 

@@ -74,7 +74,8 @@ class Description:
         return shape
 
     def step_rows(self, settings: Settings) -> int:
-        return self.shape(settings).step_rows(settings.prefill_chunk)
+        image_rows = settings.image_max_tokens if settings.mmproj else 0  # an image is never cut
+        return self.shape(settings).step_rows(max(settings.prefill_chunk, image_rows))
 
     def batch_width(self, settings: Settings) -> int:
         """Returns how many times `step_rows` a batch needs, for a block of each running request."""

@@ -14,13 +14,15 @@ from denoised.host.system import is_x86, warn_once
 from denoised.models.adapter import with_adapter
 from denoised.models.description import Description, describe
 from denoised.models.offloading import choose_placement
+from denoised.models.vision import image_memory, projector_for
 from denoised.runtime import kernels
 from denoised.runtime.amx import amx_is_broken
 from denoised.runtime.backend import Backend
-from denoised.runtime.devices import Device, choose_gpus, unusable_card
+from denoised.runtime.devices import Device, choose_gpus, cpu, unusable_card
 from denoised.runtime.expert_timing import time_host_experts
 from denoised.runtime.gguf_file import Source
 from denoised.runtime.graph_backend import GraphBackend
+from denoised.runtime.image_encoder import ImageEncoder
 from denoised.runtime.llama_backend import LlamaBackend
 from denoised.runtime.placement import Placement, place
 from denoised.runtime.weights import HostLayout
@@ -243,4 +245,16 @@ def _backend(model: Description, placement: Placement, settings: Settings) -> Ba
         batch_width=model.batch_width(settings),
         most_requests=model.most_requests(settings),
         always_transposed=shape.needs_transposed_table,
+        image_encoder=_image_encoder(model, placement, settings),
     )
+
+
+def _image_encoder(
+    model: Description, placement: Placement, settings: Settings
+) -> ImageEncoder | None:
+    projector = projector_for(model, settings)
+    if not projector:
+        return None
+    device = placement.gpus[0] if placement.gpus and settings.mmproj_offload else cpu()
+    memory = image_memory(projector, device, settings)
+    return ImageEncoder(projector, device, memory, _threads(settings))

@@ -1,5 +1,6 @@
 import { byId, element } from "./dom.js";
 import { onSingleClick, onSubmit } from "./forms.js";
+import { pictures, setPictures, thumbnail } from "./pictures.js";
 import { Reply } from "./reply.js";
 import { responseFormat, settings } from "./settings.js";
 
@@ -9,18 +10,25 @@ let history = [];
 
 /** The model gets the conversation that is on the screen. A turn that it does not get says so. */
 async function send(signal) {
-  const [chat, asked] = [history, { role: "user", content: message.value }];
-  const turn = element("div", "turn", element("p", "said text", asked.content));
+  const chat = history;
+  const text = message.value;
+  const urls = pictures();
+  const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const asked = { role: "user", content: urls.length ? parts : text };
+  const turn = element("div", "turn", element("p", "said text", ...urls.map(thumbnail), text));
   byId("welcome").hidden = true;
   byId("turns").append(turn);
   message.value = "";
+  setPictures([]);
   const reply = new Reply(turn);
   const body = () => ({ messages: [...chat, asked], ...settings(), ...responseFormat() });
   const content = await reply.run("v1/chat/completions", body, signal);
   if (content === null) {
     turn.classList.add("left-out");
     reply.note("This turn is left out of the conversation, so the model will not see it.");
-    message.value ||= asked.content; // so that it can be sent again
+    // So that it can be sent again.
+    message.value ||= text;
+    if (!pictures().length) setPictures(urls);
   } else if (content) {
     chat.push(asked, { role: "assistant", content });
   } else {
@@ -47,6 +55,7 @@ export function startChat() {
   onSingleClick(byId("new-chat"), () => {
     form.elements.stop.click();
     history = [];
+    setPictures([]);
     byId("turns").replaceChildren();
     byId("welcome").hidden = false;
     message.focus();

@@ -4,6 +4,7 @@ import { call, events, hasKey, inPlainWords, setKey } from "./api.js";
 import { startChat } from "./chat.js";
 import { byId, setText } from "./dom.js";
 import { startInfill } from "./infill.js";
+import { startPictures } from "./pictures.js";
 import { startSettings } from "./settings.js";
 import { markStale, showStatus } from "./status.js";
 
@@ -30,6 +31,7 @@ async function refresh(read) {
   const props = await (await read("props")).json();
   const limit = props.default_generation_settings.params.max_tokens;
   byId("model").textContent = props.model_alias;
+  byId("add-picture").hidden = !props.modalities.vision;
   byId("settings-form").elements.max_tokens.placeholder = limit > 0 ? limit : "no limit";
   if (!byId("key").value) byId("key-form").hidden = true;
 }
@@ -76,6 +78,7 @@ byId("key-form").onsubmit = (event) => {
 
 startSettings();
 startChat();
+startPictures();
 startInfill();
 select(tabs.find((tab) => viewOf(tab) === sessionStorage.getItem("denoised.tab")) ?? tabs[0]);
 byId("message").focus();

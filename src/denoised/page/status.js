@@ -2,7 +2,7 @@
 
 import { byId, element, setText } from "./dom.js";
 
-const PARTS = { model: "Model", pool: "Warm contexts", cache: "Prompt cache", active: "Requests" };
+const PARTS = { model: "Model", images: "Images", pool: "Warm contexts", cache: "Prompt cache", active: "Requests" };
 const WAITS_FOR = {
   engine: "the engine",
   concurrency: "a running request to end",
@@ -22,9 +22,11 @@ function size(bytes) {
 
 function device(memory) {
   const [bar, legend] = [element("div", "bar"), element("div", "row legend")];
+  const sizes = { ...memory, images_bytes: memory.projector_bytes + memory.image_buffer_bytes };
   let used = 0;
   for (const [part, title] of Object.entries(PARTS)) {
-    const bytes = memory[`${part}_bytes`];
+    const bytes = sizes[`${part}_bytes`];
+    if (part === "images" && !bytes) continue;
     const [stretch, entry] = [element("span"), element("span", "", `${title} ${size(bytes)}`)];
     for (const each of [stretch, entry]) each.style.setProperty("--colour", `var(--${part})`);
     stretch.style.width = `${(100 * bytes) / memory.limit_bytes}%`;

@@ -110,7 +110,9 @@ def attention_error(kernels: Kernels, layer: LayerCache, threads: int) -> float:
         cache.free()
     errors = []
     for row in range(0, _CHUNK, _CHUNK // _COMPARED_ROWS):
-        visible = slice(chunk.first_visible(layer.window)[row], chunk.visible_ends[row])
+        visible = slice(
+            chunk.first_visible(layer.window)[row], chunk.visible_ends(layer.window)[row]
+        )
         expected = plain_attention(heads, chunk.start + row, visible, scale)
         errors.append(np.abs(found[row] - expected).max() / np.abs(expected).max())
     return float(np.max(errors))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from denoised.host.footprint import Footprint
+from denoised.runtime.image_encoder import ImageEncoder
 from denoised.runtime.placement import Placement
 from denoised.steps.segment import Output, Segment
 
@@ -22,6 +23,7 @@ class Backend(Protocol):
     is_batch_invariant: bool  # a row's logits are the same to the bit, whatever shares its step
     threads: int  # on the CPU; it may be changed between steps
     placement: Placement
+    image_encoder: ImageEncoder | None  # which the engine loads, as it needs the vocabulary
     layers: int  # that `run_layers` can run apart; 1 where a pass cannot be cut
     abort: Callable[[], bool]  # asked during a long step, which fails if it is true
 

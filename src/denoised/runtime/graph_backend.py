@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from denoised.errors import UnsupportedByGraph
-from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint, doublings
+from denoised.host.footprint import HOST, MIB, Bytes, Curve, Footprint, ImageMemory, doublings
 from denoised.runtime.compute_buffers import ComputeBuffers, GraphModel, hardest_spec
 from denoised.runtime.ggml import ROWS_WORTH_ABORTING
 from denoised.runtime.ggml_api import AbortCallback
 from denoised.runtime.gguf_file import GgufFile
 from denoised.runtime.groups import Work
 from denoised.runtime.head import split_outputs
+from denoised.runtime.image_encoder import ImageEncoder
 from denoised.runtime.kernels import Kernels
 from denoised.runtime.kv_cache import KVCache, KVStorage
 from denoised.runtime.network import Network
@@ -49,6 +50,7 @@ class GraphBackend:
         batch_width: int,
         most_requests: int,
         always_transposed: bool,
+        image_encoder: ImageEncoder | None,
     ) -> None:
         """`largest_step` takes a context's length. A batch holds `batch_width` such segments.
 
@@ -56,6 +58,7 @@ class GraphBackend:
         """
         self.placement = placement
         self.threads = threads
+        self.image_encoder = image_encoder
         self._always_transposed = always_transposed
         self._weights = Weights(file, placement, layout)
         network = build_network(self._weights)
@@ -120,6 +123,7 @@ class GraphBackend:
             vocabulary_size=model.network.vocabulary_size,
             paused_row=4 * model.network.width if self.layers > 1 else 0,
             transposed_table=table,
+            images=self.image_encoder.memory if self.image_encoder else ImageMemory(),
         )
         return self.placement.charged(footprint, self._weights.file)
 
@@ -208,6 +212,8 @@ class GraphBackend:
     def free(self) -> None:
         self._buffers.free()
         self._weights.free()
+        if self.image_encoder:
+            self.image_encoder.free()
         if self._model.table:
             self._model.table.store.free()
 

@@ -156,15 +156,13 @@ class KVCache:
         key_rows = np.arange(keys.start, keys.stop, dtype=np.int32)
         key_positions = last - (last - key_rows) % self.storage.length(window)
         if segment.attention is Attention.CAUSAL:
-            positions = segment.start + np.arange(rows.start, rows.stop, dtype=np.int32)
-            window_end = np.minimum(positions, last)[:, None]
-            block = segment.causal_block
-            newest = window_end // block * block + block - 1
+            # A row of padding sees what the last real one does.
+            own_rows = np.arange(rows.start, rows.stop).clip(max=len(segment.tokens) - 1)[:, None]
+            oldest = segment.first_visible(window)[own_rows]
+            newest = segment.visible_ends(window)[own_rows] - 1
         else:
-            # A canvas's window does not slide with its rows: all see the same end of the prefix.
-            window_end = np.array([[segment.start]])
+            oldest = segment.first_visible(window)[:1, None]
             newest = np.array([[last]])
-        oldest = np.maximum(window_end - window + 1, 0) if window else 0
         is_hidden = (key_positions < oldest) | (key_positions > newest)
         # Multiplying the bits is several times faster than `np.where`, and a mask can be large.
         mask: Halves = (is_hidden * _MINUS_INFINITY_BITS).view(np.float16)

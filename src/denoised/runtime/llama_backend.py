@@ -16,6 +16,7 @@ from denoised.runtime.ggml import ROWS_WORTH_ABORTING, llama
 from denoised.runtime.ggml_api import AbortCallback
 from denoised.runtime.ggml_log import take_error
 from denoised.runtime.gguf_file import GgufFile
+from denoised.runtime.image_encoder import ImageEncoder
 from denoised.runtime.llama_model import load_model
 from denoised.runtime.placement import OUTPUT, Placement
 from denoised.steps.arrays import Floats, Ints, padded
@@ -44,6 +45,7 @@ class LlamaContext:
 
 class LlamaBackend:
     name = "llama"
+    image_encoder: ImageEncoder | None = None  # no masked model reads images
     kernels = "ggml"
     is_batch_invariant = False
     layers = 1

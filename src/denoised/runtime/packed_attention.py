@@ -95,6 +95,6 @@ def row_table(work: Work, window: int) -> NDArray[np.int64]:
         rows[:, 0] = cache.addresses.ctypes.data
         rows[:, 1] = segment.positions
         rows[:, 2] = segment.first_visible(window)
-        rows[:, 3] = segment.visible_ends
+        rows[:, 3] = segment.visible_ends(window)
         start += len(rows)
     return table

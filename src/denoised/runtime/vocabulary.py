@@ -14,6 +14,7 @@ class Vocabulary:
         load_library()
         model = _load_without_weights(source, architecture)
         weakref.finalize(self, llama.llama_model_free, model).atexit = False
+        self.model = model  # a `llama_model` without weights
         vocab = llama.llama_model_get_vocab(model)
         self._vocab = vocab
         self.size: int = llama.llama_vocab_n_tokens(vocab)

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from denoised.chat.decisions import Decision, Question, asked_alone, asked_together
+from denoised.chat.images import GivenImage
 from denoised.chat.parser import ParseOptions, ReplyParser
 from denoised.chat.prompts import Chat
 from denoised.chat.syntax import GEMMA
 from denoised.decoding.forms import Form, Line
+from denoised.decoding.prompt import MediaSpan, Prompt
 from denoised.decoding.scorer import shared_length
 from denoised.decoding.shape import StepShape
 from denoised.errors import InvalidRequest
@@ -25,9 +28,9 @@ class FormWriter:
     shape: StepShape
     at_most: int  # tokens of a prompt
 
-    def write(self, decision: Decision) -> tuple[Ints, tuple[Form, ...]]:
+    def write(self, decision: Decision) -> tuple[Prompt, tuple[Form, ...]]:
         """Returns what all prompts start with, and the forms."""
-        prompts = _Prompts(self._prompt, decision)
+        prompts = _Prompts(partial(self._prompt, decision.images), decision)
         questions = self._jointly(decision) if decision.joint else self._singly(decision)
         common = None
         forms: list[Form] = []
@@ -45,7 +48,10 @@ class FormWriter:
             if len(prompt) >= self.at_most:
                 break  # it will be refused as too long
         assert common is not None
-        return common, tuple(forms)
+        if any(span.end > len(common) for span in prompts.spans):
+            reason = "this chat template puts them after the question"
+            raise InvalidRequest(f"images: {reason}", param="images")
+        return Prompt(common, prompts.spans), tuple(forms)
 
     def _singly(self, decision: Decision) -> Iterator[tuple[str, list[Line]]]:
         for question in decision.questions:
@@ -119,17 +125,17 @@ class FormWriter:
         tokenizer = self.model.tokenizer
         return tokenizer.encode(tokenizer.markers.escape(text), add_bos=False)
 
-    def _prompt(self, chat: Chat) -> Ints:
+    def _prompt(self, images: Sequence[GivenImage], chat: Chat) -> Prompt:
         """The answer must come next, so a thought is closed in the prompt."""
         model = self.model
-        prompt = model.encode(chat, self.at_most)
-        parser = ReplyParser(model.tokenizer, model.syntax, ParseOptions(), prompt)
+        prompt = model.encode(chat, self.at_most, images)
+        parser = ReplyParser(model.tokenizer, model.syntax, ParseOptions(), prompt.tokens)
         closing = ""
         if channel := parser.thinking:
             closing = channel.close + channel.padding
         elif model.syntax.thoughts == GEMMA.thoughts and not parser.has_thought:
             closing = GEMMA.thoughts[0].empty  # it starts every reply with a thought
-        return np.append(prompt, np.array(model.tokenizer.encode(closing, add_bos=False), np.int32))
+        return prompt.extended(model.tokenizer.encode(closing, add_bos=False))
 
     def _end_of_turn(self, prompt: Ints) -> int:
         """The user's turn ends as the model's does."""
@@ -144,23 +150,27 @@ class _Prompts:
     A later prompt is the first one, with the ending that its question gets after a short state.
     """
 
-    def __init__(self, encode: Callable[[Chat], Ints], decision: Decision) -> None:
+    def __init__(self, encode: Callable[[Chat], Prompt], decision: Decision) -> None:
         self._encode = encode
         self._decision = decision
         self._short = replace(
             decision,
+            images=(),
             state=decision.state[-_SHOWN_CHARACTERS:],
             instructions=decision.instructions[-_SHOWN_CHARACTERS:],
         )
+        self.spans: tuple[MediaSpan, ...] = ()  # of the first prompt
         self._first: tuple[Ints, Ints] | None = None  # with the whole state, and the short one
 
     def of(self, question: str) -> Ints:
-        short = self._encode(self._short.chat(question))
+        short = self._encode(self._short.chat(question)).tokens
         if not self._first:
-            self._first = self._encode(self._decision.chat(question)), short
+            first = self._encode(self._decision.chat(question))
+            self.spans = first.spans
+            self._first = first.tokens, short
         whole, first_short = self._first
         shared = shared_length(first_short, short)
         kept = len(whole) - len(first_short[shared:])
         if np.array_equal(whole[kept:], first_short[shared:]):
             return np.concatenate([whole[:kept], short[shared:]])
-        return self._encode(self._decision.chat(question))  # the template moved the question
+        return self._encode(self._decision.chat(question)).tokens  # the template moved the question

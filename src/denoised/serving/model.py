@@ -1,25 +1,29 @@
 """The HTTP process's half of the model: its header, template and tokeniser."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from denoised.chat.images import MARK, GivenImage
 from denoised.chat.prompts import Chat, Renderer
 from denoised.chat.syntax import syntax_of
 from denoised.chat.template import NAMED_TEMPLATES, PLAIN_TEMPLATE, RESERVED_NAMES, ChatTemplate
 from denoised.chat.tokenizer import Tokenizer
+from denoised.decoding.prompt import Prompt
 from denoised.engine.decoders import TextTools
 from denoised.errors import InvalidRequest, StartupError
 from denoised.grammar.compiler import Compiler
 from denoised.grammar.validator import Validator
 from denoised.models.description import Description, describe
+from denoised.models.vision import projector_for
 from denoised.runtime.gguf_file import Source
 from denoised.serving.request import PromptSource
+from denoised.serving.vision import Vision
 from denoised.settings import Settings
 from denoised.settings.text_files import read_text
-from denoised.steps.arrays import Ints
 
 
 class Model:
@@ -39,6 +43,8 @@ class Model:
             eos=vocabulary.spelling(vocabulary.eos),
         )
         self.tokenizer = Tokenizer(vocabulary, self.template.source)
+        projector = projector_for(description, settings)
+        self.vision = Vision(projector, self.tokenizer, settings) if projector else None
         self.syntax = description.family.syntax or syntax_of(self.template.source)
         markers = self.tokenizer.markers
         self.renderer = Renderer(self.template, self.syntax, markers, _variables(settings))
@@ -64,18 +70,28 @@ class Model:
     def render(self, chat: Chat) -> list[str]:
         return self.renderer.render(self.with_defaults(chat))
 
-    def encode(self, prompt: PromptSource, at_most: int, *, add_bos: bool = True) -> Ints:
+    def encode(
+        self,
+        prompt: PromptSource,
+        at_most: int,
+        images: Sequence[GivenImage] = (),
+        *,
+        add_bos: bool = True,
+    ) -> Prompt:
+        """`images` are those that the marks in the prompt stand for."""
         if isinstance(prompt, list):
             tokens = self.known(prompt, "prompt")
         else:
             texts = self.render(prompt) if isinstance(prompt, Chat) else [prompt]
+            if self.vision and images and any(map(MARK.search, texts)):
+                return self.vision.prompt("".join(texts), images, add_bos=add_bos, at_most=at_most)
             tokens = self.tokenizer.encode(*texts, add_bos=add_bos, at_most=at_most)
         bos = self.tokenizer.vocabulary.bos
         if not tokens and bos is not None:
             tokens = [bos]
         if not tokens:
             raise InvalidRequest("prompt: this model cannot start from nothing", param="prompt")
-        return np.array(tokens, np.int32)
+        return Prompt(np.array(tokens, np.int32))
 
     def known(self, tokens: list[int], param: str) -> list[int]:
         size = self.traits.vocabulary_size

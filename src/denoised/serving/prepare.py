@@ -20,7 +20,7 @@ from denoised.decoding.task import DecideTask, GenerateTask, ScoreTask, Task, Tr
 from denoised.engine.decoders import ThinkingBudget
 from denoised.grammar.bad_words import Endings, endings_of
 from denoised.grammar.constraints import Grammar
-from denoised.host.footprint import Bytes
+from denoised.host.footprint import HOST, Bytes
 from denoised.serving.forms import FormWriter
 from denoised.serving.model import Model
 from denoised.serving.request import PromptSource
@@ -30,6 +30,8 @@ from denoised.serving.workers import Workers
 from denoised.settings import Settings
 from denoised.steps.arrays import Ints
 from denoised.telemetry.trace import Trace
+
+_PIXEL_COPIES = 3  # the engine's, and one at each end of the pipe to it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,9 +113,9 @@ class Preparer:
         trace.tokenising_seconds = time.monotonic() - began
         copies = 1 if shape.has_prefill else len(forms)
         trace.prompt_tokens = copies * len(shared) + sum(len(form.rest) for form in forms)
-        task = DecideTask(prompt=Prompt(shared), forms=forms, **common)
+        task = DecideTask(prompt=shared, forms=forms, **common)
         longest = len(shared) + max(form.length for form in forms) + self.method.facts.scoring_tail
-        size = with_logits(self._size(request, longest, limit=1), task)
+        size = with_logits(self._size(request, shared, longest, limit=1), task)
         return Prepared(task=task, size=size, parser=self._plain_parser())
 
     async def _prompts(
@@ -150,11 +152,15 @@ class Preparer:
         suffix = tokenizer.encode(texts.pop(), add_bos=False, at_most=self._at_most)
         prompts = []
         for source, text in zip(sources, texts, strict=True):
-            tokens = self.model.encode(text, self._at_most, add_bos=request.prompts.adds_bos)
+            images = request.prompts.images
+            prompt = self.model.encode(
+                text, self._at_most, images, add_bos=request.prompts.adds_bos
+            )
             echo = ""
             if request.format.echo:
-                echo = source if isinstance(source, str) else tokenizer.decode(tokens)
-            prompts.append(_Tokenised(source=source, prompt=Prompt(tokens), echo=echo))
+                is_plain = isinstance(source, str) and not prompt.spans
+                echo = str(source) if is_plain else tokenizer.decode(prompt.tokens.tolist())
+            prompts.append(_Tokenised(source=source, prompt=prompt, echo=echo))
         return prompts, np.array(suffix, np.int32)
 
     async def _compile(
@@ -194,7 +200,7 @@ class Preparer:
         self, request: ResolvedPrompts, prompt: Prompt, common: dict[str, Any]
     ) -> Prepared:
         extra = request.parameters.extra_tokens(0, may_be_cut=False) + self._scoring_tail(request)
-        size = self._size(request, len(prompt) + extra, limit=1)
+        size = self._size(request, prompt, len(prompt) + extra, limit=1)
         task = score_task(request, prompt, self.method, self.settings.max_scoring_steps, common)
         return Prepared(task=task, size=size, parser=self._plain_parser())
 
@@ -211,7 +217,7 @@ class Preparer:
         may_be_cut = bool(compiled.grammar or compiled.banned_endings) or has_budget
         extra = request.parameters.extra_tokens(len(compiled.suffix), may_be_cut=may_be_cut)
         extra += self._scoring_tail(request)
-        size = self._size(request, len(prompt) + extra, generation.max_tokens)
+        size = self._size(request, prompt, len(prompt) + extra, generation.max_tokens)
         syntax = None if generation.raw else self.model.syntax
         parser = ReplyParser(self.model.tokenizer, syntax, compiled.parsing, prompt.tokens)
         is_chat = isinstance(tokenised.source, Chat)
@@ -249,8 +255,12 @@ class Preparer:
             return compiled.grammar.starting()
         return compiled.grammar.starting(may_think=self.model.renderer.may_think(source))
 
-    def _size(self, request: Resolved, tokens: int, limit: int | None) -> Size:
-        return self.sizer.size(tokens, limit, request.parameters, request.context, self.room())
+    def _size(self, request: Resolved, prompt: Prompt, tokens: int, limit: int | None) -> Size:
+        """`tokens` counts the prompt, and whatever else comes before the reply."""
+        pictures = {span.picture for span in prompt.spans}
+        pixels = Bytes({HOST: _PIXEL_COPIES * sum(len(picture.pixels) for picture in pictures)})
+        parameters = request.parameters
+        return self.sizer.size(tokens, limit, parameters, request.context, self.room(), pixels)
 
     def _scoring_tail(self, request: ResolvedPrompts) -> int:
         return self.method.facts.scoring_tail if request.format.scores_prompt else 0

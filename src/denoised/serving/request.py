@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 
 from denoised.chat.decisions import Decision
+from denoised.chat.images import GivenImage
 from denoised.chat.parser import ParseOptions
 from denoised.chat.prompts import Chat
 from denoised.grammar.constraints import Constraints
@@ -22,6 +23,7 @@ class Prompts:
     choices: int = 1  # for each source
     is_text: bool = False  # markers in the sources and in a suffix are plain text
     adds_bos: bool = True  # to a text, if the model takes one
+    images: Sequence[GivenImage] = ()  # that the marks in the sources stand for
 
     @property
     def chat(self) -> Chat | None:

@@ -29,6 +29,8 @@ def score_task(
     if not wanted.scores_prompt:
         return ScoreTask(prompt=prompt, first=len(prompt), **common)
     param = "echo" if wanted.prompt_logprobs is None else "prompt_logprobs"
+    if prompt.spans:
+        raise refusal(param, "a prompt with images has no logprobs")
     if not method.has_likelihoods:
         raise refusal(
             param,

@@ -66,6 +66,10 @@ class Service:
             raise _loading(self._download)
         return self._state
 
+    def sees_images(self) -> bool:
+        """Raises while the model loads, so that an image gets a 503 and not a 400."""
+        return self.state.model.vision is not None
+
     def unhealthy(self) -> RequestError | None:
         if self._draining:
             return self._refusal()

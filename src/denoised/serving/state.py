@@ -21,7 +21,7 @@ from denoised.engine.client.supervisor import Supervisor
 from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Load, Planned
 from denoised.errors import InvalidRequest, StartupError
-from denoised.fetch.locate import locate
+from denoised.fetch.locate import locate, with_projector
 from denoised.fetch.options import FetchOptions
 from denoised.fetch.progress import Progress
 from denoised.host import system
@@ -62,6 +62,7 @@ async def load_state(
         await _in_background(partial(_check_devices, settings))
     fetching = FetchOptions(progress=download)
     description = await _in_background(lambda: describe(locate(settings, fetching)))
+    settings = await _in_background(partial(with_projector, settings, description, fetching))
     lengths = description.lengths(settings)
     fits = partial(how_it_fits, settings, lengths, monitor.host())
     file = description.file

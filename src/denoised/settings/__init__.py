@@ -2,6 +2,7 @@
 
 from denoised.settings.admission import ContextOptions, MemoryOptions, PoolOptions, QueueOptions
 from denoised.settings.decoding import DecodingOptions
+from denoised.settings.images import ImageOptions
 from denoised.settings.limits import LimitOptions
 from denoised.settings.model import ModelOptions
 from denoised.settings.runtime import RuntimeOptions
@@ -10,6 +11,7 @@ from denoised.settings.server import AccessOptions, HttpOptions, LogOptions
 
 class Settings(
     ModelOptions,
+    ImageOptions,
     HttpOptions,
     AccessOptions,
     RuntimeOptions,

@@ -29,6 +29,12 @@ class LimitOptions(Options):
     """The most JSON values in a request body. Each token id counts as one."""
     max_messages: Positive = 4096
     """The most chat messages, or Responses API input items, in a request."""
+    max_images: Positive = 100
+    """The most images in a request."""
+    max_image_mb: Positive = 20
+    """The largest image file."""
+    max_image_pixels: Positive = 52_000_000
+    """The most pixels of an image file. Decoding it takes up to 17 bytes for each."""
     max_tools: Positive = 512
     """The most tool definitions in a request."""
     max_schema_kb: Positive = 512

@@ -55,9 +55,6 @@ _ACCEPTED = {
     ),
     "there is no /slots endpoint; /memory has that information": "--slots --no-slots",
     "memory is always planned before loading, and -ngl auto fits the layers": "-fit= --fit=",
-    "the model reads text only": (
-        "--no-mmproj --mmproj-auto --no-mmproj-auto --mmproj-offload --no-mmproj-offload"
-    ),
     "the log has one format": (
         "--log-colors= --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps "
         "--no-log-jsonl --perf --no-perf"
@@ -108,9 +105,12 @@ _REFUSED = {
         "--reasoning-effort --reasoning-preserve --skip-chat-parsing"
     ),
     "a diffusion model does infill in place, without fill-in-the-middle tokens": "--spm-infill",
-    "this server reads and writes text only": (
-        "-mm -mmu -mmdev --mmproj* --image-* --mtmd-* --video-* --media-* --tts-* --pooling "
-        "--embedding* --embd-* --rerank*"
+    "use --mmproj, --no-mmproj-offload or --image-max-tokens": (
+        "-mmu -mmdev --mmproj-url --mmproj-device --image-min-tokens --mtmd-*"
+    ),
+    "this server opens no file that a request names": "--media-*",
+    "this server reads text and images, and writes text": (
+        "--video-* --tts-* --pooling --embedding* --embd-* --rerank*"
     ),
     "this server does not execute tool calls; the client has to": (
         "--tools* --allow-unauthenticated-tools --mcp-* -ag --agent --ui-mcp-* --webui-mcp-*"

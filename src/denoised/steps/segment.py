@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,10 @@ from denoised.steps.arrays import Floats, Ints
 from denoised.steps.sampling import SampleResult, SampleSpec, joined, sample
 
 MOST_HOST_OUTPUTS = 512  # rows of logits that a llama.cpp context holds; more take another pass
+
+# The layers in which the rows of an image see each other in both directions. With "sliding" the
+# window still applies, as in Google's Gemma 4. With "all" it does not, as in `transformers`.
+TwoWay = Literal["sliding", "all"]
 
 
 class Attention(Enum):
@@ -30,6 +35,11 @@ class Embeddings:
 
     first_row: int  # an index into the segment's tokens
     values: Floats  # one row of the model's width for each token
+    two_way: TwoWay | None = None
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first_row, self.first_row + len(self.values))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,16 +68,28 @@ class Segment:
         if not window:
             return np.zeros(len(self.tokens), np.int32)
         if self.attention is Attention.CAUSAL:
-            return np.maximum(self.positions - window + 1, 0)
+            firsts: Ints = np.maximum(self.positions - window + 1, 0)
+            for image in self.embeddings:
+                if image.two_way == "all":
+                    firsts[image.rows] = np.minimum(
+                        firsts[image.rows], self.start + image.first_row
+                    )
+            return firsts
         # A canvas's window does not slide with its rows: all see the same end of the prefix.
         return np.full(len(self.tokens), max(self.start - window + 1, 0), np.int32)
 
-    @property
-    def visible_ends(self) -> Ints:
-        """For each row, the position after the last that it sees."""
+    def visible_ends(self, window: int) -> Ints:
+        """For each row, the position after the last that it sees in a layer with this window."""
         if self.attention is Attention.CAUSAL:
             block_ends = (self.positions // self.causal_block + 1) * self.causal_block
-            return np.minimum(block_ends, self.kv_length)
+            ends: Ints = np.minimum(block_ends, self.kv_length)
+            for image in self.embeddings:
+                image_end = self.start + image.rows.stop
+                if image.two_way == "all":
+                    ends[image.rows] = image_end
+                elif image.two_way == "sliding" and window:
+                    ends[image.rows] = np.minimum(self.positions[image.rows] + window, image_end)
+            return ends
         if self.last_visible is not None:
             return self.last_visible + np.int32(self.start + 1)
         return np.full(len(self.tokens), self.kv_length, np.int32)

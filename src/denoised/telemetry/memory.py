@@ -86,6 +86,8 @@ def _devices(accounting: MemoryAccounting, room: Bytes) -> list[Json]:
             "limit_bytes": budget.limits[name],
             "model_bytes": budget.model[name],
             "pool_bytes": budget.pool[name],
+            "projector_bytes": budget.footprint.images.weights[name],
+            "image_buffer_bytes": budget.footprint.images.buffers[name],
             "cache_bytes": accounting.cache[name],
             "active_bytes": accounting.gate.books.reserved[name],
             "free_budget_bytes": room[name],

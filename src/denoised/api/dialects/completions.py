@@ -13,6 +13,7 @@ from denoised.api.dialects.logprobs import prompt_logprobs, reply_logprobs, spel
 from denoised.api.dialects.writer import text_in
 from denoised.api.http.bodies import is_tokens
 from denoised.api.http.replies import Mapped
+from denoised.api.images import ImageCollector
 from denoised.api.schemas import Json
 from denoised.chat.pieces import Text
 from denoised.errors import InvalidRequest
@@ -51,6 +52,16 @@ class CompletionBody(ChoicesBody):
     """Start a text with the model's BOS token, if it takes one."""
     skip_special_tokens: bool = True
     """False leaves the thinking and the special tokens in the reply's text."""
+
+    @classmethod
+    def take_images(cls, data: dict[str, Any], collector: ImageCollector) -> None:
+        prompt = data.get("prompt")
+        if isinstance(prompt, dict):
+            data["prompt"] = collector.take_from_prompt(prompt, "prompt")
+        elif isinstance(prompt, list):
+            for index, one in enumerate(prompt):
+                if isinstance(one, dict):
+                    prompt[index] = collector.take_from_prompt(one, f"prompt[{index}]")
 
     def to_request(self) -> Request:
         if self.best_of not in (None, 1, self.n):

@@ -12,8 +12,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from denoised.chat.images import joined_lines
 from denoised.errors import InvalidRequest
 from denoised.host import system
+
+NEEDS_PROJECTOR = "the model reads text only, unless it is served with a projector (--mmproj)"
 
 # The key that holds the text, by the part's type.
 _TEXT_KEYS = {
@@ -42,7 +45,7 @@ _BILLING_LINE = re.compile(
 
 def text_of(content: Any) -> Any:
     """Joins a list of parts. Anything else is left for validation."""
-    return "\n".join(map(part_text, content)) if isinstance(content, list) else content
+    return joined_lines(map(part_text, content)) if isinstance(content, list) else content
 
 
 def system_text_of(content: Any) -> Any:
@@ -67,7 +70,7 @@ def part_text(part: Any) -> str:
     text = _readable_text(part)
     if text is not None:
         return text
-    system.warn_once("a part of a message was left out of a prompt, as this model reads text only")
+    system.warn_once("a part of a message was left out of a prompt, as this model cannot read it")
     name = _UNREADABLE.get(part["type"], "The work of a hosted tool")
     return f"[{name} was here, which this model cannot read.]"
 
@@ -90,7 +93,9 @@ def refuse_unreadable(content: Any, place: str) -> None:
             if _readable_text(part) is None:
                 kind = part["type"] if part["type"] in _UNREADABLE else "of a hosted tool"
                 param = place.format(index)
-                message = f"{param}: this model reads text only, and a part has the type {kind}"
+                message = f"{param}: this model cannot read a part of the type {kind}"
+                if _UNREADABLE.get(kind) == "An image":
+                    message += f"; {NEEDS_PROJECTOR}"
                 raise InvalidRequest(message, param=param)
 
 

@@ -18,6 +18,7 @@ class CountingBody(GenerationBody, TokenisingBody):
         too_many = settings.max_json_values + 1
         request = self.to_request()
         assert not isinstance(request, Decide)
-        count = len(model.encode(request.prompts.sources[0], too_many))
+        prompts = request.prompts
+        count = len(model.encode(prompts.sources[0], too_many, prompts.images))
         within(settings, "max_json_values", count, self.param)
         return Answer({"input_tokens": count})

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from denoised.api.dialects.constraints import Constrained, Format
-from denoised.api.http.bodies import Items, RequestModel, named
+from denoised.api.http.bodies import ImageBody, Items, RequestModel, named
 from denoised.api.known_fields import check_fields
 from denoised.chat.parser import ParseOptions
 from denoised.decoding.parameters import MOST_TOKENS
@@ -61,7 +61,7 @@ class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class RequestBody(RequestModel):
+class RequestBody(ImageBody):
     """A body that asks the engine for work."""
 
     model: str | None = None
@@ -171,7 +171,7 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions, SizeFields):
             is_hidden=not self.include_reasoning,
         )
         return Generate(
-            prompts=Prompts(sources=prompts, choices=self.choices),
+            prompts=Prompts(sources=prompts, choices=self.choices, images=self._images),
             options=self.decoding_options(),
             sizes=self.sizes(),
             max_tokens=_if_positive(self.output_limit),

@@ -21,6 +21,7 @@ def _models(service: Service) -> Json:
     day = datetime.fromtimestamp(entry["created"], UTC).date().isoformat()
     # TypeSafe's SDK reads `models`.
     card = {"name": entry["id"], "description": entry["architecture"], "release_date": day}
+    card["capabilities"] = entry["capabilities"]
     return {"object": "list", "data": [entry], "models": [card]}
 
 
@@ -41,6 +42,9 @@ def _model_entry(state: ServerState) -> Json:
         "path": server.path,
         "context_length": server.longest,  # OpenRouter's name
         "max_model_len": server.longest,  # vLLM's name
+        "input_modalities": ["text", "image"] if state.model.vision else ["text"],
+        # llama-server's clients look for "multimodal".
+        "capabilities": ["completion", "multimodal"] if state.model.vision else ["completion"],
     }
 
 

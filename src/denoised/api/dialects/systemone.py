@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from denoised.api.dialects.content import NEEDS_PROJECTOR
 from denoised.api.dialects.dialect import Dialect, GeneratingRoute
 from denoised.api.dialects.fields import RequestBody
 from denoised.api.dialects.messages import Variables
 from denoised.api.dialects.writer import WholeWriter
-from denoised.api.http.bodies import RequestModel, validated
+from denoised.api.http.bodies import Items, RequestModel, validated
+from denoised.api.images import ImageCollector
 from denoised.api.schemas import Json, object_schema
 from denoised.chat.decisions import MOST_OPTIONS, Decision, Question
 from denoised.decoding.reply import OptionScores
@@ -66,8 +68,16 @@ class DecisionBody(RequestBody):
     """Canvas models: another seed gives other noise."""
     cache_prompt: bool | None = None
     chat_template_kwargs: Variables = Field(default_factory=dict)
+    images: Items[str] = Field(default_factory=list)
+    """Images that belong to the state, as data URLs."""
+
+    @classmethod
+    def take_images(cls, data: dict[str, Any], collector: ImageCollector) -> None:
+        collector.take_list(data.pop("images", None) or [], "images")
 
     def to_request(self) -> Decide:
+        if self.images:
+            raise InvalidRequest(f"images: {NEEDS_PROJECTOR}", param="images")
         questions = [
             _question(index, name, fields)
             for index, (name, fields) in enumerate(self.questions.items())
@@ -79,6 +89,7 @@ class DecisionBody(RequestBody):
                 questions=questions,
                 instructions=_as_text(self.instructions),
                 joint=self.joint,
+                images=self._images,
                 variables=self.chat_template_kwargs,
             ),
             options=DecodingOptions(seed=self.seed, cache_prompt=self.cache_prompt),

@@ -2,7 +2,7 @@
 
 import codecs
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -10,7 +10,9 @@ from pydantic_core import ErrorDetails
 
 from denoised.api.http.json_text import read_json, size_of
 from denoised.api.http.misspellings import warn_of_misspellings
+from denoised.api.images import ImageCollector
 from denoised.api.known_fields import FIELDS, Verdict, declared_names
+from denoised.chat.images import GivenImage
 from denoised.errors import InvalidRequest, LimitExceeded
 from denoised.settings import Settings
 from denoised.settings.flags import flag
@@ -48,6 +50,18 @@ class RequestModel(BaseModel):
         if isinstance(data, dict):
             return {key: value for key, value in data.items() if value is not None}
         return data
+
+
+class ImageBody(RequestModel):
+    """A whole body that may have images. They are taken out of it only if the model sees."""
+
+    _images: Sequence[GivenImage] = ()
+
+    @classmethod
+    def take_images(cls, data: dict[str, Any], collector: ImageCollector) -> None:
+        """Replaces the images in the body's JSON by their marks."""
+        for name in cls.model_fields.keys() & {"messages", "input"}:
+            collector.take_from_messages(data.get(name), name)
 
 
 def named(*names: str) -> Any:
@@ -88,7 +102,12 @@ class JsonBudget:
         return size.depth
 
 
-def parse_body(raw: bytes, body_type: type[Body], json_budget: JsonBudget) -> Body:
+def parse_body(
+    raw: bytes,
+    body_type: type[Body],
+    json_budget: JsonBudget,
+    collector: ImageCollector | None = None,
+) -> Body:
     """Parses and validates a body, which the budget must have counted already."""
     try:
         data = read_json(raw.removeprefix(codecs.BOM_UTF8))
@@ -98,6 +117,9 @@ def parse_body(raw: bytes, body_type: type[Body], json_budget: JsonBudget) -> Bo
         raise InvalidRequest(f"the body is not JSON: {error}") from None
     if not isinstance(data, dict):
         raise InvalidRequest("the body must be a JSON object")
+    if collector and issubclass(body_type, ImageBody):
+        collector.owner += f"/{data.get('cache_salt')!s:.1024}"
+        body_type.take_images(data, collector)
     for key in _LIST_LIMITS.keys() & body_type.model_fields.keys():
         items = data.get(key)
         if not isinstance(items, list | dict):
@@ -109,7 +131,10 @@ def parse_body(raw: bytes, body_type: type[Body], json_budget: JsonBudget) -> Bo
     for key in declared_names(body_type) & data.keys():
         if _has_infinity(data[key]):
             raise InvalidRequest(f"{key}: a number in it is too large to be finite", param=key)
-    return validated(body_type, data, json_budget=json_budget)
+    body = validated(body_type, data, json_budget=json_budget)
+    if collector and isinstance(body, ImageBody):
+        body._images = collector.images
+    return body
 
 
 def _has_infinity(value: Any) -> bool:

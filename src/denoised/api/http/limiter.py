@@ -11,7 +11,9 @@ from starlette.requests import ClientDisconnect
 
 from denoised.api.http.bodies import Body, JsonBudget, parse_body
 from denoised.api.http.departure import while_connected
+from denoised.api.http.identity import caller_of
 from denoised.api.http.state import state_of
+from denoised.api.images import ImageCollector
 from denoised.errors import BodyTooLarge, ClientLeft, IntakeFull
 from denoised.host.footprint import MIB
 from denoised.serving.workers import Workers
@@ -64,6 +66,7 @@ class BodyReader:
     """Reads one body, which counts against the limit from its first byte until the reply's last."""
 
     def __init__(self, limiter: BodyLimiter, http: Request) -> None:
+        self._has_images = False
         self._limiter = limiter
         self._http = http
         self._budget = JsonBudget(limiter.settings)
@@ -72,12 +75,20 @@ class BodyReader:
 
     @property
     def large(self) -> bool:
-        return self._held > _LARGE
+        """Decoding images takes much memory too, so that is also done one request at a time."""
+        return self._held > _LARGE or self._has_images
 
-    async def read(self, body_type: type[Body]) -> Body:
+    async def read(self, body_type: type[Body], sees_images: Callable[[], bool]) -> Body:
+        """`sees_images` is asked once the body has arrived, as the model may load meanwhile."""
         raw = await self._receive()
         await self.work(partial(self._budget.take, raw))
-        return await self.work(partial(parse_body, raw, body_type, self._budget))
+        collector = None
+        if sees_images():
+            key = caller_of(self._http.scope).key
+            collector = ImageCollector(self._limiter.settings, key.digest if key else "")
+        body = await self.work(partial(parse_body, raw, body_type, self._budget, collector))
+        self._has_images = bool(collector and collector.images)
+        return body
 
     async def work(self, job: Callable[[], Result]) -> Result:
         """Runs a job that reads JSON, in a thread unless the body is small, and counts the JSON."""

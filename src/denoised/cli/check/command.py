@@ -19,7 +19,8 @@ from denoised.cli.check.trial import ROWS, Trial, run_trial
 from denoised.cli.client.own_server import own_server
 from denoised.decoding.check_steps import check_steps
 from denoised.errors import RequestError, StartupError
-from denoised.fetch.locate import locate
+from denoised.fetch.locate import locate, with_projector
+from denoised.fetch.options import FetchOptions
 from denoised.host import system
 from denoised.host.footprint import HOST, MIB
 from denoised.models.description import describe
@@ -64,9 +65,7 @@ def _check_answers(settings: Settings, arguments: Sequence[str]) -> bool:
     elif all(verdicts):
         _say("The model answers sensibly.")
     elif verdicts.count(True) > verdicts.count(False):
-        _say(
-            "The model mostly answers sensibly. Only a very small one should miss a question."
-        )
+        _say("The model mostly answers sensibly. Only a very small one should miss a question.")
     else:
         _say("The model does NOT answer sensibly. Its file may be damaged, or converted wrongly.")
         return False
@@ -97,6 +96,7 @@ def check_model(settings: Settings) -> bool:
     gpus = gpus_in_use(settings)  # first, so that a wrong choice of devices costs no download
     path = locate(settings)
     model = describe(path)
+    settings = with_projector(settings, model, FetchOptions())
     vocabulary = model.load_vocabulary()
     traits = model.traits(vocabulary, settings.mask_token, settings.shift_logits)
     text = np.array(Tokenizer(vocabulary).encode(_TEXT * 3)[: 2 * ROWS], np.int32)

@@ -8,10 +8,10 @@ from typing import Any
 from denoised.cli.options import PlanOptions
 from denoised.cli.plan.planner import Change, Plan, Planner
 from denoised.cli.tables import printable, table
-from denoised.fetch.locate import locate
+from denoised.fetch.locate import locate, with_projector
 from denoised.fetch.options import FetchOptions
 from denoised.host.footprint import MIB
-from denoised.models.description import Description
+from denoised.models.description import Description, describe
 from denoised.settings import Settings
 from denoised.settings.flags import flag
 from denoised.telemetry.logs import configure_logs, stderr
@@ -22,6 +22,8 @@ _COLUMNS = {
     "weights": "Weights",
     "contexts": "KV cache",
     "scratch": "Compute buffer",
+    "projector": "Projector",
+    "image_buffer": "Image buffers",
     "margin": "Safety margin",
     "needed": "Needed",
     "available": "Available",
@@ -40,7 +42,9 @@ def plan(options: PlanOptions, settings: Settings) -> int:
     configure_logs(settings.log_level)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            path = locate(settings, FetchOptions(headers_into=Path(folder)))
+            fetching = FetchOptions(headers_into=Path(folder))
+            path = locate(settings, fetching)
+            settings = with_projector(settings, describe(path), fetching)
             planner = Planner(path, options)
             found = planner.plan(settings)
             advice = [] if found.at_once else planner.remedies(settings)
@@ -95,6 +99,8 @@ def _device(plan: Plan, name: str) -> Json:
         "weights": budget.model[name] + budget.grammar_index[name],
         "contexts": budget.contexts[name],
         "scratch": budget.pool[name] - budget.contexts[name],
+        "projector": budget.footprint.images.weights[name],
+        "image_buffer": budget.footprint.images.buffers[name],
         "margin": budget.margin,
     }
     sizes["needed"] = sum(sizes.values())
@@ -104,12 +110,15 @@ def _device(plan: Plan, name: str) -> Json:
 
 
 def _text(found: Json) -> str:
+    columns = dict(_COLUMNS)
+    if not any(device["projector_bytes"] for device in found["devices"]):
+        del columns["projector"], columns["image_buffer"]
     rows = []
     for device in found["devices"]:
-        sizes = [round(device[f"{key}_bytes"] / MIB) for key in _COLUMNS]
+        sizes = [round(device[f"{key}_bytes"] / MIB) for key in columns]
         rows.append([device["name"], device["layers"], *sizes])
     heading = printable(f"Memory for {found['model']} ({found['architecture']}), in MiB:")
-    devices = table(["Device", "Layers", *_COLUMNS.values()], rows)
+    devices = table(["Device", "Layers", *columns.values()], rows)
     return f"{heading}\n\n{devices}\n\n{_verdict(found)}"
 
 

@@ -42,7 +42,7 @@ class CacheKey:
             running.update(prompt.tokens[hashed:seen].tobytes() + b"|")
             for span in prompt.spans:
                 if hashed <= span.start < seen:
-                    running.update(repr((span.start, span.end, span.digest)).encode())
+                    running.update(repr((span.start, span.end, span.picture.digest)).encode())
             names.append(running.digest())
             hashed = seen
         return cls(names=names, prompt=prompt, causal_block=causal_block)

@@ -53,9 +53,7 @@ class History:
     def steps_before(self, segment: Segment, prefilled: int) -> list[Segment]:
         """Returns the steps that make a context ready for this segment."""
         tokens = self._tokens[: self.prefilled_before(segment)].copy()
-        chunks = [
-            self._task.prompt.with_media(chunk) for chunk in self._task.prefill(tokens, prefilled)
-        ]
+        chunks = list(self._task.prefill(tokens, prefilled))
         return chunks + self._steps if self._depends_on_steps(segment) else chunks
 
     def _depends_on_steps(self, segment: Segment) -> bool:

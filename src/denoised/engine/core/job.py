@@ -11,7 +11,7 @@ from denoised.engine.core.history import History
 from denoised.engine.core.pool import Lease
 from denoised.engine.decoders import Decoders
 from denoised.engine.messages import Progress, Start
-from denoised.steps.arrays import padded
+from denoised.steps.arrays import Floats, padded
 from denoised.steps.segment import Output, Segment
 from denoised.steps.stats import StepStats
 
@@ -33,6 +33,7 @@ class Job:
         self.has_waited = False  # for another job to prefill the start of its prompt
         self.layers_done = 0  # of a pass that is cut
         self.is_sound = False  # its last step had finite logits, so its context holds no NaN
+        self.embeddings: dict[int, Floats] = {}  # of its next segment's spans, by their starts
         self._thinking = start.thinking
         self._generation = reply_task(start.task)
         self._rebuilding: deque[Segment] = deque()
@@ -96,7 +97,7 @@ class Job:
         if self._rebuilding:
             self.add_time(time.monotonic() - began)
             self._rebuilding.popleft()
-            return self._report()
+            return self.report()
         self.history.record(done)
         following = advance(self._steps, output)
         self.is_sound = not done.is_prefill
@@ -112,7 +113,7 @@ class Job:
         return progress
 
     def truncate(self) -> Progress:
-        return replace(self._report(), finish="length")
+        return replace(self.report(), finish="length")
 
     def _reach(self, step: Segment) -> int:
         """Returns how many positions of the reply are written, or were predicted by this step."""
@@ -123,12 +124,12 @@ class Job:
 
     def _progress(self, following: Segment | None) -> Progress:
         if following:
-            self.next_own = self.task.prompt.with_media(following)
-            return self._report()
+            self.next_own = following
+            return self.report()
         reply = self._decoder.reply
-        return replace(self._report(), finish=reply.finish, end=reply.end)
+        return replace(self.report(), finish=reply.finish, end=reply.end)
 
-    def _report(self) -> Progress:
+    def report(self) -> Progress:
         reply = self._decoder.reply
         return Progress(
             job=self.number,

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from denoised.decoding.decoder import Setup
 from denoised.engine.core.contexts import JobContexts
+from denoised.engine.core.images import JobImages
 from denoised.engine.core.job import Job
-from denoised.engine.core.scheduler import Demand, Scheduler
+from denoised.engine.core.scheduler import PART_SECONDS, Demand, Scheduler, Step
 from denoised.engine.core.step_times import StepTimes
 from denoised.engine.messages import (
     Evict,
@@ -48,6 +49,7 @@ class Loop:
         self._send = send
         self._cancelled = cancelled
         self._contexts = JobContexts(backend, load)
+        self._images = JobImages(backend.image_encoder)
         self._scheduler = Scheduler(backend.layers, self._has_room)
         self._times = StepTimes()
         self._jobs: dict[int, Job] = {}
@@ -84,8 +86,11 @@ class Loop:
         self._fill_new_contexts()
 
     def step(self) -> None:
-        demands = {number: _demand(job) for number, job in self._jobs.items() if job.can_step}
+        demands = {number: self._demand(job) for number, job in self._jobs.items() if job.can_step}
         step = self._scheduler.choose(demands)
+        if demands[step.jobs[0]].needs_image:
+            self._encode(step)
+            return
         self._running = step.jobs
         jobs = [self._jobs[number] for number in step.jobs]
         segments = [job.segment for job in jobs]
@@ -103,6 +108,27 @@ class Loop:
         self.cache.count_step(seconds)
         if not any(demand.is_prefill for demand in demands.values()):
             self.cache.copy_if_due()
+
+    def _demand(self, job: Job) -> Demand:
+        return Demand(
+            request=job.request,
+            rows=len(job.segment.tokens),
+            is_prefill=job.segment.is_prefill,
+            layers_done=job.layers_done,
+            needs_image=self._images.missing(job) is not None,
+        )
+
+    def _encode(self, step: Step) -> None:
+        """Takes a turn at the image that a job's next segment needs."""
+        job = self._jobs[step.jobs[0]]
+        span = self._images.missing(job)
+        assert span
+        began = time.monotonic()
+        failure = _guarded(job, partial(self._images.advance, job, span, PART_SECONDS))
+        seconds = time.monotonic() - began
+        job.stats.prefill_seconds += seconds
+        self._scheduler.record(step, seconds)
+        self._report(failure or job.report())  # which also shows that the engine is not hung
 
     def _provide(self, job: Job) -> None:
         try:
@@ -178,7 +204,9 @@ class Loop:
         ]
 
     def _compute(self, jobs: list[Job], layers: range | None) -> list[Output]:
-        work = [(_context(job), job.segment) for job in jobs]
+        work = [
+            (_context(job), job.task.prompt.with_media(job.segment, job.embeddings)) for job in jobs
+        ]
         for context, segment in work:
             self.cache.save_from(context, segment)
         if not layers:
@@ -212,6 +240,7 @@ class Loop:
     def _end(self, job: Job, last_report: Report | None) -> None:
         """Frees a job's context. A job that was cancelled has no last report."""
         del self._jobs[job.number]
+        self._images.abandon_unless_for(self._jobs.values())
         finished = isinstance(last_report, Progress)
         self._contexts.take_away(job, finished=finished, failed=isinstance(last_report, Failed))
 
@@ -219,15 +248,6 @@ class Loop:
 def _context(job: Job) -> Context:
     assert job.lease
     return job.lease.context
-
-
-def _demand(job: Job) -> Demand:
-    return Demand(
-        request=job.request,
-        rows=len(job.segment.tokens),
-        is_prefill=job.segment.is_prefill,
-        layers_done=job.layers_done,
-    )
 
 
 def _is_usual_step(segments: list[Segment], reports: list[Report]) -> bool:

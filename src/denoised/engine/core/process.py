@@ -108,6 +108,8 @@ def _start(
         indexed = beside.submit(load.decoders.load)
         backend.load()
     indexed.result()
+    if backend.image_encoder and load.decoders.text:
+        backend.image_encoder.load(load.decoders.text.tokenizer.vocabulary)
     loop = Loop(backend, load, send, inbox.cancelled)
     for operation in backend.declined_operations():
         log.warning(
@@ -149,7 +151,8 @@ def _unreported(
     footprint: Footprint, load: Load, before: list[GpuReading], after: list[GpuReading]
 ) -> Bytes:
     taken = Bytes({old.name: old.free - new.free for old, new in zip(before, after, strict=True)})
-    return taken - footprint.weights - footprint.pool(load.pool_size, load.pool_tokens)
+    pool = footprint.pool(load.pool_size, load.pool_tokens)
+    return taken - footprint.weights - footprint.images.total - pool
 
 
 def _exit_with_parent() -> None:

@@ -6,7 +6,7 @@ tiers then run without it until they have had as much time. Where a larger step 
 a GPU, they need none of that.
 
 A masked model's full pass cannot be split into chunks of rows, so a long one is cut between its
-layers. Its parts count as a prefill.
+layers. Its parts count as a prefill, and so do those of encoding an image.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import count
 
-_PART_SECONDS = 0.25
+PART_SECONDS = 0.25
 _LONG_SECONDS = 0.5  # a pass that should take longer than this is cut
 _MANY_ROWS = 128  # with fewer, a pass is not cut, and a prefill counts as a reply's step
 
@@ -34,6 +34,7 @@ class Demand:
     rows: int
     is_prefill: bool = False
     layers_done: int = 0  # of a pass that is cut
+    needs_image: bool = False  # which must be encoded first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +78,9 @@ class Scheduler:
         tier = next((low for low in present if self._shares[low].seconds_due > 0), present[-1])
         waiting = self._in_turn({job: demands[job] for job in demands if tiers[job] <= tier})
         first = next(job for job in waiting if tiers[job] == tier)
-        if self._is_long(demands[first]):
+        if demands[first].needs_image:
+            step = Step(jobs=[first], rows=0, tier=tier, tiers=frozenset({tier}))
+        elif self._is_long(demands[first]):
             step = self._part_of(first, demands[first])
         else:
             others = [job for job in waiting if job != first and not self._is_long(demands[job])]
@@ -137,7 +140,7 @@ class Scheduler:
             self._request_ran[demands[job].request] = turn
 
     def _part_of(self, job: int, demand: Demand) -> Step:
-        length = max(int(_PART_SECONDS / (demand.rows * self._row_seconds)), 1)
+        length = max(int(PART_SECONDS / (demand.rows * self._row_seconds)), 1)
         layers = range(demand.layers_done, min(demand.layers_done + length, self._layers))
         tier = Tier.PREFILLS
         return Step(jobs=[job], rows=demand.rows, tier=tier, tiers=frozenset({tier}), layers=layers)
@@ -159,7 +162,7 @@ class Scheduler:
         )
 
     def _is_long(self, demand: Demand) -> bool:
-        if demand.layers_done:
+        if demand.layers_done or demand.needs_image:
             return True
         is_slow = demand.rows * self._layers * self._row_seconds > _LONG_SECONDS
         return self._layers > 1 and demand.rows >= _MANY_ROWS and is_slow

@@ -22,6 +22,7 @@ from denoised.api.dialects.messages import (
     leave_out_tools,
 )
 from denoised.api.http.bodies import Items, RequestModel, validated
+from denoised.chat.images import joined_lines
 from denoised.decoding.parameters import MOST_TOKENS
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
@@ -193,7 +194,7 @@ def _messages_of(turn: Turn, index: int) -> Iterator[Message]:
                 result = validated(_ToolResult, block, *place)
                 has_results = True
                 if texts:
-                    yield Message(role="user", content="\n".join(texts))
+                    yield Message(role="user", content=joined_lines(texts))
                     texts.clear()
                 yield Message(role="tool", content=result.text, tool_call_id=result.tool_use_id)
             case _:

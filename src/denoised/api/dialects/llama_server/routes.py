@@ -14,6 +14,7 @@ from denoised.api.dialects.llama_server.tokens import (
     DetokenizeBody,
     TokenizeBody,
 )
+from denoised.api.images import MEDIA_MARKER
 from denoised.api.schemas import Json, object_schema
 from denoised.predecessor.sampler import SamplerFacts
 from denoised.serving.service import Service
@@ -45,7 +46,8 @@ def _properties(service: Service) -> Json:
         },
         "bos_token": vocabulary.spelling(vocabulary.bos),
         "eos_token": vocabulary.spelling(vocabulary.eos),
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": model.vision is not None, "audio": False},
+        "media_marker": MEDIA_MARKER,
         "build_info": f"denoised {find_version()}",
         "is_sleeping": False,
     }

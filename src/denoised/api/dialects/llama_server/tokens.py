@@ -8,7 +8,7 @@ from pydantic import StrictInt, model_validator
 
 from denoised.api.dialects.chat import ChatPromptBody
 from denoised.api.dialects.dialect import Answer, TokenisingBody
-from denoised.api.http.bodies import Items, within
+from denoised.api.http.bodies import ImageBody, Items, within
 from denoised.api.http.replies import Joined, Mapped
 from denoised.api.known_fields import check_fields
 from denoised.api.schemas import Json
@@ -51,7 +51,7 @@ class DetokenizeBody(TokenisingBody):
         return Answer({"content": Joined(parts)})
 
 
-class ApplyTemplateBody(ChatPromptBody, TokenisingBody):
+class ApplyTemplateBody(ChatPromptBody, ImageBody, TokenisingBody):
     param: ClassVar[str] = "messages"
 
     @model_validator(mode="before")
@@ -62,6 +62,8 @@ class ApplyTemplateBody(ChatPromptBody, TokenisingBody):
 
     def answer(self, model: Model, settings: Settings) -> Answer:
         parts = model.render(self.to_chat())
+        if model.vision and self._images:
+            parts = [model.vision.with_placeholders("".join(parts))]
         prompt = Joined(map(model.tokenizer.markers.unescape, text_chunks(*parts)))
         return Answer({"prompt": prompt}, kept_bytes=sum(map(sys.getsizeof, parts)))
 
