@@ -64,7 +64,10 @@ def encode(path: Path) -> list[list[object]]:
         ["Device", device.name],
         [f"An image of {len(values)} tokens, s", f"{sum(turns):.1f}"],
         ["The longest turn, s", f"{max(turns):.2f}"],
-        ["Weights and compute buffer, planned MiB", (projector.weight_bytes + projector.compute_bytes) // MIB],
+        [
+            "Weights and compute buffer, planned MiB",
+            (projector.weight_bytes + projector.compute_bytes) // MIB,
+        ],
         ["Peak of the process, beyond its start, MiB", peak_mib() - before],
     ]
 

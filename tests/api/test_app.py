@@ -54,7 +54,7 @@ def test_a_post_beyond_the_capacity_is_refused_and_recorded(tmp_path):
             assert (await http.get("/livez")).status_code == 200
             go_on.set()
             await asyncio.gather(*held)
-            assert (await http.post("/tokenize", json={})).status_code == 400
+            assert "loading" in (await http.post("/tokenize", json={})).text
         await service.recorder.settle()
         return refused
 

@@ -176,6 +176,8 @@ def test_other_jobs_go_on_beside_an_encoding_and_a_cancel_abandons_it(engine):
     engine.start(2, Prompt(some_tokens(5, 200)))
     engine.loop.step()
     engine.loop.step()
-    assert engine.encoder._turns and any(report.job == 2 and report.stats.prefill_seconds for report in engine.reports)
+    assert engine.encoder._turns and any(
+        report.job == 2 and report.stats.prefill_seconds for report in engine.reports
+    )
     engine.loop.handle(Cancel(1))
     assert (engine.encoder.begun, engine.encoder.abandoned) == (1, 1)

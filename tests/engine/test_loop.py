@@ -137,7 +137,7 @@ def test_others_step_between_the_parts_of_a_long_pass_and_no_reply_changes(tiny_
         monkeypatch.setattr(scheduler, "_MANY_ROWS", 9999)
         plain = run_all(backend, tasks)
         monkeypatch.setattr(scheduler, "_MANY_ROWS", 128)
-        for name in ("_LONG_SECONDS", "_PART_SECONDS"):
+        for name in ("_LONG_SECONDS", "PART_SECONDS"):
             monkeypatch.setattr(scheduler, name, 0)
         cut = run_all(backend, tasks)
     first_steps = [each.job for each in cut if each.stats.steps == 1]

@@ -121,11 +121,13 @@ def test_the_state_is_tokenised_once(request, monkeypatch, name, joint):
 
     def prompts():
         common, written = writer.write(decision)
-        return [[*common, *form.rest] for form in written]
+        return [[*common.tokens, *form.rest] for form in written]
 
     found = prompts()
     assert "".join(tokenised).count("Zebras") == 2
-    monkeypatch.setattr(forms._Prompts, "of", lambda self, text: self._encode(decision.chat(text)))
+    monkeypatch.setattr(
+        forms._Prompts, "of", lambda self, text: self._encode(decision.chat(text)).tokens
+    )
     assert found == prompts()
 
 

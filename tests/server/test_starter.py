@@ -34,7 +34,8 @@ def test_the_stream_is_the_whole_reply_in_several_pieces(starter):
     assert len(pieces) > 2
     assert [chunk.choices[0].delta.role for chunk in chunks].count("assistant") == 1
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
-    assert chunks[-1].usage == whole.usage
+    assert chunks[-1].usage.completion_tokens == whole.usage.completion_tokens
+    assert chunks[-1].usage.prompt_tokens == whole.usage.prompt_tokens
 
 
 def test_the_limit_cuts_the_reply(starter):

@@ -48,6 +48,7 @@ def refused(reason: str, names: str, *neutral: Any) -> dict[str, Verdict]:
 _NOT_STORED = "this server stores nothing; send the whole conversation each time"
 _NO_SAMPLER = "this sampler is not here; use temperature, top_k, top_p, min_p or the penalties"
 _TEXT_ONLY = "this server reads only text and images, and writes only text"
+_IN_A_MESSAGE = "put images in a message, for a model that has a projector"
 _NO_EXTENSION = "this server has no such extension"
 
 # A name with a dot is that of a field inside another, or else has the dot in it.
@@ -76,6 +77,7 @@ FIELDS = {
     **honoured("truncation", "disabled", "auto"),
     **honoured("max_output_tokens include", reason="only /v1/responses takes it"),
     **honoured("suffix", reason="only the routes for completions fill in the middle"),
+    **honoured("images", reason=_IN_A_MESSAGE),
     **honoured("diffusing", reason="only chat and completions stream the canvas"),
     # Every route demands its own input, so one of another route's can only be a spare copy.
     **harmless(
@@ -164,7 +166,7 @@ FIELDS = {
     **refused(_NO_SAMPLER, "adaptive_target", -1),
     **refused("use `tools` and `tool_choice`", "functions function_call", [], "", "none", "auto"),
     **refused(_TEXT_ONLY, "audio videos files prompt_embeds"),
-    **refused("put images in a message, for a model that has a projector", "images image_data"),
+    **refused(_IN_A_MESSAGE, "image_data"),
     **refused(_TEXT_ONLY, "assets", {}, []),
     **refused(_NOT_STORED, "previous_response_id conversation background thread prompt.id"),
     **refused(_NOT_STORED, "resumption", {"type": "disabled"}),
