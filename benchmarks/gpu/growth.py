@@ -12,7 +12,7 @@ from harness.ggufs.published import GEMMA
 from harness.server import Server
 
 _DRIVER_MIB = 530  # what the stand-in's H100 has in use before anything is allocated
-_WHOLE_CARD_MIB = 81080
+_WHOLE_CARD_MIB = 24576  # on a far larger card, a step would take a larger compute buffer
 _MARGIN_MIB = 80
 _CROWD = 3
 # A reply starts in the warm context, and soon outgrows it.
@@ -39,7 +39,8 @@ def _run(path: Path, folder: Path, reply: LongReply, *, requests: int, card_mib:
     trace = folder / "trace.txt"
     trace.unlink(missing_ok=True)
     env = {"STANDIN_GPUS": f"h100:{card_mib}", "STANDIN_TRACE": str(trace)}
-    flags = "-m", path, "--memory-safety-margin-mb", _MARGIN_MIB, *_FLAGS
+    # Left to itself, the server would make room on a small card by moving weights to the host.
+    flags = "-m", path, "-ngl", "all", "--memory-safety-margin-mb", _MARGIN_MIB, *_FLAGS
     with Server(folder, *flags, env=env) as server:
         start_up = len(trace.read_text().splitlines())
         reply.send_at_once(server, requests)

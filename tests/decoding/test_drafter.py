@@ -1,4 +1,4 @@
-"""A drafter that the package knows nothing of speeds up a real model, and changes no reply."""
+"""Drafts speed up a real model and change no reply, wherever they come from."""
 
 from dataclasses import replace
 from functools import partial
@@ -41,19 +41,24 @@ def write(tmp_path_factory):
     model = describe(path)
     traits = replace(model.traits(model.load_vocabulary()), step_rows=96, end_tokens=frozenset())
 
-    def write(text, temperature):
-        """Returns the reply's tokens, and its number of steps."""
+    def write(text, temperature, *, as_prediction=False):
+        """Returns the reply's tokens, and its number of steps or its accepted prediction."""
         parameters = model.family.method.parameters.changed(temperature=temperature)
         method = speculative_method(parameters, partial(CopyingDrafter, text))
         task = generate_task(
             prompt=some_tokens(9), max_tokens=LIMIT, seed=3, parameters=parameters, traits=traits
         )
+        if as_prediction:
+            method = speculative_method(parameters)
+            task = replace(task, prediction=np.array(text, np.int32))
         reports = []
         loop = new_loop(backend, method, reports.append, contexts=1, tokens=256)
         loop.handle(starting(0, task, 256))
         while loop.busy:
             loop.step()
-        return [token for report in reports for token, _ in report.tokens], reports[-1].stats.steps
+        stats = reports[-1].stats
+        tokens = [token for report in reports for token, _ in report.tokens]
+        return tokens, stats.accepted_prediction if as_prediction else stats.steps
 
     with loaded(path, step_rows=96) as (backend, _):
         yield write
@@ -66,3 +71,10 @@ def test_right_drafts_save_steps_and_wrong_ones_change_nothing(write, temperatur
     assert write(plain, temperature) == (plain, 2)
     edited = [*plain[:5], plain[5] + 1, *plain[6:12], plain[12] + 1, *plain[13:]]
     assert write(edited, temperature) == (plain, 3)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_prediction_changes_no_reply(write, temperature):
+    plain, _ = write([], temperature)
+    assert write(plain, temperature, as_prediction=True) == (plain, LIMIT)
+    assert write(some_tokens(50, seed=5).tolist(), temperature, as_prediction=True)[0] == plain

@@ -1,10 +1,13 @@
 """Finding a hole's length, with a model that counts."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from denoised.decoding.canvas.parameters import CanvasParameters
 from denoised.decoding.masked.parameters import MaskedParameters
+from denoised.decoding.speculative.parameters import SpeculativeParameters
 from denoised.decoding.task import Traits
 from denoised.models.description import describe
 from denoised.settings import Settings
@@ -18,13 +21,30 @@ SAMPLERS = [
     MaskedParameters(),
     MaskedParameters(dual_cache=False),
     CanvasParameters(canvas_length=96),
+    SpeculativeParameters(),
 ]
 
 
-def fill(sampler, missing, limit):
+class Bytewise:
+    """Each token is the byte of its id."""
+
+    def piece(self, token):
+        return bytes([token])
+
+    def tokens_of(self, text):
+        return list(text)
+
+
+def fill(sampler, missing, limit, segments=None):
     """The model expects position p to hold FIRST + p, and a near miss more than a far one."""
     suffix = np.arange(4, dtype=np.int32) + PROMPT[-1] + 1 + missing
-    traits = Traits(vocabulary_size=SIZE, end_tokens=frozenset({0}), mask_token=1, step_rows=96)
+    traits = Traits(
+        vocabulary_size=SIZE,
+        end_tokens=frozenset({0}),
+        mask_token=1,
+        step_rows=96,
+        shifted=sampler.shape.is_causal,
+    )
     decoder = decoder_for(
         generate_task(
             prompt=PROMPT,
@@ -33,14 +53,18 @@ def fill(sampler, missing, limit):
             parameters=sampler,
             traits=traits,
             suffix=suffix,
-        )
+        ),
+        spelling=Bytewise(),
     )
 
     def model(segment):
-        distance = np.abs(np.arange(SIZE) - (FIRST + segment.positions[segment.outputs])[:, None])
+        expected = FIRST + segment.positions[segment.outputs] + traits.shift
+        distance = np.abs(np.arange(SIZE) - expected[:, None])
         return (-distance - 20 * (distance > 0)).astype(np.float32)
 
-    decode(decoder, model)
+    found = decode(decoder, model)
+    if segments is not None:
+        segments += found
     return decoder.reply
 
 
@@ -55,6 +79,15 @@ def test_the_middle_is_as_long_as_what_is_missing(sampler, missing):
 def test_a_middle_that_needs_more_than_the_limit_ends_with_length(sampler):
     reply = fill(sampler, 30, 20)
     assert (len(reply.tokens), reply.finish) == (20, "length")
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize(("missing", "holes"), [(11, 1), (27, 2)])
+def test_the_search_adds_at_most_three_steps_to_a_hole(sampler, missing, holes):
+    segments = []
+    assert len(fill(sampler, missing, 256, segments).tokens) == missing
+    searching = [each for each in segments if not each.is_prefill and not each.sampling]
+    assert len(searching) <= 3 * holes
 
 
 @pytest.mark.parametrize("name", ["tiny_file", "toy_file"])
@@ -72,7 +105,8 @@ def test_the_first_position_sees_the_suffix(request, name):
                     parameters=sampler,
                     traits=traits,
                     suffix=suffix,
-                )
+                ),
+                spelling=SimpleNamespace(piece=lambda token: b"%d," % token),
             ).steps()
             (output,) = backend.run([(context, segment := next(steps))])
             if segment.attention is Attention.CAUSAL:

@@ -38,7 +38,7 @@ def test_pasted_and_dropped_pictures_are_shown_and_sent(visit, serve, toy_file, 
     widths = page.locator(".said img").evaluate_all("all => all.map(one => one.naturalWidth)")
     assert widths == [96, 96]
     (record,) = wait_until(lambda: server.records("generation_complete"))
-    assert record["prompt_tokens"] > 2 * 66
+    assert record["tokens"]["prompt"] > 2 * 66
 
 
 def test_a_model_that_cannot_see_says_so(visit, toy):

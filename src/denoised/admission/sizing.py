@@ -96,10 +96,10 @@ class Sizer:
         parameters: Parameters,
         asked: ContextRequest,
         room: Bytes,
-        images: Bytes | None = None,
+        given: Bytes | None = None,
     ) -> Size:
-        """`room` is the memory that this request could have if it ran alone. `images` is what its
-        images take.
+        """`room` is the memory that this request could have if it ran alone. `given` is what its
+        images and its prediction take.
 
         The limit is lowered to what fits that, so that the request can always run to its end.
         """
@@ -117,7 +117,7 @@ class Sizer:
         def size_for(max_tokens: int) -> Size:
             is_open_ended = limit is None or max_tokens < limit
             size = self._size(prompt, max_tokens, parameters, asked, is_open_ended=is_open_ended)
-            return replace(size, arrays=size.arrays + images) if images else size
+            return replace(size, arrays=size.arrays + given) if given else size
 
         # Where other programs leave too little now, the request waits for them instead.
         limits = range(rounded_up(fewest, unit), most, unit)
@@ -126,6 +126,16 @@ class Sizer:
                 return self._with_headroom(size, prompt, parameters, asked, memory)
         hopeless = size_for(fewest)
         return replace(hopeless, first=hopeless.last)  # which the gate refuses
+
+    def fits(
+        self, prompt: int, limit: int, parameters: Parameters, asked: ContextRequest, room: Bytes
+    ) -> bool:
+        """Says whether such a request could run with the whole of its limit."""
+        try:
+            size = self.size(prompt, limit, parameters, asked, room)
+        except ContextLengthExceeded:
+            return False
+        return size.max_tokens == limit and size.ends_within(room)
 
     def _size(
         self,
@@ -158,7 +168,7 @@ class Sizer:
             longest_warm=longest_warm,
             budget=self.budget,
             least_charged_tokens=asked.least_charged_tokens,
-            arrays=self._arrays(parameters, scheduled),
+            arrays=self._arrays(parameters, scheduled, prompt + whole_reply),
         )
 
     def _with_headroom(
@@ -190,11 +200,12 @@ class Sizer:
             )
         return min(ceiling, batch.rows)
 
-    def _arrays(self, parameters: Parameters, max_tokens: int) -> Bytes:
+    def _arrays(self, parameters: Parameters, max_tokens: int, length: int) -> Bytes:
         """Returns what a request's decoder needs besides a context."""
         footprint = self.budget.footprint
         logits_row = 4 * footprint.vocabulary_size
         size = parameters.array_bytes(max_tokens, logits_row, logits_on_host=self.one_batch)
+        size += parameters.index_bytes * length
         if parameters.shape.needs_transposed_table:
             return host_arrays(size) + footprint.transposed_table
         return host_arrays(size)

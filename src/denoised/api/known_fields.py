@@ -67,6 +67,7 @@ FIELDS = {
     **honoured("max_tokens max_completion_tokens n_predict seed top_k repeat_last_n", 0, -1),
     **honoured("thinking_budget_tokens thinking_token_budget reasoning_budget_tokens", -1),
     **honoured("n n_cmpl best_of top_p repetition_penalty repeat_penalty", 1),
+    **honoured("n_indent t_max_predict_ms", 0, -1),
     **honoured("temperature", 0, 1),
     **honoured("add_generation_prompt include_reasoning skip_special_tokens", True),
     **honoured("cache_prompt parallel_tool_calls", True, False),
@@ -150,8 +151,8 @@ FIELDS = {
         is_logged=True,
     ),
     **harmless(
-        "a reply is ended only by its output limit, its stops and request_timeout",
-        "t_max_predict_ms t_max_prompt_ms n_indent server_timeout_minutes",
+        "only request_timeout bounds the time of a whole request",
+        "t_max_prompt_ms server_timeout_minutes",
         is_logged=True,
     ),
     **harmless("the samplers have one order", "samplers", is_logged=True),

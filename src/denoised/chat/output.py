@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from denoised.chat.calls import ToolCall, read_json_call
+from denoised.chat.lines import Lines
 from denoised.chat.pieces import Piece, Text, Thought, add_piece
 from denoised.chat.scanner import Scanner
 from denoised.chat.signs import Signs
@@ -23,7 +24,9 @@ class ParserOutput:
         includes_stop: bool,
         calls: CallMode,
         thoughts: ThoughtMode,
+        lines: Lines,
     ) -> None:
+        self.lines = lines
         self._signs = signs
         self._stops = Scanner(stops)
         self._includes_stop = includes_stop
@@ -42,6 +45,7 @@ class ParserOutput:
         """Returns an output in the same state, without the pieces that wait to be taken."""
         other = copy.copy(self)
         other._stops = self._stops.copy()
+        other.lines = copy.copy(self.lines)
         other._pieces = []
         return other
 
@@ -77,16 +81,13 @@ class ParserOutput:
             self.is_answering = True
         if self._call_mode == "bare":
             self._bare_call += text
-        elif not self.may_stop:
-            self._add_text(text)
-        else:
-            plain, stop = self._stops.feed(text)
-            self._add_text(plain)
-            if stop is not None:
-                self._end(stop, spelling=stop)
+            return
+        self._add_up_to_stop(self.lines.feed(text))
+        if self.lines.end:
+            self.stop_at(None, spelling="")
 
     def add_call(self, call: ToolCall) -> None:
-        self._add_text(self._stops.flush())
+        self._flush()
         self._pieces.append(call)
         self.calls += 1
         if self._call_mode == "one":
@@ -99,8 +100,8 @@ class ParserOutput:
 
     def stop_at(self, stop: str | None, spelling: str) -> None:
         """Ends the answer at a stop that the parser has found among the tokens."""
+        self._flush()
         if not self.stopped:
-            self._add_text(self._stops.flush())
             self._end(stop, spelling)
 
     def finish(self, *, cut_off: bool) -> None:
@@ -111,6 +112,20 @@ class ParserOutput:
             else:
                 self.malformed_calls += 1
                 self._add_text(self._bare_call)
+        self._flush()
+
+    def _add_up_to_stop(self, text: str) -> None:
+        if not self.may_stop:
+            self._add_text(text)
+            return
+        plain, stop = self._stops.feed(text)
+        self._add_text(plain)
+        if stop is not None:
+            self._end(stop, spelling=stop)
+
+    def _flush(self) -> None:
+        if not self.stopped and (held := self.lines.flush()):
+            self._add_up_to_stop(held)
         if not self.stopped:
             self._add_text(self._stops.flush())
 

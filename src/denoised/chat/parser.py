@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from denoised.chat.call_reader import CallReader
+from denoised.chat.lines import LineLimits, Lines
 from denoised.chat.output import CallMode, ParserOutput, ThoughtMode
 from denoised.chat.pieces import Piece
 from denoised.chat.scanner import Unread
@@ -33,6 +34,7 @@ class ParseOptions:
     min_tokens: int = 0  # no stop counts in these first tokens
     stop_tokens: Collection[int] = ()
     includes_stop: bool = False  # the answer ends with the stop that ended it
+    lines: LineLimits = field(default_factory=LineLimits)
 
 
 class ReplyParser:
@@ -42,8 +44,12 @@ class ReplyParser:
         syntax: Syntax | None,
         parsing: ParseOptions,
         prompt: Sequence[int] | Ints = (),
+        repeated: bytes = b"",
     ) -> None:
-        """Without a syntax the reply is raw: its markers are text."""
+        """Without a syntax the reply is raw: its markers are text.
+
+        The reply's tokens start by spelling the prompt's `repeated` end, which is left out.
+        """
         if syntax:
             self._silent = tokenizer.silent
             marker_stops = stops_with_markers(parsing.stops, tokenizer, syntax.markers)
@@ -62,6 +68,7 @@ class ReplyParser:
             includes_stop=parsing.includes_stop,
             calls=parsing.calls,
             thoughts=parsing.thoughts,
+            lines=Lines(parsing.lines),
         )
         self._output.may_stop = parsing.min_tokens <= 0
         self._calls: CallReader | None = None
@@ -74,6 +81,7 @@ class ReplyParser:
 
         self.thinking: Channel | None = None  # the channel of the open thought
         self.has_thought = False  # a thought has been closed, here or at the prompt's end
+        self.repeated = repeated  # what the next tokens will still repeat
         self.tokens = 0  # read so far; none is read after a stop
         self.thought_tokens = 0
         self.last_was_text = False  # the last token's own text is a part of the reply's text
@@ -90,6 +98,10 @@ class ReplyParser:
     def stop(self) -> str | None:
         """The stop string that was found."""
         return self._output.stop
+
+    @property
+    def lines(self) -> Lines:
+        return self._output.lines
 
     @property
     def calls(self) -> int:
@@ -126,6 +138,9 @@ class ReplyParser:
         for token in tokens:
             if self._output.stopped:
                 break
+            if self.only_repeats(token):
+                self.repeated = self.repeated[len(self._vocabulary.piece(token)) :]
+                continue
             was_thinking = self.thinking
             was_answer = self.in_answer
             is_padding = self._is_padding(token)
@@ -140,6 +155,9 @@ class ReplyParser:
             else:
                 self.last_was_text = was_answer and self.in_answer and token not in self._silent
         return self._output.take()
+
+    def only_repeats(self, token: int) -> bool:
+        return bool(self.repeated) and len(self._vocabulary.piece(token)) <= len(self.repeated)
 
     def finish(self, *, cut_off: bool = False) -> list[Piece]:
         """Returns what was held back in case more came. A call that was cut off is dropped."""
@@ -176,7 +194,8 @@ class ReplyParser:
             self._read_rest(cut_off=False)
             self._output.stop_at(None, spelling)
             return
-        units, stop = self._text.feed(token, may_stop=may_stop)
+        units, stop = self._text.feed(token, may_stop=may_stop, skip=len(self.repeated))
+        self.repeated = b""
         self._read_units(units)
         if stop:
             self._read_rest(cut_off=False)

@@ -31,12 +31,17 @@ class TokenText:
         self._stops = {_coded(tokenizer.markers.split(stop)): stop for stop in stops}
         self._scanner = Scanner(self._stops)
 
-    def feed(self, token: int, *, may_stop: bool = False) -> tuple[list[Unit], str | None]:
-        """Returns what is surely no part of a stop string, and the stop that follows, if any."""
+    def feed(
+        self, token: int, *, may_stop: bool = False, skip: int = 0
+    ) -> tuple[list[Unit], str | None]:
+        """Returns what is surely no part of a stop string, and the stop that follows, if any.
+
+        The token's first `skip` bytes are left out.
+        """
         if token in self._special:
             text = self._utf8.decode(b"", final=True) + _coded([token])
         else:
-            text = self._utf8.decode(self._piece(token))
+            text = self._utf8.decode(self._piece(token)[skip:])
         if not (may_stop and self._stops):
             return _units(text), None
         plain, found = self._scanner.feed(text)

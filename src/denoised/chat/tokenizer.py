@@ -40,6 +40,11 @@ class Tokenizer:
             tokens.insert(0, bos)
         return tokens
 
+    def tokens_of(self, text: bytes) -> list[int]:
+        """Returns plain tokens that spell exactly this text, or none if there are no such."""
+        tokens = self.encode(self.markers.escape(text.decode(errors="replace")), add_bos=False)
+        return tokens if b"".join(map(self.piece, tokens)) == text else []
+
     def decode(self, tokens: Iterable[int]) -> str:
         """Returns the text of the tokens, markers included."""
         return "".join(self.decode_in_parts(tokens))

@@ -22,6 +22,13 @@ class Decoder(Protocol):
         """Returns the present guesses for the positions after the reply's final tokens."""
 
 
+class Spelling(Protocol):
+    def piece(self, token: int, /) -> bytes: ...
+
+    def tokens_of(self, text: bytes) -> list[int]:
+        """Returns plain tokens that spell exactly this text, or none if there are no such."""
+
+
 def _typical_cost(_length: int) -> StepCost:
     return StepCost(fixed=1, row=0.04, adapter=0.08)
 
@@ -32,6 +39,7 @@ class Setup:
 
     prefilled: int = 0  # tokens of the prompt that the context holds already
     matcher: Matcher | None = None
+    spelling: Spelling | None = None
     step_cost: Callable[[int], StepCost] = _typical_cost  # at a given length of the sequence
 
 

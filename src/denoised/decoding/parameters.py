@@ -67,6 +67,11 @@ class Parameters(BaseModel):
         """Returns how far past the prompt the first step looks. See `scheduled_length`."""
         return self.shape.growth_unit
 
+    @property
+    def index_bytes(self) -> int:
+        """The bytes that the decoder needs for each token of the prompt, reply and prediction."""
+        return 0
+
     def array_bytes(self, max_tokens: int, logits_row: int, *, logits_on_host: bool) -> int:
         """Returns the most bytes in the decoder's large arrays, given those of a row of logits."""
         return 0

@@ -81,10 +81,26 @@ class Reply:
         self.scores: list[TokenLogprobs | OptionScores] = []  # of a prompt, or of a decision
         self.blocks = 0
         self.retries = 0  # of an empty first canvas
+        self.accepted_prediction = 0  # the tokens of the task's prediction that it has
 
     @property
     def room(self) -> int:
         return self._max_tokens - len(self.tokens)
+
+    def add_room(self, count: int) -> None:
+        """Makes room for tokens at the start that count for no limit."""
+        self._max_tokens += count
+        self._min_tokens += count
+
+    def follow(self, rest: "Reply") -> None:
+        """Takes what is new in the reply of a decoder that writes the rest of this one."""
+        for token, logprobs in rest.take_new():
+            self.append(token, logprobs)
+        self.blocks = rest.blocks
+        self.retries = rest.retries
+        self.accepted_prediction = rest.accepted_prediction
+        self.finish = rest.finish
+        self.end = rest.end
 
     def extend(
         self,

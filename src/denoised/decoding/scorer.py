@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from denoised.decoding.task import Task
-from denoised.steps.arrays import Ints
+from denoised.steps.arrays import Ints, shared_length
 from denoised.steps.segment import Segment
 
 BLANK = -1  # stands at a position that is to be predicted
@@ -55,9 +55,3 @@ class Scorer(ABC):
         known = shared_length(self.stored, tokens)
         self.stored = tokens
         return known
-
-
-def shared_length(one: Ints, other: Ints) -> int:
-    length = min(len(one), len(other))
-    differences = np.flatnonzero(one[:length] != other[:length])
-    return int(differences[0]) if len(differences) else length

@@ -48,6 +48,15 @@ class Penalties:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Healing:
+    """What was taken back from a prompt's end, and what the reply must therefore start with."""
+
+    tokens: Ints
+    text: bytes
+    longer: tuple[Ints, ...]  # for each token, those that spell it, all the rest, and more
+
+
+@dataclass(frozen=True, kw_only=True)
 class Task(Generic[P]):
     """What every kind of work has."""
 
@@ -86,6 +95,9 @@ class GenerateTask(Task[P]):
     penalties: Penalties = field(default_factory=Penalties)
     top_logprobs: int | None = None  # None asks for no log-probabilities at all
     suffix: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # makes it an infill
+    time_limit: float = 0  # in seconds, after which an infill that has a whole line writes no more
+    healing: Healing | None = None
+    prediction: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # of the reply
     grammar: str | None = None  # as llguidance takes it
     # The tokens that would complete a banned word, by the bytes of the word that come before them.
     banned_endings: dict[bytes, set[int]] = field(default_factory=dict)

@@ -53,6 +53,7 @@ class BudgetDecoder:
         reply = self.reply
         earlier_blocks = reply.blocks
         earlier_retries = reply.retries
+        earlier_accepted = reply.accepted_prediction
         self._decoder = self._new_decoder(self._rest_of_task(), self._setup)
         written = self._decoder.reply
         steps = self._decoder.steps()
@@ -60,6 +61,7 @@ class BudgetDecoder:
         while True:
             reply.blocks = earlier_blocks + written.blocks
             reply.retries = earlier_retries + written.retries
+            reply.accepted_prediction = earlier_accepted + written.accepted_prediction
             for token, logprobs in written.take_new():
                 self._write(token, logprobs)
                 if self._counter.ending():

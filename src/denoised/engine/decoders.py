@@ -12,6 +12,7 @@ from denoised.chat.tokenizer import Tokenizer
 from denoised.decoding.constrained import Matcher
 from denoised.decoding.decisions import DecisionDecoder
 from denoised.decoding.decoder import Decoder, Setup
+from denoised.decoding.healing import HealingDecoder
 from denoised.decoding.likelihoods import LikelihoodDecoder
 from denoised.decoding.method import Method
 from denoised.decoding.task import DecideTask, GenerateTask, ScoreTask, Task, Traits
@@ -82,6 +83,11 @@ class Decoders:
     def _for_reply(
         self, budget: ThinkingBudget | None, task: GenerateTask[Any], setup: Setup
     ) -> Decoder:
+        if task.is_infill and self.text:
+            return self.method.decoder(task, replace(setup, spelling=self.text.tokenizer))
+        if task.healing:
+            for_reply = partial(self._for_reply, budget)
+            return HealingDecoder(task, setup, plain=self.method.decoder, for_reply=for_reply)
         if not (task.grammar or task.banned_endings or budget):
             return self.method.decoder(task, setup)
         assert self.text, "grammars and thinking budgets need the vocabulary"

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 
 from denoised.chat.calls import ToolCall
 from denoised.chat.pieces import Piece, Text
@@ -45,12 +46,19 @@ class Choice:
         self._constraints = (self._generation and self._generation.constraints) or _NO_CONSTRAINTS
         self._answer: list[str] = []
         self._unchecked_calls: list[ToolCall] = []
+        self._repeated = len(self._parser.repeated)
+        self._first_token_at: float | None = None
         self._scored_tokens = 0  # of the prompt
         self._outbox = Outbox(index, request.chunk_chars, publish)
         self._canvas = None
         if request.format.diffusing:
             self._canvas = LiveCanvas(index, self._parser, model.traits.end_tokens, publish)
         self._send([Text(prepared.echo)])
+
+    @property
+    def raw_text(self) -> str:
+        """The reply as the model wrote it, with its markers."""
+        return b"".join(map(self._piece, self.tokens))[self._repeated :].decode(errors="replace")
 
     async def read(self, job: AsyncIterator[Progress]) -> None:
         """Publishes the job's text, until the job ends or a stop text is found."""
@@ -79,6 +87,8 @@ class Choice:
     def _is_whole(self, finish: FinishReason | None) -> bool:
         if not self._parser.stopped:
             return finish == "stop"
+        if self._parser.lines.end == "limit" and not self._parser.stop:
+            return False
         # A stop text can cut a constrained answer short, which must then not pass for valid.
         is_verbatim = self._generation is not None and self._generation.parsing.verbatim
         return bool(self._parser.calls) or not (is_verbatim or self._constraints.must_call)
@@ -103,7 +113,7 @@ class Choice:
                 is_first = False
                 self._trace.cached_tokens = progress.cached_tokens
                 self._trace.slot = progress.slot
-                self._publish(PromptRead(len(self._prepared.task.prompt), progress.cached_tokens))
+                self._publish(PromptRead(self._prepared.prompt_tokens, progress.cached_tokens))
             self._trace.stats = progress.stats
             self._read_scores(progress)
             for start in range(0, len(progress.tokens), _TOKENS_AT_ONCE):
@@ -146,6 +156,9 @@ class Choice:
 
     def _read_tokens(self, tokens: list[ScoredToken]) -> None:
         began = time.monotonic()
+        self._first_token_at = self._first_token_at or began
+        if seconds := self._generation and self._generation.parsing.lines.seconds:
+            self._parser.lines.is_overdue = began > self._first_token_at + seconds
         for token, logprobs in tokens:
             if not self._parser.stopped:
                 self._read(token, logprobs)
@@ -154,18 +167,29 @@ class Choice:
     def _read(self, token: int, logprobs: TokenLogprobs | None) -> None:
         parser = self._parser
         was_answer = parser.in_answer
+        repeated = parser.repeated
+        has_new_text = not parser.only_repeats(token)
         pieces = parser.feed([token])
         logprob = None
         if self._format.echoes_logprobs:
             # Harnesses count entries from the end, so every token has one, even if it has no text.
             entry = Logprob(token, logprobs, self._piece, is_text=parser.last_was_text)
             self._outbox.send_scores([entry], of_prompt=False)
-        elif logprobs and was_answer and parser.in_answer and parser.last_was_text:
-            logprob = Logprob(token, logprobs, self._piece)
+        elif logprobs and has_new_text and was_answer and parser.in_answer and parser.last_was_text:
+            logprob = self._logprob_after(repeated, token, logprobs)
         self._add(pieces, logprob)
         self.tokens.append(token)
         self._trace.output_tokens = parser.tokens
         self._trace.reasoning_tokens = parser.thought_tokens
+
+    def _logprob_after(self, repeated: bytes, token: int, found: TokenLogprobs) -> Logprob:
+        """A healed token and its alternatives are shown without the text that they repeat."""
+        if not repeated:
+            return Logprob(token, found, self._piece)
+        top = [pair for pair in found.top if self._piece(pair[0]).startswith(repeated)]
+        return Logprob(
+            token, replace(found, top=top), lambda each: self._piece(each).removeprefix(repeated)
+        )
 
     def _add(self, pieces: list[Piece], logprob: Logprob | None = None) -> None:
         self._unchecked_calls += [piece for piece in pieces if isinstance(piece, ToolCall)]

@@ -152,6 +152,8 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
     steps: int
     prefill_seconds: float
     denoising_seconds: float

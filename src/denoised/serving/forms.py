@@ -13,11 +13,10 @@ from denoised.chat.prompts import Chat
 from denoised.chat.syntax import GEMMA
 from denoised.decoding.forms import Form, Line
 from denoised.decoding.prompt import MediaSpan, Prompt
-from denoised.decoding.scorer import shared_length
 from denoised.decoding.shape import StepShape
 from denoised.errors import InvalidRequest
 from denoised.serving.model import Model
-from denoised.steps.arrays import Ints
+from denoised.steps.arrays import Ints, shared_length
 
 _SHOWN_CHARACTERS = 64  # of a state, so that the tokens next to a question are the real ones
 

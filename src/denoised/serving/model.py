@@ -20,6 +20,7 @@ from denoised.grammar.validator import Validator
 from denoised.models.description import Description, describe
 from denoised.models.vision import projector_for
 from denoised.runtime.gguf_file import Source
+from denoised.serving.healing import Healer
 from denoised.serving.request import PromptSource
 from denoised.serving.vision import Vision
 from denoised.settings import Settings
@@ -43,6 +44,7 @@ class Model:
             eos=vocabulary.spelling(vocabulary.eos),
         )
         self.tokenizer = Tokenizer(vocabulary, self.template.source)
+        self.healer = Healer(self.tokenizer, self.traits)
         projector = projector_for(description, settings)
         self.vision = Vision(projector, self.tokenizer, settings) if projector else None
         self.syntax = description.family.syntax or syntax_of(self.template.source)

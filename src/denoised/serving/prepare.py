@@ -1,9 +1,11 @@
 """Turns a resolved request into the engine's tasks: it tokenises the prompts, and sizes them."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,15 @@ from denoised.chat.tagged import Signature, signature_of
 from denoised.decoding.method import Method
 from denoised.decoding.parameters import refusal
 from denoised.decoding.prompt import Prompt
-from denoised.decoding.task import DecideTask, GenerateTask, ScoreTask, Task, Traits
+from denoised.decoding.task import (
+    DecideTask,
+    GenerateTask,
+    Healing,
+    ScoreTask,
+    Task,
+    Traits,
+    reply_task,
+)
 from denoised.engine.decoders import ThinkingBudget
 from denoised.grammar.bad_words import Endings, endings_of
 from denoised.grammar.constraints import Grammar
@@ -32,6 +42,7 @@ from denoised.steps.arrays import Ints
 from denoised.telemetry.trace import Trace
 
 _PIXEL_COPIES = 3  # the engine's, and one at each end of the pipe to it
+_ROOM_BESIDE_FILES = 256  # the most tokens of a reply that an editor's other files make way for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +55,13 @@ class Prepared:
     thinking: ThinkingBudget | None = None
     echo: str = ""
     echo_lacks_bos: bool = False  # the prompt starts with a token that its text does not spell
+
+    @property
+    def prompt_tokens(self) -> int:
+        """The prompt's length as it was given, with the tokens that healing took back."""
+        generate = reply_task(self.task)
+        healing = generate and generate.healing
+        return len(self.task.prompt) + (len(healing.tokens) if healing else 0)
 
     def for_choice(self, index: int) -> "Prepared":
         """Returns a copy with its own parser, and with the seed plus `index`."""
@@ -58,6 +76,7 @@ class _Tokenised:
     source: PromptSource
     prompt: Prompt
     echo: str  # the text that its replies start with
+    healing: Healing | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +88,7 @@ class _Compiled:
     grammar: Grammar | None
     banned_endings: Endings
     suffix: Ints
+    prediction: Ints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +147,8 @@ class Preparer:
             grammar = await self.model.compiler.compile(generation.constraints)
         began = time.monotonic()
         param = "messages" if request.prompts.chat else "prompt"
+        if generation and request.prompts.files:
+            request = await self._with_files_that_fit(request, generation)
         job = partial(self._tokenise, request)
         prompts, suffix = await self.workers.run(job, param, large=request.is_large)
         compiled = generation and await self._compile(request, generation, grammar, suffix)
@@ -141,6 +163,44 @@ class Preparer:
             first = replace(first, echo=tokenised.echo, echo_lacks_bos=self._lacks_bos(tokenised))
             choices += [first.for_choice(index) for index in range(request.prompts.choices)]
         return choices
+
+    async def _with_files_that_fit(
+        self, request: ResolvedPrompts, generation: Generation
+    ) -> ResolvedPrompts:
+        """Puts the newest files before the source, as many as leave room for the reply."""
+        files = request.prompts.files
+        source = str(request.prompts.sources[0])
+        job = partial(self._lengths, [generation.suffix, source, *reversed(files)])
+        suffix, *lengths = await self.workers.run(job, "input_extra", large=request.is_large)
+        others = request.parameters.extra_tokens(suffix, may_be_cut=False)
+        reply = min(generation.max_tokens or _ROOM_BESIDE_FILES, _ROOM_BESIDE_FILES)
+        room = self.room()
+
+        def is_too_long(tokens: int) -> bool:
+            return not self.sizer.fits(
+                tokens + others, reply, request.parameters, request.context, room
+            )
+
+        count = bisect_left(list(accumulate(lengths))[1:], True, key=is_too_long)
+        text = "".join([*files[len(files) - count :], source])
+        return replace(request, prompts=replace(request.prompts, sources=[text], files=()))
+
+    def _lengths(self, texts: list[str]) -> list[int]:
+        """Counts the tokens of each text, until they are too many for any context."""
+        lengths = []
+        total = 0
+        for text in texts:
+            # A text can take a token more where it joins the next.
+            lengths.append(len(self._plain_tokens(text)) + bool(text))
+            total += lengths[-1]
+            if total > self._at_most and len(lengths) > 1:
+                break
+        return lengths
+
+    def _plain_tokens(self, text: str) -> Ints:
+        tokenizer = self.model.tokenizer
+        escaped = tokenizer.markers.escape(text)
+        return np.array(tokenizer.encode(escaped, add_bos=False, at_most=self._at_most), np.int32)
 
     def _tokenise(self, request: ResolvedPrompts) -> tuple[list[_Tokenised], Ints]:
         """Returns the prompts, and the suffix."""
@@ -160,7 +220,8 @@ class Preparer:
             if request.format.echo:
                 is_plain = isinstance(source, str) and not prompt.spans
                 echo = str(source) if is_plain else tokenizer.decode(prompt.tokens.tolist())
-            prompts.append(_Tokenised(source=source, prompt=prompt, echo=echo))
+            healing = self.model.healer.healing(prompt) if _heals(request, source) else None
+            prompts.append(_Tokenised(source=source, prompt=prompt, echo=echo, healing=healing))
         return prompts, np.array(suffix, np.int32)
 
     async def _compile(
@@ -180,12 +241,19 @@ class Preparer:
         if generation.bad_words:
             words_job = partial(endings_of, generation.bad_words, self.model.tokenizer)
             endings = await self.workers.run(words_job, "bad_words")
+        prediction = np.empty(0, np.int32)
+        if generation.prediction:
+            prediction_job = partial(self._plain_tokens, generation.prediction)
+            prediction = await self.workers.run(
+                prediction_job, "prediction", large=request.is_large
+            )
         return _Compiled(
             generation=generation,
             parsing=parsing,
             grammar=grammar,
             banned_endings=endings,
             suffix=suffix,
+            prediction=prediction,
         )
 
     def _signatures(self, chat: Chat) -> dict[str, Signature]:
@@ -217,12 +285,21 @@ class Preparer:
         may_be_cut = bool(compiled.grammar or compiled.banned_endings) or has_budget
         extra = request.parameters.extra_tokens(len(compiled.suffix), may_be_cut=may_be_cut)
         extra += self._scoring_tail(request)
-        size = self._size(request, prompt, len(prompt) + extra, generation.max_tokens)
+        size = self._size(
+            request, prompt, len(prompt) + extra, generation.max_tokens, len(compiled.prediction)
+        )
         syntax = None if generation.raw else self.model.syntax
-        parser = ReplyParser(self.model.tokenizer, syntax, compiled.parsing, prompt.tokens)
+        healing = tokenised.healing
+        repeated = healing.text if healing else b""
+        parser = ReplyParser(
+            self.model.tokenizer, syntax, compiled.parsing, prompt.tokens, repeated
+        )
         is_chat = isinstance(tokenised.source, Chat)
         generate = GenerateTask(
-            prompt=prompt,
+            prompt=prompt.truncated(len(prompt) - len(healing.tokens)) if healing else prompt,
+            healing=healing,
+            prediction=compiled.prediction,
+            time_limit=generation.parsing.lines.seconds,
             max_tokens=size.max_tokens,
             is_open_ended=size.is_open_ended,
             min_tokens=_min_tokens(generation, size.max_tokens),
@@ -255,12 +332,15 @@ class Preparer:
             return compiled.grammar.starting()
         return compiled.grammar.starting(may_think=self.model.renderer.may_think(source))
 
-    def _size(self, request: Resolved, prompt: Prompt, tokens: int, limit: int | None) -> Size:
+    def _size(
+        self, request: Resolved, prompt: Prompt, tokens: int, limit: int | None, predicted: int = 0
+    ) -> Size:
         """`tokens` counts the prompt, and whatever else comes before the reply."""
         pictures = {span.picture for span in prompt.spans}
-        pixels = Bytes({HOST: _PIXEL_COPIES * sum(len(picture.pixels) for picture in pictures)})
         parameters = request.parameters
-        return self.sizer.size(tokens, limit, parameters, request.context, self.room(), pixels)
+        pixels = _PIXEL_COPIES * sum(len(picture.pixels) for picture in pictures)
+        given = Bytes({HOST: pixels + predicted * parameters.index_bytes})
+        return self.sizer.size(tokens, limit, parameters, request.context, self.room(), given)
 
     def _scoring_tail(self, request: ResolvedPrompts) -> int:
         return self.method.facts.scoring_tail if request.format.scores_prompt else 0
@@ -272,6 +352,17 @@ class Preparer:
         vocabulary = self.model.tokenizer.vocabulary
         is_spelled = tokenised.echo.startswith(vocabulary.spelling(vocabulary.bos))
         return int(tokenised.prompt.tokens[0]) == vocabulary.bos and not is_spelled
+
+
+def _heals(request: ResolvedPrompts, source: PromptSource) -> bool:
+    """Says whether the reply continues a text of the client's, with tokens of any kind."""
+    generation = request.generation
+    if not generation or request.format.scores_prompt or isinstance(source, list):
+        return False
+    # These speak of the tokens or the text right after the prompt, which healing would change.
+    if generation.constraints or generation.bad_words or generation.penalties.bias:
+        return False
+    return not isinstance(source, Chat) or source.prefill is not None
 
 
 def _thinking_budget(compiled: _Compiled) -> ThinkingBudget | None:

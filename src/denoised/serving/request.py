@@ -24,6 +24,7 @@ class Prompts:
     is_text: bool = False  # markers in the sources and in a suffix are plain text
     adds_bos: bool = True  # to a text, if the model takes one
     images: Sequence[GivenImage] = ()  # that the marks in the sources stand for
+    files: Sequence[str] = ()  # go before the only source; the first are dropped to make it fit
 
     @property
     def chat(self) -> Chat | None:
@@ -90,6 +91,7 @@ class Generate(_PromptRequest):
     thinking: Thinking = field(default_factory=Thinking)
     constraints: Constraints | None = None
     suffix: str = ""  # makes it an infill
+    prediction: str = ""  # what the client expects the reply to be
     raw: bool = False  # the reply's markers are text
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_tokens: Sequence[int] = ()  # if there are any, the reply has no other

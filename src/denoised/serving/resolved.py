@@ -27,6 +27,7 @@ class Generation:
     constraints: Constraints | None
     bad_words: Sequence[str]
     suffix: str
+    prediction: str
     parsing: ParseOptions
     raw: bool
     thinking_budget: int | None  # None lets a thought run on

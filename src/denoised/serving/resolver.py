@@ -143,6 +143,7 @@ class Resolver:
             constraints=request.constraints,
             bad_words=request.bad_words,
             suffix=request.suffix,
+            prediction=request.prediction,
             parsing=replace(self._parsing(request), min_tokens=min_tokens),
             raw=request.raw or settings.raw,
             thinking_budget=_least(request.thinking.budget, flag_budget),

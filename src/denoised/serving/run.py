@@ -125,6 +125,7 @@ class Run:
         generation = reply_task(prepared.task)
         trace = self._trace.choices[index]
         trace.max_tokens = generation.max_tokens if generation else 0
+        trace.prediction_tokens = len(generation.prediction) if generation else 0
         choice = Choice(index, prepared, self._request, model, trace, self._publish)
         job = Reservation(prepared, ticket, trace, self._queue, self._engine).run()
         try:
@@ -132,7 +133,7 @@ class Run:
                 await choice.read(job)
         finally:
             self._queue.leave(ticket)
-        self._recorder.wrote(self._trace, trace, model.tokenizer.decode(choice.tokens))
+        self._recorder.wrote(self._trace, trace, choice.raw_text)
         if trace.stats.retries == MOST_RETRIES and set(choice.tokens) <= model.blank_tokens:
             log.warning(
                 f"request {ticket.request_id} has an empty reply after {MOST_RETRIES} retries; "
@@ -152,11 +153,15 @@ class Run:
             failure = task.exception()
         error = as_request_error(failure) if failure else None
         trace = self._trace
+        predicted = sum(choice.prediction_tokens for choice in trace.choices)
+        accepted = min(trace.stats.accepted_prediction, predicted)
         usage = Usage(
             prompt_tokens=trace.prompt_tokens,
             cached_tokens=trace.cached_tokens,
             completion_tokens=trace.output_tokens,
             reasoning_tokens=trace.reasoning_tokens,
+            accepted_prediction_tokens=accepted,
+            rejected_prediction_tokens=predicted - accepted,
             steps=trace.stats.steps,
             prefill_seconds=trace.stats.prefill_seconds,
             denoising_seconds=trace.stats.denoising_seconds,

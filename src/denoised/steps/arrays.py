@@ -29,3 +29,9 @@ def rounded_down(count: int, unit: int) -> int:
 
 def padded(rows: int) -> int:
     return rounded_up(rows, ROW_MULTIPLE)
+
+
+def shared_length(one: Ints, other: Ints) -> int:
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length

@@ -22,6 +22,7 @@ class StepStats:
     steps: int = 0
     blocks: int = 0
     retries: int = 0
+    accepted_prediction: int = 0
     positions: int = 0  # after the prompt that were denoised, padding included
     batch_sizes: int = 0  # summed over the steps
     context_seconds: float = 0.0

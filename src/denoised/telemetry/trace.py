@@ -61,6 +61,7 @@ class ChoiceTrace:
     cached_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
+    prediction_tokens: int = 0  # that the request gave
     raw_chars: int = 0
     clean_chars: int = 0
     parsing_seconds: float = 0.0

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from denoised.api.dialects.choices import ChoicesWriter
-from denoised.api.dialects.fields import ChoicesBody, TopCount
+from denoised.api.dialects.fields import ChoicesBody, TopCount, with_suffix
 from denoised.api.dialects.logprobs import prompt_logprobs, reply_logprobs, spelled
 from denoised.api.dialects.writer import text_in
 from denoised.api.http.bodies import is_tokens
@@ -63,6 +63,10 @@ class CompletionBody(ChoicesBody):
                 if isinstance(one, dict):
                     prompt[index] = collector.take_from_prompt(one, f"prompt[{index}]")
 
+    @property
+    def is_infill(self) -> bool:
+        return bool(self.suffix)
+
     def to_request(self) -> Request:
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of: this server cannot rank choices", param="best_of")
@@ -78,10 +82,17 @@ class CompletionBody(ChoicesBody):
         request = replace(
             request,
             prompts=replace(request.prompts, adds_bos=self.add_special_tokens),
-            suffix=self.suffix,
             raw=not self.skip_special_tokens,
         )
+        if self.is_infill:
+            request = with_suffix(request, self.suffix)
         return request.without_reply() if self.echo and self.output_limit == 0 else request
+
+
+class FimBody(CompletionBody):
+    @property
+    def is_infill(self) -> bool:
+        return True
 
 
 class CompletionWriter(ChoicesWriter):

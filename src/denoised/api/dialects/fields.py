@@ -18,6 +18,7 @@ from pydantic import (
 from denoised.api.dialects.constraints import Constrained, Format
 from denoised.api.http.bodies import ImageBody, Items, RequestModel, named
 from denoised.api.known_fields import check_fields
+from denoised.chat.lines import LineLimits
 from denoised.chat.parser import ParseOptions
 from denoised.decoding.parameters import MOST_TOKENS
 from denoised.errors import InvalidRequest
@@ -59,6 +60,23 @@ def _one_or_many(value: Any) -> Any:
 
 class StreamOptions(RequestModel):
     include_usage: bool = False
+
+
+class _PredictedText(RequestModel):
+    type: Literal["text"] = "text"
+    text: str
+
+
+def _as_parts(value: Any) -> Any:
+    return [{"text": value}] if isinstance(value, str) else value
+
+
+class Prediction(RequestModel):
+    type: Literal["content"] = "content"
+    content: Annotated[
+        Items[_PredictedText],
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[_PredictedText]),
+    ]
 
 
 class RequestBody(ImageBody):
@@ -198,6 +216,12 @@ class ChoicesBody(GenerationBody):
     """Each chunk holds the whole text so far, with what is not settled yet. It needs `stream`."""
     prompt_logprobs: TopCount = None
     """Return the log-probabilities of the prompt's tokens, with this many alternatives."""
+    prediction: Prediction | None = None
+    """What the reply will mostly be. It can make the reply faster, and never changes it."""
+    n_indent: TokenCount = None
+    """The reply ends before a line that is indented by fewer spaces or tabs."""
+    t_max_predict_ms: Annotated[float, Field(ge=-1e12, le=1e12)] | None = None
+    """This long after the first token, the reply ends with the line that it is in."""
 
     @property
     def choices(self) -> int:
@@ -217,7 +241,23 @@ class ChoicesBody(GenerationBody):
         wanted = replace(
             request.format, diffusing=self.diffusing, prompt_logprobs=self.prompt_logprobs
         )
-        return replace(request, format=wanted)
+        lines = LineLimits(
+            least_indent=max(self.n_indent or 0, 0),
+            seconds=max(self.t_max_predict_ms or 0, 0) / 1000,
+        )
+        predicted = self.prediction.content if self.prediction else []
+        return replace(
+            request,
+            format=wanted,
+            parsing=replace(request.parsing, lines=lines),
+            prediction="".join(part.text for part in predicted),
+        )
+
+
+def with_suffix(request: Generate, suffix: str) -> Generate:
+    """Makes a request an infill. At a file's end nothing says where the middle ends, but this."""
+    lines = replace(request.parsing.lines, one_block=not suffix.strip())
+    return replace(request, suffix=suffix, parsing=replace(request.parsing, lines=lines))
 
 
 def _calls_allowed(tools: Constraints) -> Literal["none", "one", "many"]:

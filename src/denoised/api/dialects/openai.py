@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from denoised.api.dialects.chat import ChatBody, ChatWriter
-from denoised.api.dialects.completions import CompletionBody, CompletionWriter, FimWriter
+from denoised.api.dialects.completions import CompletionBody, CompletionWriter, FimBody, FimWriter
 from denoised.api.dialects.dialect import Dialect, GeneratingRoute, PlainRoute
 from denoised.api.dialects.live import with_previews
 from denoised.api.schemas import Json, object_schema
@@ -68,7 +68,7 @@ OPENAI = Dialect(
             paths=["/v1/fim/completions"],
             summary="A text completion, as Mistral has it",
             reply=_CHOICES,
-            body=CompletionBody,
+            body=FimBody,
             writer=with_previews(FimWriter),
         ),
         PlainRoute(

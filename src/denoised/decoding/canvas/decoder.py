@@ -30,9 +30,7 @@ class CanvasDecoder:
         self._matcher = setup.matcher
         self._latest: SampleResult | None = None
         # An infill's canvas is the hole, and then as much of the suffix as fits.
-        hole = task.max_tokens
-        self._suffix = task.suffix[: max(task.parameters.canvas_length - hole, 0)]
-        self._suffix_rows = slice(hole, hole + len(self._suffix))
+        self._suffix = task.suffix[: max(task.parameters.canvas_length - task.max_tokens, 0)]
 
     def steps(self) -> Steps:
         while not self.reply.finish:
@@ -58,12 +56,14 @@ class CanvasDecoder:
         confidence = self._latest.candidate_probability[: len(tokens), 0].tolist()
         return Preview.unsettled(tokens, confidence)
 
-    def junction(self, middle: Ints, hidden: int) -> Segment:
-        hidden = min(hidden, len(self._suffix))
+    def junction(self, middle: Ints, following: Ints, *, hidden: int, stored: int) -> Segment:
         cut = len(middle)
+        shown = following[: self._length - cut]
+        hidden = min(hidden, len(shown))
         canvas = self._noise()
         canvas[:cut] = middle
-        canvas[cut + hidden : cut + len(self._suffix)] = self._suffix[hidden:]
+        canvas[cut + hidden : cut + len(shown)] = shown[hidden:]
+        self._prefilled = len(self._task.prompt)
         return self._segment(canvas, cut + every_row(hidden))
 
     def _segment(self, canvas: Ints, outputs: Ints) -> Segment:
@@ -81,18 +81,19 @@ class CanvasDecoder:
         rows = every_row(self._length)
         written = np.array(self.reply.tokens, np.int32)
         change = adjustment(self._task, written, len(written) + rows)
+        suffix_rows = slice(self.reply.room, self.reply.room + len(self._suffix))
         canvas = self._noise()
         best = None
         unchanged_steps = 0
         for steps_left in range(parameters.canvas_steps, 0, -1):
             canvas[: len(pinned)] = pinned[: len(rows)]
-            canvas[self._suffix_rows] = self._suffix
+            canvas[suffix_rows] = self._suffix
             spec = self._spec(steps_left, change)
             segment = self._segment(canvas, rows)
             output = yield replace(segment, sampling=spec, conditioned=best is not None)
             result = self._latest = finite(output.samples)
-            result.best[self._suffix_rows] = self._suffix
-            result.entropy[self._suffix_rows] = 0
+            result.best[suffix_rows] = self._suffix
+            result.entropy[suffix_rows] = 0
             accepted = _within_bound(result.entropy, parameters.canvas_entropy_bound)
             canvas = np.where(accepted, result.drawn, self._noise())
             is_unchanged = best is not None and np.array_equal(result.best, best)

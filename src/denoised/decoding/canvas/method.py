@@ -8,7 +8,7 @@ from denoised.decoding.canvas.decoder import CanvasDecoder
 from denoised.decoding.canvas.parameters import CanvasParameters
 from denoised.decoding.canvas.scorer import CanvasScorer
 from denoised.decoding.decoder import Decoder, Setup
-from denoised.decoding.infill import InfillDecoder
+from denoised.decoding.infill.decoders import HoleInfill
 from denoised.decoding.method import Method, ModelFacts
 from denoised.decoding.task import GenerateTask
 
@@ -25,4 +25,4 @@ def _decoder(task: GenerateTask[CanvasParameters], setup: Setup) -> Decoder:
         return new_decoder(task, setup)
     length = task.parameters.canvas_length
     shown_suffix = min(len(task.suffix), length // 2)
-    return InfillDecoder(task, setup, new_decoder, largest_hole=length - shown_suffix)
+    return HoleInfill(task, setup, new_decoder, largest_hole=length - shown_suffix)

@@ -67,8 +67,8 @@ class MaskedDecoder:
     def preview(self) -> Preview:
         return self._positions.preview()
 
-    def junction(self, middle: Ints, hidden: int) -> Segment:
-        suffix = self._task.suffix[:_VICINITY].copy()
+    def junction(self, middle: Ints, following: Ints, *, hidden: int, stored: int) -> Segment:
+        suffix = following[:_VICINITY].copy()
         hidden = min(hidden, len(suffix))
         suffix[:hidden] = self._mask
         sequence = np.concatenate([self._task.prompt.tokens, middle, suffix])

@@ -5,11 +5,12 @@ from functools import partial
 import numpy as np
 
 from denoised.decoding.decoder import Decoder, Setup
-from denoised.decoding.infill import InfillDecoder
+from denoised.decoding.infill.decoders import HoleInfill
 from denoised.decoding.masked.decoder import MaskedDecoder
 from denoised.decoding.masked.parameters import MaskedParameters
 from denoised.decoding.masked.scorer import TAIL, MaskedScorer
 from denoised.decoding.method import Method, ModelFacts
+from denoised.decoding.parameters import MOST_TOKENS
 from denoised.decoding.task import GenerateTask
 
 _FACTS = ModelFacts(
@@ -27,5 +28,5 @@ def masked_method(parameters: MaskedParameters) -> Method[MaskedParameters]:
 def _decoder(task: GenerateTask[MaskedParameters], setup: Setup) -> Decoder:
     new_decoder = partial(MaskedDecoder, rng=np.random.default_rng(task.seed))
     if task.is_infill:
-        return InfillDecoder(task, setup, new_decoder, largest_hole=task.max_tokens)
+        return HoleInfill(task, setup, new_decoder, largest_hole=MOST_TOKENS)
     return new_decoder(task, setup)

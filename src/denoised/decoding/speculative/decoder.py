@@ -8,6 +8,7 @@ from denoised.decoding.block.sampler import Sampler
 from denoised.decoding.block.sequence import TokenSequence
 from denoised.decoding.decoder import Setup
 from denoised.decoding.reply import NO_PREVIEW, Preview
+from denoised.decoding.speculative.lengths import LONGEST_DRAFT
 from denoised.decoding.speculative.parameters import SpeculativeParameters
 from denoised.decoding.speculative.verifier import Draft, Verdict, Verifier
 from denoised.decoding.task import GenerateTask
@@ -33,7 +34,11 @@ class SpeculativeDecoder:
     def __init__(
         self, task: GenerateTask[SpeculativeParameters], setup: Setup, new_drafter: NewDrafter
     ) -> None:
-        self._longest_draft = task.parameters.longest_draft
+        parameters = task.parameters
+        self._longest_draft = parameters.longest_draft
+        if parameters.draft_length is None:  # a block does not bound a draft from the text
+            rows_left = task.traits.step_rows - parameters.block_length - 1
+            self._longest_draft = max(self._longest_draft, min(LONGEST_DRAFT, rows_left))
         self._sequence = TokenSequence(task, setup)
         self.reply = self._sequence.reply
         sampler = Sampler(task, self.reply)

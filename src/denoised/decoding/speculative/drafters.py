@@ -1,6 +1,7 @@
-"""Self-speculation: the two ways in which a diffusion model drafts for its own causal pass."""
+"""The two ways in which a diffusion model drafts for its own causal pass, and drafts from text."""
 
 from collections.abc import Generator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,17 +11,24 @@ from denoised.decoding.decoder import Setup
 from denoised.decoding.reply import NO_PREVIEW, Preview
 from denoised.decoding.sampling import finite
 from denoised.decoding.speculative.decoder import Drafter
-from denoised.decoding.speculative.lengths import DraftLengths
+from denoised.decoding.speculative.lengths import DraftLengths, best_length
+from denoised.decoding.speculative.matches import Match, Matches
 from denoised.decoding.speculative.verifier import NO_DRAFT, Draft, Verdict
 from denoised.steps.arrays import every_row
 from denoised.steps.sampling import SampleSpec
 from denoised.steps.segment import Attention, Output, Segment
+from denoised.steps.stats import StepCost
 
 
-def own_drafter(sequence: TokenSequence, sampler: Sampler, setup: Setup) -> Drafter:
+def usual_drafter(sequence: TokenSequence, sampler: Sampler, setup: Setup) -> Drafter:
+    own: AdapterDrafter | BidirectionalDrafter
     if sequence.task.traits.shifted:
-        return AdapterDrafter(sequence, setup)
-    return BidirectionalDrafter(sequence, sampler, setup)
+        own = AdapterDrafter(sequence, setup)
+    else:
+        own = BidirectionalDrafter(sequence, sampler, setup)
+    if sequence.task.parameters.draft_length is not None:
+        return own
+    return MatchingDrafter(sequence, setup, own)
 
 
 class BidirectionalDrafter:
@@ -34,8 +42,14 @@ class BidirectionalDrafter:
         self._lengths = DraftLengths()
         self._guesses = NO_PREVIEW
 
+    def speed(self, most: int, cost: StepCost) -> float:
+        """Returns the tokens that its next round promises, for their cost."""
+        most = min(most, self._sequence.task.parameters.longest_draft)
+        return self._lengths.speed_of_drafting(self._lengths.worth_drafting(most, cost), cost)
+
     def draft(self, most: int) -> Generator[Segment, Output, Draft]:
         sequence = self._sequence
+        most = min(most, sequence.task.parameters.longest_draft)
         cost = self._step_cost(len(sequence))
         length = self._lengths.worth_drafting(most, cost) if self._adapts else most
         # Tokens that a grammar forced need their causal pass first.
@@ -46,7 +60,7 @@ class BidirectionalDrafter:
         self._guesses = Preview.unsettled(result.best.tolist(), result.probability.tolist())
         if self._adapts:
             paid = cost.of(length + 1) + cost.adapter
-            length = self._lengths.worth_verifying(result.probability, cost, paid=paid)
+            length, _ = best_length(result.probability.cumprod(), cost, paid=paid)
             if not length:
                 self._lengths.record(drafted=1, accepted=0)
         return Draft(result.best[:length])
@@ -87,6 +101,9 @@ class AdapterDrafter:
         self._lengths = DraftLengths()
         self._guesses = NO_PREVIEW
 
+    def speed(self, most: int, cost: StepCost) -> float:
+        return best_length(np.cumprod(self._guesses.confidence[:most], dtype=np.float32), cost)[1]
+
     def draft(self, most: int) -> Generator[Segment, Output, Draft]:
         yield from ()  # it needs no step of its own
         tokens = np.array(self._guesses.tokens[:most], np.int32)
@@ -94,7 +111,7 @@ class AdapterDrafter:
             return Draft(tokens, masks=0 if len(tokens) else self._most_masks(0))
         confidence = np.array(self._guesses.confidence[:most], np.float32)
         cost = self._step_cost(len(self._sequence))
-        length = self._lengths.worth_verifying(confidence, cost, paid=0)
+        length, _ = best_length(confidence.cumprod(), cost)
         chance = confidence[:length].prod()
         masks = self._lengths.worth_adding(self._most_masks(length), chance, cost)
         return Draft(tokens[:length], masks=masks)
@@ -114,3 +131,41 @@ class AdapterDrafter:
         # This pass and the next each write a token of their own.
         room = self._sequence.reply.room - 2
         return max(min(self._parameters.longest_draft, room) - drafted, 0)
+
+
+class MatchingDrafter:
+    """Drafts from the text at hand, in each round where that promises more than the model's own."""
+
+    def __init__(
+        self, sequence: TokenSequence, setup: Setup, own: AdapterDrafter | BidirectionalDrafter
+    ) -> None:
+        self._sequence = sequence
+        self._step_cost = setup.step_cost
+        self._own = own
+        self._matches = Matches(sequence)
+        self._match: Match | None = None
+        self._is_own = True
+
+    def draft(self, most: int) -> Generator[Segment, Output, Draft]:
+        # One token more than a draft can have, as the pass writes one of its own.
+        self._match = match = self._matches.best(most + 1)
+        if match:
+            cost = self._step_cost(len(self._sequence))
+            length, speed = best_length(match.chances[:most], cost)
+            if length and speed > self._own.speed(most, cost):
+                self._is_own = False
+                return Draft(match.tokens[:length])
+        self._is_own = True
+        return (yield from self._own.draft(most))
+
+    def record(self, draft: Draft, verdict: Verdict) -> None:
+        self._matches.record(self._match, verdict.written)
+        if self._is_own:
+            self._own.record(draft, verdict)
+        else:
+            self._own.record(NO_DRAFT, replace(verdict, accepted=0))
+
+    def preview(self) -> Preview:
+        if self._is_own or not self._match:
+            return self._own.preview()
+        return Preview.unsettled(self._match.tokens.tolist(), self._match.chances.tolist())

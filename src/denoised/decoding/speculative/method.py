@@ -5,10 +5,10 @@ from functools import partial
 
 from denoised.decoding.block.denoiser import SHOWN_SUFFIX
 from denoised.decoding.decoder import Decoder, Setup
-from denoised.decoding.infill import InfillDecoder
+from denoised.decoding.infill.decoders import ContinuedInfill, HoleInfill
 from denoised.decoding.method import Method, ModelFacts
 from denoised.decoding.speculative.decoder import NewDrafter, SpeculativeDecoder
-from denoised.decoding.speculative.drafters import own_drafter
+from denoised.decoding.speculative.drafters import usual_drafter
 from denoised.decoding.speculative.parameters import SpeculativeParameters, longest_block
 from denoised.decoding.speculative.scorer import CausalScorer
 from denoised.decoding.speculative.unverified import UnverifiedDecoder
@@ -16,7 +16,7 @@ from denoised.decoding.task import GenerateTask
 
 
 def speculative_method(
-    parameters: SpeculativeParameters, new_drafter: NewDrafter = own_drafter
+    parameters: SpeculativeParameters, new_drafter: NewDrafter = usual_drafter
 ) -> Method[SpeculativeParameters]:
     return Method(
         facts=ModelFacts(
@@ -43,5 +43,5 @@ def _decoder(
     # Only a denoised block sees the suffix. But an adapter fills a hole less well than its causal
     # model continues the text.
     if speculates and task.traits.shifted:
-        return InfillDecoder(task, setup, speculative, largest_hole)
-    return InfillDecoder(task, setup, UnverifiedDecoder, largest_hole)
+        return ContinuedInfill(task, setup, speculative, largest_hole)
+    return HoleInfill(task, setup, UnverifiedDecoder, largest_hole)

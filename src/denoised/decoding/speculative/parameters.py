@@ -11,6 +11,8 @@ from denoised.decoding.parameters import refusal
 from denoised.decoding.shape import StepShape
 from denoised.steps.segment import Attention
 
+_MATCHING_BYTES = 32  # a token in the text that drafts come from, and in the arrays of a search
+
 
 class SpeculativeParameters(DenoisingParameters):
     """The prompt is causal, and blocks start where the reply does. A block bounds a draft."""
@@ -25,7 +27,8 @@ class SpeculativeParameters(DenoisingParameters):
     default is on."""
     draft_length: Annotated[int | None, Field(ge=0, le=255)] = None
     """The number of tokens in each draft of `--self-speculation`. 0 decodes one token at a time. By
-    default it adapts to the device, the load and the acceptance rate."""
+    default it adapts to the device, the load and the acceptance rate, and drafts also come from the
+    prompt and from `prediction`."""
 
     seeded: bool = True  # a causal pass gives each denoised block its first token
 
@@ -50,6 +53,10 @@ class SpeculativeParameters(DenoisingParameters):
         if self.draft_length is None:
             return self.block_length - 1
         return min(self.draft_length, self.block_length - 1)
+
+    @property
+    def index_bytes(self) -> int:
+        return _MATCHING_BYTES if self.self_speculation and self.draft_length is None else 0
 
     def check(self, step_rows: int) -> None:
         shortest = 2 if self.seeded else 1

@@ -36,7 +36,6 @@ class Verifier:
         self._sampler = sampler
         self._task = sequence.task
         self._reply = sequence.reply
-        self._junction_start = len(sequence.task.prompt) - 1
 
     def prefill(self) -> Steps:
         """Stores all that the next pass has no room for. The last token's row gives its logits."""
@@ -65,14 +64,13 @@ class Verifier:
         written = self._reply.tokens[reply_length:]
         return Verdict(accepted=accepted, written=written, following=following)
 
-    def junction(self, middle: Ints, hidden: int) -> Segment:
-        """Gives the true likelihood of an infill's suffix. Each middle must extend the last."""
+    def junction(self, middle: Ints, following: Ints, *, hidden: int, stored: int) -> Segment:
+        """Gives the true likelihood of what follows an infill's middle."""
         prompt = self._task.prompt.tokens
-        suffix = self._task.suffix[:hidden]
-        start = self._junction_start
-        self._junction_start = len(prompt) + len(middle) - 1
-        from_last_of_prompt = np.concatenate([prompt[-1:], middle, suffix[:-1]])
-        tokens = from_last_of_prompt[start - (len(prompt) - 1) :]
+        suffix = following[:hidden]
+        skipped = min(stored + 1, len(middle)) if stored else 0
+        start = len(prompt) - 1 + skipped
+        tokens = np.concatenate([prompt[-1:], middle, suffix[:-1]])[skipped:]
         rows = every_row(len(tokens))
         return Segment(
             tokens=tokens,

@@ -131,10 +131,16 @@ class Job:
 
     def report(self) -> Progress:
         reply = self._decoder.reply
+        stats = replace(
+            self.stats,
+            blocks=reply.blocks,
+            retries=reply.retries,
+            accepted_prediction=reply.accepted_prediction,
+        )
         return Progress(
             job=self.number,
             grant=self.grant.serial,
-            stats=replace(self.stats, blocks=reply.blocks, retries=reply.retries),
+            stats=stats,
             tokens=reply.take_new(),
             scores=reply.take_scores(),
         )

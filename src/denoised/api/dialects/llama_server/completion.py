@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from denoised.api.dialects.completions import CompletionBody, CompletionWriter
-from denoised.api.dialects.fields import ChoicesBody, TokenCount
+from denoised.api.dialects.fields import ChoicesBody, TokenCount, with_suffix
 from denoised.api.framing import Frame
 from denoised.api.http.bodies import Items, RequestModel, named
 from denoised.api.schemas import Json
@@ -37,14 +37,13 @@ class InfillBody(_Fields, ChoicesBody):
     input_prefix: str
     input_suffix: str
     input_extra: Items[_File] = Field(default_factory=list)
-    """Other files, which are put before the prefix."""
+    """Other files, which are put before the prefix. The first are left out if not all fit."""
     prompt: str = ""
     """The start of the middle, which the user has typed."""
 
     def to_request(self) -> Request:
         files = [f"{file.filename}\n{file.text}\n\n".lstrip("\n") for file in self.input_extra]
-        prefix = "".join([*files, self.input_prefix, self.prompt])
-        request = self.request_for([prefix])
+        request = self.request_for([self.input_prefix + self.prompt])
         if request.constraints or request.bad_words:
             raise InvalidRequest(
                 "input_suffix: the middle cannot be constrained", param="input_suffix"
@@ -52,10 +51,10 @@ class InfillBody(_Fields, ChoicesBody):
         if request.format.scores_prompt:
             raise InvalidRequest("prompt_logprobs: use /v1/completions", param="prompt_logprobs")
         self.refuse_lengths("the middle ends where the suffix fits")
-        request = replace(request, prompts=replace(request.prompts, is_text=True))
+        request = replace(request, prompts=replace(request.prompts, is_text=True, files=files))
         if self.max_tokens == 0:  # llama.vim sends this only to fill the prompt cache
             return replace(request, max_tokens=1)
-        return replace(request, suffix=self.input_suffix)
+        return with_suffix(request, self.input_suffix)
 
 
 class LlamaServerWriter(CompletionWriter):
