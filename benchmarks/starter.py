@@ -33,10 +33,11 @@ def both(quant: str) -> Iterator[tuple[Server, llama_cpp.Llama]]:
         base = Path(name) / "base.gguf"
         smol.write_speculating(starter, base_folder(), ADAPTER, quant)
         smol.write_speculating(base, base_folder(), None, quant)
-        threads = dict.fromkeys(("n_threads", "n_threads_batch"), cpus.usable_cores())
+        options = dict.fromkeys(("n_threads", "n_threads_batch"), cpus.usable_cores())
+        options |= {"n_ctx": 2048, "flash_attn": True, "verbose": False}
         with (
             Server(Path(name), "-m", starter, "--no-cache-prompt") as server,
-            closing(llama_cpp.Llama(str(base), flash_attn=True, verbose=False, **threads)) as model,
+            closing(llama_cpp.Llama(str(base), **options)) as model,
         ):
             yield server, model
 

@@ -149,6 +149,25 @@ def langchain(url: str) -> Checks:
     yield "too long", "ContextOverflowError" in raised(lambda: chat.invoke(TOO_LONG)), True
 
 
+def langchain_ollama(url: str) -> Checks:
+    from langchain_core.messages import HumanMessage, ToolMessage
+    from langchain_ollama import ChatOllama, OllamaLLM
+
+    fields = {"base_url": url.removesuffix("/v1"), "model": "toy-canvas"}
+    chat = ChatOllama(**fields, validate_model_on_init=True)
+    yield "invoke", chat.invoke("Hi").content, "Hello there!"
+    yield "generate", OllamaLLM(**fields).invoke("Hi"), "Hello there!"
+    yield "stream", "".join(chunk.content for chunk in chat.stream("Count to twelve.")), COUNT
+    thought = chat.invoke("What is 3 times 4?", reasoning=True).additional_kwargs
+    yield "thinking", thought["reasoning_content"], "Three fours make 12, I think."
+    with_tools, question = chat.bind_tools(TOOLS), HumanMessage("Tide in Brest?")
+    asked = with_tools.invoke([question])
+    yield "tool call", asked.tool_calls[0]["args"], {"port": "Brest"}
+    result = ToolMessage("noon", tool_call_id=asked.tool_calls[0]["id"])
+    yield "tool result", with_tools.invoke([question, asked, result]).text, ANSWER
+    yield "structured output", type(chat.with_structured_output(Tide).invoke("Tide?")), Tide
+
+
 def litellm(url: str) -> Checks:
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or it fetches a price list
     import litellm
@@ -172,7 +191,7 @@ def litellm(url: str) -> Checks:
 def main() -> bool:
     passed = failed = 0
     forcing = pydantic_ai_output, instructor
-    looping = openai_sdk, anthropic_sdk, pydantic_ai, langchain, litellm
+    looping = openai_sdk, anthropic_sdk, pydantic_ai, langchain, langchain_ollama, litellm
     for model, clients in ((["-m", DATA / "toy-canvas.gguf"], looping + forcing), ([], forcing)):
         with tempfile.TemporaryDirectory() as folder, Server(Path(folder), *model) as server:
             for client in clients:

@@ -113,6 +113,10 @@ class NotFound(RequestError):
     code = "model_not_found"
 
 
+class NotSupported(NotFound):
+    code = "not_supported"
+
+
 class QueueFull(RequestError):
     code = "queue_full"
 

@@ -16,8 +16,8 @@ from denoised.chat.prompts import Renderer
 from denoised.chat.syntax import GEMMA, syntax_of
 from denoised.chat.template import NAMED_TEMPLATES, ChatTemplate
 from denoised.errors import InvalidRequest
+from harness.llama_source import llama_source
 from tests.support.fuzzing import with_examples
-from tests.support.llama_source import llama_source
 
 TOY = Path(__file__).parents[2] / "harness" / "ggufs" / "toy_template.jinja"
 GEMMA_TURNS, CHATML_TURNS = (

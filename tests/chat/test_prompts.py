@@ -1,5 +1,6 @@
 """What reaches a template."""
 
+from datetime import datetime
 from typing import Literal
 
 import pytest
@@ -11,7 +12,7 @@ from denoised.chat.prompts import Chat, Renderer
 from denoised.chat.syntax import GEMMA, syntax_of
 from denoised.chat.template import ChatTemplate
 from denoised.errors import LimitExceeded
-from tests.support.llama_source import llama_source
+from harness.llama_source import llama_source
 
 
 class Stop(BaseModel):
@@ -145,3 +146,8 @@ def test_a_template_that_takes_its_tools_as_typescript_gets_them():
         "}) => any;",
         "}",
     ]
+
+
+def test_a_template_knows_the_date_under_llama_cpps_names():
+    rendered = ChatTemplate("{{ date_string }}/{{ datetime }}").render([])
+    assert rendered == datetime.now().strftime("%d %b %Y/%b %d %Y")

@@ -17,8 +17,8 @@ from denoised.models.description import describe
 from denoised.serving.model import Model
 from denoised.settings import Settings
 from harness.ggufs.tiny import write_masked
+from harness.llama_source import llama_source
 from tests.support.fuzzing import with_examples
-from tests.support.llama_source import llama_source
 
 TEMPLATES = {
     "gemma": "google-gemma-4-31B-it",

@@ -207,6 +207,8 @@ def test_a_key_from_the_environment_public_metrics_and_a_proxys_name(serve):
         for p in ("/metrics", "/memory")
     ]
     assert statuses == [200, 401]
+    server.closing_record(server.http.post("/v1/completions", json={}, headers=bearer("k")))
+    assert "key=" not in server.http.get("/metrics").text
 
 
 def test_listening_beyond_loopback_without_a_key_warns(public, tiny):

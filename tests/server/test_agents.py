@@ -31,10 +31,13 @@ def test_a_forced_call_works_on_a_model_with_no_tool_syntax(starter, stream, cho
     )
 
 
-def test_such_a_model_is_shown_the_tool_and_cannot_be_left_the_choice(tiny):
+def test_such_a_model_is_shown_a_tool_only_if_it_must_call_it(tiny):
     body = {"messages": [QUESTION], "tools": TOOLS[:1], "tool_choice": "required"}
     assert json.dumps(PARAMETERS) in tiny.http.post("/apply-template", json=body).json()["prompt"]
-    assert "tool_choice" in tiny.chat(tools=TOOLS).json()["error"]["message"]
+    strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+    offered, plain = (tiny.chat(max_tokens=4, seed=1, tools=tools).json() for tools in (strict, []))
+    assert offered["choices"] == plain["choices"]
+    assert tiny.log.count("tools are left out") == 1
 
 
 def test_a_masked_model_continues_a_message(starter):

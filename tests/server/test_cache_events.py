@@ -59,17 +59,17 @@ class Router:
 
 def test_a_router_knows_what_a_request_will_find_cached(serve, toy_file, connect, tmp_path_factory):
     router, replay = Router(connect(zmq.SUB)), f"ipc://{tmp_path_factory.mktemp('z')}/r"
-    router.socket.subscribe("kv")
+    router.socket.subscribe("kv@")
     endpoint = f"tcp://127.0.0.1:{router.socket.bind_to_random_port('tcp://127.0.0.1')}"
-    events = "--kv-events", endpoint, "--kv-events-topic", "kv", "--kv-events-replay", replay
+    events = "--kv-events", endpoint, "--kv-events-topic", "kv@a@m", "--kv-events-replay", replay
     server = serve(
         *QUICK, *events, "-np", 1, "--cache-ram", 1, "-ub", 4096, model=toy_file, wait=False
     )
     router.read_until("AllBlocksCleared")
 
     def tokens(text):
-        body = {"content": text, "add_special": True}
-        return server.http.post("/tokenize", json=body).json()["tokens"]
+        (rendered,) = server.http.post("/v1/completions/render", json={"prompt": text}).json()
+        return rendered["token_ids"]
 
     for text in (LONG, LONG + "And more. " * 4):
         assert router.known(tokens(text)) == cached(server.complete(text))

@@ -15,8 +15,8 @@ from typing_extensions import get_type_hints, is_typeddict
 from denoised.api.known_fields import FIELDS, check_fields, declared_names
 from denoised.errors import InvalidRequest
 from harness.cases import DATA
+from harness.llama_source import llama_source
 from harness.routes import GENERATING_ROUTES
-from tests.support.llama_source import llama_source
 
 HI = [{"role": "user", "content": "Hi"}]
 BODIES = {

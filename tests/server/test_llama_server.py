@@ -7,8 +7,8 @@ import pytest
 
 from denoised.cli.main import parse
 from denoised.errors import StartupError
+from harness.llama_source import llama_source
 from harness.server import events_of, refusal
-from tests.support.llama_source import llama_source
 
 HI = [{"role": "user", "content": "Hi"}]
 PROMPT = "<|turn>user\nHi<turn|>\n<|turn>model\n<|channel>thought\n<channel|>"

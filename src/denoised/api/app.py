@@ -6,10 +6,13 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from denoised._version import find_version
+from denoised.api.dialects.absent import ABSENT
 from denoised.api.dialects.anthropic.routes import ANTHROPIC
 from denoised.api.dialects.dialect import Dialect
 from denoised.api.dialects.llama_server.routes import LLAMA_SERVER
+from denoised.api.dialects.ollama.routes import OLLAMA
 from denoised.api.dialects.openai import OPENAI
+from denoised.api.dialects.rendering import RENDERING
 from denoised.api.dialects.responses.routes import RESPONSES
 from denoised.api.dialects.systemone import SYSTEM_ONE
 from denoised.api.http.access import Access
@@ -26,7 +29,7 @@ from denoised.api.routing import add_dialects
 from denoised.serving.service import Service
 from denoised.telemetry.logs import on_terminal
 
-DIALECTS = [OPENAI, RESPONSES, ANTHROPIC, LLAMA_SERVER, SYSTEM_ONE]
+DIALECTS = [OPENAI, RESPONSES, ANTHROPIC, LLAMA_SERVER, OLLAMA, RENDERING, SYSTEM_ONE, ABSENT]
 
 
 def create_app(

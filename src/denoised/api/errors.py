@@ -41,7 +41,13 @@ def full_message(error: RequestError) -> str:
 def openai_error(error: RequestError) -> Json:
     _, kind = status_and_type(error)
     message = full_message(error)
-    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
+    body: Json = {"message": message, "type": kind, "param": error.param, "code": error.code}
+    if (
+        isinstance(error, errors.ContextLengthExceeded) and error.numbers
+    ):  # as llama-server has them
+        body["n_prompt_tokens"] = error.numbers["needed_tokens"]
+        body["n_ctx"] = error.numbers["context_tokens"]
+    return {"error": body}
 
 
 OPENAI_ERRORS = ErrorShape(

@@ -89,7 +89,7 @@ def _check_limits(request: Request, settings: Settings) -> None:
     if isinstance(request, Decide):
         return
     if chat := request.prompts.chat:
-        within(settings, "max_tools", len(chat.tools), "tools")
+        within(settings, "max_tools", len(chat.tools) + len(chat.later_tools), "tools")
     within(settings, "max_choices", request.prompts.all_choices, "n")
     if request.format.stream and not settings.streaming:
         raise InvalidRequest("stream: this server has streaming turned off", param="stream")

@@ -79,6 +79,8 @@ FIELDS = {
     **honoured("max_output_tokens include", reason="only /v1/responses takes it"),
     **honoured("suffix", reason="only the routes for completions fill in the middle"),
     **honoured("images", reason=_IN_A_MESSAGE),
+    **honoured("n_probs", reason="use `top_logprobs`, where the route has it"),
+    **honoured("return_tokens", reason="only llama-server's routes give token ids"),
     **honoured("diffusing", reason="only chat and completions stream the canvas"),
     # Every route demands its own input, so one of another route's can only be a spare copy.
     **harmless(
@@ -145,7 +147,7 @@ FIELDS = {
         is_logged=True,
     ),
     **harmless(
-        "usage and timings come at the end of a reply",
+        "this route has only the usage, which comes at the end of a reply",
         "timings_per_token return_progress verbose diagnostics "
         "stream_options.continuous_usage_stats",
         is_logged=True,
@@ -182,10 +184,10 @@ FIELDS = {
     **refused("a prompt is never cut; shorten it yourself", "truncate_prompt_tokens"),
     **refused("a template is never taken from a request", "chat_template"),
     **refused("put the text in a message", "documents system_prompt previous_input_messages"),
-    **refused("use `logprobs`", "n_probs post_sampling_probs logprob_token_ids"),
+    **refused("use `logprobs`", "post_sampling_probs logprob_token_ids"),
     **refused(
-        "a reply has text, and no token ids; use /tokenize",
-        "return_tokens return_token_ids return_tokens_as_token_ids return_token_offsets",
+        "only /completion gives token ids, with `return_tokens`",
+        "return_token_ids return_tokens_as_token_ids return_token_offsets",
     ),
     **refused("use /apply-template", "return_prompt_text enable_response_messages"),
     **refused("`skip_special_tokens` keeps them all in a completion", "preserved_tokens"),

@@ -1,5 +1,6 @@
 """The server's own routes, for probes and operators: health, metrics and memory."""
 
+import psutil
 from starlette.responses import Response
 
 from denoised.api.dialects.dialect import Dialect, PlainRoute
@@ -60,4 +61,7 @@ def _liveness(service: Service) -> Json:
 
 
 def _metrics(service: Service) -> Response:
-    return Response(service.metrics(), media_type=CONTENT_TYPE)
+    started = {
+        "Process-Start-Time-Unix": str(int(psutil.Process().create_time()))
+    }  # llama-server's
+    return Response(service.metrics(), media_type=CONTENT_TYPE, headers=started)

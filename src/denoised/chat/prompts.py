@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class Chat:
     messages: list[ChatMessage]
     tools: list[dict[str, Any]]  # each has a name, a description and parameters
     variables: dict[str, Any]  # for the template
+    later_tools: Sequence[dict[str, Any]] = ()  # that a message defines, and not the template
     must_call: tuple[str, ...] = ()  # the reply is a call to one of these tools
     continues: bool | None = None  # a last assistant message; None leaves that to the server
 
@@ -62,7 +63,7 @@ class Renderer:
         variables = escape(self._variables | chat.variables)
         if chat.tools and self.has_tools:
             variables |= escape(self._tool_variables(chat.tools))
-        elif chat.tools:
+        elif chat.must_call:
             messages = _with_user_text(messages, _asking_for_json(chat))
         result_end = self._syntax.result_end
         if result_end:
@@ -158,12 +159,6 @@ def _with_user_text(messages: list[ChatMessage], text: str) -> list[ChatMessage]
 
 def _asking_for_json(chat: Chat) -> str:
     """Returns the instruction for a model with no syntax for calls. A grammar enforces it."""
-    if not chat.must_call:
-        raise InvalidRequest(
-            "tools: this model's chat template has no way to call tools; leave them out, or "
-            "force a call with tool_choice",
-            param="tools",
-        )
     names = set(chat.must_call)
     tools = [json.dumps(tool, ensure_ascii=False) for tool in chat.tools if tool["name"] in names]
     request = "Answer with a function call in JSON, giving its name and its arguments. Functions:"

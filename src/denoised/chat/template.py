@@ -70,7 +70,9 @@ class ChatTemplate:
     ) -> list[str]:
         """Leaves the parts unjoined, as one is often a message's own text, and may be large."""
         try:
-            variables = {"add_generation_prompt": True} | variables
+            # llama.cpp gives these two, and without them Llama's templates say that it is 2024.
+            today = {"date_string": _now("%d %b %Y"), "datetime": _now("%b %d %Y")}
+            variables = {"add_generation_prompt": True} | today | variables
             return list(self._template.generate(variables, messages=messages))
         except Exception as error:
             raise InvalidRequest(

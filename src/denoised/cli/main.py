@@ -15,6 +15,7 @@ from denoised.errors import StartupError, UsageError
 from denoised.settings.flags import add_flags, all_flags
 from denoised.settings.llama_server import is_flag, translated
 from denoised.settings.sources import nearest
+from denoised.settings.vllm import advice_on
 
 
 def main() -> int:
@@ -70,7 +71,8 @@ def _checked(arguments: list[str], command: Command) -> list[str]:
             break
         flag = word.partition("=")[0]
         if is_flag(flag) and flag not in known:
-            raise UsageError(f"unknown flag {flag}; {nearest(flag, known, command.name)}")
+            advice = command.takes_settings and advice_on(flag)
+            raise UsageError(f"unknown flag {flag}; {advice or nearest(flag, known, command.name)}")
     return arguments
 
 

@@ -114,6 +114,7 @@ class Progress:
     finish: FinishReason | None = None
     cached_tokens: int = 0  # in the first message only
     slot: int | None = None  # of its warm context in the pool; in the first message only
+    unread_tokens: int = 0  # of the prompt, which are still to be prefilled
     preview: Preview | None = None
     scores: Sequence[TokenLogprobs | OptionScores] = ()
     end: ScoredToken | None = None  # the token that ended the reply

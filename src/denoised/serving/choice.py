@@ -12,7 +12,7 @@ from denoised.decoding.task import ScoreTask, reply_task
 from denoised.engine.messages import Progress
 from denoised.errors import GenerationFailed
 from denoised.grammar.constraints import Constraints
-from denoised.serving.events import Answered, Event, Finish, Logprob, PromptRead
+from denoised.serving.events import Answered, Event, Finish, Logprob, PromptRead, Status
 from denoised.serving.live_canvas import LiveCanvas
 from denoised.serving.model import Model
 from denoised.serving.outbox import Outbox
@@ -35,6 +35,7 @@ class Choice:
         publish: Callable[[Event], None],
     ) -> None:
         self.tokens: list[int] = []
+        self._index = index
         self._prepared = prepared
         self._parser = prepared.parser
         self._format = request.format
@@ -48,6 +49,7 @@ class Choice:
         self._unchecked_calls: list[ToolCall] = []
         self._repeated = len(self._parser.repeated)
         self._first_token_at: float | None = None
+        self._read_of_prompt: int | None = None
         self._scored_tokens = 0  # of the prompt
         self._outbox = Outbox(index, request.chunk_chars, publish)
         self._canvas = None
@@ -122,6 +124,7 @@ class Choice:
                     return "stop"
                 await asyncio.sleep(0)  # taking a message that already waits lets no other task run
             await self._check_calls()
+            self._report(progress)
             self._outbox.flush()
             if progress.end and self._format.echoes_logprobs:
                 token, logprobs = progress.end
@@ -131,6 +134,31 @@ class Choice:
                 share = len(self.tokens) / (self._trace.max_tokens + 1)
                 self._canvas.update(progress.preview, progress.stats.steps, round(share, 4))
         return progress.finish
+
+    def _report(self, progress: Progress) -> None:
+        total = self._prepared.prompt_tokens
+        before = self._read_of_prompt
+        if before is None:
+            self._read_of_prompt = self._trace.cached_tokens
+        elif progress.unread_tokens:
+            self._read_of_prompt = max(
+                len(self._prepared.task.prompt) - progress.unread_tokens, before
+            )
+        else:
+            self._read_of_prompt = total
+        reports_progress = self._format.progress and self._read_of_prompt != before
+        if reports_progress or (self._format.timings and progress.tokens):
+            status = Status(
+                choice=self._index,
+                reports_progress=reports_progress,
+                prompt_tokens=total,
+                cached_tokens=self._trace.cached_tokens,
+                read_tokens=self._read_of_prompt,
+                completion_tokens=self._trace.output_tokens,
+                prefill_seconds=0 if before is None else progress.stats.prefill_seconds,
+                denoising_seconds=progress.stats.denoising_seconds,
+            )
+            self._publish(status)
 
     def _read_scores(self, progress: Progress) -> None:
         task = self._prepared.task
@@ -179,6 +207,8 @@ class Choice:
             logprob = self._logprob_after(repeated, token, logprobs)
         self._add(pieces, logprob)
         self.tokens.append(token)
+        if self._format.token_ids and has_new_text:
+            self._outbox.add_token(token)
         self._trace.output_tokens = parser.tokens
         self._trace.reasoning_tokens = parser.thought_tokens
 

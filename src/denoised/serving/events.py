@@ -14,6 +14,7 @@ _PAIR = struct.Struct("=id")  # a token, and its log-probability
 # The sizes of the Python objects around a part's text, and around a logprob's pairs.
 _PART_BYTES = 176
 _LOGPROB_BYTES = 120
+_TOKEN_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,20 @@ class PromptRead:
 
     tokens: int
     cached_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """How far a choice has come. Only a stream that asks for progress or timings has these."""
+
+    choice: int
+    reports_progress: bool  # the client is to be told that more of the prompt is read
+    prompt_tokens: int
+    cached_tokens: int
+    read_tokens: int
+    completion_tokens: int
+    prefill_seconds: float
+    denoising_seconds: float
 
 
 @dataclass(frozen=True)
@@ -100,6 +115,7 @@ class Part:
     choice: int
     content: Piece | Scored | Finish
     logprobs: tuple[Logprob, ...] = ()
+    tokens: tuple[int, ...] = ()  # that were written since the last part, if the client asks
 
     @property
     def memory(self) -> int:
@@ -107,7 +123,8 @@ class Part:
         if isinstance(content, Finish):
             return 0
         text = content.arguments if isinstance(content, ToolCall) else getattr(content, "text", "")
-        return _PART_BYTES + sys.getsizeof(text) + sum(logprob.memory for logprob in self.logprobs)
+        logprobs = sum(logprob.memory for logprob in self.logprobs)
+        return _PART_BYTES + sys.getsizeof(text) + logprobs + _TOKEN_BYTES * len(self.tokens)
 
     def chunks(self, characters: int) -> Iterator["Part"]:
         """Cuts the part's text. A part with logprobs was cut when it was made."""
@@ -116,7 +133,8 @@ class Part:
             yield self
             return
         for start in range(0, len(content.text), characters):
-            yield Part(self.choice, type(content)(content.text[start : start + characters]))
+            chunk = type(content)(content.text[start : start + characters])
+            yield Part(self.choice, chunk, tokens=() if start else self.tokens)
 
 
 @dataclass
@@ -159,4 +177,4 @@ class Usage:
     denoising_seconds: float
 
 
-Event = Admitted | PromptRead | Answered | Part | PreviewUpdate | Usage
+Event = Admitted | PromptRead | Status | Answered | Part | PreviewUpdate | Usage

@@ -83,6 +83,8 @@ class Model:
         """`images` are those that the marks in the prompt stand for."""
         if isinstance(prompt, list):
             tokens = self.known(prompt, "prompt")
+        elif isinstance(prompt, tuple):
+            tokens = self._mixed(prompt, add_bos=add_bos)
         else:
             texts = self.render(prompt) if isinstance(prompt, Chat) else [prompt]
             if self.vision and images and any(map(MARK.search, texts)):
@@ -94,6 +96,15 @@ class Model:
         if not tokens:
             raise InvalidRequest("prompt: this model cannot start from nothing", param="prompt")
         return Prompt(np.array(tokens, np.int32))
+
+    def _mixed(self, parts: tuple[int | str, ...], *, add_bos: bool) -> list[int]:
+        tokens: list[int] = []
+        for part in parts:
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                tokens += self.tokenizer.encode(part, add_bos=add_bos and not tokens)
+        return self.known(tokens, "prompt")
 
     def known(self, tokens: list[int], param: str) -> list[int]:
         size = self.traits.vocabulary_size

@@ -17,6 +17,7 @@ class Outbox:
         # A token's log-probability waits for its text, or it could give away a stop text.
         self._waiting: deque[Logprob] = deque()
         self._bytes_ahead = 0  # of the text that was sent, over that of the logprobs
+        self._tokens: list[int] = []  # that go with the next part
         self.answer_chars = 0
 
     def add(self, pieces: list[Piece], logprob: Logprob | None = None) -> None:
@@ -24,6 +25,9 @@ class Outbox:
             self._waiting.append(logprob)
         for piece in pieces:
             add_piece(self._pieces, piece)
+
+    def add_token(self, token: int) -> None:
+        self._tokens.append(token)
 
     def flush(self) -> None:
         pieces = self._pieces
@@ -37,7 +41,7 @@ class Outbox:
             for start in range(0, len(piece.text), size):
                 chunk = type(piece)(piece.text[start : start + size])
                 logprobs = self._due(chunk) if isinstance(chunk, Text) else ()
-                self._publish(Part(self._choice, chunk, logprobs))
+                self._publish(Part(self._choice, chunk, logprobs, self._take_tokens()))
 
     def send_scores(self, logprobs: list[Logprob], *, of_prompt: bool) -> None:
         self.flush()
@@ -45,7 +49,12 @@ class Outbox:
 
     def finish(self, finish: Finish) -> None:
         self.flush()
-        self._publish(Part(self._choice, finish))
+        self._publish(Part(self._choice, finish, tokens=self._take_tokens()))
+
+    def _take_tokens(self) -> tuple[int, ...]:
+        tokens = tuple(self._tokens)
+        self._tokens = []
+        return tokens
 
     def _due(self, sent: Text) -> tuple[Logprob, ...]:
         """Returns the logprobs of the tokens that start in this text."""

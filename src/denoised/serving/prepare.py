@@ -261,7 +261,7 @@ class Preparer:
         is_tagged = self.model.syntax.calls == TAGGED
         return {
             tool["name"]: signature_of(tool["parameters"]) if is_tagged else Signature()
-            for tool in chat.tools
+            for tool in [*chat.tools, *chat.later_tools]
         }
 
     def _scoring(
@@ -357,7 +357,7 @@ class Preparer:
 def _heals(request: ResolvedPrompts, source: PromptSource) -> bool:
     """Says whether the reply continues a text of the client's, with tokens of any kind."""
     generation = request.generation
-    if not generation or request.format.scores_prompt or isinstance(source, list):
+    if not generation or request.format.scores_prompt or isinstance(source, list | tuple):
         return False
     # These speak of the tokens or the text right after the prompt, which healing would change.
     if generation.constraints or generation.bad_words or generation.penalties.bias:

@@ -14,7 +14,7 @@ from denoised.grammar.constraints import Constraints
 from denoised.predecessor.sizes import Sizes
 from denoised.settings.decoding import DecodingOptions
 
-PromptSource = Chat | str | list[int]
+PromptSource = Chat | str | list[int] | tuple[int | str, ...]  # the last mixes ids and texts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,9 @@ class ReplyFormat:
     stream: bool = False
     diffusing: bool = False  # each chunk is the live canvas
     echo: bool = False
+    progress: bool = False  # a stream reports the prefill as it goes
+    timings: bool = False  # each chunk has the times so far
+    token_ids: bool = False
     top_logprobs: int | None = None  # None sends no log-probabilities of the reply
     prompt_logprobs: int | None = None  # None sends no list of the prompt's
 
@@ -94,6 +97,7 @@ class Generate(_PromptRequest):
     prediction: str = ""  # what the client expects the reply to be
     raw: bool = False  # the reply's markers are text
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    text_bias: Mapping[str, float] = field(default_factory=dict)  # for each token of a text
     allowed_tokens: Sequence[int] = ()  # if there are any, the reply has no other
     bad_words: Sequence[str] = ()
 

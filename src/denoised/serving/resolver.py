@@ -8,6 +8,7 @@ from denoised.chat.parser import ParseOptions
 from denoised.chat.prompts import Chat
 from denoised.decoding.parameters import Parameters, refusal
 from denoised.decoding.task import Penalties, Traits
+from denoised.grammar.constraints import Constraints
 from denoised.host import system
 from denoised.predecessor.sizes import Sizes
 from denoised.serving.model import Model
@@ -78,6 +79,8 @@ class Resolver:
         if chat := request.prompts.chat:
             prompts = replace(request.prompts, sources=[self.model.with_defaults(chat)])
             request = replace(request, prompts=prompts)
+            if chat.tools and not chat.must_call and not self.model.renderer.has_tools:
+                request = _without_tools(request)
         parameters = self._parameters(request)
         options = request.options.with_defaults(settings)
         preset = _preset(options, parameters)
@@ -130,6 +133,9 @@ class Resolver:
         if request.constraints or request.suffix:  # these end a reply themselves
             options = options.model_copy(update={"min_tokens": None, "ignore_eos": None})
         self.model.known(list(request.logit_bias), "logit_bias")
+        request = replace(
+            request, logit_bias={**self._bias_of_texts(request), **request.logit_bias}
+        )
         self.model.known(list(request.allowed_tokens), "allowed_token_ids")
         self.model.known(list(request.parsing.stop_tokens), "stop_token_ids")
         min_tokens = options.min_tokens or 0
@@ -175,6 +181,14 @@ class Resolver:
             return replace(parsing, calls="bare", verbatim=True)
         return parsing
 
+    def _bias_of_texts(self, request: Generate) -> dict[int, float]:
+        tokenizer = self.model.tokenizer
+        return {
+            token: bias
+            for text, bias in request.text_bias.items()
+            for token in tokenizer.encode(tokenizer.markers.escape(text), add_bos=False)
+        }
+
     def _penalties(self, request: Generate, options: DecodingOptions) -> Penalties:
         bias = dict(request.logit_bias)
         if request.allowed_tokens:
@@ -191,6 +205,19 @@ class Resolver:
             bias=bias,
             last_n=None if options.repeat_last_n == -1 else options.repeat_last_n,
         )
+
+
+def _without_tools(request: Generate | Score) -> Generate | Score:
+    """Chat UIs offer their own tools at every turn, and an answer without a call is a right one."""
+    system.warn_once(
+        "a request's tools are left out, as this model's chat template has no way to call them; "
+        "tool_choice can force a call"
+    )
+    if not isinstance(request, Generate):
+        return request
+    answer = request.constraints and request.constraints.answer
+    constraints = Constraints(answer=answer, tools={}) if answer else None
+    return replace(request, constraints=constraints, parsing=replace(request.parsing, calls="none"))
 
 
 def _preset(options: DecodingOptions, parameters: Parameters) -> str:

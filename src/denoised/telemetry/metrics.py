@@ -28,7 +28,7 @@ class _Scrape:
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, *, shows_keys: bool) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
 
@@ -47,6 +47,13 @@ class Metrics:
         self.canvas_retries = counter("canvas_retries", "Empty first canvases, denoised again.")
         self.requests = counter("requests", "Requests that ended, unless refused.", "finish_reason")
         self.rejections = counter("rejections", "Requests refused before admission.", "cause")
+        self.prefill_seconds = counter("prefill_seconds", "Time spent on prompts.")
+        self.denoising_seconds = counter("denoising_seconds", "Time spent on replies.")
+        self.key_requests = counter("key_requests", "Requests, by API key.", "key")
+        self.key_tokens = counter("key_tokens", "Tokens, by API key.", "key", "kind")
+        if not shows_keys:
+            registry.unregister(self.key_requests)
+            registry.unregister(self.key_tokens)
         self.queue_time = histogram(
             "queue_time_seconds", "Time in the queue, of admitted requests."
         )
@@ -66,7 +73,29 @@ class Metrics:
             self.rejections.labels(cause)
 
     def render(self, current: Iterable[Metric]) -> bytes:
-        return generate_latest(_Scrape([*self._registry.collect(), *current]))
+        metrics = [*self._registry.collect(), *current]
+        return generate_latest(_Scrape([*metrics, *_as_llama_server(metrics)]))
+
+
+def _as_llama_server(metrics: list[Metric]) -> Iterator[Metric]:
+    """Repeats some of the metrics under the names that llama-server's dashboards read."""
+    found = {
+        metric.name.removeprefix("denoised_"): metric.samples[0].value
+        for metric in metrics
+        if metric.samples
+    }
+    for name, meaning, value in (
+        ("prompt_tokens", "Prefilled.", found["prompt_tokens"] - found["cached_tokens"]),
+        ("prompt_tokens_cached", "From the prompt cache.", found["cached_tokens"]),
+        ("prompt_seconds", "Time spent on prompts.", found["prefill_seconds"]),
+        ("tokens_predicted", "Tokens written.", found["generated_tokens"]),
+        ("tokens_predicted_seconds", "Time spent on replies.", found["denoising_seconds"]),
+        ("n_decode", "Denoising steps.", found["steps"]),
+    ):
+        yield CounterMetricFamily(f"llamacpp:{name}", meaning, value)
+    for name, ours in ("processing", "running"), ("deferred", "waiting"):
+        value = found.get(f"requests_{ours}", 0)
+        yield GaugeMetricFamily(f"llamacpp:requests_{name}", f"Requests that are {ours}.", value)
 
 
 def gauges(

@@ -46,7 +46,7 @@ class Recorder:
 
     def __init__(self, settings: Settings, monitor: Monitor, form: RecordForm) -> None:
         self.audit = AuditLog(settings.audit_log if settings.audit else None)
-        self.metrics = Metrics()
+        self.metrics = Metrics(shows_keys=not settings.public_metrics)
         self._open: dict[int, Trace] = {}
         self._settings = settings
         self._form = form
@@ -145,11 +145,17 @@ def _who(trace: Trace) -> Json:
 
 
 def _count_tokens(metrics: Metrics, trace: Trace) -> None:
-    metrics.generated_tokens.inc(trace.output_tokens - trace.counted_tokens)
+    written = trace.output_tokens - trace.counted_tokens
+    metrics.generated_tokens.inc(written)
+    if key := trace.caller.key:
+        metrics.key_tokens.labels(key.name, "generated").inc(written)
     trace.counted_tokens = trace.output_tokens
 
 
 def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
+    key = trace.caller.key
+    if key:
+        metrics.key_requests.labels(key.name).inc()
     if isinstance(error, ClientLeft):
         metrics.requests.labels("cancelled").inc()
     elif error and not trace.admission:
@@ -161,6 +167,11 @@ def _count(metrics: Metrics, trace: Trace, error: RequestError | None) -> None:
     if trace.admission:
         metrics.prompt_tokens.inc(trace.prompt_tokens)
         metrics.cached_tokens.inc(trace.cached_tokens)
+        if key:
+            metrics.key_tokens.labels(key.name, "prompt").inc(trace.prompt_tokens)
+            metrics.key_tokens.labels(key.name, "cached").inc(trace.cached_tokens)
+        metrics.prefill_seconds.inc(trace.stats.prefill_seconds)
+        metrics.denoising_seconds.inc(trace.stats.denoising_seconds)
         metrics.steps.inc(steps)
         metrics.canvas_retries.inc(trace.stats.retries)
         metrics.queue_time.observe(trace.queue_seconds)
@@ -190,6 +201,7 @@ def _account(trace: Trace) -> Json:
         "steps": stats.steps,
         "canvas_retries": stats.retries,
         "batch_size": round(stats.batch_size, 2),
+        "prompt_tokens": trace.prompt_tokens if trace.admission else 0,
         "cached_tokens": trace.cached_tokens,
         "output_tokens": trace.output_tokens,
         "context_growths": sum(choice.growths for choice in trace.choices),

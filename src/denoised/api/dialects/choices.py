@@ -6,13 +6,15 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+from denoised._version import find_version
 from denoised.api.dialects.fields import ChoicesBody
+from denoised.api.dialects.timings import prompt_progress, timings
 from denoised.api.dialects.writer import Writer
 from denoised.api.errors import openai_error
 from denoised.api.framing import Frame
 from denoised.api.schemas import Json
 from denoised.errors import RequestError
-from denoised.serving.events import Event, Finish, Part, Usage
+from denoised.serving.events import Event, Finish, Part, Status, Usage
 from denoised.serving.resolved import ResolvedPrompts
 
 
@@ -30,9 +32,11 @@ class ChoicesWriter(Writer):
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
+            "system_fingerprint": f"build-{find_version()}",
             "preset": request.preset,
         }
         self._unfinished = set(range(request.prompts.all_choices))
+        self._timings: Json = {}  # for each chunk
         self.last_chunk: Json = {}
 
     @abstractmethod
@@ -53,12 +57,14 @@ class ChoicesWriter(Writer):
             if isinstance(event, Part):
                 by_choice[event.choice].append(event)
         choices = [_choice(parts[-1], self.message(parts)) for parts in by_choice.values()]
-        usage = next(_usage(event) for event in events if isinstance(event, Usage))
-        return self._heading | {"object": self.whole_object, "choices": choices, "usage": usage}
+        totals = next(_totals(event) for event in events if isinstance(event, Usage))
+        return self._heading | {"object": self.whole_object, "choices": choices, **totals}
 
     def frames(self, event: Event) -> Iterator[Frame]:
         if isinstance(event, Usage):
-            yield from self._closing(_usage(event))
+            yield from self._closing(_totals(event))
+        elif isinstance(event, Status):
+            yield from self._report(event)
         elif isinstance(event, Part):
             chunk = self.envelope([_choice(event, self.delta(event))])
             if isinstance(event.content, Finish):
@@ -74,8 +80,7 @@ class ChoicesWriter(Writer):
             self.last_chunk = chunk  # held back, because the usage may have to go in it
 
     def keep_alive(self) -> Frame:
-        index = min(self._unfinished, default=0)
-        return self.chunk([{"index": index, **self.delta(None), "finish_reason": None}])
+        return Frame(self._empty_chunk(min(self._unfinished, default=0)))
 
     def failure(self, error: RequestError) -> Iterator[Frame]:
         yield Frame(openai_error(error))
@@ -85,23 +90,38 @@ class ChoicesWriter(Writer):
 
     def envelope(self, choices: list[Json]) -> Json:
         payload: Json = self._heading | {"object": self.chunk_object, "choices": choices}
+        payload |= self._timings
         if self._includes_usage:
             payload["usage"] = None
         return payload
 
-    def _closing(self, usage: Json) -> Iterator[Frame]:
+    def _empty_chunk(self, index: int) -> Json:
+        return self.envelope([{"index": index, **self.delta(None), "finish_reason": None}])
+
+    def _report(self, status: Status) -> Iterator[Frame]:
+        if self.request.format.timings:
+            self._timings = {"timings": timings(status)}
+        if status.reports_progress:
+            chunk = self._empty_chunk(status.choice)
+            yield Frame(chunk | {"prompt_progress": prompt_progress(status)})
+
+    def _closing(self, totals: Json) -> Iterator[Frame]:
         if self._has_stream_options:
-            yield Frame(self.last_chunk)
+            yield Frame(self.last_chunk | {"timings": totals["timings"]})
         else:
-            yield Frame(self.last_chunk | {"usage": usage})  # where llama-diffusion-http put it
+            yield Frame(self.last_chunk | totals)  # where llama-diffusion-http put it
         if self._includes_usage:
-            yield Frame(self.envelope([]) | {"usage": usage})
+            yield Frame(self.envelope([]) | totals)
         yield Frame("[DONE]")
 
 
 def _choice(part: Part, content: Json) -> Json:
     reason = part.content.reason if isinstance(part.content, Finish) else None
     return {"index": part.choice, "logprobs": None, **content, "finish_reason": reason}
+
+
+def _totals(usage: Usage) -> Json:
+    return {"usage": _usage(usage), "timings": timings(usage)}
 
 
 def _usage(usage: Usage) -> Json:

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from denoised.api.dialects.choices import ChoicesWriter
+from denoised.api.dialects.content import NEEDS_PROJECTOR
 from denoised.api.dialects.fields import ChoicesBody, TopCount, with_suffix
 from denoised.api.dialects.logprobs import prompt_logprobs, reply_logprobs, spelled
 from denoised.api.dialects.writer import text_in
-from denoised.api.http.bodies import is_tokens
+from denoised.api.http.bodies import has_tokens
 from denoised.api.http.replies import Mapped
 from denoised.api.images import ImageCollector
 from denoised.api.schemas import Json
@@ -22,18 +23,25 @@ from denoised.serving.request import PromptSource, Request
 from denoised.serving.resolved import ResolvedPrompts
 
 
-def _as_prompts(value: Any) -> list[Any]:
-    def is_prompt(item: Any) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and is_tokens(item))
+def _as_prompts(value: Any) -> list[PromptSource]:
+    is_many = isinstance(value, list) and value and not has_tokens(value)
+    return list(map(_as_prompt, value if is_many else [value]))
 
-    if is_prompt(value):
-        return [value]
-    if isinstance(value, list) and value and all(map(is_prompt, value)):
-        return value
+
+def _as_prompt(value: Any) -> PromptSource:
+    match value:
+        case {"multimodal_data": images} if images:
+            raise ValueError(NEEDS_PROJECTOR)
+        case str(text) | {"prompt_string": str(text)}:
+            return text
+        case list() if has_tokens(value):
+            kinds = set(map(type, value))
+            if kinds <= {int, str}:
+                return tuple(value) if str in kinds else value
     raise ValueError("Input should be a string, a list of token ids, or a list of either")
 
 
-_PROMPT_FORMS = str | list[int] | list[str | list[int]]
+_PROMPT_FORMS = str | list[int | str] | list[str | list[int | str]]
 
 
 class CompletionBody(ChoicesBody):

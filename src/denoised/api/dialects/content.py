@@ -4,6 +4,7 @@ A part that the model cannot read becomes a note. An agent sends its whole histo
 to refuse such a part would end its session. Only the newest user message is refused for one.
 """
 
+import json
 import re
 from base64 import b64decode
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from denoised.errors import InvalidRequest
 from denoised.host import system
 
 NEEDS_PROJECTOR = "the model reads text only, unless it is served with a projector (--mmproj)"
+AVAILABLE = re.compile(r"^The tool (\S+) is available\.$", re.MULTILINE)  # see `available`
 
 # The key that holds the text, by the part's type.
 _TEXT_KEYS = {
@@ -41,6 +43,15 @@ _TEXT_URL = re.compile(r"data:(?:text/[\w.+-]+|application/json)(?:;[\w=-]+)*;ba
 _BILLING_LINE = re.compile(
     r"\A\s*x-anthropic-billing-header(?::(?: *\w+=[^;\s]*;)++ *+(?!\w+=)|.*)\r?\n?"
 )
+
+
+def available(tool: str) -> str:
+    return f"The tool {tool} is available."
+
+
+def defining(tool: dict[str, Any]) -> str:
+    definition = json.dumps(tool, ensure_ascii=False)
+    return f"This tool is available, and is called like any other: {definition}"
 
 
 def text_of(content: Any) -> Any:
@@ -114,8 +125,14 @@ def _readable_text(part: Any) -> str | None:
             return _headed(part, ("title", "context"), text_of(own))
         case {"type": "search_result", "content": str() | list() as own}:
             return _headed(part, ("title", "source"), text_of(own))
-        case {"type": "tool_reference", "tool_name": str(name)}:
-            return f"The tool {name} is available."
+        case {"type": "tool_reference"} if name := part.get("tool_name") or part.get("name"):
+            return available(str(name))
+        case {"type": "tool_addition", "tool": {"definition": dict(definition)}}:
+            return defining(definition)
+        case {"type": "tool_addition", "tool": {"name": str(name)}}:
+            return available(name)
+        case {"type": "tool_removal", "tool": {"name": str(name)}}:
+            return f"The tool {name} is no longer available."
         case {"type": "compaction"}:  # a summary that stands for earlier turns
             return str(part.get("content") or "")
         case {"type": "file", "file": dict(file)}:

@@ -24,7 +24,7 @@ WriterFactory = Callable[[Any, Any, str], WholeWriter]
 class Answer:
     """The reply of a tokenising route."""
 
-    reply: Json
+    reply: Json | list[Json]
     kept_bytes: int = 0  # the memory that it holds until it is sent
 
 

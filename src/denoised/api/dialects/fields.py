@@ -40,7 +40,7 @@ _MOST_BIASES = 4096
 _NO_TOOLS = Constraints(answer=None, tools={})
 
 
-def _biases(given: Any) -> dict[int, float]:
+def biases(given: Any) -> dict[int, float]:
     """Reads `logit_bias`. The keys are the user's text, so no error may quote them."""
     try:
         pairs = {int(token): bias for token, bias in dict(given).items()}
@@ -131,7 +131,7 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions, SizeFields):
     )
     """A thought is ended after this many tokens. It cannot lengthen `--reasoning-budget`."""
     logit_bias: Annotated[
-        dict[int, float], PlainValidator(_biases, json_schema_input_type=dict[str, float])
+        dict[int, float], PlainValidator(biases, json_schema_input_type=dict[str, float])
     ] = Field(default_factory=dict)
     stream: bool = False
     stream_chunk_chars: TokenCount = named("stream_chunk_chars", "stream_chunk_size")
@@ -206,7 +206,25 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions, SizeFields):
         )
 
 
-class ChoicesBody(GenerationBody):
+class ReportingBody(GenerationBody):
+    """llama-server's fields that ask for reports in a stream."""
+
+    return_progress: bool = False
+    """A stream has chunks with `prompt_progress` while the prompt is read."""
+    timings_per_token: bool = False
+    """Each chunk has `timings`."""
+
+    def request_for(self, prompts: list[PromptSource], **rest: Any) -> Generate:
+        request = super().request_for(prompts, **rest)
+        wanted = replace(
+            request.format,
+            progress=self.stream and self.return_progress,
+            timings=self.stream and self.timings_per_token,
+        )
+        return replace(request, format=wanted)
+
+
+class ChoicesBody(ReportingBody):
     n: int = Field(1, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
     """Choices for each prompt. Each is admitted on its own, and choice i has the seed plus i."""
     stream_options: StreamOptions | None = None
@@ -216,6 +234,8 @@ class ChoicesBody(GenerationBody):
     """Each chunk holds the whole text so far, with what is not settled yet. It needs `stream`."""
     prompt_logprobs: TopCount = None
     """Return the log-probabilities of the prompt's tokens, with this many alternatives."""
+    n_probs: TopCount = None
+    """Return log-probabilities with this many alternatives, unless it is 0."""
     prediction: Prediction | None = None
     """What the reply will mostly be. It can make the reply faster, and never changes it."""
     n_indent: TokenCount = None
@@ -237,6 +257,8 @@ class ChoicesBody(GenerationBody):
         if self.prompt_logprobs is not None and self.stream:
             message = "prompt_logprobs: a stream has no place for them; use `echo` with `logprobs`"
             raise InvalidRequest(message, param="prompt_logprobs")
+        if self.n_probs:
+            rest["top_logprobs"] = self.n_probs
         request = super().request_for(prompts, **rest)
         wanted = replace(
             request.format, diffusing=self.diffusing, prompt_logprobs=self.prompt_logprobs

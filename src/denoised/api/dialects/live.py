@@ -13,7 +13,16 @@ from denoised.api.schemas import Json
 from denoised.chat.calls import ToolCall
 from denoised.chat.pieces import Text, Thought
 from denoised.errors import RequestError
-from denoised.serving.events import Event, Finish, Part, PreviewUpdate, Snapshot, Span, Usage
+from denoised.serving.events import (
+    Event,
+    Finish,
+    Part,
+    PreviewUpdate,
+    Snapshot,
+    Span,
+    Status,
+    Usage,
+)
 from denoised.serving.resolved import ResolvedPrompts
 
 
@@ -56,7 +65,7 @@ class LiveWriter(Writer):
                 if snapshot := draw():
                     self._latest = Frame(self._chunk(choice, snapshot, parts=[], reason=None))
                     yield self._latest
-            case Part(content=ToolCall()) | Usage():
+            case Part(content=ToolCall()) | Status() | Usage():
                 yield from self._plain.frames(event)
             case Part(choice, Finish(reason)):
                 self._latest = None

@@ -1,7 +1,7 @@
 """Messages and tools, as the chat dialects share them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from denoised.api.dialects.content import Content, system_text_of, text_of
+from denoised.api.dialects.content import AVAILABLE, Content, defining, system_text_of, text_of
 from denoised.api.http.bodies import Items, JsonBudget, RequestModel
 from denoised.api.http.json_text import read_json
 from denoised.chat.calls import NAME_CHARACTER
@@ -29,7 +29,7 @@ log = structlog.get_logger()
 
 _HOSTED = re.compile(
     "web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|computer|"
-    "mcp|custom|local_shell|shell|bash|text_editor|memory|apply_patch|tool_search"
+    "mcp|local_shell|shell|bash|text_editor|memory|apply_patch|tool_search"
 )
 _MOST_VARIABLES = 16
 _LONGEST_VARIABLE = 256
@@ -73,14 +73,29 @@ def _tool_name(name: str) -> str:
 
 
 def _tool_choice(choice: Any) -> Any:
-    """Gives a named function the flat form that the Responses API uses."""
-    if choice in ("auto", "none", "required"):
-        return choice
-    if isinstance(choice, dict) and choice.get("type", "function") == "function":
-        named = choice.get("function", choice)
-        if isinstance(named, dict) and isinstance(named.get("name"), str):
-            return {"type": "function", "name": named["name"]}
-    raise ValueError("Input should be auto, none, required, or a function with a name")
+    """Gives a named tool, and a list of allowed ones, the flat form of the Responses API."""
+    match choice:
+        case "auto" | "none" | "required":
+            return choice
+        case {"type": "allowed_tools"}:
+            match choice.get("allowed_tools", choice):
+                case {"mode": "auto" | "required" as mode, "tools": list(tools)}:
+                    named = filter(None, map(_named_tool, tools))
+                    return {"type": "allowed_tools", "mode": mode, "tools": list(named)}
+        case _ if named_tool := _named_tool(choice):
+            return named_tool
+    raise ValueError(
+        "Input should be auto, none, required, allowed_tools, or a function with a name"
+    )
+
+
+def _named_tool(tool: Any) -> dict[str, str] | None:
+    if not isinstance(tool, dict) or tool.get("type", "function") not in ("function", "custom"):
+        return None
+    match tool.get("function", tool):
+        case {"name": str(name)}:
+            return {"type": tool.get("type", "function"), "name": name}
+    return None
 
 
 Arguments = Annotated[dict[str, Any], BeforeValidator(_as_object, json_schema_input_type=str)]
@@ -88,7 +103,7 @@ Variables = Annotated[dict[str, Any], AfterValidator(_plain_variables)]
 ToolChoice = Annotated[
     Literal["auto", "none", "required"] | dict[str, Any], BeforeValidator(_tool_choice)
 ]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["none", "instant", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Function(RequestModel):
@@ -96,6 +111,11 @@ class Function(RequestModel):
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
+    defer_loading: bool = False
+    """The model is shown it only where a message refers to it, which keeps the cached prompt."""
+
+    def definition(self) -> dict[str, Any]:
+        return self.model_dump(include={"name", "description", "parameters"})
 
 
 class Tool(RequestModel):
@@ -170,7 +190,7 @@ class Conversation(RequestModel):
     ) -> Chat:
         variables: dict[str, Any] = {}
         if effort is not None:
-            variables["enable_thinking"] = effort != "none"
+            variables["enable_thinking"] = effort not in ("none", "instant")
         variables |= self.chat_template_kwargs
         calls = self.calls(functions)
         last = messages[-1]
@@ -185,10 +205,14 @@ class Conversation(RequestModel):
         elif self.add_generation_prompt is False:
             variables["add_generation_prompt"] = False
         shown_messages = [message for message in messages if not message.was_billing_line] or [last]
-        shown_functions = [] if self.tool_choice == "none" else functions
+        allowed = [function for function in functions if self._allows(function)]
+        # A model that is shown no tool cannot search for one, and a forced call needs its tool.
+        defers = not calls.must_call and not all(function.defer_loading for function in allowed)
+        deferred = {each.name: each for each in allowed if each.defer_loading and defers}
         return Chat(
-            messages=[message.for_template() for message in shown_messages],
-            tools=[function.model_dump(exclude={"strict"}) for function in shown_functions],
+            messages=list(_with_definitions(shown_messages, deferred)),
+            tools=[function.definition() for function in allowed if function.name not in deferred],
+            later_tools=[function.definition() for function in deferred.values()],
             variables=variables,
             must_call=tuple(calls.tools) if calls.must_call else (),
             continues=continues,
@@ -198,11 +222,12 @@ class Conversation(RequestModel):
         """Returns the functions that the reply may call, and what binds their arguments."""
         if self.tool_choice == "none":
             return Constraints(answer=None, tools={})
-        chosen = self.tool_choice["name"] if isinstance(self.tool_choice, dict) else None
-        is_forced = self.tool_choice != "auto"
+        choice = self.tool_choice
+        chosen = choice.get("name") if isinstance(choice, dict) else None
+        is_forced = (choice.get("mode") if isinstance(choice, dict) else choice) != "auto"
         tools: dict[str, Constraint | None] = {}
         for index, function in enumerate(functions):
-            if chosen is not None and function.name != chosen:
+            if not self._allows(function) or chosen not in (None, function.name):
                 continue
             arguments = None
             if is_forced or function.strict:
@@ -221,6 +246,28 @@ class Conversation(RequestModel):
             must_call=is_forced,
             many_calls=self.parallel_tool_calls and chosen is None,
         )
+
+    def _allows(self, function: Function) -> bool:
+        if isinstance(self.tool_choice, dict) and "tools" in self.tool_choice:
+            return any(tool["name"] == function.name for tool in self.tool_choice["tools"])
+        return self.tool_choice != "none"
+
+
+def _with_definitions(
+    messages: Sequence[Message], deferred: dict[str, Function]
+) -> Iterator[dict[str, Any]]:
+    """Defines each deferred tool at the first place that says that it is available."""
+    undefined = dict(deferred)
+
+    def defined(mention: re.Match[str]) -> str:
+        function = undefined.pop(mention[1], None)
+        return defining(function.definition()) if function else mention[0]
+
+    for message in messages:
+        fields = message.for_template()
+        if undefined:
+            fields["content"] = AVAILABLE.sub(defined, fields["content"])
+        yield fields
 
 
 def require_content(messages: Sequence[Message]) -> None:

@@ -7,7 +7,6 @@ from denoised.api.dialects.completions import CompletionBody, CompletionWriter, 
 from denoised.api.dialects.dialect import Dialect, GeneratingRoute, PlainRoute
 from denoised.api.dialects.live import with_previews
 from denoised.api.schemas import Json, object_schema
-from denoised.errors import NotFound
 from denoised.serving.service import Service
 from denoised.serving.state import ServerState
 
@@ -22,12 +21,12 @@ def _models(service: Service) -> Json:
     # TypeSafe's SDK reads `models`.
     card = {"name": entry["id"], "description": entry["architecture"], "release_date": day}
     card["capabilities"] = entry["capabilities"]
-    return {"object": "list", "data": [entry], "models": [card]}
+    page = {"has_more": False, "first_id": entry["id"], "last_id": entry["id"]}  # Anthropic's
+    return {"object": "list", "data": [entry], "models": [card], **page}
 
 
 def _model(service: Service, name: str) -> Json:
-    if name != service.state.model.name:
-        raise NotFound("this server's one model is listed at /v1/models", param="model")
+    """Every name is the one model's, as it is in a request."""
     return _model_entry(service.state)
 
 
@@ -38,6 +37,11 @@ def _model_entry(state: ServerState) -> Json:
         "object": "model",
         "created": state.model.created,
         "owned_by": "local",
+        # These four are Anthropic's.
+        "type": "model",
+        "display_name": server.name,
+        "created_at": datetime.fromtimestamp(state.model.created, UTC).isoformat(),
+        "max_input_tokens": server.longest,
         "architecture": server.architecture,
         "path": server.path,
         "context_length": server.longest,  # OpenRouter's name

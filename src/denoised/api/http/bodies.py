@@ -44,6 +44,11 @@ class RequestModel(BaseModel):
     # What becomes of the known fields that a body does not declare.
     verdicts: ClassVar[Mapping[str, Verdict]] = FIELDS
 
+    @classmethod
+    def flattened(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Lifts the fields that a dialect nests, so that the same limits and verdicts apply."""
+        return data
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
@@ -117,6 +122,7 @@ def parse_body(
         raise InvalidRequest(f"the body is not JSON: {error}") from None
     if not isinstance(data, dict):
         raise InvalidRequest("the body must be a JSON object")
+    data = body_type.flattened(data)
     if collector and issubclass(body_type, ImageBody):
         collector.owner += f"/{data.get('cache_salt')!s:.1024}"
         body_type.take_images(data, collector)
@@ -124,7 +130,7 @@ def parse_body(
         items = data.get(key)
         if not isinstance(items, list | dict):
             continue
-        is_one_prompt = key == "prompt" and is_tokens(items)
+        is_one_prompt = key == "prompt" and has_tokens(items)
         if not is_one_prompt:
             within(json_budget.settings, _LIST_LIMITS[key], len(items), key)
     warn_of_misspellings(data, body_type, body_type.verdicts)
@@ -161,8 +167,9 @@ def validated(
         raise _refusal(error.errors(include_url=False)[0], place) from None
 
 
-def is_tokens(items: Collection[Any]) -> bool:
-    return bool(items) and all(type(item) is int for item in items)
+def has_tokens(items: Collection[Any]) -> bool:
+    """A list with token ids is one prompt, and not a list of prompts."""
+    return any(type(item) is int for item in items)
 
 
 def _refusal(problem: ErrorDetails, place: tuple[str | int, ...]) -> InvalidRequest:

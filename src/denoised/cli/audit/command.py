@@ -90,6 +90,9 @@ def _paragraphs(found: Json) -> Iterator[str]:
     for key, title in _COUNTS.items():
         if found[key]:
             yield table([title, "Requests"], found[key].items())
+    if found["keys"]:
+        uses = [(name, *use.values()) for name, use in found["keys"].items()]
+        yield table(["API key", "Requests", "Prompt tokens", "Cached", "Written"], uses)
     rows = [(title, *found[key].values()) for key, title in _PERCENTILES.items() if found[key]]
     if rows:
         yield table(["", "Median", "90%", "99%", "Maximum"], rows)

@@ -31,6 +31,8 @@ Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 
 
 class _TokenCounts(Struct, frozen=True, gc=False):
+    prompt: Count = 0
+    prompt_tokens: Count = 0
     output: Count = 0
     output_tokens: Count = 0
 
@@ -76,6 +78,10 @@ class Record(Struct, gc=False):
     finish_reason: str | None = None
     cause: str | None = None
     error: str = ""
+    api_key: str | None = None
+    prompt_tokens: Count = 0
+    cached_tokens: Count = 0
+    output_tokens: Count = 0
     context_growths: Count = 0
     pauses: Count = 0
     tokens: _TokenCounts = _TokenCounts()
@@ -88,6 +94,10 @@ class Record(Struct, gc=False):
     @property
     def timing(self) -> _Timing | None:
         return self.timing_s or self.timings_seconds
+
+    @property
+    def prompt(self) -> int:
+        return self.prompt_tokens or self.tokens.prompt or self.tokens.prompt_tokens
 
     @property
     def output(self) -> int:

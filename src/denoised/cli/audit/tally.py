@@ -4,7 +4,7 @@ import heapq
 import math
 import re
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from itertools import accumulate
@@ -19,6 +19,7 @@ CLOSING_EVENTS = ("generation_complete", "request_error")
 LISTED = 10  # how many of the slowest requests are shown, and of those with no closing record
 _MOST_OPEN = 100_000
 _MOST_KINDS = 100
+_MOST_KEYS = 100_000
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 _MEASURES = ("queue_s", "paused_s", "first_text_s", "latency_s", "tokens_per_s")
 _NUMBER = re.compile(r"\d+(\.\d+)?")
@@ -89,6 +90,22 @@ class _Growth:
             self.total_paused_s += record.timing.paused
 
 
+@dataclass(kw_only=True)
+class _Use:
+    """What one key's requests took, those that failed or were cancelled included."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+    def add(self, record: Record) -> None:
+        self.requests += 1
+        self.prompt_tokens += record.prompt
+        self.cached_tokens += record.cached_tokens
+        self.output_tokens += record.output or record.output_tokens
+
+
 class Tally:
     def __init__(self) -> None:
         self._records = 0
@@ -101,6 +118,7 @@ class Tally:
         self._causes: dict[str, Counter[str]] = {"refused": Counter(), "failed": Counter()}
         self._histograms = {name: _Histogram() for name in _MEASURES}
         self._growth = _Growth()
+        self._keys: defaultdict[str, _Use] = defaultdict(_Use)
         self._peak_mib = {"requests": 0.0, "host": 0.0, "gpu": 0.0}
         self._slowest: list[tuple[float, int, Record]] = []  # a heap, by seconds and then order
         self._open: dict[_RequestKey, Record] = {}  # the latest record of each open request
@@ -150,6 +168,7 @@ class Tally:
             "failures": dict(self._causes["failed"].most_common()),
             **{name: histogram.percentiles() for name, histogram in self._histograms.items()},
             "output_tokens": self._output_tokens,
+            "keys": {name: asdict(use) for name, use in sorted(self._keys.items())},
             **asdict(self._growth),
             "peak_mib": dict(self._peak_mib),
             "slowest": [
@@ -175,6 +194,9 @@ class Tally:
         self._note_memory("host", record.host_mib)
         self._note_memory("gpu", record.gpu_mib)
         self._growth.add(record)
+        if key := record.api_key:
+            has_room = key in self._keys or len(self._keys) < _MOST_KEYS
+            self._keys[key if has_room else "other"].add(record)
         if timing := record.timing:
             if record.pauses:
                 self._histograms["paused_s"].add(timing.paused)

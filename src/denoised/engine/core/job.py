@@ -34,6 +34,7 @@ class Job:
         self.layers_done = 0  # of a pass that is cut
         self.is_sound = False  # its last step had finite logits, so its context holds no NaN
         self.embeddings: dict[int, Floats] = {}  # of its next segment's spans, by their starts
+        self._unread_tokens = 0
         self._thinking = start.thinking
         self._generation = reply_task(start.task)
         self._rebuilding: deque[Segment] = deque()
@@ -123,6 +124,9 @@ class Job:
         return max(last + 1 - len(self.task.prompt), len(self._decoder.reply.tokens))
 
     def _progress(self, following: Segment | None) -> Progress:
+        self._unread_tokens = 0
+        if following and following.is_prefill:
+            self._unread_tokens = max(len(self.task.prompt) - following.start, 0)
         if following:
             self.next_own = following
             return self.report()
@@ -141,6 +145,7 @@ class Job:
             job=self.number,
             grant=self.grant.serial,
             stats=stats,
+            unread_tokens=self._unread_tokens,
             tokens=reply.take_new(),
             scores=reply.take_scores(),
         )

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from denoised.api.dialects.carried_thoughts import CarriedThought
 from denoised.api.dialects.constraints import Format
 from denoised.api.dialects.content import Content, newest_user_message, part_text, refuse_unreadable
 from denoised.api.dialects.fields import GenerationBody, Stops, budget_of
@@ -50,6 +51,7 @@ class _Text(RequestModel):
 
 class _Thought(RequestModel):
     thinking: str
+    signature: CarriedThought = ""
 
 
 class _ToolUse(RequestModel):
@@ -77,12 +79,15 @@ class _Tool(Function):
     parameters: dict[str, Any] = Field(default_factory=dict, validation_alias="input_schema")
     input_examples: Items[dict[str, Any]] = Field(default_factory=list)
 
-    def to_function(self) -> Function:
+    def to_function(self, *, may_defer: bool) -> Function:
         examples = [json.dumps(example, ensure_ascii=False) for example in self.input_examples]
         lines = [self.description, *(f"Example: {example}" for example in examples)]
-        description = "\n".join(filter(None, lines))
         return Function(
-            name=self.name, description=description, parameters=self.parameters, strict=self.strict
+            name=self.name,
+            description="\n".join(filter(None, lines)),
+            parameters=self.parameters,
+            strict=self.strict,
+            defer_loading=self.defer_loading and may_defer,
         )
 
 
@@ -93,7 +98,7 @@ class MessagesToolChoice(RequestModel):
 
 
 class Thinking(RequestModel):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: Annotated[int, Field(ge=-1, le=MOST_TOKENS)] = -1
     display: str = "summarized"
 
@@ -129,7 +134,7 @@ class MessagesBody(GenerationBody):
         )
         effort: Effort | None = None
         if thinking:
-            effort = "none" if thinking.type == "disabled" else "high"
+            effort = "high" if thinking.type in ("enabled", "adaptive") else "none"
         functions = self._functions()
         messages = list(self._messages())
         chat = replace(conversation.chat(messages, functions, effort), continues=True)
@@ -150,8 +155,10 @@ class MessagesBody(GenerationBody):
         kinds = [str(tool.get("type") or "custom") for tool in self.tools]
         is_any_left = "custom" in kinds or self.tool_choice.type == "none"
         leave_out_tools((kind for kind in kinds if kind != "custom"), is_any_left=is_any_left)
+        # A search that Anthropic would run is left out, so it would never find a deferred tool.
+        may_defer = not any(kind.startswith("tool_search") for kind in kinds)
         return [
-            validated(_Tool, tool, "tools", index).to_function()
+            validated(_Tool, tool, "tools", index).to_function(may_defer=may_defer)
             for index, (tool, kind) in enumerate(zip(self.tools, kinds, strict=True))
             if kind == "custom"
         ]
@@ -184,7 +191,8 @@ def _messages_of(turn: Turn, index: int) -> Iterator[Message]:
             case "text", _:
                 texts.append(validated(_Text, block, *place).text)
             case "thinking", "assistant":
-                thoughts.append(validated(_Thought, block, *place).thinking)
+                thought = validated(_Thought, block, *place)
+                thoughts.append(thought.thinking or thought.signature)
             case "redacted_thinking", "assistant":
                 pass  # only Anthropic can read it
             case "tool_use", "assistant":

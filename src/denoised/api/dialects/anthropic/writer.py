@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from denoised.api.dialects.anthropic.body import MessagesBody
+from denoised.api.dialects.carried_thoughts import carrying
 from denoised.api.dialects.writer import Writer, text_in
 from denoised.api.errors import full_message, status_and_type
 from denoised.api.framing import Frame
@@ -49,6 +50,7 @@ class MessagesWriter(Writer):
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         self._index = -1  # of the latest block
         self._open: type[Piece] | None = None  # that block's kind, until it is closed
+        self._omitted: list[str] = []  # of the open thought
 
     def whole(self, events: list[Event]) -> Json:
         blocks: list[Json] = []
@@ -100,6 +102,8 @@ class MessagesWriter(Writer):
             yield self._delta(type="text_delta", text=piece.text)
         elif self._shows_thoughts:
             yield self._delta(type="thinking_delta", thinking=piece.text)
+        else:
+            self._omitted.append(piece.text)
 
     def _begin(self, empty: Piece) -> Iterator[Frame]:
         yield from self._close()
@@ -109,7 +113,10 @@ class MessagesWriter(Writer):
 
     def _close(self) -> Iterator[Frame]:
         if self._open is Thought:
-            yield self._delta(type="signature_delta", signature=self._heading["id"])
+            yield self._delta(
+                type="signature_delta", signature=self._signature("".join(self._omitted))
+            )
+            self._omitted = []
         if self._open:
             self._open = None
             yield _frame("content_block_stop", index=self._index)
@@ -117,13 +124,16 @@ class MessagesWriter(Writer):
     def _delta(self, **delta: str) -> Frame:
         return _frame("content_block_delta", index=self._index, delta=delta)
 
+    def _signature(self, thought: str) -> str:
+        """Clients drop a thought that has no signature. Only an omitted one needs to be carried."""
+        return carrying(thought) if thought and not self._shows_thoughts else self._heading["id"]
+
     def _block(self, piece: Piece) -> Json:
         if isinstance(piece, Text):
             return {"type": "text", "text": piece.text}
         if isinstance(piece, Thought):
-            # Clients drop a thought that has no signature. Nothing checks ours.
             text = piece.text if self._shows_thoughts else ""
-            return {"type": "thinking", "thinking": text, "signature": self._heading["id"]}
+            return {"type": "thinking", "thinking": text, "signature": self._signature(piece.text)}
         return {
             "type": "tool_use",
             "id": _new_id("toolu"),

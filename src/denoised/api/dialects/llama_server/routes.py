@@ -21,6 +21,7 @@ from denoised.serving.service import Service
 
 _ANY_OBJECT = object_schema()  # `response_fields` can leave out any key
 _NO_LIMIT = -1
+_RANDOM_SEED = -1
 
 
 def _properties(service: Service) -> Json:
@@ -29,12 +30,13 @@ def _properties(service: Service) -> Json:
     model = state.model
     vocabulary = model.tokenizer.vocabulary
     limit = server.default_limit or _NO_LIMIT
+    seed = _RANDOM_SEED if service.settings.seed is None else service.settings.seed
     sampler = SamplerFacts.of(server.parameters)
     sampling = {"temperature": sampler.temperature, "top_k": sampler.top_k, "top_p": sampler.top_p}
     return {
         "default_generation_settings": {
             "n_ctx": server.longest,
-            "params": {"n_predict": limit, "max_tokens": limit, **sampling},
+            "params": {"n_predict": limit, "max_tokens": limit, "seed": seed, **sampling},
         },
         "total_slots": max(state.accounting.budget.pool_size, 1),
         "model_alias": server.name,

@@ -1,28 +1,25 @@
 """Reads a request for a response as the chat that it stands for."""
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from denoised.api.dialects.carried_thoughts import CarriedThought
 from denoised.api.dialects.constraints import Format
-from denoised.api.dialects.content import Content, newest_user_message, refuse_unreadable
-from denoised.api.dialects.fields import GenerationBody, TokenCount, TopCount
+from denoised.api.dialects.content import Content, available, newest_user_message, refuse_unreadable
+from denoised.api.dialects.fields import ReportingBody, TokenCount, TopCount
 from denoised.api.dialects.messages import (
     Arguments,
     Call,
     Called,
     Conversation,
     Effort,
-    Function,
     Message,
-    leave_out_tools,
 )
+from denoised.api.dialects.responses.tools import SEARCH, GivenTool, ToolList, tools_by_name
 from denoised.api.http.bodies import Items, JsonBudget, RequestModel, named, validated
-from denoised.chat.calls import NAME_CHARACTER
 from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
 from denoised.serving.request import Request
@@ -44,6 +41,10 @@ class _FunctionCall(RequestModel):
     arguments: Arguments = Field(default_factory=dict)
 
 
+class _CustomCall(_FunctionCall):
+    input: str
+
+
 class _FunctionOutput(RequestModel):
     call_id: str = ""
     output: Content
@@ -56,17 +57,7 @@ class _ThoughtPart(RequestModel):
 class _Thought(RequestModel):
     content: Items[_ThoughtPart] = Field(default_factory=list)
     summary: Items[_ThoughtPart] = Field(default_factory=list)
-
-
-class _Namespace(RequestModel):
-    name: Annotated[str, Field(pattern="^" + NAME_CHARACTER + "{1,128}$")]
-    tools: Items[dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class GivenFunction:
-    namespace: str | None
-    function: Function
+    encrypted_content: CarriedThought = ""
 
 
 class Reasoning(RequestModel):
@@ -77,14 +68,14 @@ class TextOptions(RequestModel):
     format: Format | None = None
 
 
-class ResponsesBody(Conversation, GenerationBody):
+class ResponsesBody(Conversation, ReportingBody):
     input: Annotated[
         Items[dict[str, Any]],
         BeforeValidator(_as_items, json_schema_input_type=str | list[dict[str, Any]]),
     ]
     instructions: str | None = None
     tools: Items[dict[str, Any]] = Field(default_factory=list)
-    """Functions, and namespaces of them. Hosted tools are left out."""
+    """Functions, custom tools, namespaces, and a client's tool search. Hosted ones are left out."""
     reasoning: Reasoning = Field(default_factory=Reasoning)
     text: TextOptions | None = None
     max_tokens: TokenCount = named("max_output_tokens", "max_tokens", "n_predict")
@@ -101,23 +92,19 @@ class ResponsesBody(Conversation, GenerationBody):
         self._json_budget = json_budget
 
     @cached_property
-    def functions(self) -> dict[str, GivenFunction]:
-        """The tools, by the name that the model sees. Only a name in use twice has a namespace."""
-        found = list(self._functions())
-        uses = Counter(given.function.name for given in found)
-        by_name = {}
-        for given in found:
-            name = given.function.name
-            if given.namespace and uses[name] > 1:
-                name = f"{given.namespace}__{name}"
-            by_name[name] = given
-        return by_name
+    def given_tools(self) -> dict[str, GivenTool]:
+        return tools_by_name(self.tools, self.input, may_be_none=self.tool_choice == "none")
 
     def to_request(self) -> Request:
-        functions = [
-            given.function.model_copy(update={"name": name})
-            for name, given in self.functions.items()
-        ]
+        tools = self.given_tools
+        can_search = any(given.kind == "search" for given in tools.values())
+        functions = []
+        for name, given in tools.items():
+            is_deferred = given.found_in is not None or (
+                given.function.defer_loading and can_search
+            )
+            changes = {"name": name, "defer_loading": is_deferred}
+            functions.append(given.function.model_copy(update=changes))
         chat = self.chat(self._messages(), functions, self.reasoning.effort)
         top = None
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
@@ -128,27 +115,8 @@ class ResponsesBody(Conversation, GenerationBody):
         given = self.text.format if self.text else None
         return given.as_constraints("text.format") if given else []
 
-    def _functions(self) -> Iterator[GivenFunction]:
-        left_out = set()
-        is_any_left = self.tool_choice == "none"
-        for index, entry in enumerate(self.tools):
-            namespace = None
-            tools = [entry]
-            if entry.get("type") == "namespace":
-                group = validated(_Namespace, entry, "tools", index)
-                namespace = group.name
-                tools = group.tools
-            for tool in tools:
-                kind = tool.get("type", "function")
-                if kind == "function":
-                    is_any_left = True
-                    yield GivenFunction(namespace, validated(Function, tool, "tools", index))
-                else:
-                    left_out.add(str(kind))
-        leave_out_tools(left_out, is_any_left=is_any_left)
-
     def _messages(self) -> list[Message]:
-        history = _History(self.functions, self._json_budget)
+        history = _History(self.given_tools, self._json_budget)
         if self.instructions:
             history.messages.append(Message(role="system", content=self.instructions))
         newest = newest_user_message([item.get("role") for item in self.input])
@@ -162,12 +130,15 @@ class ResponsesBody(Conversation, GenerationBody):
 class _History:
     """Gathers items into messages. One turn's thought, text and calls are separate items."""
 
-    def __init__(self, functions: dict[str, GivenFunction], json_budget: JsonBudget | None) -> None:
+    def __init__(self, tools: dict[str, GivenTool], json_budget: JsonBudget | None) -> None:
         self.messages: list[Message] = []
         self._json_budget = json_budget
         self._shown_names = {
-            (given.namespace, given.function.name): name for name, given in functions.items()
+            (given.namespace, given.function.name): name for name, given in tools.items()
         }
+        self._found: defaultdict[int | None, list[str]] = defaultdict(list)  # by item
+        for name, given in tools.items():
+            self._found[given.found_in].append(available(name))
 
     def add(self, item: dict[str, Any], index: int, *, is_newest: bool) -> None:
         param = f"input[{index}].type"
@@ -177,10 +148,23 @@ class _History:
             case "reasoning":
                 thought = validated(_Thought, item, "input", index)
                 text = "\n".join(part.text for part in thought.content or thought.summary)
+                text = thought.encrypted_content or text
                 self.messages.append(Message(role="assistant", reasoning_content=text))
             case "function_call":
-                self._add_call(item, index)
-            case "function_call_output":
+                self._add_call(self._validated_call(item, index))
+            case "custom_tool_call":
+                call = validated(_CustomCall, item, "input", index)
+                self._add_call(call.model_copy(update={"arguments": {"input": call.input}}))
+            case "tool_search_call":
+                self._add_call(self._validated_call(item | {"name": SEARCH}, index))
+            case "tool_search_output":
+                call_id = validated(ToolList, item, "input", index).call_id
+                text = "\n".join(self._found[index]) or "No further tool was found."
+                self.messages.append(Message(role="tool", content=text, tool_call_id=call_id))
+            case "additional_tools":
+                if text := "\n".join(self._found[index]):
+                    self.messages.append(Message(role="developer", content=text))
+            case "function_call_output" | "custom_tool_call_output":
                 result = validated(_FunctionOutput, item, "input", index)
                 message = Message(role="tool", content=result.output, tool_call_id=result.call_id)
                 self.messages.append(message)
@@ -190,7 +174,7 @@ class _History:
                 advice = "set `store: false`, so that the client sends the items themselves"
                 raise InvalidRequest(f"{param}: this server stores no items; {advice}", param=param)
             case _:
-                kinds = "message, reasoning, function_call or function_call_output"
+                kinds = "a message, reasoning, a tool's call or its output, or additional_tools"
                 raise InvalidRequest(f"{param}: Input should be {kinds}", param=param)
 
     def _add_message(self, item: dict[str, Any], index: int, *, is_newest: bool) -> None:
@@ -205,8 +189,10 @@ class _History:
                 return
         self.messages.append(message)
 
-    def _add_call(self, item: dict[str, Any], index: int) -> None:
-        call = validated(_FunctionCall, item, "input", index, json_budget=self._json_budget)
+    def _validated_call(self, item: dict[str, Any], index: int) -> _FunctionCall:
+        return validated(_FunctionCall, item, "input", index, json_budget=self._json_budget)
+
+    def _add_call(self, call: _FunctionCall) -> None:
         name = self._shown_names.get((call.namespace, call.name), call.name)
         called = Called(name=name, arguments=call.arguments)
         turn = self._assistant_turn()

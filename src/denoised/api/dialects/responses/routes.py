@@ -15,8 +15,8 @@ class CountResponsesBody(ResponsesBody, CountingBody):
     param: ClassVar[str] = "input"
 
     def answer(self, model: Model, settings: Settings) -> Answer:
-        counted = super().answer(model, settings)
-        return Answer({"object": "response.input_tokens"} | counted.reply)
+        count = self.input_tokens(model, settings)
+        return Answer({"object": "response.input_tokens", "input_tokens": count})
 
 
 RESPONSES = Dialect(

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from denoised.api.dialects.carried_thoughts import carrying
 from denoised.api.dialects.logprobs import logprob_entries
 from denoised.api.dialects.responses.body import ResponsesBody
+from denoised.api.dialects.responses.tools import GivenTool, custom_input
+from denoised.api.dialects.timings import prompt_progress, timings
 from denoised.api.dialects.writer import Writer
 from denoised.api.errors import openai_error
 from denoised.api.framing import Frame
@@ -15,7 +18,7 @@ from denoised.api.schemas import Json
 from denoised.chat.calls import ToolCall
 from denoised.chat.pieces import Text, Thought
 from denoised.errors import QueueFull, RequestError
-from denoised.serving.events import Event, Finish, Logprob, Part, Usage
+from denoised.serving.events import Event, Finish, Logprob, Part, Status, Usage
 from denoised.serving.resolved import ResolvedPrompts
 
 # The fields of a body that its response repeats.
@@ -34,13 +37,15 @@ class ResponsesWriter(Writer):
     keeps_parts = True
 
     def __init__(self, body: ResponsesBody, request: ResolvedPrompts, model: str) -> None:
-        self._functions = body.functions
+        self._tools = body.given_tools
+        self._carries_thoughts = "reasoning.encrypted_content" in body.include
+        self._has_timings = request.format.timings
+        self._timings: Json = {}  # for each frame
         self._numbers = count()
         self._items: list[Json] = []
         self._open: Json | None = None  # the message or thought that is being written
         self._logprobs: list[Logprob] = []  # those of the last message
         self._outcome = "completed"
-        functions = [given.function for given in body.functions.values()]
         self._response: Json = {
             "id": _new_id("resp"),
             "object": "response",
@@ -54,7 +59,7 @@ class ResponsesWriter(Writer):
             "usage": None,
             "store": False,
             "max_output_tokens": request.generation and request.generation.max_tokens,
-            "tools": [{"type": "function", **function.model_dump()} for function in functions],
+            "tools": [_echoed(given) for given in self._tools.values() if given.found_in is None],
             **body.model_dump(include=_ECHOED),
         }
 
@@ -80,7 +85,15 @@ class ResponsesWriter(Writer):
                 yield from self._call(call)
             case Part(content=Finish(reason)):
                 yield from self._finish(reason)
+            case Status():
+                self._timings = {"timings": timings(event)} if self._has_timings else {}
+                if event.reports_progress:
+                    progress = prompt_progress(event)
+                    yield self._frame(
+                        "in_progress", response=self._response, prompt_progress=progress
+                    )
             case Usage():
+                self._timings = {"timings": timings(event)} if self._has_timings else {}
                 self._response |= {"status": self._outcome, "usage": _usage(event)}
                 yield self._frame(self._outcome, response=self._response)
 
@@ -134,6 +147,8 @@ class ResponsesWriter(Writer):
         self._open = None
         item["status"] = status
         (part,) = item["content"]
+        if item["type"] == "reasoning" and self._carries_thoughts:
+            item["encrypted_content"] = carrying(part["text"])
         extra = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
         yield self._part_frame(f"{part['type']}.done", text=part["text"], **extra)
         yield self._part_frame("content_part.done", part=part)
@@ -141,30 +156,34 @@ class ResponsesWriter(Writer):
 
     def _call(self, call: ToolCall) -> Iterator[Frame]:
         yield from self._end("completed")
-        item = {
-            "type": "function_call",
-            "id": _new_id("fc"),
-            "call_id": _new_id("call"),
-            "name": call.name,
-            "arguments": "",
-            "status": "in_progress",
-        }
-        given = self._functions.get(call.name)
+        given = self._tools.get(call.name)
+        item: Json = {"call_id": _new_id("call"), "name": call.name, "status": "in_progress"}
         if given and given.namespace:
             item |= {"namespace": given.namespace, "name": given.function.name}
         self._items.append(item)
-        yield self._item_frame("output_item.added", item=item)
-        item |= {"arguments": call.arguments, "status": "completed"}
-        yield self._item_frame(
-            "function_call_arguments.delta", item_id=item["id"], delta=call.arguments
-        )
-        yield self._item_frame(
-            "function_call_arguments.done",
-            item_id=item["id"],
-            name=item["name"],
-            arguments=call.arguments,
-        )
+        match given and given.kind:
+            case "custom":
+                item |= {"type": "custom_tool_call", "id": _new_id("ctc")}
+                yield from self._call_text("input", custom_input(call))
+            case "search":
+                del item["name"]
+                item |= {"type": "tool_search_call", "id": _new_id("ts"), "execution": "client"}
+                item["arguments"] = call.parsed_arguments()
+                yield self._item_frame("output_item.added", item=item)
+            case _:
+                item |= {"type": "function_call", "id": _new_id("fc")}
+                yield from self._call_text("arguments", call.arguments)
+        item["status"] = "completed"
         yield self._item_frame("output_item.done", item=item)
+
+    def _call_text(self, key: str, text: str) -> Iterator[Frame]:
+        item = self._items[-1]
+        item[key] = ""
+        yield self._item_frame("output_item.added", item=item)
+        item[key] = text
+        name = f"{item['type']}_{key}"
+        yield self._item_frame(f"{name}.delta", item_id=item["id"], delta=text)
+        yield self._item_frame(f"{name}.done", item_id=item["id"], name=item["name"], **{key: text})
 
     def _part_frame(self, name: str, /, **fields: Any) -> Frame:
         return self._item_frame(name, item_id=self._items[-1]["id"], content_index=0, **fields)
@@ -174,7 +193,17 @@ class ResponsesWriter(Writer):
 
     def _frame(self, name: str, /, **fields: Any) -> Frame:
         kind = f"response.{name}"
-        return Frame({"type": kind, "sequence_number": next(self._numbers), **fields}, event=kind)
+        heading = {"type": kind, "sequence_number": next(self._numbers)}
+        return Frame(heading | fields | self._timings, event=kind)
+
+
+def _echoed(given: GivenTool) -> Json:
+    function = given.function
+    if given.kind == "custom":
+        return {"type": "custom", "name": function.name, "description": function.description}
+    if given.kind == "search":
+        return {"type": "tool_search", "execution": "client", "parameters": function.parameters}
+    return {"type": "function", **function.definition(), "strict": function.strict}
 
 
 def _new_id(prefix: str) -> str:

@@ -7,5 +7,5 @@ from pathlib import Path
 
 @cache
 def llama_source():
-    script = Path(__file__).parents[2] / "scripts" / "llama-source"
+    script = Path(__file__).parents[1] / "scripts" / "llama-source"
     return Path(subprocess.check_output(script, text=True).strip()) / "vendor" / "llama.cpp"
