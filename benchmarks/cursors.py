@@ -73,7 +73,7 @@ def _cursors(count: int, *, held_in: bool) -> Iterator[Cursor]:
         )
 
 
-def main(count: str = "320", *rest: str) -> None:
+def main(count: str = "240", *rest: str) -> None:
     flags = [word for word in rest if word != "held-in"]
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder), *flags) as server:

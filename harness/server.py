@@ -127,7 +127,9 @@ def valid(payload):
 
 def _validate_reply(response):
     if response.request.method == "POST" and response.headers["content-type"] == "application/json":
-        valid(json.loads(response.read()))
+        reply = json.loads(response.read())
+        for payload in reply if isinstance(reply, list) else [reply]:
+            valid(payload)
 
 
 def events_of(response):

@@ -192,7 +192,7 @@ def test_a_prefix_hides_no_route_and_a_closing_slash_changes_none(serve, prefix)
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     for path in ("/v1/messages", f"{prefix}/v1/messages", f"{prefix}/v1/messages/"):
         assert server.http.post(path, json=body).json()["type"] == "message"
-    assert "timings" not in server.complete(max_tokens=1).json()  # it is not /completions
+    assert "content" not in server.complete(max_tokens=1).json()  # it is not /completions
     for path in ("/v1/models/tiny", f"{prefix}/health/", f"{prefix}/v1/models/", f"{prefix}/"):
         assert server.http.get(path).status_code == 200
     assert server.http.get(prefix).headers["location"] == f"{prefix}/"

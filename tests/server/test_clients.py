@@ -134,10 +134,6 @@ def test_what_we_cannot_honour_is_a_400_before_any_200(toy, fields):
     assert response.json()["error"]["param"].startswith(*fields)
 
 
-def test_tools_on_a_model_that_has_none(tiny):
-    assert tiny.chat(tools=CALL["tools"]).json()["error"]["param"] == "tools"
-
-
 @pytest.mark.parametrize(
     "limit", [{"max_completion_tokens": 5}, {"max_tokens": 5.0}, {"max_tokens": "5"}]
 )

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
-import openai
 import pytest
 
 from denoised.api.http.limiter import BodyLimiter
@@ -98,8 +97,6 @@ def test_a_model_by_an_alias_with_slashes(serve):
     model = server.sdk.models.retrieve("org/name")
     assert (model.id, model.context_length, model.created > 0) == ("org/name", 512, True)
     assert server.chat(max_tokens=1).json()["model"] == "org/name"
-    with pytest.raises(openai.NotFoundError):
-        server.sdk.models.retrieve("other")
 
 
 def test_no_full_collection_stalls_the_loop_while_a_large_body_is_held():

@@ -73,7 +73,7 @@ def test_a_reply_has_the_settings_that_it_ran_with(tiny):
     settings = {"n_predict": 3, "seed": 7, "temperature": 0.5, "stop": ["zz"]}
     reply = tiny.http.post("/completion", json={"prompt": "Hi"} | settings).json()
     assert {name: reply["generation_settings"][name] for name in settings} == settings
-    assert reply["system_fingerprint"].endswith(tiny.start_record["version"])
+    assert reply["system_fingerprint"].endswith(tiny.start_record()["version"])
 
 
 def test_a_prompt_may_mix_ids_and_texts(toy):

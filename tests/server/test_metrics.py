@@ -70,8 +70,7 @@ def test_promtool_accepts_the_rules_and_our_output(tiny):
     result = subprocess.run(
         [PROMTOOL, "check", "metrics"], input=text, capture_output=True, text=True
     )
-    # It frowns on the colon in vLLM's names, which routers need as they are.
+    # It frowns on the colon in the names of vLLM and llama-server, which their readers need.
     complaints = (result.stdout + result.stderr).splitlines()
-    assert [
-        line.startswith("vllm:") and "should not contain ':'" in line for line in complaints
-    ] == [True] * 3
+    assert {line.partition(":")[0] for line in complaints} == {"vllm", "llamacpp"}
+    assert all("should not contain ':'" in line for line in complaints)

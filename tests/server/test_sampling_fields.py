@@ -53,7 +53,7 @@ def test_token_prompts_and_echo(tiny):
     (plain,) = texts(tiny.complete("Hello", max_tokens=4))
     assert texts(tiny.complete(tokens, max_tokens=4)) == [plain]
     assert texts(tiny.complete([tokens, "Hello"], max_tokens=4, echo=True)) == ["Hello" + plain] * 2
-    for bad in ([-1], [320], [], [1, "a"]):
+    for bad in ([-1], [320], [], [320, "a"]):
         assert tiny.complete(bad).json()["error"]["param"] == "prompt"
 
 

@@ -8,7 +8,7 @@ from denoised.admission.budget import Budget, host_arrays
 from denoised.admission.tickets import Need
 from denoised.decoding.parameters import Parameters, scheduled_length
 from denoised.errors import ContextLengthExceeded
-from denoised.host.footprint import Bytes, fits_in
+from denoised.host.footprint import HOST, Bytes, fits_in
 from denoised.steps.arrays import rounded_down, rounded_up
 
 # A context grows by a share of its length, so that all copies together cost little.
@@ -46,20 +46,22 @@ class Size:
     budget: Budget = field(repr=False)
     least_charged_tokens: int = 0
     arrays: Bytes = field(default_factory=Bytes)  # what it needs besides a context
+    index_bytes: int = 0  # and for each token, on the host
 
     def context_tokens(self, length: int) -> int:
         return max(self.least_context, length)
 
     def need(self, length: int) -> Need:
+        arrays = self.arrays + Bytes({HOST: self.index_bytes * length})
         warm = None
         if length <= self.longest_warm:
-            warm = self.budget.warm_cost(length) + self.arrays
+            warm = self.budget.warm_cost(length) + arrays
         if self.budget.settings.context_pool_strict:
             return Need(warm=warm)
         fresh = self.budget.fresh_cost(
             self.context_tokens(length), length, self.least_charged_tokens
         )
-        return Need(warm=warm, fresh=fresh + self.arrays)
+        return Need(warm=warm, fresh=fresh + arrays)
 
     def grown(self, length: int, wanted: int) -> int:
         """Returns the length that follows this one, when a step needs `wanted` tokens."""
@@ -168,7 +170,8 @@ class Sizer:
             longest_warm=longest_warm,
             budget=self.budget,
             least_charged_tokens=asked.least_charged_tokens,
-            arrays=self._arrays(parameters, scheduled, prompt + whole_reply),
+            arrays=self._arrays(parameters, scheduled),
+            index_bytes=parameters.index_bytes,
         )
 
     def _with_headroom(
@@ -200,12 +203,11 @@ class Sizer:
             )
         return min(ceiling, batch.rows)
 
-    def _arrays(self, parameters: Parameters, max_tokens: int, length: int) -> Bytes:
+    def _arrays(self, parameters: Parameters, max_tokens: int) -> Bytes:
         """Returns what a request's decoder needs besides a context."""
         footprint = self.budget.footprint
         logits_row = 4 * footprint.vocabulary_size
         size = parameters.array_bytes(max_tokens, logits_row, logits_on_host=self.one_batch)
-        size += parameters.index_bytes * length
         if parameters.shape.needs_transposed_table:
             return host_arrays(size) + footprint.transposed_table
         return host_arrays(size)
