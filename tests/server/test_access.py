@@ -161,6 +161,12 @@ def test_the_policy_is_strict_and_the_page_can_be_turned_off(tiny, serve):
     assert serve("--no-playground").http.get("/").status_code == 404
 
 
+def test_the_name_of_an_allowed_origin_is_an_allowed_host(locked):
+    hosts = "app.example", "other.example"
+    statuses = [locked.http.get("/health", headers={"host": host}).status_code for host in hosts]
+    assert statuses == [200, 403]
+
+
 def test_either_header_may_hold_the_key(locked):
     for token, key, status in [("x", "key-one", 200), ("key-one", "x", 200), ("x", "y", 401)]:
         headers = bearer(token) | {"x-api-key": key}

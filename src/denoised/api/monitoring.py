@@ -61,7 +61,8 @@ def _liveness(service: Service) -> Json:
 
 
 def _metrics(service: Service) -> Response:
-    started = {
-        "Process-Start-Time-Unix": str(int(psutil.Process().create_time()))
-    }  # llama-server's
-    return Response(service.metrics(), media_type=CONTENT_TYPE, headers=started)
+    response = Response(service.metrics(), media_type=CONTENT_TYPE)
+    # llama-server's header. Its readers look for this letter case, which `headers` would not keep.
+    started = b"%d" % psutil.Process().create_time()
+    response.raw_headers.append((b"Process-Start-Time-Unix", started))
+    return response

@@ -73,7 +73,8 @@ class AccessOptions(Options):
     cors_origin: Annotated[list[str], Also(flags="--cors-origins", metavar="URL,..."), LISTED] = (
         Field(default_factory=list)
     )
-    """Allow browser requests (CORS) from these origins, or from any with `*`."""
+    """Allow browser requests (CORS) from these origins, or from any with `*`. Their names are
+    allowed hosts too."""
     allowed_host: Annotated[list[str], Also(metavar="NAME,..."), LISTED] = Field(
         default_factory=list
     )

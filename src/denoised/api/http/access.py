@@ -25,6 +25,9 @@ class Access:
         self._settings = settings
         self._keys = keys
         self._recorder = recorder
+        # A page of an allowed origin may use the server anyway, so its name is no risk as a Host.
+        of_origins = (_host_of(origin) for origin in settings.cors_origin)
+        self._hosts = {*map(str.lower, settings.allowed_host), *filter(None, of_origins)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -45,10 +48,8 @@ class Access:
 
     def _check_host(self, headers: Headers) -> None:
         """Prevents DNS rebinding, by which another site's page would become one of our origin."""
-        name = ""
-        with suppress(ValueError):
-            name = urlsplit(f"//{headers.get('host', 'localhost')}").hostname or ""
-        if not is_loopback(name) and name not in map(str.lower, self._settings.allowed_host):
+        name = _host_of(f"//{headers.get('host', 'localhost')}")
+        if not is_loopback(name) and name not in self._hosts:
             raise Forbidden("this server does not answer to that Host; see --allowed-host")
 
     def _check_origin(self, headers: Headers) -> None:
@@ -66,6 +67,12 @@ class Access:
             if key := self._keys.find(offered.strip().encode("latin-1")):
                 return key
         raise Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY'")
+
+
+def _host_of(url: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(url).hostname or ""
+    return ""
 
 
 def _is_own(origin: str, headers: Headers) -> bool:
