@@ -53,7 +53,8 @@ def test_a_stopped_turn_is_sent_as_it_is_shown(visit, tiny):
 
 def test_a_failed_turn_and_an_unfinished_thought_are_marked(visit, toy):
     choose(page := visit(toy), temperature=11)
-    expect(failed := say(page, "Hi")).to_contain_text("Refused: Temperature: ")
+    expect(failed := say(page, "Hi")).to_contain_text("Temperature, under Settings, must be a")
+    expect(failed).to_contain_text("number from 0 to 10")
     expect(failed).to_contain_text("the model will not see it")
     page.locator("[name=temperature]").fill("")
     page.locator("[name=max_tokens]").fill("4")

@@ -144,9 +144,12 @@ def test_it_says_when_the_model_is_loading(visit, serve, tmp_path, tiny_file):
 
 def test_it_asks_for_a_key_and_never_shows_it(visit, serve, toy_file):
     page = visit(serve("--api-key", "sésame", model=toy_file))
-    for asked, key in (("needs an API key", "wrong"), ("refused that API key", "sésame")):
-        page.get_by_label(asked).fill(key)
-        page.keyboard.press("Enter")
+    page.get_by_label("needs an API key").click()
+    page.keyboard.type("wrong\n")
+    expect(page.get_by_label("refused that API key")).to_be_focused()
+    page.keyboard.type("sésame\n")
+    expect(page.get_by_label("Message", exact=True)).to_be_focused()
+    assert not page.locator(".turn").count()
     reply = say(page, "Hi")
     assert finished(reply) == "Hello there!"
     reply.get_by_role("button", name="Copy as curl").click()

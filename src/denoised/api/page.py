@@ -1,10 +1,12 @@
-"""The playground's static files. They hold no server data, so they need no API key."""
+"""The playground's routes. Its static files hold no server data, so they need no API key."""
 
 from pathlib import Path
 
 from starlette.responses import Response
 
-from denoised.api.dialects.dialect import Dialect, PlainRoute
+from denoised.api.dialects.dialect import Dialect, PlainRoute, TokenisingRoute
+from denoised.api.markdown import MarkdownBody
+from denoised.api.schemas import object_schema
 from denoised.serving.service import Service
 
 _FOLDER = Path(__file__).parents[1] / "page"
@@ -22,13 +24,21 @@ _HEADERS = {
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # or a link in a reply would be looked up unasked
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
 
 
 def playground() -> Dialect:
-    return Dialect(routes=[_route(file) for file in _FOLDER.iterdir() if file.suffix in _TYPES])
+    files = [_route(file) for file in _FOLDER.iterdir() if file.suffix in _TYPES]
+    markdown = TokenisingRoute(
+        paths=["/playground/markdown"],
+        summary="A reply's Markdown as a tree. Only the playground may rely on it",
+        reply=object_schema(nodes="array"),
+        body=MarkdownBody,
+    )
+    return Dialect(routes=[*files, markdown])
 
 
 def _route(file: Path) -> PlainRoute:

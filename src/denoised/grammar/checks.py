@@ -8,6 +8,8 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from denoised.grammar.wording import reworded
+
 SPECIAL = b"\xff"  # llguidance's prefix for a token that is not text
 LIMITS = LLParserLimits(verbose_errors=False)
 _MARKERS = 16
@@ -46,7 +48,7 @@ def fault_of(grammar: str) -> str:
         matcher.consume_tokens(forced)
     allowed = matcher.compute_bitmask()
     if error := matcher.get_error():
-        return error
+        return reworded(error)
     return "" if any(allowed) else "no text can match it"
 
 

@@ -13,6 +13,7 @@ async function send(signal) {
   const chat = history;
   const text = message.value;
   const urls = pictures();
+  if (!text.trim() && !urls.length) return;
   const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
   const asked = { role: "user", content: urls.length ? parts : text };
   const turn = element("div", "turn", element("p", "said text", ...urls.map(thumbnail), text));

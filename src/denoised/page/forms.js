@@ -1,4 +1,10 @@
-// A form whose work can be stopped.
+// Forms: fields that outlast a reload, and work that can be stopped.
+
+export function keepOverReloads(field, name) {
+  const key = `denoised.${name}`;
+  field.value = sessionStorage.getItem(key) ?? field.value;
+  field.addEventListener("input", () => sessionStorage.setItem(key, field.value));
+}
 
 /** The page can move under a double click, whose second half must not press another button. */
 export const onSingleClick = (button, act) => (button.onclick = (event) => event.detail < 2 && act());

@@ -1,6 +1,6 @@
 import { call } from "./api.js";
 import { byId } from "./dom.js";
-import { onSubmit } from "./forms.js";
+import { keepOverReloads, onSubmit } from "./forms.js";
 import { Reply } from "./reply.js";
 import { settings } from "./settings.js";
 
@@ -21,4 +21,7 @@ async function fill(signal) {
   await new Reply(byId("filled"), before, suffix).run("v1/fim/completions", body, signal);
 }
 
-export const startInfill = () => onSubmit(byId("infill-form"), fill);
+export function startInfill() {
+  for (const id of ["instruction", "before", "after"]) keepOverReloads(byId(id), id);
+  onSubmit(byId("infill-form"), fill);
+}

@@ -67,14 +67,23 @@ events.addEventListener("key-needed", () => {
   byId("key-form").hidden = false;
 });
 
-byId("key-form").onsubmit = (event) => {
+// The focus stays in the form until a key is accepted, or the next try would be typed as a message.
+byId("key-form").onsubmit = async (event) => {
   event.preventDefault();
   setKey(byId("key").value.trim());
   event.target.reset();
+  const isRefused = await call("props").then(() => false, (error) => error.status === 401);
+  if (isRefused || byId("key").value) return;
   event.target.hidden = true;
   byId("message").focus();
   watch();
 };
+
+// What gets the focus must not scroll to a place under the sticky header.
+const header = document.querySelector("header");
+new ResizeObserver(() => {
+  document.documentElement.style.scrollPaddingTop = `${header.offsetHeight + 8}px`;
+}).observe(header);
 
 startSettings();
 startChat();

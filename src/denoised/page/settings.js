@@ -2,6 +2,7 @@
 
 import { Mistake, parseExactly } from "./api.js";
 import { byId, setText } from "./dom.js";
+import { keepOverReloads } from "./forms.js";
 
 const fields = [...byId("settings-form").elements];
 const schema = byId("schema");
@@ -16,10 +17,18 @@ function valueOf(field) {
   return /^-?[1-9]\d*$/.test(field.value) ? parseExactly(field.value) : field.valueAsNumber;
 }
 
+function allowedIn({ min, max, step }) {
+  const range = max ? ` from ${min} to ${max}` : min && ` of at least ${min}`;
+  return `a ${step === "1" ? "whole " : ""}number${range}`;
+}
+
+/** The server's own limit is the field's placeholder. */
+export const outputLimit = (body) => body.max_tokens ?? (Number(byId("settings-form").elements.max_tokens.placeholder) || Infinity);
+
 /** An empty field is left to the server. */
 export function settings() {
-  const wrong = fields.find((each) => each.validity.badInput);
-  if (wrong) throw new Mistake(`${labelOf(wrong)}, under Settings, is not a number.`);
+  const wrong = fields.find((each) => !each.validity.valid);
+  if (wrong) throw new Mistake(`${labelOf(wrong)}, under Settings, must be ${allowedIn(wrong)}.`);
   return Object.fromEntries(fields.filter(isSet).map((each) => [each.name, valueOf(each)]));
 }
 
@@ -37,6 +46,7 @@ export function responseFormat() {
   } catch (error) {
     throw error instanceof Mistake ? error : new Mistake(`the schema is not JSON. ${error.message}`);
   }
+  if (given?.type === "json_object") return { response_format: { type: "json_object" } };
   if (!isObject(given) || !KEYWORDS.some((keyword) => keyword in given)) {
     throw new Mistake('the schema would allow any reply. Give it a "type", as in {"type": "object"}.');
   }
@@ -54,12 +64,8 @@ function showSigns() {
 
 export function startSettings() {
   for (const field of [...fields, schema]) {
-    const key = `denoised.${field.name}`;
-    field.value = sessionStorage.getItem(key) ?? "";
-    field.oninput = () => {
-      showSigns();
-      sessionStorage.setItem(key, field.value);
-    };
+    keepOverReloads(field, field.name);
+    field.addEventListener("input", showSigns);
   }
   showSigns();
 }

@@ -1,7 +1,8 @@
 // The status tab, from /memory and /metrics.
 
-import { byId, element, setText } from "./dom.js";
+import { byId, count, element, setText } from "./dom.js";
 
+const RECENT_SAMPLES = 3; // the figure is the present speed, and the bars are its past
 const PARTS = { model: "Model", images: "Images", pool: "Warm contexts", cache: "Prompt cache", active: "Requests" };
 const WAITS_FOR = {
   engine: "the engine",
@@ -72,12 +73,14 @@ function showThroughput(tokens) {
   samples = [...samples.slice(-SAMPLES), { tokens, seconds: performance.now() / 1000 }];
   const rate = (from, to) => (to.tokens - from.tokens) / (to.seconds - from.seconds || 1);
   const rates = samples.slice(1).map((each, index) => rate(samples[index], each));
-  const [first, last] = [samples[0], samples.at(-1)];
+  const [first, last] = [samples.at(-RECENT_SAMPLES) ?? samples[0], samples.at(-1)];
   const seconds = Math.round(last.seconds - first.seconds);
   byId("throughput").textContent = seconds ? `${rate(first, last).toFixed(1)} tokens a second in the last ${seconds} s.` : "Measuring…";
+  const highest = Math.ceil(Math.max(...rates, 1));
+  byId("history-scale").textContent = `The last two minutes, from 0 up to ${count(highest, "token")} a second:`;
   const bars = rates.map((each) => {
     const bar = element("span");
-    bar.style.height = `${(100 * each) / Math.max(...rates, 1)}%`;
+    bar.style.height = `${(100 * each) / highest}%`;
     bar.title = `${each.toFixed(1)} tokens a second`;
     return bar;
   });

@@ -80,10 +80,8 @@ class CompletionBody(ChoicesBody):
             raise InvalidRequest("best_of: this server cannot rank choices", param="best_of")
         prompts: list[PromptSource] = self.prompt
         request = self.request_for(prompts, top_logprobs=self.logprobs, echo=self.echo)
-        if self.suffix and (request.constraints or request.bad_words):
-            raise InvalidRequest("suffix: the middle cannot be constrained too", param="suffix")
         if self.suffix:
-            self.refuse_lengths("the middle ends where the suffix fits")
+            self.check_infill(request, "suffix")
         for name in ("suffix", "diffusing"):
             if request.format.scores_prompt and getattr(self, name):
                 raise InvalidRequest(f"{name}: not with logprobs of the prompt", param=name)

@@ -156,6 +156,11 @@ class GenerationBody(RequestBody, Constrained, DecodingOptions, SizeFields):
     def refuse_lengths(self, reason: str) -> None:
         self._refuse(("min_tokens", "ignore_eos"), reason)
 
+    def check_infill(self, request: Generate, param: str) -> None:
+        if request.constraints or request.bad_words:
+            raise InvalidRequest(f"{param}: an infill's middle cannot be constrained", param=param)
+        self.refuse_lengths("the middle ends where the suffix fits")
+
     def _refuse(self, names: tuple[str, ...], reason: str) -> None:
         for name in names:
             if getattr(self, name):

@@ -205,7 +205,8 @@ class Conversation(RequestModel):
         elif self.add_generation_prompt is False:
             variables["add_generation_prompt"] = False
         shown_messages = [message for message in messages if not message.was_billing_line] or [last]
-        allowed = [function for function in functions if self._allows(function)]
+        names = self._allowed_names(functions)
+        allowed = [function for function in functions if function.name in names]
         # A model that is shown no tool cannot search for one, and a forced call needs its tool.
         defers = not calls.must_call and not all(function.defer_loading for function in allowed)
         deferred = {each.name: each for each in allowed if each.defer_loading and defers}
@@ -225,9 +226,10 @@ class Conversation(RequestModel):
         choice = self.tool_choice
         chosen = choice.get("name") if isinstance(choice, dict) else None
         is_forced = (choice.get("mode") if isinstance(choice, dict) else choice) != "auto"
+        allowed = self._allowed_names(functions)
         tools: dict[str, Constraint | None] = {}
         for index, function in enumerate(functions):
-            if not self._allows(function) or chosen not in (None, function.name):
+            if function.name not in allowed or chosen not in (None, function.name):
                 continue
             arguments = None
             if is_forced or function.strict:
@@ -247,10 +249,10 @@ class Conversation(RequestModel):
             many_calls=self.parallel_tool_calls and chosen is None,
         )
 
-    def _allows(self, function: Function) -> bool:
+    def _allowed_names(self, functions: Sequence[Function]) -> set[str]:
         if isinstance(self.tool_choice, dict) and "tools" in self.tool_choice:
-            return any(tool["name"] == function.name for tool in self.tool_choice["tools"])
-        return self.tool_choice != "none"
+            return {tool["name"] for tool in self.tool_choice["tools"]}
+        return set() if self.tool_choice == "none" else {function.name for function in functions}
 
 
 def _with_definitions(

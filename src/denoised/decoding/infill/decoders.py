@@ -125,6 +125,8 @@ class _Infill:
         self.reply.add_room(respelled_length(self._task, middle.tokens))
         is_too_long = len(middle.tokens) > self.reply.room
         self.reply.extend(middle.tokens, middle.logprobs)
+        accepted = self._filler.reply.accepted_prediction
+        self.reply.accepted_prediction = min(accepted, len(self.reply.tokens))
         self.reply.finish = "length" if middle.is_at_limit or is_too_long else "stop"
 
 

@@ -80,13 +80,9 @@ class InfillBody(_Fields):
     def to_request(self) -> Request:
         files = [f"{file.filename}\n{file.text}\n\n".lstrip("\n") for file in self.input_extra]
         request = self.request_for([self.input_prefix + self.prompt])
-        if request.constraints or request.bad_words:
-            raise InvalidRequest(
-                "input_suffix: the middle cannot be constrained", param="input_suffix"
-            )
+        self.check_infill(request, "input_suffix")
         if request.format.scores_prompt:
             raise InvalidRequest("prompt_logprobs: use /v1/completions", param="prompt_logprobs")
-        self.refuse_lengths("the middle ends where the suffix fits")
         request = replace(request, prompts=replace(request.prompts, is_text=True, files=files))
         if self.max_tokens == 0:  # llama.vim sends this only to fill the prompt cache
             return replace(request, max_tokens=1)

@@ -1,5 +1,6 @@
 """Reads the bodies of /api/chat and /api/generate."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
@@ -60,9 +61,9 @@ class OllamaBody(GenerationBody):
         return options | data | {"options": {}} if isinstance(options, dict) else data
 
     @property
+    @abstractmethod
     def only_loads(self) -> bool:
         """A request with no input asks Ollama to load its model."""
-        raise NotImplementedError
 
     @property
     def effort(self) -> Effort | None:
@@ -144,9 +145,6 @@ class OllamaGenerateBody(OllamaBody):
         request = self.request_for([self.prompt])
         if not self.suffix:
             return request
-        self._refuse(("format", "bad_words"), "the middle of an infill cannot be constrained")
-        if request.constraints:
-            raise refusal("suffix", "the middle cannot be constrained too")
-        self.refuse_lengths("the middle ends where the suffix fits")
+        self.check_infill(request, "format" if self.format else "suffix")
         request = replace(request, prompts=replace(request.prompts, is_text=not self.raw))
         return with_suffix(request, self.suffix)
