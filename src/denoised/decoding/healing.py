@@ -19,6 +19,8 @@ from denoised.steps.segment import Steps
 
 NewDecoder = Callable[[GenerateTask[Any], Setup], Decoder]
 
+_OTHER_SEED = 1 << 63
+
 
 class HealingMatcher:
     """A `Matcher` that allows each token that was taken back, or a longer one in their place."""
@@ -92,7 +94,9 @@ class HealingDecoder:
     def _spell_again(self) -> Steps:
         assert self._task.healing
         limit = self._task.max_tokens + len(self._task.healing.tokens)
-        task = replace(self._task, max_tokens=limit, blank_tokens=None)
+        # With the reply's own seed, the next token would be drawn with the same random number.
+        seed = self._task.seed ^ _OTHER_SEED
+        task = replace(self._task, max_tokens=limit, blank_tokens=None, seed=seed)
         matcher = HealingMatcher(task, ends_reply=True)
         decoder = self._plain(task, replace(self._setup, matcher=matcher))
         yield from decoder.steps()

@@ -1,11 +1,9 @@
 """Turns a resolved request into the engine's tasks: it tokenises the prompts, and sizes them."""
 
 import time
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -31,6 +29,7 @@ from denoised.engine.decoders import ThinkingBudget
 from denoised.grammar.bad_words import Endings, endings_of
 from denoised.grammar.constraints import Grammar
 from denoised.host.footprint import HOST, Bytes
+from denoised.serving.editor_files import with_files_that_fit
 from denoised.serving.forms import FormWriter
 from denoised.serving.model import Model
 from denoised.serving.request import PromptSource
@@ -42,7 +41,6 @@ from denoised.steps.arrays import Ints
 from denoised.telemetry.trace import Trace
 
 _PIXEL_COPIES = 3  # the engine's, and one at each end of the pipe to it
-_ROOM_BESIDE_FILES = 256  # the most tokens of a reply that an editor's other files make way for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +146,13 @@ class Preparer:
         began = time.monotonic()
         param = "messages" if request.prompts.chat else "prompt"
         if generation and request.prompts.files:
-            request = await self._with_files_that_fit(request, generation)
+            request = await with_files_that_fit(
+                request,
+                lambda text: len(self._plain_tokens(text)),
+                self.workers,
+                self.sizer,
+                self.room(),
+            )
         job = partial(self._tokenise, request)
         prompts, suffix = await self.workers.run(job, param, large=request.is_large)
         compiled = generation and await self._compile(request, generation, grammar, suffix)
@@ -163,39 +167,6 @@ class Preparer:
             first = replace(first, echo=tokenised.echo, echo_lacks_bos=self._lacks_bos(tokenised))
             choices += [first.for_choice(index) for index in range(request.prompts.choices)]
         return choices
-
-    async def _with_files_that_fit(
-        self, request: ResolvedPrompts, generation: Generation
-    ) -> ResolvedPrompts:
-        """Puts the newest files before the source, as many as leave room for the reply."""
-        files = request.prompts.files
-        source = str(request.prompts.sources[0])
-        job = partial(self._lengths, [generation.suffix, source, *reversed(files)])
-        suffix, *lengths = await self.workers.run(job, "input_extra", large=request.is_large)
-        others = request.parameters.extra_tokens(suffix, may_be_cut=False)
-        reply = min(generation.max_tokens or _ROOM_BESIDE_FILES, _ROOM_BESIDE_FILES)
-        room = self.room()
-
-        def is_too_long(tokens: int) -> bool:
-            return not self.sizer.fits(
-                tokens + others, reply, request.parameters, request.context, room
-            )
-
-        count = bisect_left(list(accumulate(lengths))[1:], True, key=is_too_long)
-        text = "".join([*files[len(files) - count :], source])
-        return replace(request, prompts=replace(request.prompts, sources=[text], files=()))
-
-    def _lengths(self, texts: list[str]) -> list[int]:
-        """Counts the tokens of each text, until they are too many for any context."""
-        lengths = []
-        total = 0
-        for text in texts:
-            # A text can take a token more where it joins the next.
-            lengths.append(len(self._plain_tokens(text)) + bool(text))
-            total += lengths[-1]
-            if total > self._at_most and len(lengths) > 1:
-                break
-        return lengths
 
     def _plain_tokens(self, text: str) -> Ints:
         tokenizer = self.model.tokenizer

@@ -100,9 +100,8 @@ class ResponsesBody(Conversation, ReportingBody):
         can_search = any(given.kind == "search" for given in tools.values())
         functions = []
         for name, given in tools.items():
-            is_deferred = given.found_in is not None or (
-                given.function.defer_loading and can_search
-            )
+            must_be_found = can_search and given.function.defer_loading
+            is_deferred = must_be_found or given.found_in is not None
             changes = {"name": name, "defer_loading": is_deferred}
             functions.append(given.function.model_copy(update=changes))
         chat = self.chat(self._messages(), functions, self.reasoning.effort)
