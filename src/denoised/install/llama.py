@@ -44,9 +44,13 @@ def _install(pip: Pip, build: Build, wheels: str) -> None:
             pip.install(cuda.requirement(build.cuda, cuda.LIBRARIES))
     else:
         # pip's cache does not tell builds apart, so it serves only a first build for the CPU.
-        if build.backend != CPU or _installed_pin() == _pin():
-            replacing.append("--no-cache-dir")
-        pip.install(*replacing, variables=_build_variables(build))
+        variables = _build_variables(build)
+        if build.backend == CPU and _installed_pin() != _pin():
+            pip.install(*replacing, variables=variables)
+            if not (fault := fault_of(build)):
+                return
+            say(f"Compiling it again without pip's cache, as {fault}.")
+        pip.install(*replacing, "--no-cache-dir", variables=variables)
     if build.cuda:
         cuda.link_libraries()
     if fault := fault_of(build):
