@@ -28,7 +28,8 @@ def build_wheel(folder, *_, **__):
         print(f"[{step}/140] c++ -c a.cpp")
     if failure := os.environ.get("BUILD_FAILURE"):
         raise SystemExit(failure)
-    return os.path.basename(shutil.copy("llama_cpp_python-1.0-py3-none-any.whl", folder))
+    wheel = os.environ.get("BUILD_RESULT", "llama_cpp_python-1.0-py3-none-any.whl")
+    return os.path.basename(shutil.copy(wheel, folder))
 """
 
 
@@ -179,6 +180,18 @@ def test_a_plain_linux_machine_compiles_once_and_never_asks_for_a_wheel(host):
     assert keeps(host.install(), "the CPU")
     (cmake_args,) = host.build_log.read_text().splitlines()
     assert cmake_args.strip().endswith("lean_llama.cmake")
+
+
+def test_a_build_in_pips_cache_that_does_not_work_is_compiled_again(host, tmp_path):
+    host.add_tool("c++")
+    with zipfile.ZipFile(next(host.indexes.glob("wheels/cpu/*/*.whl"))) as wheel:
+        library = {"llama_cpp/lib/libllama.so": wheel.read("llama_cpp/lib/libllama.so")}
+    without_images = write_wheel(tmp_path / "other", LLAMA, library)
+    assert host.install(BUILD_RESULT=str(without_images))[0] == 1
+    for installed in host.site.glob("llama_cpp*"):  # as in a new environment
+        shutil.rmtree(installed)
+    status, (_, again) = host.install()
+    assert (status, "without pip's cache, as it has no libmtmd" in again) == (0, True)
 
 
 def test_without_a_compiler_it_takes_the_wheel_and_replaces_a_damaged_one(host):
