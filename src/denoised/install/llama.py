@@ -49,7 +49,7 @@ def _install(pip: Pip, build: Build, wheels: str) -> None:
             pip.install(*replacing, variables=variables)
             if not (fault := fault_of(build)):
                 return
-            say(f"Compiling it again without pip's cache, as {fault}.")
+            say(f"Trying again without pip's cache, as {fault}.")
         pip.install(*replacing, "--no-cache-dir", variables=variables)
     if build.cuda:
         cuda.link_libraries()
