@@ -8,7 +8,7 @@ from denoised.admission.budget import Budget, host_arrays
 from denoised.admission.tickets import Need
 from denoised.decoding.parameters import Parameters, scheduled_length
 from denoised.errors import ContextLengthExceeded
-from denoised.host.footprint import HOST, Bytes, fits_in
+from denoised.host.footprint import Bytes, fits_in
 from denoised.steps.arrays import rounded_down, rounded_up
 
 # A context grows by a share of its length, so that all copies together cost little.
@@ -52,7 +52,7 @@ class Size:
         return max(self.least_context, length)
 
     def need(self, length: int) -> Need:
-        arrays = self.arrays + Bytes({HOST: self.index_bytes * length})
+        arrays = self.arrays + host_arrays(self.index_bytes * length)
         warm = None
         if length <= self.longest_warm:
             warm = self.budget.warm_cost(length) + arrays

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from denoised.admission.budget import host_arrays
 from denoised.admission.sizing import Size, Sizer
 from denoised.chat.parser import ParseOptions, ReplyParser
 from denoised.chat.prompts import Chat
@@ -310,7 +311,7 @@ class Preparer:
         pictures = {span.picture for span in prompt.spans}
         parameters = request.parameters
         pixels = _PIXEL_COPIES * sum(len(picture.pixels) for picture in pictures)
-        given = Bytes({HOST: pixels + predicted * parameters.index_bytes})
+        given = Bytes({HOST: pixels}) + host_arrays(predicted * parameters.index_bytes)
         return self.sizer.size(tokens, limit, parameters, request.context, self.room(), given)
 
     def _scoring_tail(self, request: ResolvedPrompts) -> int:
