@@ -96,7 +96,9 @@ class ChoicesWriter(Writer):
         return payload
 
     def _empty_chunk(self, index: int) -> Json:
-        return self.envelope([{"index": index, **self.delta(None), "finish_reason": None}])
+        return self.envelope(
+            [{"index": index, "logprobs": None, **self.delta(None), "finish_reason": None}]
+        )
 
     def _report(self, status: Status) -> Iterator[Frame]:
         if self.request.format.timings:
