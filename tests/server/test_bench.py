@@ -1,10 +1,12 @@
 import json
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
-from harness.server import run_command, wait_until
+from harness.server import COMMAND, environment, has_ended, run_command, wait_until
 from tests.support.rpc import free_port
 
 
@@ -99,3 +101,13 @@ def test_a_port_names_a_running_server_or_is_where_its_own_listens(tiny, tiny_fi
     own = run_command("bench", "--port", port, "-m", tiny_file, *flags)
     assert own.returncode == 0 and f"ready at http://127.0.0.1:{port}" in own.stderr
     assert "--url and --port" in run_command("bench", "--port", port, "--url", tiny.url).stderr
+
+
+def test_a_command_that_is_killed_leaves_no_server(tiny_file):
+    arguments = [*COMMAND, "bench", "-m", tiny_file, "--requests", "100000"]
+    with subprocess.Popen(arguments, env=environment(), stderr=subprocess.PIPE) as command:
+        next(line for line in command.stderr if b"is ready at" in line)
+        children = psutil.Process(command.pid).children(recursive=True)
+        command.kill()
+    assert len(children) >= 2  # the server and its engine
+    wait_until(lambda: all(map(has_ended, children)))
