@@ -161,3 +161,17 @@ def test_hosted_tools_are_left_out_unless_none_would_remain(route, hosted, funct
     assert texts(route, user("Hi"), tools=[hosted, function]) == ["Hi"]
     with pytest.raises(InvalidRequest, match=r"tools: .*web_search"):
         texts(route, user("Hi"), tools=[hosted])
+
+
+def test_a_system_message_is_cleared_by_the_next_user_message():
+    def reminder(*parts):
+        return {"role": "system", "content": list(parts), "clear_at": "next_user_message"}
+
+    text = {"type": "text", "text": "Be brief."}
+    removal = {"type": "tool_removal", "tool": {"name": "f"}}
+    assert texts(MESSAGES, user("a"), reminder(text)) == ["a", "Be brief."]
+    assert texts(MESSAGES, user("a"), reminder(text), said("b"), user("c")) == ["a", "b", "c"]
+    later = texts(MESSAGES, user("a"), reminder(text, removal), user("c"))
+    assert later == ["a", "The tool f is no longer available.", "c"]
+    with pytest.raises(InvalidRequest, match=r"messages\[0\]\.clear_at"):
+        texts(MESSAGES, user("a") | {"clear_at": "next_user_message"})

@@ -54,6 +54,11 @@ def defining(tool: dict[str, Any]) -> str:
     return f"This tool is available, and is called like any other: {definition}"
 
 
+def as_parts(content: Any) -> Any:
+    """Reads a string as one part of text. Anything else is left for validation."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def text_of(content: Any) -> Any:
     """Joins a list of parts. Anything else is left for validation."""
     return joined_lines(map(part_text, content)) if isinstance(content, list) else content

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from denoised.api.dialects.constraints import Constrained, Format
+from denoised.api.dialects.content import as_parts
 from denoised.api.http.bodies import ImageBody, Items, RequestModel, named
 from denoised.api.known_fields import check_fields
 from denoised.chat.lines import LineLimits
@@ -67,15 +68,11 @@ class _PredictedText(RequestModel):
     text: str
 
 
-def _as_parts(value: Any) -> Any:
-    return [{"text": value}] if isinstance(value, str) else value
-
-
 class Prediction(RequestModel):
     type: Literal["content"] = "content"
     content: Annotated[
         Items[_PredictedText],
-        BeforeValidator(_as_parts, json_schema_input_type=str | list[_PredictedText]),
+        BeforeValidator(as_parts, json_schema_input_type=str | list[_PredictedText]),
     ]
 
 

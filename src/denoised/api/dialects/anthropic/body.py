@@ -10,7 +10,13 @@ from pydantic import BeforeValidator, Field
 
 from denoised.api.dialects.carried_thoughts import CarriedThought
 from denoised.api.dialects.constraints import Format
-from denoised.api.dialects.content import Content, newest_user_message, part_text, refuse_unreadable
+from denoised.api.dialects.content import (
+    Content,
+    as_parts,
+    newest_user_message,
+    part_text,
+    refuse_unreadable,
+)
 from denoised.api.dialects.fields import GenerationBody, Stops, budget_of
 from denoised.api.dialects.messages import (
     Call,
@@ -29,20 +35,17 @@ from denoised.errors import InvalidRequest
 from denoised.grammar.constraints import Constraint
 from denoised.serving.request import Request
 
-
-def _as_blocks(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
 Blocks = Annotated[
     Items[dict[str, Any]],
-    BeforeValidator(_as_blocks, json_schema_input_type=str | list[dict[str, Any]]),
+    BeforeValidator(as_parts, json_schema_input_type=str | list[dict[str, Any]]),
 ]
 
 
 class Turn(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: Blocks
+    clear_at: Literal["next_user_message", "never"] = "never"
+    """With `next_user_message`, a system message's text is left out once a user's follows it."""
 
 
 class _Text(RequestModel):
@@ -170,13 +173,28 @@ class MessagesBody(GenerationBody):
         system = Message.model_validate({"role": "system", "content": texts})
         if system.content:
             yield system
-        newest = newest_user_message([turn.role for turn in self.messages])
+        roles = [turn.role for turn in self.messages]
+        newest = newest_user_message(roles)
+        last_of_user = max((index for index, role in enumerate(roles) if role == "user"), default=0)
         for index, turn in enumerate(self.messages):
+            if turn.clear_at != "never" and turn.role != "system":
+                param = f"messages[{index}].clear_at"
+                raise InvalidRequest(f"{param}: only a system message can have it", param=param)
+            if turn.clear_at == "next_user_message" and index < last_of_user:
+                yield from _without_text(turn, index)
+                continue
             # Claude Code puts a file that a tool has read beside that tool's result.
             has_results = any(block.get("type") == "tool_result" for block in turn.content)
             if index == newest and not has_results:
                 refuse_unreadable(turn.content, f"messages[{index}].content[{{}}].type")
             yield from _messages_of(turn, index)
+
+
+def _without_text(turn: Turn, index: int) -> Iterator[Message]:
+    """Keeps only what a system message says about tools."""
+    others = [block for block in turn.content if block.get("type") != "text"]
+    if others:
+        yield from _messages_of(turn.model_copy(update={"content": others}), index)
 
 
 def _messages_of(turn: Turn, index: int) -> Iterator[Message]:
