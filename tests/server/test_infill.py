@@ -47,3 +47,10 @@ def test_what_cannot_be_filled_in_is_refused(tiny, toy):
         (400, "suffix")
     }
     assert tiny.complete(suffix="a" * 5000).json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_thinking_budget_is_logged_as_having_no_effect(tiny):
+    body = {"suffix": " there", "max_tokens": 6}
+    with_budget = tiny.complete(**body, thinking_budget_tokens=1).json()["choices"]
+    assert with_budget == tiny.complete(**body).json()["choices"]
+    tiny.wait_for_log("a thinking budget has no effect on an infill")

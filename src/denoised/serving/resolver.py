@@ -15,7 +15,7 @@ from denoised.serving.model import Model
 from denoised.serving.request import Decide, Generate, ReplyFormat, Request, Score
 from denoised.serving.resolved import Generation, Resolved, ResolvedDecision, ResolvedPrompts
 from denoised.settings import Settings
-from denoised.settings.decoding import DecodingOptions
+from denoised.settings.decoding import RANDOM_SEED, DecodingOptions
 from denoised.settings.server import CHUNK_CHARS
 from denoised.steps.sampling import NEVER
 from denoised.telemetry.trace import Asked
@@ -25,7 +25,6 @@ Limit = TypeVar("Limit", int, float)
 # Every OpenAI client sends these, whether or not its user has chosen them.
 _ALWAYS_SENT = ("temperature", "top_p")
 _THOUGHTS: dict[str, Any] = {"none": "inline", "deepseek-legacy": "both"}  # by reasoning format
-_RANDOM_SEED = -1
 # More than any two logits differ by, and little enough to leave the logits their precision.
 _ALLOWED_BIAS = 1000.0
 
@@ -101,7 +100,7 @@ class Resolver:
             parameters=parameters,
             preset=preset,
             seed=_seed(options),
-            is_seeded=options.seed not in (None, _RANDOM_SEED),
+            is_seeded=options.seed not in (None, RANDOM_SEED),
             uses_cache=self._uses_cache(options),
             cache_salt=request.cache_salt,
             context=request.sizes.context_request(settings),
@@ -139,8 +138,9 @@ class Resolver:
         self.model.known(list(request.allowed_tokens), "allowed_token_ids")
         self.model.known(list(request.parsing.stop_tokens), "stop_token_ids")
         min_tokens = options.min_tokens or 0
-        flag_budget = settings.reasoning_budget if settings.reasoning_budget >= 0 else None
-        message = request.thinking.budget_message
+        budget_message = request.thinking.budget_message
+        if budget_message is None:
+            budget_message = settings.reasoning_budget_message
         return Generation(
             max_tokens=request.max_tokens or settings.output_limit,
             min_tokens=min_tokens,
@@ -152,11 +152,17 @@ class Resolver:
             prediction=request.prediction,
             parsing=replace(self._parsing(request), min_tokens=min_tokens),
             raw=request.raw or settings.raw,
-            thinking_budget=_least(request.thinking.budget, flag_budget),
-            thinking_budget_message=settings.reasoning_budget_message
-            if message is None
-            else message,
+            thinking_budget=self._thinking_budget(request),
+            thinking_budget_message=budget_message,
         )
+
+    def _thinking_budget(self, request: Generate) -> int | None:
+        of_server = self.settings.reasoning_budget
+        budget = _least(request.thinking.budget, of_server if of_server >= 0 else None)
+        if request.suffix and budget is not None:
+            system.warn_once("a thinking budget has no effect on an infill")
+            return None
+        return budget
 
     def _parsing(self, request: Generate) -> ParseOptions:
         parsing = request.parsing
@@ -227,7 +233,7 @@ def _preset(options: DecodingOptions, parameters: Parameters) -> str:
 
 
 def _seed(options: DecodingOptions) -> int:
-    if options.seed is not None and options.seed != _RANDOM_SEED:
+    if options.seed is not None and options.seed != RANDOM_SEED:
         return options.seed % (1 << 64)
     # Greedy decoding must repeat, even on a model that starts from noise.
     return 0 if options.asks_for_greedy else secrets.randbits(32)

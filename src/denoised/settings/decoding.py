@@ -18,6 +18,7 @@ from denoised.settings.option import Also, Options
 P = TypeVar("P", bound=Parameters)
 RepetitionPenalty = Annotated[float | None, Also(flags="--repeat-penalty"), Field(ge=0.01, le=10)]
 
+RANDOM_SEED = -1
 METHOD_PARAMETERS = MaskedParameters, BlockParameters, SpeculativeParameters, CanvasParameters
 _OTHER_FLAGS = {"temperature": "--temp"}
 # The values at which an option asks for nothing. For any other option, those are 0 and false.

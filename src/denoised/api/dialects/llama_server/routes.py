@@ -18,10 +18,10 @@ from denoised.api.images import MEDIA_MARKER
 from denoised.api.schemas import Json, object_schema
 from denoised.predecessor.sampler import SamplerFacts
 from denoised.serving.service import Service
+from denoised.settings.decoding import RANDOM_SEED
 
 _ANY_OBJECT = object_schema()  # `response_fields` can leave out any key
 _NO_LIMIT = -1
-_RANDOM_SEED = -1
 
 
 def _properties(service: Service) -> Json:
@@ -30,7 +30,7 @@ def _properties(service: Service) -> Json:
     model = state.model
     vocabulary = model.tokenizer.vocabulary
     limit = server.default_limit or _NO_LIMIT
-    seed = _RANDOM_SEED if service.settings.seed is None else service.settings.seed
+    seed = RANDOM_SEED if service.settings.seed is None else service.settings.seed
     sampler = SamplerFacts.of(server.parameters)
     sampling = {"temperature": sampler.temperature, "top_k": sampler.top_k, "top_p": sampler.top_p}
     return {
