@@ -77,9 +77,8 @@ def test_llada2_makes_the_choices_of_diffusers(name):
     # Without edits, diffusers still takes a step on each finished block, and ignores it.
     assert given == [block for block in expected if edit < 1 or MASK in block]
     assert decoder.reply.tokens[-BLOCK:] == last
-    assert sum(each.is_prefill for each in segments) == (
-        prompt >= BLOCK
-    )  # no commit has its own pass
+    # No commit has its own pass.
+    assert sum(each.is_prefill for each in segments) == (prompt >= BLOCK)
 
 
 def scripted(*steps):

@@ -95,12 +95,8 @@ def test_a_masked_model_answers_as_on_the_cpu(on_gpu, serve, tmp_path, family, f
 
 @pytest.mark.parametrize("model", ["tiny_file", "toy_file"])
 def test_denoised_check_finds_the_numbers_right(request, gpu, model):
-    few_steps = (
-        "--canvas-steps",
-        2,
-        "-n",
-        8,
-    )  # for its questions, which a software driver is slow at
+    # A software driver is slow at the command's questions.
+    few_steps = "--canvas-steps", 2, "-n", 8
     done = run_command("check", "-m", request.getfixturevalue(model), "--require-gpu", *few_steps)
     assert "Logits against" in done.stdout and "MISMATCH" not in done.stdout, done.stderr
     assert f"on {gpu.name}" in done.stdout

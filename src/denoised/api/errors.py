@@ -42,9 +42,8 @@ def openai_error(error: RequestError) -> Json:
     _, kind = status_and_type(error)
     message = full_message(error)
     body: Json = {"message": message, "type": kind, "param": error.param, "code": error.code}
-    if (
-        isinstance(error, errors.ContextLengthExceeded) and error.numbers
-    ):  # as llama-server has them
+    if isinstance(error, errors.ContextLengthExceeded) and error.numbers:
+        # llama-server's clients read these.
         body["n_prompt_tokens"] = error.numbers["needed_tokens"]
         body["n_ctx"] = error.numbers["context_tokens"]
     return {"error": body}

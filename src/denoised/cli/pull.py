@@ -17,9 +17,8 @@ def pull(options: PullOptions, settings: Settings) -> int:
     try:
         fetching = FetchOptions(update=options.update)
         path = locate(settings, fetching)
-        model = describe(
-            path
-        )  # a file that cannot be served fails here, and not at the first start
+        # A file that cannot be served fails here, and not at the first start.
+        model = describe(path)
         with_projector(settings, model, fetching)
     finally:
         stderr().flush()

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions"""
 
-import uuid
 from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -19,7 +18,7 @@ from denoised.api.dialects.messages import (
     Tool,
     require_content,
 )
-from denoised.api.dialects.writer import text_in
+from denoised.api.dialects.writer import new_call_id, text_in
 from denoised.api.framing import Frame
 from denoised.api.http.bodies import Items
 from denoised.api.schemas import Json
@@ -135,4 +134,4 @@ class ChatWriter(ChoicesWriter):
 
 def _call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    return {"id": new_call_id(), "type": "function", "function": function}

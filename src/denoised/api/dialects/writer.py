@@ -1,5 +1,6 @@
 """A writer turns a request's events into a reply. These are its interface and shared parts."""
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
@@ -41,3 +42,12 @@ def text_in(events: Iterable[Event], kind: type[Text | Thought]) -> str:
     """Joins the text of the answer, or of the thinking, in these events."""
     contents = (event.content for event in events if isinstance(event, Part))
     return "".join(content.text for content in contents if isinstance(content, kind))
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+def new_call_id() -> str:
+    """Returns an id of the same length as OpenAI's."""
+    return f"call_{uuid.uuid4().hex[:24]}"

@@ -1,12 +1,11 @@
 """Writes a message block by block, in the events and the error shape of the Messages API."""
 
-import uuid
 from collections.abc import Iterator
 from itertools import groupby
 
 from denoised.api.dialects.anthropic.body import MessagesBody
 from denoised.api.dialects.carried_thoughts import carrying
-from denoised.api.dialects.writer import Writer, text_in
+from denoised.api.dialects.writer import Writer, new_id, text_in
 from denoised.api.errors import full_message, status_and_type
 from denoised.api.framing import Frame
 from denoised.api.schemas import Json
@@ -40,7 +39,7 @@ def messages_error(error: RequestError) -> Json:
 class MessagesWriter(Writer):
     def __init__(self, body: MessagesBody, request: ResolvedPrompts, model: str) -> None:
         self._heading: Json = {
-            "id": _new_id("msg"),
+            "id": new_id("msg"),
             "type": "message",
             "role": "assistant",
             "model": model,
@@ -136,7 +135,7 @@ class MessagesWriter(Writer):
             return {"type": "thinking", "thinking": text, "signature": self._signature(piece.text)}
         return {
             "type": "tool_use",
-            "id": _new_id("toolu"),
+            "id": new_id("toolu"),
             "name": piece.name,
             "input": piece.parsed_arguments(),
         }
@@ -144,10 +143,6 @@ class MessagesWriter(Writer):
 
 def _frame(kind: str, /, **fields: object) -> Frame:
     return Frame({"type": kind, **fields}, event=kind)
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"
 
 
 def _ending(finish: Finish) -> Json:

@@ -98,11 +98,12 @@ class LlamaServerWriter(CompletionWriter):
         self._has_probabilities = bool(body.n_probs)
         self._has_new_line = False
         self._finish = Finish("stop")
-        self._of_part: Json = self._written([])
+        self._of_part: Json = self._token_keys([])
 
     def whole(self, events: list[Event]) -> Json:
         parts = [event for event in events if isinstance(event, Part) and event.choice == 0]
-        reply = super().whole(events) | self._written(parts)
+        self._note_ending(parts)
+        reply = super().whole(events) | self._token_keys(parts)
         reply["prompt"] = self._prompt()
         reply["content"] = reply["choices"][0]["text"]
         reply |= self._ending(next(event for event in events if isinstance(event, Usage)))
@@ -117,19 +118,21 @@ class LlamaServerWriter(CompletionWriter):
         if isinstance(event, Usage):
             self.last_chunk |= self._ending(event)
         elif isinstance(event, Part) and event.choice == 0:
-            self._of_part = self._written([event])
+            self._note_ending([event])
+            self._of_part = self._token_keys([event])
         yield from super().frames(event)
-        self._of_part = self._written([])
+        self._of_part = self._token_keys([])
 
     def envelope(self, choices: list[Json]) -> Json:
         text = "".join(choice["text"] for choice in choices if choice["index"] == 0)
         return super().envelope(choices) | {"content": text, "stop": False} | self._of_part
 
-    def _written(self, parts: list[Part]) -> Json:
-        """Returns the keys that describe these parts' tokens, and notes how the reply ends."""
+    def _note_ending(self, parts: list[Part]) -> None:
         self._has_new_line = self._has_new_line or "\n" in text_in(parts, Text)
         if parts and isinstance(parts[-1].content, Finish):
             self._finish = parts[-1].content
+
+    def _token_keys(self, parts: list[Part]) -> Json:
         keys: Json = {"index": 0, "tokens": [token for part in parts for token in part.tokens]}
         if self._has_probabilities:
             keys["completion_probabilities"] = Mapped(_probabilities, reply_logprobs(parts))

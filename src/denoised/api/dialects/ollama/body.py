@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field, StrictBool
+from pydantic import Field, StrictBool
 
 from denoised.api.dialects.chat import ChatPromptBody
 from denoised.api.dialects.constraints import Format
@@ -90,9 +90,7 @@ class OllamaBody(GenerationBody):
 
 class OllamaMessage(Message):
     name: str | None = named("tool_name", "name")
-    reasoning_content: str | None = Field(
-        default=None, validation_alias=AliasChoices("thinking", "reasoning_content")
-    )
+    reasoning_content: str | None = named("thinking", "reasoning_content")
 
 
 class OllamaChatBody(OllamaBody, ChatPromptBody):

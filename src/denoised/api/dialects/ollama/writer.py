@@ -1,14 +1,13 @@
 """Writes Ollama's replies. A stream's lines have the same form as a whole reply."""
 
 import time
-import uuid
 from abc import abstractmethod
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from denoised.api.dialects.logprobs import logprob_entries, reply_logprobs
 from denoised.api.dialects.ollama.body import OllamaBody
-from denoised.api.dialects.writer import Writer, text_in
+from denoised.api.dialects.writer import Writer, new_call_id, text_in
 from denoised.api.errors import full_message
 from denoised.api.framing import Frame
 from denoised.api.schemas import Json
@@ -97,7 +96,7 @@ class OllamaChatWriter(_OllamaWriter):
         function = {"name": call.name, "arguments": call.parsed_arguments()}
         function["index"] = self._calls_sent
         self._calls_sent += 1
-        return {"id": f"call_{uuid.uuid4().hex[:24]}", "function": function}
+        return {"id": new_call_id(), "function": function}
 
 
 class OllamaGenerateWriter(_OllamaWriter):

@@ -97,10 +97,11 @@ def tools_by_name(
 
 def custom_input(call: ToolCall) -> str:
     """Returns a custom tool's text, also if the model gave its one argument another name."""
-    match list(call.parsed_arguments().items()):
-        case [(_, str(text))]:
+    arguments = call.parsed_arguments()
+    match list(arguments.values()):
+        case [str(text)]:
             return text
-    return str(call.parsed_arguments().get("input", call.arguments))
+    return str(arguments.get("input", call.arguments))
 
 
 def _read(

@@ -1,7 +1,6 @@
 """Builds a response item by item, and reports each change as one of the SDK's events."""
 
 import time
-import uuid
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -11,7 +10,7 @@ from denoised.api.dialects.logprobs import logprob_entries
 from denoised.api.dialects.responses.body import ResponsesBody
 from denoised.api.dialects.responses.tools import GivenTool, custom_input
 from denoised.api.dialects.timings import prompt_progress, timings
-from denoised.api.dialects.writer import Writer
+from denoised.api.dialects.writer import Writer, new_id
 from denoised.api.errors import openai_error
 from denoised.api.framing import Frame
 from denoised.api.schemas import Json
@@ -47,7 +46,7 @@ class ResponsesWriter(Writer):
         self._logprobs: list[Logprob] = []  # those of the last message
         self._outcome = "completed"
         self._response: Json = {
-            "id": _new_id("resp"),
+            "id": new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
@@ -127,12 +126,12 @@ class ResponsesWriter(Writer):
     def _begin(self, kind: str) -> Iterator[Frame]:
         item: Json = {"type": kind, "status": "in_progress", "content": []}
         if kind == "message":
-            item |= {"id": _new_id("msg"), "role": "assistant"}
+            item |= {"id": new_id("msg"), "role": "assistant"}
             part: Json = {"type": "output_text", "text": "", "annotations": []}
             self._logprobs = []
             part["logprobs"] = logprob_entries(self._logprobs)
         else:
-            item |= {"id": _new_id("rs"), "summary": []}
+            item |= {"id": new_id("rs"), "summary": []}
             part = {"type": "reasoning_text", "text": ""}
         self._open = item
         self._items.append(item)
@@ -157,21 +156,21 @@ class ResponsesWriter(Writer):
     def _call(self, call: ToolCall) -> Iterator[Frame]:
         yield from self._end("completed")
         given = self._tools.get(call.name)
-        item: Json = {"call_id": _new_id("call"), "name": call.name, "status": "in_progress"}
+        item: Json = {"call_id": new_id("call"), "name": call.name, "status": "in_progress"}
         if given and given.namespace:
             item |= {"namespace": given.namespace, "name": given.function.name}
         self._items.append(item)
         match given and given.kind:
             case "custom":
-                item |= {"type": "custom_tool_call", "id": _new_id("ctc")}
+                item |= {"type": "custom_tool_call", "id": new_id("ctc")}
                 yield from self._call_text("input", custom_input(call))
             case "search":
                 del item["name"]
-                item |= {"type": "tool_search_call", "id": _new_id("ts"), "execution": "client"}
+                item |= {"type": "tool_search_call", "id": new_id("ts"), "execution": "client"}
                 item["arguments"] = call.parsed_arguments()
                 yield self._item_frame("output_item.added", item=item)
             case _:
-                item |= {"type": "function_call", "id": _new_id("fc")}
+                item |= {"type": "function_call", "id": new_id("fc")}
                 yield from self._call_text("arguments", call.arguments)
         item["status"] = "completed"
         yield self._item_frame("output_item.done", item=item)
@@ -204,10 +203,6 @@ def _echoed(given: GivenTool) -> Json:
     if given.kind == "search":
         return {"type": "tool_search", "execution": "client", "parameters": function.parameters}
     return {"type": "function", **function.definition(), "strict": function.strict}
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"
 
 
 def _usage(usage: Usage) -> Json:
