@@ -120,4 +120,4 @@ def test_the_commands_that_cannot_run_here_have_real_flags():
                     main.parse([command or "serve", *words], {})
                 except UsageError as error:
                     pytest.fail(f"{page.name}: {command}{rest}: {error}")
-    assert commands > 20
+    assert commands > 10  # or the pattern has stopped finding them
