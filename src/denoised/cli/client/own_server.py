@@ -33,7 +33,7 @@ class OwnServer:
 def own_server(arguments: Sequence[str], key: str, port: int) -> Iterator[OwnServer]:
     ours = ["--host", "127.0.0.1", "--port", str(port), "--no-audit", "--log-level", "info"]
     with subprocess.Popen(
-        [sys.executable, "-m", "denoised.cli.client.child_server", "serve", *arguments, *ours],
+        [sys.executable, "-m", "denoised.cli.child_server", "serve", *arguments, *ours],
         stdin=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=os.environ | {"DENOISED_API_KEY": key},
