@@ -97,7 +97,7 @@ def test_only_a_deliberate_stop_stops(visit, tiny, tab, button):
     page = slow_page(visit, tiny)
     page.get_by_label("Message", exact=True).fill("Hi")
     page.get_by_role("tab", name=tab).click()
-    with tiny.endless_request(n=8):  # so that the reply is still waiting when we look
+    with tiny.engine_paused():  # so that the reply is still waiting when we look
         page.get_by_role("button", name=button).dblclick()
         page.get_by_role("tab", name="Status").click()
         page.keyboard.press("Escape")
