@@ -40,9 +40,13 @@ class Tokenizer:
             tokens.insert(0, bos)
         return tokens
 
+    def encode_plain(self, text: str, at_most: int | None = None) -> list[int]:
+        """Tokenises a text in which markers are ordinary characters, with no start token."""
+        return self.encode(self.markers.escape(text), add_bos=False, at_most=at_most)
+
     def tokens_of(self, text: bytes) -> list[int]:
         """Returns plain tokens that spell exactly this text, or none if there are no such."""
-        tokens = self.encode(self.markers.escape(text.decode(errors="replace")), add_bos=False)
+        tokens = self.encode_plain(text.decode(errors="replace"))
         return tokens if b"".join(map(self.piece, tokens)) == text else []
 
     def decode(self, tokens: Iterable[int]) -> str:

@@ -86,7 +86,7 @@ def _encoder(tokenizer: Tokenizer, pieces: list[bytes]) -> Callable[[bytes], lis
     of_byte = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
 
     def encode(data: bytes) -> list[int]:
-        tokens = tokenizer.encode(tokenizer.markers.escape(data.decode()), add_bos=False)
+        tokens = tokenizer.encode_plain(data.decode())
         if b"".join(pieces[token] for token in tokens) == data:
             return tokens
         return [of_byte[byte] for byte in data]  # the tokeniser added or changed a character

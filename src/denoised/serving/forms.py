@@ -121,8 +121,7 @@ class FormWriter:
         return can_be_scored and len(set(map(tuple, spellings))) == len(spellings)
 
     def _encode(self, text: str) -> list[int]:
-        tokenizer = self.model.tokenizer
-        return tokenizer.encode(tokenizer.markers.escape(text), add_bos=False)
+        return self.model.tokenizer.encode_plain(text)
 
     def _prompt(self, images: Sequence[GivenImage], chat: Chat) -> Prompt:
         """The answer must come next, so a thought is closed in the prompt."""

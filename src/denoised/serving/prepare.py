@@ -170,9 +170,7 @@ class Preparer:
         return choices
 
     def _plain_tokens(self, text: str) -> Ints:
-        tokenizer = self.model.tokenizer
-        escaped = tokenizer.markers.escape(text)
-        return np.array(tokenizer.encode(escaped, add_bos=False, at_most=self._at_most), np.int32)
+        return np.array(self.model.tokenizer.encode_plain(text, self._at_most), np.int32)
 
     def _tokenise(self, request: ResolvedPrompts) -> tuple[list[_Tokenised], Ints]:
         """Returns the prompts, and the suffix."""

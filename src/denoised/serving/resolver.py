@@ -188,11 +188,10 @@ class Resolver:
         return parsing
 
     def _bias_of_texts(self, request: Generate) -> dict[int, float]:
-        tokenizer = self.model.tokenizer
         return {
             token: bias
             for text, bias in request.text_bias.items()
-            for token in tokenizer.encode(tokenizer.markers.escape(text), add_bos=False)
+            for token in self.model.tokenizer.encode_plain(text)
         }
 
     def _penalties(self, request: Generate, options: DecodingOptions) -> Penalties:

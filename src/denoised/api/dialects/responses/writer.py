@@ -75,6 +75,8 @@ class ResponsesWriter(Writer):
         return self._frame("in_progress", response=self._response)
 
     def frames(self, event: Event) -> Iterator[Frame]:
+        if self._has_timings and isinstance(event, Status | Usage):
+            self._timings = {"timings": timings(event)}
         match event:
             case Part(content=Text(text)):
                 yield from self._write("message", text, event.logprobs)
@@ -84,15 +86,10 @@ class ResponsesWriter(Writer):
                 yield from self._call(call)
             case Part(content=Finish(reason)):
                 yield from self._finish(reason)
-            case Status():
-                self._timings = {"timings": timings(event)} if self._has_timings else {}
-                if event.reports_progress:
-                    progress = prompt_progress(event)
-                    yield self._frame(
-                        "in_progress", response=self._response, prompt_progress=progress
-                    )
+            case Status(reports_progress=True):
+                progress = prompt_progress(event)
+                yield self._frame("in_progress", response=self._response, prompt_progress=progress)
             case Usage():
-                self._timings = {"timings": timings(event)} if self._has_timings else {}
                 self._response |= {"status": self._outcome, "usage": _usage(event)}
                 yield self._frame(self._outcome, response=self._response)
 
