@@ -102,7 +102,9 @@ def test_a_middle_can_end_inside_a_token(starter):
 
 def test_the_end_of_a_file_gets_no_prose(starter):
     prefix = "def add(a, b):\n    return "
-    assert "This" in text_of(starter.complete(prefix, max_tokens=12))
+    # A code fence and a blank line are nearly tied here, so rounding decides how the text goes on.
+    middle, rest = text_of(starter.complete(prefix, max_tokens=12)).split("\n", 1)
+    assert middle == "a + b" and rest.strip()
     reply = infill(starter, prefix, "")
     assert (reply["content"], reply["stop_type"]) == ("a + b", "eos")
     fim = starter.http.post("/v1/fim/completions", json={"prompt": prefix})
