@@ -175,3 +175,23 @@ def test_a_system_message_is_cleared_by_the_next_user_message():
     assert later == ["a", "The tool f is no longer available.", "c"]
     with pytest.raises(InvalidRequest, match=r"messages\[0\]\.clear_at"):
         texts(MESSAGES, user("a") | {"clear_at": "next_user_message"})
+
+
+@pytest.mark.parametrize("content", [{}, {"content": None}, {"content": ""}, {"content": []}])
+def test_a_system_message_may_have_only_an_effort(content):
+    effort = {"role": "system", "output_config": {"effort": "high"}, **content}
+    assert texts(MESSAGES, user("a"), said("b"), effort, user("c")) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("message", "param"),
+    [
+        ({"role": "system", "output_config": {}}, "content"),
+        (user("b") | {"output_config": {"effort": "high"}}, "output_config"),
+        ({"role": "system", "output_config": {"format": {"schema": {}}}}, "output_config.format"),
+    ],
+)
+def test_a_misplaced_output_config_is_refused_by_name(message, param):
+    with pytest.raises(InvalidRequest) as caught:
+        texts(MESSAGES, user("a"), message)
+    assert caught.value.param == f"messages[1].{param}"

@@ -6,12 +6,14 @@ from typing import get_args
 
 import pytest
 from anthropic.types import message_create_params
+from anthropic.types.beta import BetaMessageParam
 from anthropic.types.beta import message_create_params as beta_create_params
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 from typing_extensions import get_type_hints, is_typeddict
 
+from denoised.api.dialects.anthropic.body import Turn
 from denoised.api.known_fields import FIELDS, check_fields, declared_names
 from denoised.errors import InvalidRequest
 from harness.cases import DATA
@@ -47,6 +49,11 @@ def test_the_table_has_every_field_of_the_sdks():
                 (inner,) = filter(is_typeddict, (kind, *get_args(kind)))
                 names |= {f"{name}.{own}" for own in get_type_hints(inner)}
     assert len(names) > 80 and not names - FIELDS.keys()
+
+
+def test_a_turn_has_every_field_of_anthropics_messages():
+    names = {name for kind in get_args(BetaMessageParam) for name in get_type_hints(kind)}
+    assert names == declared_names(Turn)
 
 
 def test_the_table_has_every_field_of_vllm_and_of_llama_server():
@@ -133,6 +140,9 @@ def test_an_option_that_the_model_lacks_gets_one_warning(serve, toy_file):
     canvas = serve(model=toy_file)
     for _ in range(2):
         canvas.chat(guidance_scale=2, temperature=0.7, top_p=0.9, top_k=-1, min_p=0, seed=1)
+    effort = {"role": "system", "output_config": {"effort": "high"}}
+    canvas.http.post("/v1/messages", json={"messages": [*HI, effort], "max_tokens": 2})
+    canvas.wait_for_log("output_config.effort is ignored")
     canvas.closing_record(canvas.chat(verbosity="low"))
     canvas.wait_for_log("verbosity is ignored")
     assert re.findall(r"(\S+) has no effect", masked.log) == ["--canvas-steps", "--n-ubatch"]

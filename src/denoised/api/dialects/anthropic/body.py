@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from denoised.api.dialects.carried_thoughts import CarriedThought
 from denoised.api.dialects.constraints import Format
@@ -29,6 +29,7 @@ from denoised.api.dialects.messages import (
     leave_out_tools,
 )
 from denoised.api.http.bodies import Items, RequestModel, validated
+from denoised.api.known_fields import check_fields
 from denoised.chat.images import joined_lines
 from denoised.decoding.parameters import MOST_TOKENS
 from denoised.errors import InvalidRequest
@@ -46,6 +47,27 @@ class Turn(RequestModel):
     content: Blocks
     clear_at: Literal["next_user_message", "never"] = "never"
     """With `next_user_message`, a system message's text is left out once a user's follows it."""
+    output_config: dict[str, Any] = Field(default_factory=dict)
+    """A system message may have this in place of its content. Its `effort` has no effect."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_content(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("output_config"):
+            return data | {"content": data.get("content") or []}
+        return data
+
+    def check_options(self, place: str) -> None:
+        given = {"clear_at": self.clear_at != "never", "output_config": bool(self.output_config)}
+        for name, is_given in given.items():
+            if is_given and self.role != "system":
+                param = f"{place}.{name}"
+                raise InvalidRequest(f"{param}: only a system message can have it", param=param)
+        if self.output_config.get("format"):
+            param = f"{place}.output_config.format"
+            raise InvalidRequest(f"{param}: put it in the request's output_config", param=param)
+        if self.output_config:
+            check_fields({"output_config": self.output_config}, Turn, self.verdicts)
 
 
 class _Text(RequestModel):
@@ -177,9 +199,9 @@ class MessagesBody(GenerationBody):
         newest = newest_user_message(roles)
         last_of_user = max((index for index, role in enumerate(roles) if role == "user"), default=0)
         for index, turn in enumerate(self.messages):
-            if turn.clear_at != "never" and turn.role != "system":
-                param = f"messages[{index}].clear_at"
-                raise InvalidRequest(f"{param}: only a system message can have it", param=param)
+            turn.check_options(f"messages[{index}]")
+            if turn.output_config and not turn.content:
+                continue
             if turn.clear_at == "next_user_message" and index < last_of_user:
                 yield from _without_text(turn, index)
                 continue
