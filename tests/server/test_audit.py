@@ -152,5 +152,5 @@ def test_a_log_that_can_be_written_again_says_how_much_was_lost(serve, tmp_path)
     path.unlink()
     server.audit_path = path
     assert server.complete(max_tokens=1).is_success
-    server.wait_for_log("is written again; 1 records were lost")
+    server.wait_for_log("is written again; records lost: 1")
     wait_until(lambda: server.records("generation_complete"))

@@ -116,7 +116,7 @@ def test_the_list_of_devices(rpc):
     [
         (["--device", "CUDA7"], "there is no GPU CUDA7"),
         (["-sm", "none", "-mg", 2], "--main-gpu must be below 2"),
-        (["-ts", "1,1,1"], "more shares than the 2 GPUs"),
+        (["-ts", "1,1,1"], "more shares than GPUs in use (2)"),
         (["--rpc", "127.0.0.1:{port}"], "no ggml-rpc-server answers"),
     ],
 )

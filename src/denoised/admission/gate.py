@@ -270,7 +270,7 @@ class Gate:
         limit = self.rules.max_waiting
         if 0 < limit <= waiting:
             raise QueueFull(
-                f"the queue is full: {waiting} requests wait, and the limit is {limit}",
+                f"the queue is full: its length is {waiting}, and the limit is {limit}",
                 numbers={"queued_requests": waiting, "max_queue_requests": limit},
             )
         size = (self.waiting_costs + ticket.need.least).total()

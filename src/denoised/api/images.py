@@ -83,7 +83,7 @@ class ImageCollector:
             reason = f"the image's file has more than {settings.max_image_mb} MiB (--max-image-mb)"
             raise LimitExceeded(f"{param}: {reason}", param=param)
         if len(self.images) == settings.max_images:
-            reason = f"a request may have {settings.max_images} images at most (--max-images)"
+            reason = f"the limit of images in a request is {settings.max_images} (--max-images)"
             raise LimitExceeded(f"{param}: {reason}", param=param)
         self.images.append(
             GivenImage(param=param, data=data, is_low_detail=is_low_detail, owner=self.owner)

@@ -145,7 +145,7 @@ def gpus_in_use(settings: Settings, offered: list[Device] | None = None) -> list
             raise StartupError(f"--main-gpu must be below {len(gpus)}; see --list-devices")
         gpus = [gpus[settings.main_gpu]]
     elif any(settings.tensor_split[len(gpus) :]):
-        raise StartupError(f"--tensor-split has more shares than the {len(gpus)} GPUs in use")
+        raise StartupError(f"--tensor-split has more shares than GPUs in use ({len(gpus)})")
     elif any(settings.tensor_split):
         gpus = list(compress(gpus, settings.tensor_split))
     return gpus if settings.n_gpu_layers else []

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import hashlib
 from collections.abc import Callable
+from gettext import ngettext
 from typing import Any, NoReturn
 
 import structlog
@@ -200,10 +201,11 @@ def _greet(settings: Settings, state: ServerState, url: str) -> None:
             f"{state.model.description.name} is a small demonstration, and often wrong. {advice}"
         )
     kernels = "" if planned.kernels == "ggml" else f", with our {planned.kernels} kernels"
+    contexts = ngettext("warm context", "warm contexts", budget.pool_size)
     log.info(
         f"{state.model.name} is ready at {url} ({planned.backend} back end on "
         f"{', '.join(planned.gpu_layers) or 'the CPU'}{kernels}; "
-        f"{budget.pool_size} warm contexts of {budget.pool_tokens} tokens)"
+        f"{budget.pool_size} {contexts} of {budget.pool_tokens} tokens)"
     )
     if settings.kv_events and not state.facts.parameters.shape.has_prefill:
         log.warning("this model has no prompt cache, so --kv-events has nothing to publish")

@@ -89,7 +89,7 @@ class LineSink:
             self._is_failing = True
             return False
         if self._path and self._is_failing:
-            log.warning(f"{self._path} is written again; {self.lost_records} records were lost")
+            log.warning(f"{self._path} is written again; records lost: {self.lost_records}")
         self._is_failing = False
         return True
 
