@@ -64,7 +64,8 @@ def test_on_a_phone_the_slider_stays_and_the_replay_is_beside_it(visit, tiny):
     slider.click(position={"x": 0.2 * before["width"], "y": 5})
     expect(reply.locator(".step")).to_contain_text("Step")
     assert slider.bounding_box() == before
-    expect(reply.locator(".answer .guess").last).to_be_in_viewport()
+    # Not the last guess, as a step that ends a block has none.
+    expect(reply.locator(".answer > :not(.given)").last).to_be_in_viewport()
     heights = [each.bounding_box()["height"] for each in page.locator("button:visible").all()]
     assert min(heights) >= 44
 
