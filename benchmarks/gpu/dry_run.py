@@ -73,7 +73,9 @@ STEPS = [
     Case("Dream-7B", requests=4),
     Case("LLaDA2.0-mini", requests=4),
     *(Case("LLaDA2.2-mini", requests=count) for count in (1, 16)),
-    *(Case("Nemotron-3B", requests=count) for count in (1, 16)),
+    # The mock accepts every draft. Adaptive drafts would end each reply within a few steps, and
+    # nearly half of the steps would then be prefills.
+    *(Case("Nemotron-3B", requests=count, options={"draft_length": 7}) for count in (1, 16)),
 ]
 # No flag says where the weights go. Times in the mock mean nothing, so uploads are asked for.
 CARDS = [
