@@ -1,5 +1,6 @@
 """`ggml-rpc-server`s on loopback, which ggml takes for GPUs. scripts/build-rpc builds them."""
 
+import secrets
 import socket
 import subprocess
 import sys
@@ -10,11 +11,16 @@ from pathlib import Path
 from harness.server import wait_until
 
 RPC_FOLDER = Path(sys.prefix) / "rpc"
+# Above the ports of Ray's workers, and below those that the system gives to any socket.
+_QUIET_PORTS = range(20000, 32768)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Returns a port that is likely to stay free while a slow server starts."""
+    while True:
+        port = secrets.choice(_QUIET_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def answers(port):
